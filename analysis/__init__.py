@@ -1,0 +1,1 @@
+"""Reading stored runs. Users reach all of it through `capture`."""

@@ -1,0 +1,161 @@
+"""What travels from the drain to the reader: one record, and a block of like records."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+MODES = ("train", "eval", "predict", "other")
+
+#: Stands for `None` in the `epoch` and `train_step` columns of `KEYS`.
+ABSENT = -1
+
+#: One row for each record of a block. `mode` indexes `MODES`; `time` is Unix seconds.
+KEYS = np.dtype(
+    [
+        ("step", "i8"),
+        ("seq", "i8"),
+        ("train_step", "i8"),
+        ("time", "f8"),
+        ("epoch", "i4"),
+        ("worker", "i4"),
+        ("replica", "i4"),
+        ("call", "i4"),
+        ("mode", "i1"),
+        ("nonfinite", "i1"),
+    ],
+    align=True,
+)
+
+
+class NonFinite(enum.IntEnum):
+    """The `nonfinite` column: whether a record holds a NaN or Inf, and whether that was expected."""
+
+    NO = 0
+    FOUND = 1
+    ALLOWED = 2  # the tap is exempt, as a mask of -inf is
+    SKIPPED = 3  # the loss scaler skipped this step
+
+
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    """A `tf.RaggedTensor`'s value. `tf.RaggedTensor.from_nested_row_splits` takes both fields."""
+
+    values: Array
+    row_splits: tuple[Array, ...]
+
+    def to_list(self) -> list[Any]:
+        """The value as nested Python lists."""
+        rows: list[Any] = self.values.tolist()
+        for splits in reversed(self.row_splits):
+            rows = [rows[start:stop] for start, stop in zip(splits[:-1], splits[1:], strict=True)]
+        return rows
+
+
+@dataclass(frozen=True, eq=False)
+class Sparse:
+    """A `tf.SparseTensor`'s or `tf.IndexedSlices`' value.
+
+    `indices` is `(n, k)` and addresses the first `k` axes; `values` is `(n, *dense_shape[k:])`.
+    """
+
+    indices: Array
+    values: Array
+    dense_shape: tuple[int, ...]
+
+    def to_dense(self) -> Array:
+        """The value as one array. Repeated indices add up, as they do in a gradient."""
+        empty = b"" if self.values.dtype == object else 0
+        dense = np.full(self.dense_shape, empty, self.values.dtype)
+        np.add.at(dense, tuple(self.indices.T), self.values)
+        return dense
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    """One firing of one tap on one replica.
+
+    `value` is a NumPy array (of `bytes` objects for strings), a `Ragged` or a `Sparse`. Where only statistics
+    were kept it is `None` and `stats` holds them.
+    """
+
+    name: str
+    value: Any
+    mode: str
+    step: int
+    epoch: int | None
+    replica: int
+    call: int
+    worker: int
+    attempt: int
+    seq: int
+    time: float
+    train_step: int | None
+    stats: dict[str, float] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Records of one tap that share a dtype and a shape, so that no stage loops over records.
+
+    It has either `values` or `stats`. Dense `values` is `(len(keys), *shape)`, and may be a read-only,
+    strided view of a drained buffer in which each record is contiguous. For a `Sparse`, `shape` is its dense
+    shape; for a `Ragged`, that of its flat values.
+    """
+
+    name: str
+    keys: Array
+    dtype: str  # as TensorFlow names it: "float32", "bfloat16", "string"
+    shape: tuple[int, ...]
+    values: Array | Sequence[Ragged] | Sequence[Sparse] | None = None
+    stats: Array | None = None  # of `_statistics.STATS`
+    histograms: Array | None = None  # `(len(keys), _statistics.BINS)`, beside `stats`
+    dims: tuple[str, ...] | None = None
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the block's records take."""
+        arrays = [a for a in (self.keys, self.stats, self.histograms) if a is not None]
+        if isinstance(self.values, np.ndarray):
+            arrays.append(self.values)
+        else:
+            for value in self.values or ():
+                arrays += [value.values, *(value.row_splits if isinstance(value, Ragged) else [value.indices])]
+        return sum(a.nbytes + (sum(map(len, a.flat)) if a.dtype == object else 0) for a in arrays)
+
+    def take(self, rows: Array) -> Block:
+        """A copy that holds the records at these positions."""
+        values: Any = self.values
+        if values is not None:
+            values = values[rows] if isinstance(values, np.ndarray) else [values[row] for row in rows]
+        return replace(
+            self,
+            keys=self.keys[rows],
+            values=values,
+            stats=None if self.stats is None else self.stats[rows],
+            histograms=None if self.histograms is None else self.histograms[rows],
+        )
+
+    def record(self, row: int, attempt: int) -> Record:
+        """The record at one position."""
+        key = dict(zip(KEYS.names or (), self.keys[row].item(), strict=True))
+        del key["nonfinite"]
+        key["mode"] = MODES[key["mode"]]
+        key.update({column: None for column in ("epoch", "train_step") if key[column] == ABSENT})
+        value: Any = None
+        if self.values is not None:
+            value = self.values[row, ...] if isinstance(self.values, np.ndarray) else self.values[row]
+        stats = None
+        if self.stats is not None:
+            stats = dict(zip(self.stats.dtype.names or (), self.stats[row].item(), strict=True))
+        return Record(name=self.name, value=value, attempt=attempt, stats=stats, **key)

@@ -1,0 +1,1 @@
+"""The ways from a session to a store."""

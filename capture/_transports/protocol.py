@@ -1,0 +1,67 @@
+"""How a session hands its records to a store."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from capture._record import Block
+
+#: Told, from any thread, how many records of each tap a transport gave up on, and the cause and the fix.
+#: The transport has already counted them. It never raises.
+OnLoss = Callable[[Mapping[str, int], str], None]
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where one process's records go. Every field but `path` has been checked."""
+
+    path: Any  # as the user gave it: a str, a path-like, a URL, or None for a new folder under captures/
+    via: Literal["auto", "local", "ray"] = "auto"
+    if_exists: Literal["error", "resume", "overwrite"] = "error"
+    flush_every: float = 5.0
+    stall_timeout: float = 300.0
+    compression: Literal["zstd", "lz4"] | None = None
+    storage_options: Mapping[str, Any] | None = None  # may hold secrets: never stored
+    worker: int = 0  # 0 is the chief
+    workers: int = 1
+    job: str | None = None  # the same on all workers of one start of a job, where the launcher can tell
+    description: Mapping[str, Any] | None = None  # the session's options as JSON, stored with the run
+
+
+class Transport(Protocol):
+    """An open way to a run. Its methods may be called from several threads, and none waits for ever."""
+
+    @property
+    def path(self) -> str:
+        """The run's absolute path or URL."""
+
+    @property
+    def attempt(self) -> int:
+        """Which start of the job this is, from 0."""
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        """All records lost so far, by tap name."""
+
+    def send(self, blocks: Sequence[Block]) -> None:
+        """Takes the blocks, which are readable within half of `flush_every`; the drain has the other half.
+
+        Waits while too much is in flight, up to `stall_timeout`. A store's failure goes to `OnLoss`.
+        """
+
+    def lose(self, counts: Mapping[str, int]) -> None:
+        """Counts records that were lost before they got here."""
+
+    def flush(self) -> None:
+        """Returns once all that was sent is readable and survives this process, or is counted as lost."""
+
+    def post(self, notice: Mapping[str, Any]) -> None:
+        """Leaves a small JSON notice for the other workers of this attempt. A worker has one at most."""
+
+    def notices(self) -> list[dict[str, Any]]:
+        """The notices that the other workers of this attempt have posted. Reads the store each time."""
+
+    def close(self, *, clean: bool) -> None:
+        """Flushes, seals and ends all threads. `clean` is false when an exception ended the session."""
