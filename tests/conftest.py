@@ -1,0 +1,1 @@
+pytest_plugins = ["ray_fixtures", "s3_fixtures"]
