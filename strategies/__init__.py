@@ -1,1 +1,5 @@
 """Where each `tf.distribute` strategy keeps its replicas. Users reach all of it through `capture`."""
+
+from strategies._identity import identity
+
+__all__ = ["identity"]
