@@ -42,6 +42,10 @@ class Transport(Protocol):
         """Which start of the job this is, from 0."""
 
     @property
+    def next_steps(self) -> dict[str, int]:
+        """For each mode that earlier attempts recorded, the first step after theirs. Empty for a new run."""
+
+    @property
     def dropped(self) -> dict[str, int]:
         """All records lost so far, by tap name."""
 

@@ -1,0 +1,93 @@
+"""The names of a run's files, and the root metadata that makes a folder a run."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+import secrets
+import time
+from typing import Any
+
+from capture._errors import StoreError
+from capture._store.files import Files
+
+FORMAT = 1
+METADATA = "zarr.json"
+#: In the order to delete them, so that no index row outlives its value.
+FOLDERS = ("live", "index", "values", "notices", "workers")
+
+WRITER = re.compile(r"(?P<attempt>\d+)-(?P<slot>\w+)-(?P<generation>\d+)-[0-9a-f]+", re.ASCII)
+
+
+def writer_name(attempt: int, slot: str, generation: int) -> str:
+    """A name that no other writer has had, even in a run that this one replaced."""
+    return f"{attempt}-{slot}-{generation}-{secrets.token_hex(3)}"
+
+
+def tap_folder(name: str) -> str:
+    """Where a tap's arrays lie. The hash keeps apart names that differ only in case or punctuation."""
+    readable = re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_")[:40] or "tap"
+    return f"values/{readable}-{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+
+
+def group(**attributes: Any) -> bytes:
+    """The metadata of a Zarr group."""
+    return json.dumps({"zarr_format": 3, "node_type": "group", "attributes": attributes}, indent=1).encode()
+
+
+def new_root() -> bytes:
+    return group(capture={"format": FORMAT, "id": secrets.token_hex(16), "created": time.time()})
+
+
+def read_json(files: Files, key: str) -> dict[str, Any]:
+    try:
+        found = json.loads(files.read(key))
+    except (ValueError, RecursionError) as error:
+        raise damaged(files, key, f"it is not JSON ({error})") from None
+    if not isinstance(found, dict):
+        raise damaged(files, key, "it is not a JSON object")
+    return found
+
+
+def read_root(files: Files) -> dict[str, Any] | None:
+    """The run's own attributes, or `None` if there is no run here."""
+    try:
+        attributes = read_json(files, METADATA).get("attributes")
+    except FileNotFoundError:
+        return None
+    root = attributes.get("capture") if isinstance(attributes, dict) else None
+    if not isinstance(root, dict) or not isinstance(root.get("format"), int):
+        return None
+    if root["format"] > FORMAT:
+        raise StoreError(
+            f"The run at {files.path} has format {root['format']}, and this version of tf-capture knows "
+            f"formats up to {FORMAT}. Upgrade it: pip install --upgrade tf-capture"
+        )
+    return root
+
+
+def require_root(files: Files) -> dict[str, Any]:
+    """The run's own attributes, or an error that says what is here instead."""
+    if (root := read_root(files)) is not None:
+        return root
+    names = files.names("")
+    if not names:
+        raise FileNotFoundError(
+            f"There is no run at {files.path}: it is empty or does not exist. "
+            "Pass the path that the session had, which is `session.path`."
+        )
+    inside = [name for name in names[:20] if METADATA in files.names(name)]
+    fix = (
+        f"Did you mean a folder inside it, such as {files.path}/{inside[-1]}?"
+        if inside
+        else "Pass the path that the session had, which is `session.path`."
+    )
+    raise StoreError(f"{files.path} is not a run: it has no {METADATA} that capture wrote. {fix}")
+
+
+def damaged(files: Files, key: str, cause: str) -> StoreError:
+    return StoreError(
+        f"{files.path}/{key} is damaged: {cause}. Restore it from a copy; what the run's other files hold "
+        "can still be read."
+    )

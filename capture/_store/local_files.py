@@ -1,0 +1,190 @@
+"""A run's files in a folder."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import secrets
+import shutil
+import stat
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from capture._errors import StoreError
+from capture._store.files import Pieces, Write
+
+_TEMPORARY = ".writing-"
+_MOST_PIECES = 1024  # IOV_MAX
+
+
+class LocalFiles:
+    remote = False
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def create(self) -> None:
+        try:
+            os.makedirs(self.path, exist_ok=True)
+        except (FileExistsError, NotADirectoryError):
+            raise StoreError(
+                f"{self.path} can't hold a run: it is a file, or lies below one. Name a folder."
+            ) from None
+        except OSError as error:
+            raise self._failure("make", "", error) from error
+
+    def read(self, key: str) -> bytes:
+        try:
+            with open(self._regular(key), "rb", buffering=0) as file:
+                return file.readall()
+        except (FileNotFoundError, StoreError):
+            raise
+        except OSError as error:
+            raise self._failure("read", key, error) from error
+
+    def open(self, key: str) -> Any:
+        return pa.OSFile(os.fsencode(self._regular(key)))
+
+    def write(self, key: str, data: Any, *, exclusive: bool = False) -> None:
+        self._replace(key, [data], exclusive)
+
+    def write_all(self, writes: Iterable[Write]) -> None:
+        for key, pieces, unnamed in writes:
+            if not unnamed:
+                self._replace(key, pieces, exclusive=False)
+                continue
+            try:
+                self._fill(key, pieces)
+            except OSError as error:
+                raise self._failure("write", key, error) from error
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            names = os.listdir(self._inside(folder))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise self._failure("list", folder, error) from error
+        return sorted(name for name in names if not name.startswith(_TEMPORARY))
+
+    def walk(self, folder: str) -> list[str]:
+        def fail(error: OSError) -> None:
+            if not isinstance(error, FileNotFoundError):
+                raise self._failure("list", folder, error) from error
+
+        top = self._inside(folder)
+        return sorted(
+            f"{folder}{parent[len(top) :]}/{name}"
+            for parent, _, names in os.walk(top, onerror=fail)
+            for name in names
+            if not name.startswith(_TEMPORARY)
+        )
+
+    def delete(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            folder, _, name = key.rpartition("/")
+            try:
+                os.unlink(f"{self._inside(folder)}/{name}")
+            except FileNotFoundError:
+                pass
+            except OSError as error:
+                raise self._failure("delete", key, error) from error
+
+    def delete_folder(self, folder: str) -> None:
+        try:
+            shutil.rmtree(self._inside(folder))
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            raise self._failure("delete", folder, error) from error
+
+    def _inside(self, key: str) -> str:
+        """The real path of a key. A run from elsewhere may hold links, and we follow none out of it."""
+        root, real = os.path.realpath(self.path), os.path.realpath(f"{self.path}/{key}")
+        if real != root and not real.startswith(root.rstrip("/") + "/"):
+            raise StoreError(
+                f"{self.path}/{key} leads outside the run's folder, so it is not used. "
+                "Replace the link with a copy of what it points to."
+            )
+        return real
+
+    def _regular(self, key: str) -> str:
+        real = self._inside(key)
+        try:
+            mode = os.stat(real).st_mode
+        except (FileNotFoundError, NotADirectoryError):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), f"{self.path}/{key}") from None
+        except OSError as error:
+            raise self._failure("read", key, error) from error
+        if not stat.S_ISREG(mode):
+            raise StoreError(f"{self.path}/{key} is not a regular file. Restore it from a copy.")
+        return real
+
+    def _replace(self, key: str, pieces: Pieces, exclusive: bool) -> None:
+        folder = key.rpartition("/")[0]
+        self._inside(folder)
+        temporary = f"{folder}/{_TEMPORARY}{secrets.token_hex(6)}"
+        source, target = f"{self.path}/{temporary}", f"{self.path}/{key}"
+        try:
+            self._fill(temporary, pieces)
+            (_claim if exclusive else os.replace)(source, target)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                os.unlink(source)
+            if exclusive and isinstance(error, FileExistsError):
+                raise
+            raise self._failure("write", key, error) from error
+
+    def _fill(self, key: str, pieces: Pieces) -> None:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
+        try:
+            descriptor = os.open(f"{self.path}/{key}", flags, 0o666)
+        except FileNotFoundError:
+            parts = key.split("/")
+            for depth in range(1, len(parts)):
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir("/".join([self.path, *parts[:depth]]))
+            descriptor = os.open(f"{self.path}/{key}", flags, 0o666)
+        try:
+            left = [piece for piece in pieces if len(piece)]
+            while left:
+                written, whole = os.writev(descriptor, left[:_MOST_PIECES]), 0
+                while whole < len(left) and written >= len(left[whole]):
+                    written -= len(left[whole])
+                    whole += 1
+                del left[:whole]
+                if written:
+                    left[0] = memoryview(left[0])[written:]
+        finally:
+            os.close(descriptor)
+
+    def _failure(self, verb: str, key: str, error: OSError) -> StoreError:
+        if isinstance(error, StoreError):
+            return error
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            fix = 'Free some space, or record less with `every`, `include` or keep="stats".'
+        elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+            fix = "Change its permissions, or choose another path."
+        elif error.errno == errno.ENOENT and verb != "make":
+            fix = "The run's folder was removed or unmounted; leave it in place while the job runs."
+        else:
+            fix = "Check the path and the file system that it is on."
+        place = f"{self.path}/{key}".rstrip("/")
+        return StoreError(f"Can't {verb} {place}: {error.strerror or error}. {fix}")
+
+
+def _claim(source: str, target: str) -> None:
+    """Renames, unless the target exists."""
+    try:
+        os.link(source, target)
+    except FileExistsError:
+        raise
+    except OSError:  # a file system with no hard links, such as a mounted bucket
+        if os.path.lexists(target):
+            raise FileExistsError(target) from None
+        os.replace(source, target)
+    else:
+        os.unlink(source)

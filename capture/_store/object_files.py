@@ -1,0 +1,168 @@
+"""A run's files in an S3 or Google Cloud Storage bucket."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import io
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from typing import Any
+
+import obstore.exceptions
+import obstore.store
+
+from capture._errors import StoreError
+from capture._store.files import Write
+
+_PARALLEL = 8
+_READ_AHEAD = 1 << 20
+# Rides out throttling and a short outage. Requests time out after 30 s, so every call ends.
+_RETRIES = {
+    "max_retries": 10,
+    "retry_timeout": timedelta(seconds=15),
+    "backoff": {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=3), "base": 2},
+}
+_ENDPOINT_OPTIONS = ("endpoint", "endpoint_url", "aws_endpoint", "aws_endpoint_url", "base_url")
+
+
+class ObjectFiles:
+    remote = True
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self.path = url.rstrip("/")
+        self._options = dict(options)
+        scheme, _, rest = url.partition("://")
+        bucket, _, prefix = rest.partition("/")
+        if not bucket:
+            raise ValueError(f"{url} names no bucket. Write it as {scheme}://bucket/folder.")
+        config = {"retry_config": _RETRIES, **options}
+        endpoints = [value for key, value in options.items() if key.lower() in _ENDPOINT_OPTIONS]
+        if scheme == "s3":
+            endpoints += [os.environ.get("AWS_ENDPOINT_URL"), os.environ.get("AWS_ENDPOINT")]
+        self._endpoint = next(filter(None, endpoints), None)
+        if str(self._endpoint).startswith("http://"):
+            config["client_options"] = {"allow_http": True, **config.get("client_options", {})}
+        kind: Any = obstore.store.S3Store if scheme == "s3" else obstore.store.GCSStore
+        try:
+            self._store = kind(bucket, prefix=prefix.strip("/") or None, **config)
+        except (obstore.exceptions.BaseError, TypeError, ValueError) as error:
+            raise StoreError(
+                f"Can't set up {self.path}: {_brief(error)}. `storage_options` takes the keyword arguments "
+                f"of obstore.store.{kind.__name__}."
+            ) from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ObjectFiles, (self.path, self._options)
+
+    def create(self) -> None:
+        """A bucket has no folders."""
+
+    def read(self, key: str) -> bytes:
+        with self._trying("read", key):
+            return bytes(self._store.get(key).bytes())
+
+    def open(self, key: str) -> Any:
+        with self._trying("read", key):
+            return _Ranges(self, key, self._store.head(key)["size"])
+
+    def read_range(self, key: str, start: int, stop: int) -> bytes:
+        with self._trying("read", key):
+            return bytes(self._store.get_range(key, start=start, end=stop))
+
+    def write(self, key: str, data: Any, *, exclusive: bool = False) -> None:
+        with self._trying("write", key):
+            self._store.put(
+                key, bytes(data), mode="create" if exclusive else "overwrite", use_multipart=False
+            )
+
+    def write_all(self, writes: Iterable[Write]) -> None:
+        def put(write: Write) -> None:
+            self.write(write.key, b"".join(write.pieces))
+
+        writes = iter(writes)
+        with ThreadPoolExecutor(_PARALLEL, "capture-upload") as pool:
+            while some := list(itertools.islice(writes, 2 * _PARALLEL)):
+                try:
+                    results = pool.map(put, some)
+                except RuntimeError:  # pools take no work once the interpreter is exiting
+                    results = map(put, some)
+                list(results)
+
+    def names(self, folder: str) -> list[str]:
+        with self._trying("list", folder):
+            found = self._store.list_with_delimiter(folder or None)
+        keys = [*found["common_prefixes"], *(item["path"] for item in found["objects"])]
+        return sorted({key.rstrip("/").rpartition("/")[2] for key in keys} - {""})
+
+    def walk(self, folder: str) -> list[str]:
+        with self._trying("list", folder):
+            return sorted(item["path"] for item in self._store.list(folder).collect())
+
+    def delete(self, keys: Sequence[str]) -> None:
+        if not keys:
+            return
+        try:
+            with self._trying("delete", keys[0]):
+                self._store.delete(list(keys))
+        except FileNotFoundError:  # Google's storage stops at a missing file
+            for key in keys if len(keys) > 1 else ():
+                self.delete([key])
+
+    def delete_folder(self, folder: str) -> None:
+        self.delete(self.walk(folder))
+
+    @contextlib.contextmanager
+    def _trying(self, verb: str, key: str) -> Iterator[None]:
+        place = f"{self.path}/{key}".rstrip("/")
+        try:
+            yield
+        except obstore.exceptions.AlreadyExistsError:
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), place) from None
+        except (obstore.exceptions.BaseError, OSError, ValueError) as error:
+            if isinstance(error, FileNotFoundError) and verb in ("read", "delete"):
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), place) from None
+            at = f" at {self._endpoint}" if self._endpoint else ""
+            raise StoreError(
+                f"Can't {verb} {place}{at}: {_brief(error)}. Check that the bucket exists and can be "
+                "reached, and the credentials in `storage_options` or the environment."
+            ) from None
+
+
+class _Ranges(io.RawIOBase):
+    """An object as a seekable file. It reads ahead, since Parquet asks for one small column at a time."""
+
+    def __init__(self, files: ObjectFiles, key: str, size: int) -> None:
+        self._files, self._key, self._size = files, key, size
+        self._position = self._start = 0
+        self._held = b""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        start = self._position
+        stop = self._size if size < 0 else min(self._size, start + size)
+        if stop <= start:
+            return b""
+        if start < self._start or stop > self._start + len(self._held):
+            end = min(self._size, max(stop, start + _READ_AHEAD))
+            self._start, self._held = start, self._files.read_range(self._key, start, end)
+        self._position = stop
+        return self._held[start - self._start : stop - self._start]
+
+
+def _brief(error: Exception) -> str:
+    """obstore's message, without the Rust structure that follows it."""
+    return re.sub(r"\s+", " ", str(error).partition("Debug source:")[0]).strip(" .")[:500]

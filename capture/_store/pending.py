@@ -1,0 +1,155 @@
+"""The index rows that a writer has not yet committed. Its work is per block, never per record."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from capture._record import ABSENT, KEYS, MODES, Array, Block
+from capture._statistics import BINS, STATS, statistics
+from capture._store import index
+from capture._store.arrays import GrowingArray
+from capture._store.dtypes import numpy_dtype
+
+#: Records of up to this many elements get their statistics in the index. Readers compute the others'.
+SMALL = 256
+
+
+@dataclass
+class _Spans:
+    """Bytes that belong to some of the rows."""
+
+    firsts: list[int] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+    data: list[bytes] = field(default_factory=list)
+
+    def add(self, first: int, items: Array) -> int:
+        self.firsts.append(first)
+        self.counts.append(len(items))
+        self.data.append(items.tobytes())
+        return items.nbytes
+
+    def rows(self) -> Array:
+        return np.repeat(np.array(self.firsts, np.int64), self.counts) + _places(self.counts)
+
+    def joined(self, dtype: np.dtype[Any]) -> Array:
+        return np.frombuffer(b"".join(self.data), dtype)
+
+
+class Pending:
+    def __init__(self) -> None:
+        self.rows = 0
+        self.nbytes = 0  # roughly, of the table that they will make
+        self._forms: dict[tuple[Any, ...], int] = {}  # name, kind, dtype, shape, dims, array
+        self._entries: list[tuple[int, int, int, int]] = []  # form, records, first row, rows of each
+        self._keys: list[bytes] = []
+        self._stats, self._histograms = _Spans(), _Spans()
+        self._small: dict[tuple[str, int], _Spans] = defaultdict(_Spans)
+
+    def add(
+        self,
+        block: Block,
+        kind: str,
+        elements: Array | None = None,
+        place: tuple[GrowingArray | None, int, int] = (None, 0, 0),
+    ) -> None:
+        """Adds a row for each record. `elements` is `(records, ...)`: what their statistics cover."""
+        array, start, each = place
+        count = len(block.keys)
+        form = (block.name, kind, block.dtype, block.shape, block.dims, array)
+        self._entries.append((self._forms.setdefault(form, len(self._forms)), count, start, each))
+        self._keys.append(block.keys.astype(KEYS, copy=False).tobytes())
+        self.nbytes += 200 * count
+        if block.stats is not None:
+            self._stats.add(self.rows, block.stats.astype(STATS, copy=False))
+        elif elements is not None and elements.size <= SMALL * count and block.dtype != "string":
+            self.nbytes += self._small[block.dtype, elements.size // count].add(self.rows, elements)
+        if block.histograms is not None:
+            self.nbytes += self._histograms.add(self.rows, block.histograms.astype(np.int64, copy=False))
+        self.rows += count
+
+    def table(self, attempt: int, commit: int) -> tuple[Any, dict[str, int]]:
+        """The rows as a live file holds them, and the first step after them in each mode."""
+        keys = np.frombuffer(b"".join(self._keys), KEYS)
+        entry_forms, counts, firsts, each = np.array(self._entries, np.int64).T
+        forms = np.repeat(entry_forms, counts)
+        names, kinds, dtypes, shapes, dims, arrays = zip(*self._forms, strict=True)
+        lengths = np.repeat(each, counts)
+        start = np.repeat(firsts, counts) + _places(counts) * lengths
+        stop = start + lengths
+
+        stored = np.array([array.stored if array else 0 for array in arrays])
+        split = np.clip(stored[forms], start, stop)
+        inline = (stop - split) * np.array([array.row_bytes if array else 0 for array in arrays])[forms]
+        begins, ends = np.maximum(firsts, stored[entry_forms]), firsts + counts * each
+        unwritten = np.stack([entry_forms, begins, ends], axis=1)[begins < ends].tolist()
+        held = b"".join([arrays[form].held(begin, end) for form, begin, end in unwritten])
+
+        columns = {
+            name: pa.array(keys[name]) for name in ("step", "replica", "call", "worker", "seq", "time")
+        }
+        columns |= {name: pa.array(keys[name], mask=keys[name] == ABSENT) for name in ("epoch", "train_step")}
+        columns |= {
+            "name": _text(names, forms),
+            "mode": _text(MODES, keys["mode"]),
+            "attempt": pa.array(np.full(self.rows, attempt, np.int32)),
+            "nonfinite": _text(index.NONFINITE, keys["nonfinite"]),
+            "kind": _text(kinds, forms),
+            "dtype": _text(dtypes, forms),
+            "shape": _text([f"[{', '.join(map(str, shape))}]" for shape in shapes], forms),
+            "dims": _text([json.dumps(names) if names else None for names in dims], forms),
+            "array": _text([array.path if array else None for array in arrays], forms),
+            "start": pa.array(start),
+            "stop": pa.array(stop),
+            "commit": pa.array(np.full(self.rows, commit, np.int64)),
+            "split": pa.array(split),
+            "value": pa.Array.from_buffers(
+                pa.large_binary(), self.rows, [None, pa.py_buffer(_offsets(inline)), pa.py_buffer(held)]
+            ),
+            "histogram": self._histogram_column(),
+            **self._statistics_columns(),
+        }
+        steps = {mode: keys["step"][keys["mode"] == code] for code, mode in enumerate(MODES)}
+        next_steps = {mode: int(found.max()) + 1 for mode, found in steps.items() if len(found)}
+        return pa.Table.from_pydict(columns, index.LIVE_SCHEMA), next_steps
+
+    def _statistics_columns(self) -> dict[str, Any]:
+        stats, missing = np.zeros(self.rows, STATS), np.ones(self.rows, bool)
+        found = [(self._stats.rows(), self._stats.joined(STATS))]
+        for (dtype, size), spans in self._small.items():
+            rows = spans.rows()
+            found.append((rows, statistics(spans.joined(numpy_dtype(dtype)).reshape(len(rows), size))))
+        for rows, values in found:
+            stats[rows], missing[rows] = values, False
+        return {name: pa.array(stats[name], mask=missing) for name in index.STATISTICS}
+
+    def _histogram_column(self) -> Any:
+        lengths = np.zeros(self.rows, np.int64)
+        lengths[self._histograms.rows()] = BINS
+        return pa.ListArray.from_arrays(
+            pa.array(_offsets(lengths), pa.int32()),
+            self._histograms.joined(np.dtype(np.int64)),
+            index.SCHEMA.field("histogram").type,
+            mask=pa.array(lengths == 0),
+        )
+
+
+def _offsets(lengths: Any) -> Array:
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def _places(counts: Any) -> Array:
+    """0, 1, ... within each of several runs of these lengths."""
+    offsets = _offsets(counts)
+    return np.arange(offsets[-1]) - np.repeat(offsets[:-1], counts)
+
+
+def _text(choices: Sequence[str | None], chosen: Array) -> Any:
+    encoded = pa.array(choices, pa.string()).dictionary_encode()
+    return pa.DictionaryArray.from_arrays(encoded.indices.take(pa.array(chosen)), encoded.dictionary)

@@ -1,0 +1,121 @@
+"""Turns the live files that a dead writer left into chunks and an index file.
+
+It never rewrites a chunk of that writer's, but copies inline values to arrays of its own. So it needs no lock,
+and does no harm if the writer turns out to be alive: that writer's next index file replaces ours.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from capture._store import index, layout
+from capture._store.arrays import Arrays
+from capture._store.dtypes import numpy_dtype
+from capture._store.files import Files, open_files
+from capture._store.values import Places, ValueReader, located
+
+
+def seal(path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None) -> int:
+    """Makes all of a crashed run readable with plain `zarr` and `pyarrow`, as closing it would have.
+
+    `capture.open` needs no sealing. It is safe on a closed run, and on one that is still being written.
+    Returns the number of records that it moved from live files to the index.
+    """
+    files = open_files(path, storage_options)
+    layout.require_root(files)
+    return seal_run(files)
+
+
+def seal_run(files: Files, *, before_attempt: int | None = None) -> int:
+    current, replaced = index.list_files(files)
+    untidy = [*replaced, *(file for file in current if file.live)]
+    writers = {file.writer for file in untidy if before_attempt is None or file.attempt < before_attempt}
+    return sum(seal_writer(files, writer) for writer in sorted(writers))
+
+
+def seal_writer(files: Files, writer: str) -> int:
+    while True:
+        # A listing may miss a file that is made while it runs, but not one older than an earlier listing.
+        newest = max((file.last for file in index.list_files(files, writer)[0]), default=-1)
+        current, replaced = index.list_files(files, writer)
+        live = [file for file in current if file.live and file.last <= newest]
+        try:
+            records = _seal(files, writer, live) if live else 0
+        except FileNotFoundError:
+            if set(live) <= set(index.list_files(files, writer)[0]):
+                raise
+            continue  # the writer sealed them itself
+        files.delete([file.key for file in (*replaced, *live)])
+        return records
+
+
+def _seal(files: Files, writer: str, live: Sequence[index.IndexFile]) -> int:
+    written: dict[str, int] = {}  # for each of the writer's arrays, the rows that are known to be in chunks
+    for file in live:
+        places = Places(files, _read(files, file)[0])
+        for code, path in enumerate(places.arrays):
+            rows = places.split[(places.array == code) & (places.split > places.start)]
+            written[path] = max(written.get(path, 0), int(rows.max(initial=0)))
+
+    token = secrets.token_hex(3)
+    arrays, encoder, records = Arrays(files, f"{writer}-sealed-{token}", None), index.Encoder(live=False), 0
+    for file in live:
+        table, footer = _read(files, file)
+        encoder.append(_move_inline(files, table, written, arrays))
+        arrays.write_whole()
+        arrays.commit()
+        records += len(table)
+    arrays.write_everything(last=True)
+    for path, rows in written.items():
+        if rows:
+            _declare(files, f"{path}/{layout.METADATA}", rows)
+    key = index.sealed_key(writer, live[0].first, live[-1].last, token)
+    files.write(key, encoder.finish(footer.batches, footer.next_steps))
+    return records
+
+
+def _read(files: Files, file: index.IndexFile) -> tuple[Any, index.Footer]:
+    with index.opened(files, file.key) as parquet:
+        table = parquet.read([*index.SCHEMA.names, "split"], use_threads=False)
+        return located(table, file), index.read_footer(parquet)
+
+
+def _move_inline(files: Files, table: Any, written: Mapping[str, int], arrays: Arrays) -> Any:
+    places = Places(files, table)
+    reader = ValueReader(places)
+    paths = table["array"].to_pylist()
+    start, stop = places.start.copy(), places.stop.copy()
+    in_chunks = np.array([*(written[path] for path in places.arrays), 0])[places.array]
+    moving = np.flatnonzero(stop > in_chunks)
+    names, dims = (table[column].take(moving).to_pylist() for column in ("name", "dims"))
+    for row, name, axes in zip(moving.tolist(), names, dims, strict=True):
+        data = reader.record_bytes(row)
+        if places.dense[row]:
+            dtype = places.dtypes[places.dtype[row]]
+            value = data.view(numpy_dtype(dtype)).reshape(1, *places.shapes[places.shape[row]])
+            array, start[row], rows = arrays.append(name, dtype, value, axes and tuple(json.loads(axes)))
+        else:
+            array, start[row], rows = arrays.append_packed(name, data.tobytes())
+        paths[row], stop[row] = array.path, start[row] + rows
+    columns = {name: table[name] for name in index.SCHEMA.names}
+    columns |= {"array": pa.array(paths, pa.string()).dictionary_encode(), "start": start, "stop": stop}
+    return pa.Table.from_pydict(columns, index.SCHEMA)
+
+
+def _declare(files: Files, key: str, rows: int) -> None:
+    """A writer updates an array's length only when it seals."""
+    try:
+        document = layout.read_json(files, key)
+        short = document["shape"][0] < rows
+    except (FileNotFoundError, KeyError, IndexError, TypeError):
+        raise layout.damaged(files, key, "it is missing, or has no shape") from None
+    if short:
+        document["shape"][0] = rows
+        files.write(key, json.dumps(document).encode())

@@ -1,0 +1,194 @@
+"""Turns batches of blocks into a run's files. It has no thread, and one caller at a time may use it."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from capture._record import Block, Ragged, Sparse
+from capture._statistics import elements
+from capture._store import index, layout
+from capture._store.arrays import Arrays
+from capture._store.dtypes import numpy_dtype
+from capture._store.files import Files
+from capture._store.packing import pack
+from capture._store.pending import Pending
+from capture._store.sealing import seal_writer
+
+# Live files are sealed into one index file when any of these is reached.
+SEAL_SECONDS = 600
+SEAL_COMMITS = 1024
+SEAL_BYTES = 64 << 20  # of the index file, compressed
+
+_PENDING_BYTES = 16 << 20
+
+
+class Writer:
+    """Writes the records of one attempt, from any number of sources, each of which numbers its batches.
+
+    `slot` (letters and digits) is unique among the attempt's running writers. A writer that takes over a slot
+    carries on from what was committed there, so sending a batch again is harmless.
+
+    When `add`, `commit` or `close` raises, the batches above `durable` are forgotten, and the writer can go
+    on: add them again, or count them as lost. Do one or the other before adding later ones.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        attempt: int,
+        slot: str,
+        *,
+        compression: str | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._files, self._attempt, self._clock = files, attempt, clock
+        names = {*files.names("live"), *files.names("index")}
+        earlier = sorted(
+            (int(match["generation"]), name)
+            for name in names
+            if (match := layout.WRITER.fullmatch(name))
+            and (int(match["attempt"]), match["slot"]) == (attempt, slot)
+        )
+        self.name = layout.writer_name(attempt, slot, earlier[-1][0] + 1 if earlier else 0)
+        if not layout.WRITER.fullmatch(self.name):
+            raise ValueError(f"A slot is letters and digits, not {slot!r}.")
+        self._predecessors = [name for _, name in earlier]
+        #: For each source, the number of its last batch that is readable and survives this process.
+        self.durable: dict[str, int] = {}
+        self._next_steps: dict[str, int] = {}
+        for name in self._predecessors:
+            if footer := index.latest_footer(files, name):
+                self.durable, self._next_steps = footer.batches, footer.next_steps
+        self._added = dict(self.durable)
+        self._arrays = Arrays(files, self.name, compression)
+        self._pending = Pending()
+        self._commit = 0  # the next one's number
+        self._unsealed: index.Encoder | None = None  # the commits from `_first` on
+        self._first, self._since = 0, clock()
+        self._finished: tuple[int, int, Any] | None = None  # an index file that is not yet written
+
+    @property
+    def dirty(self) -> bool:
+        """Whether a batch has been added since the last commit."""
+        return self._added != self.durable
+
+    def add(self, source: str, number: int, blocks: Sequence[Block]) -> None:
+        """Takes a source's next batch, and skips one that it has had. Commits if many rows are waiting."""
+        if source in self._added and number <= self._added[source]:
+            return
+        with self._or_roll_back():
+            for block in blocks:
+                if len(block.keys):
+                    self._add(block)
+            self._arrays.write_whole()
+            self._added[source] = number
+        if self._pending.nbytes >= _PENDING_BYTES:
+            self.commit()
+
+    def commit(self) -> None:
+        """Makes all that was added durable, in one file. Seals when that is due."""
+        if not self.dirty:
+            return
+        with self._or_roll_back():
+            self._publish()  # while an index file can't be written, no more rows pile up behind it
+        due = self._unsealed is not None and (
+            self._clock() - self._since >= SEAL_SECONDS
+            or self._commit - self._first >= SEAL_COMMITS - 1
+            or self._unsealed.nbytes >= SEAL_BYTES
+        )
+        if not due:
+            self._write_live()
+            return
+        added = dict(self._added)
+        try:
+            self._seal(last=False)
+        except OSError:
+            if self.durable != added:  # else nothing is lost, and the next commit seals
+                raise
+
+    def close(self) -> None:
+        """Commits and seals, also what predecessors left. If only sealing fails, `durable` shows it."""
+        self._seal(last=True)
+        for name in (*self._predecessors, self.name):
+            seal_writer(self._files, name)
+
+    def _add(self, block: Block) -> None:
+        values = block.values
+        if values is None:
+            self._pending.add(block, "stats")
+        elif isinstance(values, np.ndarray) and block.dtype != "string":
+            if (
+                values.shape != (len(block), *block.shape)
+                or values.itemsize != numpy_dtype(block.dtype).itemsize
+            ):
+                raise ValueError(f"The values of {block.name!r} are not {block.dtype}{list(block.shape)}.")
+            if values.size:
+                place = self._arrays.append(block.name, block.dtype, values, block.dims)
+                self._pending.add(block, "dense", values, place)
+            else:
+                self._pending.add(block, "dense", values)
+        else:
+            for row in range(len(block)):
+                value: Any = values[row, ...] if isinstance(values, np.ndarray) else values[row]
+                kind = {Ragged: "ragged", Sparse: "sparse"}.get(type(value), "dense")
+                shape = tuple(value.dense_shape) if kind == "sparse" else elements(value).shape
+                one = Block(block.name, block.keys[row : row + 1], block.dtype, shape, dims=block.dims)
+                place = self._arrays.append_packed(block.name, pack(value, block.dtype))
+                self._pending.add(one, kind, elements(value)[None], place)
+
+    def _write_live(self) -> None:
+        if not self.dirty:
+            return
+        if self._pending.rows:
+            # A number is never used twice: a write that failed may still have landed.
+            key, self._commit = index.live_key(self.name, self._commit), self._commit + 1
+            with self._or_roll_back(key):
+                table, steps = self._pending.table(self._attempt, self._commit - 1)
+                steps = self._next_steps | {m: max(n, self._next_steps.get(m, n)) for m, n in steps.items()}
+                live = index.Encoder(live=True)
+                live.append(table)
+                self._files.write(key, live.finish(self._added, steps))
+            self._next_steps, self._pending = steps, Pending()
+            self._arrays.commit()
+            self.durable = dict(self._added)
+            if self._unsealed is None:
+                self._unsealed, self._since = index.Encoder(live=False), self._clock()
+            self._unsealed.append(table.select(index.SCHEMA.names))
+        self.durable = dict(self._added)
+
+    def _seal(self, *, last: bool) -> None:
+        """Chunks come first, so that the commit need not carry their rows as well."""
+        try:
+            self._arrays.write_everything(last=last)
+        finally:
+            self._write_live()
+        self._publish()
+        if self._unsealed is not None:
+            data = self._unsealed.finish(self.durable, self._next_steps)
+            self._finished = self._first, self._commit - 1, data
+            self._unsealed, self._first = None, self._commit
+            self._publish()
+
+    def _publish(self) -> None:
+        if self._finished is not None:
+            first, last, data = self._finished
+            self._files.write(index.sealed_key(self.name, first, last), data)
+            self._finished = None
+            with contextlib.suppress(OSError):  # readers pass over them, and `close` tries again
+                self._files.delete([index.live_key(self.name, commit) for commit in range(first, last + 1)])
+
+    @contextlib.contextmanager
+    def _or_roll_back(self, *keys: str) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._added, self._pending = dict(self.durable), Pending()
+            with contextlib.suppress(OSError):
+                self._files.delete(keys)
+            self._arrays.roll_back()
+            raise
