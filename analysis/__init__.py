@@ -1,1 +1,5 @@
 """Reading stored runs. Users reach all of it through `capture`."""
+
+from analysis._run import Run, open
+
+__all__ = ["Run", "open"]

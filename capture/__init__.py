@@ -13,9 +13,13 @@ from capture._errors import CaptureError, CaptureWarning, NonFiniteError, Record
 from capture._record import Ragged, Record, Sparse
 
 if TYPE_CHECKING:
-    pass
+    from analysis import Run, open
+    from capture._store.sealing import seal
 
 _HOMES: dict[str, str] = {
+    "Run": "analysis",
+    "open": "analysis",
+    "seal": "capture._store.sealing",
 }
 
 __all__ = [
@@ -25,8 +29,11 @@ __all__ = [
     "Ragged",
     "Record",
     "RecordsLostError",
+    "Run",
     "Sparse",
     "StoreError",
+    "open",
+    "seal",
 ]
 
 

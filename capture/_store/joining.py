@@ -1,6 +1,6 @@
 """How the workers of a job come to write one attempt of one run.
 
-A status file of the chief's may be an old job's, and a job's id may be missing or reused. So each other worker
+A status file of the chief's may be an old job's, and a job's id may be missing or reused. So each peer
 leaves a request under a random name, and believes only the answer to that.
 """
 
@@ -174,7 +174,7 @@ def _ask(files: Files, destination: Destination) -> Attempt:
         else:
             raise StoreError(
                 f"Worker {destination.worker} got no answer from the chief (worker 0) through {files.path} "
-                f"within {destination.stall_timeout:g} s. If the chief failed, its error has the cause. {_SHARE}"
+                f"within {destination.stall_timeout:g} s. If it failed, its error says why. {_SHARE}"
             )
     finally:
         with contextlib.suppress(OSError):

@@ -1,6 +1,6 @@
 """Turns the live files that a dead writer left into chunks and an index file.
 
-It never rewrites a chunk of that writer's, but copies inline values to arrays of its own. So it needs no lock,
+It never rewrites a chunk of that writer's, but copies inline values to arrays of its own. It needs no lock,
 and does no harm if the writer turns out to be alive: that writer's next index file replaces ours.
 """
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections import Counter
 
 import numpy as np
 
@@ -48,7 +47,7 @@ class Recorder:
     """Numbers `seq` in the order of its calls, unless it is given."""
 
     def __init__(self, transport):
-        self.transport, self._seq = transport, Counter()
+        self.transport, self._seq = transport, 0
         self.flush = transport.flush
 
     def tap(self, name, value, *, step=0, **columns):
@@ -56,9 +55,8 @@ class Recorder:
         self.taps(name, values, step=step, **columns)
 
     def taps(self, name, values, **columns):
-        stream = columns.get("worker", 0), columns.get("replica", 0)
-        columns.setdefault("seq", self._seq[stream] + np.arange(len(values)))
-        self._seq[stream] += len(values)
+        columns.setdefault("seq", self._seq + np.arange(len(values)))
+        self._seq += len(values)
         self.transport.send([block(name, values, **columns)])
 
 

@@ -1,0 +1,171 @@
+"""Taps as lazy xarray objects: record by record, row by row, and lined up example by example."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from xarray.core import indexing
+
+from analysis import _columns, _filters
+from analysis._lazy import Joined, Lazy, Stacked
+from analysis._record_index import RecordIndex
+from analysis._selection import Selection
+from capture._record import Array
+from capture._store.dtypes import numpy_dtype
+from capture._store.values import parse_shape
+
+_ONE_FIRING = ("attempt", "mode", "step", "worker", "replica", "call")
+
+
+def stacked(selection: Selection, name: str) -> xr.DataArray:
+    selection, dtype, shapes = _valued(selection, name)
+    if len({len(shape) for shape in shapes}) > 1:
+        raise _unlike(
+            name, f"values of different ranks, such as {min(shapes, key=len)} and {max(shapes, key=len)}"
+        )
+    largest = tuple(map(max, zip(*shapes, strict=True)))
+    dims = _names("record", selection.dimensions(len(largest)), 0)
+    sizes = {}
+    for axis, dim in enumerate(dims[1:]):
+        if any(shape[axis] != largest[axis] for shape in shapes):
+            extents = np.array([s[axis] if len(s) > axis else 0 for s in selection.places.shapes])
+            sizes[f"{dim}_size"] = ("record", extents[selection.places.shape])
+    variable = _variable(dims, Stacked(selection, (len(selection), *largest), dtype))
+    return _array(variable, _coordinates(selection, "record", None, dims).assign(sizes), name)
+
+
+def rows(selection: Selection, name: str) -> xr.DataArray:
+    selection, dtype, shapes = _valued(selection, name)
+    tail, lengths = _tail(name, shapes), _lengths(selection)
+    first, *rest = selection.dimensions(max(map(len, shapes))) or [None]
+    dims = _names(first or "row", rest, 1)
+    variable = _variable(dims, Joined(selection, lengths, tail, dtype))
+    return _array(variable, _coordinates(selection, dims[0], lengths, dims), name)
+
+
+def aligned(selections: Mapping[str, Selection]) -> xr.Dataset:
+    valued = {name: _valued(selection, name) for name, selection in selections.items()}
+    keys = {name: pd.MultiIndex.from_frame(_firings(selection)) for name, (selection, _, _) in valued.items()}
+    common = next(iter(keys.values()))
+    for found in keys.values():
+        common = common[found.get_indexer(common) >= 0]
+    if not len(common):
+        raise ValueError(
+            f"{' and '.join(map(repr, keys))} have no step, replica and call in common, so there is nothing "
+            "to line up. Record them in the same steps."
+        )
+    chosen = {name: valued[name][0].take(found.get_indexer(common)) for name, found in keys.items()}
+    shapes = {name: _shapes(selection) for name, selection in chosen.items()}
+    batched = {name: _lengths(selection) for name, selection in chosen.items() if shapes[name] != [()]}
+    leader, lengths = next(iter(batched.items()), ("", np.ones(len(common), np.int64)))
+    for name, own in batched.items():
+        for row in np.flatnonzero(own != lengths)[:1]:
+            raise ValueError(
+                f"At step {common[row][2]}, {leader!r} has {lengths[row]} rows and {name!r} has {own[row]}. "
+                "Only taps whose first axis is the batch, and scalars, can be lined up."
+            )
+    variables: dict[Hashable, xr.Variable] = {}
+    sizes: dict[str, int] = {}
+    for name, selection in chosen.items():
+        tail = _tail(name, shapes[name])
+        given = selection.dimensions(len(tail) + 1)[1:]
+        dims = _names("example", given, 1)
+        for axis, extent in enumerate(tail, 1):
+            shared = given[axis - 1] and dims[axis] not in chosen
+            if not shared or sizes.setdefault(dims[axis], extent) != extent:
+                dims[axis] = f"{name}_{dims[axis]}"
+        variables[name] = _variable(dims, Joined(selection, lengths, tail, valued[name][1]))
+    taken = {*variables, *sizes}
+    return xr.Dataset(variables, _coordinates(next(iter(chosen.values())), "example", lengths, taken))
+
+
+def _firings(selection: Selection) -> pd.DataFrame:
+    frame = _columns.to_frame(selection.table, _ONE_FIRING).astype({"mode": str})
+    return frame.assign(repeat=frame.groupby(list(_ONE_FIRING), sort=False).cumcount())
+
+
+def _valued(selection: Selection, name: str) -> tuple[Selection, np.dtype[Any], list[tuple[int, ...]]]:
+    """The records that have values, their one dtype, and their shapes."""
+    if not len(selection):
+        raise KeyError(f"No record of {name!r} matches. `run.index({name!r})` lists those that exist.")
+    kept = selection.kept_values()
+    if not len(kept):
+        raise ValueError(
+            f"Only statistics were kept of {name!r}: read them with `run.stats({name!r})`. To have values, "
+            'record with keep="values" or `values_every`.'
+        )
+    if len(kept) < len(selection):
+        selection = selection.take(kept)
+    if "ragged" in _columns.used(selection.table, "kind"):
+        raise ValueError(f"{name!r} is ragged, so it makes no array. Read it with `run.records({name!r})`.")
+    dtypes = _columns.used(selection.table, "dtype")
+    if len(dtypes) > 1:
+        raise _unlike(name, f"values of several dtypes ({', '.join(dtypes)})")
+    selection.places  # noqa: B018 - names the run if its index is damaged
+    return selection, numpy_dtype(dtypes[0]), _shapes(selection)
+
+
+def _shapes(selection: Selection) -> list[tuple[int, ...]]:
+    return [parse_shape(text) for text in _columns.used(selection.table, "shape")]
+
+
+def _lengths(selection: Selection) -> Array:
+    return _columns.of_text(selection.table, "shape", lambda text: (*parse_shape(text), 1)[0], np.int64)
+
+
+def _tail(name: str, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    # An empty batch adds no rows, whatever its other axes are.
+    tails = sorted({shape[1:] for shape in shapes if shape[:1] != (0,)} or {shapes[0][1:]})
+    if len(tails) > 1:
+        raise ValueError(
+            f"The records of {name!r} can't be joined: their shapes after the first axis differ, such as "
+            f"{tails[0]} and {tails[-1]}. Use `run[{name!r}]`, which pads them, or `run.records({name!r})`."
+        )
+    return tails[0]
+
+
+def _unlike(name: str, what: str) -> ValueError:
+    return ValueError(
+        f"{name!r} has {what}, so it makes no one array. Choose some with a filter, as in "
+        f"`run.array({name!r}, mode=...)`, or read it with `run.records({name!r})`."
+    )
+
+
+def _names(first: str, given: Sequence[str | None], start: int) -> list[str]:
+    names = [first]
+    for axis, name in enumerate(given, start):
+        name = name or f"dim_{axis}"
+        names.append(f"{name}_{axis}" if name in names else name)
+    return names
+
+
+def _variable(dims: Sequence[str], array: Lazy) -> xr.Variable:
+    data = indexing.MemoryCachedArray(indexing.CopyOnWriteArray(indexing.LazilyIndexedArray(array)))
+    chunks = dict(zip(dims, (max(1, n) for n in (array.items_in_batch, *array.shape[1:])), strict=True))
+    return xr.Variable(dims, data, encoding={"preferred_chunks": chunks})
+
+
+def _array(variable: xr.Variable, coordinates: xr.Coordinates, name: str) -> xr.DataArray:
+    array = xr.DataArray(variable, coordinates, name=name)
+    array.encoding = variable.encoding
+    return array
+
+
+def _coordinates(
+    selection: Selection, dim: str, repeats: Array | None, taken: Collection[Hashable]
+) -> xr.Coordinates:
+    """A coordinate whose name an axis has taken, as `time` often is, becomes `record_time`."""
+    table = selection.table
+    columns = {
+        name: _columns.numbers(table, name) for name in (*_filters.COLUMNS, "seq", "time") if name != "mode"
+    }
+    columns["mode"] = _columns.of_text(table, "mode", str, str)
+    if repeats is not None:
+        columns = {name: np.repeat(column, repeats) for name, column in columns.items()}
+    labels = {name: f"record_{name}" if name in taken else name for name in columns}
+    index = RecordIndex(dim, {labels[name]: columns[name] for name in _filters.COLUMNS})
+    return xr.Coordinates.from_xindex(index).assign({labels[n]: (dim, columns[n]) for n in ("seq", "time")})

@@ -1,0 +1,246 @@
+"""A snapshot of a run's index, and queries over it that read only the row groups they need."""
+
+from __future__ import annotations
+
+import bisect
+import difflib
+import functools
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from analysis import _attempts
+from analysis._columns import numbers, of_text
+from analysis._filters import Filter, Span
+from capture._errors import StoreError
+from capture._store import index, layout, values, workers
+from capture._store.files import Files
+from capture._store.index import Footer, IndexFile
+
+_SCHEMA = pa.schema([*index.LIVE_SCHEMA, ("file", index.TEXT), ("position", pa.int32())])
+_GROUPS_AT_ONCE = 16
+_METADATA_KEPT = 256
+_TRIES = 5
+
+
+@dataclass(frozen=True)
+class Query:
+    names: Sequence[str] | None = None  # sorted
+    filters: Mapping[str, Filter] = field(default_factory=dict)
+    nonfinite: tuple[str, ...] | None = None
+    #: For each writer, its last commit to leave out.
+    after: Mapping[str, int] = field(default_factory=dict)
+    every_attempt: bool = False
+
+    @property
+    def one_tap(self) -> bool:
+        return self.names is not None and len(self.names) == 1
+
+    def may_match(self, group: index.Group) -> bool:
+        if self.names is not None:
+            next_name = bisect.bisect_left(self.names, group.first_name)
+            if next_name == len(self.names) or self.names[next_name] > group.last_name:
+                return False
+        if "step" in self.filters and not self.filters["step"].meets(group.first_step, group.last_step):
+            return False
+        return self.nonfinite is None or group.nonfinite
+
+
+class Catalog:
+    """Shows the commits that existed when it was made, though their files may be sealed since."""
+
+    def __init__(self, files: Files, *, every_attempt: bool, earlier: Catalog | None = None) -> None:
+        self.files, self.every_attempt = files, every_attempt
+        self.root = layout.require_root(files)
+        if earlier is not None and earlier.root != self.root:
+            earlier = None  # the run was overwritten
+        # Read before the index, so that a run that shows as closed shows all its records.
+        self.statuses = self._read_statuses(earlier)
+        #: For each writer, its last commit.
+        self.commits: dict[str, int] = {file.writer: file.last for file in index.list_files(files)[0]}
+        # Only a second listing is sure to show every file that is older than one that the first showed.
+        self._list()
+        keys = {file.key for file in self._current}
+        known = earlier._footers if earlier else {}
+        self._footers: dict[str, Footer] = {key: known[key] for key in keys & known.keys()}
+        self._metadata: OrderedDict[str, Any] = OrderedDict()
+        self._steps: dict[int, _attempts.Steps] = {}
+        self._lock = threading.RLock()
+
+    def refreshed(self) -> Catalog:
+        return Catalog(self.files, every_attempt=self.every_attempt, earlier=self)
+
+    @functools.cached_property
+    def taps(self) -> list[str]:
+        for _ in range(_TRIES + len(self.commits)):
+            try:
+                self._fetch_footers(self._current)
+            except FileNotFoundError:
+                self._relist()
+                continue
+            names: set[str] = set()
+            for file in self._current:
+                if file.key in self._footers:
+                    names.update(self._footers[file.key].taps)
+            return sorted(names)
+        raise self._keeps_changing()
+
+    def require(self, name: Any) -> str:
+        if not isinstance(name, str):
+            raise TypeError(f"A tap's name is a str, not {name!r}. `run.taps` lists them.")
+        place = bisect.bisect_left(self.taps, name)
+        if self.taps[place : place + 1] == [name]:
+            return name
+        if any(name in status.dropped for status in self.statuses):
+            hint = "All its records were dropped: see `run.dropped`."
+        elif nearest := difflib.get_close_matches(name, self.taps) or [t for t in self.taps if name in t][:3]:
+            hint = f"Did you mean {' or '.join(map(repr, nearest))}?"
+        elif self.taps:
+            hint = f"It has {', '.join(map(repr, self.taps[:5]))}{' and more' * (len(self.taps) > 5)}."
+        else:
+            hint = "It has no records yet. If it is still being written, call `run.refresh()`."
+        raise KeyError(f"The run at {self.files.path} has no tap named {name!r}. {hint}")
+
+    def has_all_statistics(self, query: Query) -> bool:
+        return not any(table["count"].null_count for table in self.scan(query, ["count"]))
+
+    def table(self, query: Query, columns: Iterable[str]) -> Any:
+        """The matching rows, in no order."""
+        columns = list(dict.fromkeys(columns))
+        tables = list(self.scan(query, columns)) or [_SCHEMA.empty_table().select(columns)]
+        return pa.concat_tables(tables).combine_chunks()
+
+    def scan(self, query: Query, columns: Iterable[str]) -> Iterator[Any]:
+        """The matching rows, in tables of bounded size and in no order."""
+        columns = list(dict.fromkeys(columns))
+        done = dict(query.after)
+        for _ in range(_TRIES + len(self.commits)):  # each writer may seal while this runs
+            try:
+                wanted = [
+                    file
+                    for file in self._current
+                    if file.last > done.get(file.writer, -1)
+                    and (
+                        "attempt" not in query.filters or query.filters["attempt"].meets(*[file.attempt] * 2)
+                    )
+                ]
+                self._fetch_footers(wanted)
+                for file in wanted:
+                    yield from self._read(file, replace(query, after=done), columns)
+                    done[file.writer] = file.last
+                return
+            except FileNotFoundError:
+                self._relist()
+        raise self._keeps_changing()
+
+    def _read(self, file: IndexFile, query: Query, columns: list[str]) -> Iterator[Any]:
+        footer = self._footer(file)
+        groups = [number for number, group in enumerate(footer.groups) if query.may_match(group)]
+        if not groups or (query.names is not None and not _share(query.names, footer.taps)):
+            return
+        low, high = query.after.get(file.writer, -1), self.commits[file.writer]
+        later = [] if self.every_attempt or query.every_attempt else self._later_steps(file.attempt)
+        needed = {*columns, *query.filters, "stop" if "file" in columns else "step"}
+        needed.update(["name"] * (query.names is not None), ["nonfinite"] * (query.nonfinite is not None))
+        needed.update(
+            _attempts.COLUMNS if later else (), ["commit"] * (file.first <= low or file.last > high)
+        )
+        stored = [name for name in (index.LIVE_SCHEMA if file.live else index.SCHEMA).names if name in needed]
+        # The file stays open while the caller works, so it can't vanish half read.
+        with index.opened(self.files, file.key, self._metadata.get(file.key)) as parquet:
+            for start in range(0, len(groups), _GROUPS_AT_ONCE):
+                table = parquet.read_row_groups(
+                    groups[start : start + _GROUPS_AT_ONCE], stored, use_threads=False
+                )
+                table = table.combine_chunks()
+                if "file" in columns:
+                    table = values.located(table, file)
+                keep = _matches(table, query)
+                if "commit" in stored:
+                    keep &= (low < numbers(table, "commit")) & (numbers(table, "commit") <= high)
+                for steps in later:
+                    keep &= ~steps.replace(table)
+                if keep.any():
+                    table = table.select(columns)
+                    yield table if keep.all() else table.filter(keep)
+
+    def _later_steps(self, attempt: int) -> list[_attempts.Steps]:
+        with self._lock:
+            later = sorted(number for number in self._attempts if number > attempt)
+            for number in later:
+                if number not in self._steps:
+                    query = Query(filters={"attempt": Span(number, number)}, every_attempt=True)
+                    self._steps[number] = _attempts.Steps(self.scan(query, _attempts.COLUMNS))
+            return [self._steps[number] for number in later]
+
+    def _footer(self, file: IndexFile) -> Footer:
+        if file.key not in self._footers:
+            with index.opened(self.files, file.key) as parquet:
+                footer = index.read_footer(parquet)
+                # A thousand files would otherwise hold a thousand copies of every name.
+                footer = replace(footer, taps=list(map(sys.intern, footer.taps)))
+            self._footers[file.key], self._metadata[file.key] = footer, parquet.metadata
+            if len(self._metadata) > _METADATA_KEPT:
+                self._metadata.popitem(last=False)
+        return self._footers[file.key]
+
+    def _fetch_footers(self, wanted: Sequence[IndexFile]) -> None:
+        missing = [file for file in wanted if file.key not in self._footers]
+        if self.files.remote and len(missing) > 4:
+            with ThreadPoolExecutor(16) as pool:
+                list(pool.map(self._footer, missing))
+        for file in missing:
+            self._footer(file)
+
+    def _list(self) -> None:
+        found = index.list_files(self.files)[0]
+        self._current = [file for file in found if file.first <= self.commits.get(file.writer, -1)]
+        self._attempts = {file.attempt for file in self._current}
+
+    def _relist(self) -> None:
+        """After a file has gone. Sealing puts its rows in another; anything else is an error."""
+        self._list()
+        reached = {file.writer: file.last for file in self._current}
+        if any(reached.get(writer, -1) < last for writer, last in self.commits.items()):
+            raise StoreError(
+                f"Index files of the run at {self.files.path} have gone since it was opened: it was "
+                "overwritten, moved or deleted. Call `run.refresh()`, or open it again."
+            )
+
+    def _read_statuses(self, earlier: Catalog | None) -> list[workers.Status]:
+        ended = {(s.attempt, s.worker): s for s in (earlier.statuses if earlier else ()) if s.state != "open"}
+        return [
+            ended.get(key) or workers.read_status(self.files, *key) for key in workers.entered(self.files)
+        ]
+
+    def _keeps_changing(self) -> StoreError:
+        return StoreError(
+            f"The run at {self.files.path} lists index files that can't be opened. "
+            "Look for broken links under its index/ and live/ folders."
+        )
+
+
+def _share(names: Sequence[str], taps: Sequence[str]) -> bool:
+    return len(names) > 1 or any(name in taps for name in names)
+
+
+def _matches(table: Any, query: Query) -> Any:
+    keep = np.ones(len(table), bool)
+    if query.names is not None:
+        keep &= of_text(table, "name", set(query.names).__contains__)
+    if query.nonfinite is not None:
+        keep &= of_text(table, "nonfinite", query.nonfinite.__contains__)
+    for column, wanted in query.filters.items():
+        if column == "mode":
+            positions, modes = index.codes(table["mode"])
+            keep &= wanted.holds(np.array(modes, str))[positions]
+        else:
+            keep &= wanted.holds(numbers(table, column))
+    return keep

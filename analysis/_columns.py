@@ -1,0 +1,63 @@
+"""An index table's columns as NumPy arrays and as a DataFrame."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from capture._record import ABSENT, MODES, Array
+from capture._store.index import STATISTICS, TEXT, codes
+from capture._store.values import parse_shape
+
+#: The fields of a `Record` that say when and where it was made.
+KEYS = ("name", "mode", "step", "epoch", "replica", "call", "worker", "attempt", "seq", "time", "train_step")
+INDEX = (*KEYS, "nonfinite", "kind", "dtype", "shape")
+COUNTS = ("count", "zeros", "nans", "infs")
+
+
+def numbers(table: Any, name: str) -> Array:
+    """A column of integers, with `ABSENT` for null."""
+    column = table[name]
+    found: Array = (column.fill_null(ABSENT) if column.null_count else column).to_numpy()
+    return found
+
+
+def of_text(table: Any, name: str, function: Callable[[str], Any], dtype: Any = bool) -> Array:
+    """A function of a text column that has no nulls, computed once for each distinct value."""
+    positions, choices = codes(table[name])
+    return np.array([function(choice) for choice in choices], dtype)[positions]
+
+
+def mode_numbers(table: Any) -> Array:
+    return of_text(table, "mode", MODES.index, np.int8)
+
+
+def used(table: Any, name: str) -> list[str]:
+    """The distinct values of a text column, sorted."""
+    positions, choices = codes(table[name])
+    return sorted(choices[code] for code in np.flatnonzero(np.bincount(positions + 1)[1:]))
+
+
+def to_frame(table: Any, columns: Sequence[str]) -> pd.DataFrame:
+    return pd.DataFrame({name: _series(table[name], name) for name in columns}, copy=False)
+
+
+def _series(column: Any, name: str) -> Any:
+    if name == "shape":
+        positions, shapes = codes(column)
+        return np.fromiter(map(parse_shape, shapes), object, len(shapes))[positions]
+    if column.type == TEXT:
+        positions, choices = codes(column)
+        present = sorted(np.flatnonzero(np.bincount(positions + 1)[1:]).tolist(), key=choices.__getitem__)
+        ranks = np.full(len(choices) + 1, -1, np.int32)
+        ranks[present] = np.arange(len(present))
+        return pd.Categorical.from_codes(ranks[positions], pd.Index([choices[code] for code in present]))
+    if name in ("epoch", "train_step") or (name in COUNTS and column.null_count):
+        return column.cast(pa.int64()).to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)
+    if name in STATISTICS or name == "time":
+        return np.require(column.to_numpy(), requirements="W")
+    return column.to_numpy().astype(np.int64)

@@ -1,0 +1,113 @@
+"""Every way to choose steps, modes and so on becomes one predicate here."""
+
+from __future__ import annotations
+
+import difflib
+import operator
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+import numpy as np
+
+from capture._record import ABSENT, MODES, Array
+
+#: One number, several, or a slice that includes both its ends, as in xarray and pandas.
+Numbers = int | np.integer[Any] | Iterable[int | None] | slice | None
+
+
+class Where(TypedDict, total=False):
+    """The filters that most of `Run`'s methods take. `None` is no filter."""
+
+    step: Numbers
+    mode: str | Iterable[str] | None
+    epoch: Numbers
+    replica: Numbers
+    call: Numbers
+    worker: Numbers
+    attempt: Numbers
+    train_step: Numbers
+
+
+COLUMNS = tuple(Where.__annotations__)
+
+
+@dataclass(frozen=True)
+class Span:
+    low: int | None
+    high: int | None
+    stride: int = 1
+
+    def holds(self, values: Array) -> Array:
+        found = np.ones(len(values), bool)
+        if self.low is not None:
+            found &= values >= self.low
+        if self.high is not None:
+            found &= values <= self.high
+        if self.stride != 1:
+            found &= (values - (self.low or 0)) % self.stride == 0
+        return found
+
+    def meets(self, low: int, high: int) -> bool:
+        return (self.low is None or high >= self.low) and (self.high is None or low <= self.high)
+
+
+@dataclass(frozen=True, eq=False)
+class Among:
+    choices: Array  # sorted
+
+    def holds(self, values: Array) -> Array:
+        return np.isin(values, self.choices)
+
+    def meets(self, low: int, high: int) -> bool:
+        return bool(np.searchsorted(self.choices, low) < np.searchsorted(self.choices, high, "right"))
+
+
+Filter = Span | Among
+
+
+def parse_all(where: Mapping[str, Any]) -> dict[str, Filter]:
+    for column in where.keys() - COLUMNS:
+        nearest = difflib.get_close_matches(column, COLUMNS, 1)
+        hint = f"Did you mean {nearest[0]!r}?" if nearest else f"The filters are {', '.join(COLUMNS)}."
+        raise TypeError(f"{column!r} is not a filter. {hint}")
+    return {column: parse(column, given) for column, given in where.items() if given is not None}
+
+
+def parse(column: str, given: Any) -> Filter:
+    """A predicate over a column's values, where `ABSENT` stands for `None`."""
+    if hasattr(given, "__array__"):
+        given = np.asarray(given).tolist()
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    if column == "mode":
+        if given == slice(None):
+            return Among(np.sort(MODES))
+        modes = list(given) if several else [given]
+        for mode in modes:
+            if mode not in MODES:
+                raise ValueError(f"{mode!r} is not a mode. Use {', '.join(map(repr, MODES))}, or a list.")
+        return Among(np.sort(np.array(modes, str)))
+    if isinstance(given, range) and given:
+        return Span(min(given[0], given[-1]), max(given[0], given[-1]), abs(given.step))
+    if isinstance(given, slice):
+        low, high, stride = (
+            None if part is None else _integer(column, part) for part in (given.start, given.stop, given.step)
+        )
+        if stride is not None and stride < 1:
+            raise ValueError(f"A slice of `{column}` goes upwards, so its stride can't be {stride}.")
+        if low is None and high is not None and column in ("epoch", "train_step"):
+            low = 0  # a record that has none is not before the first
+        return Span(low, high, stride or 1)
+    numbers = [ABSENT if item is None else _integer(column, item) for item in (given if several else [given])]
+    return Among(np.unique(np.array(numbers, np.int64)))
+
+
+def _integer(column: str, given: Any) -> int:
+    if isinstance(given, float) and given.is_integer():
+        return int(given)
+    try:
+        return operator.index(given)
+    except TypeError:
+        raise TypeError(
+            f"`{column}` takes a whole number, a list of them or a slice, not {given!r}."
+        ) from None

@@ -1,0 +1,68 @@
+"""What a run holds, tap by tap, as a table and as its `repr`."""
+
+from __future__ import annotations
+
+import html
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from analysis._catalog import Catalog, Query
+from capture._record import MODES
+from capture._store.values import parse_shape
+
+if TYPE_CHECKING:
+    from analysis._run import Run
+
+_SHOWN = 12
+_FORM = ["name", "mode", "kind", "dtype", "shape"]
+_COLUMNS = ["name", "records", "values", "modes", "first_step", "last_step", "dtype", "shape"]
+
+
+def overview(catalog: Catalog, query: Query) -> pd.DataFrame:
+    taps: dict[str, list[dict[str, Any]]] = {}
+    for table in catalog.scan(query, [*_FORM, "step"]):
+        forms = table.group_by(_FORM, use_threads=False).aggregate(
+            [("step", f) for f in ("count", "min", "max")]
+        )
+        for form in forms.to_pylist():
+            taps.setdefault(form["name"], []).append(form)
+    return pd.DataFrame([_row(name, taps[name]) for name in sorted(taps)], columns=_COLUMNS)
+
+
+def as_text(run: Run) -> str:
+    lines = [f"<capture.Run {run.path}: {_state(run)}>"]
+    lines += [f"  {name if name.isprintable() else ascii(name)}" for name in run.taps[:_SHOWN]]
+    return "\n".join(lines + [f"  and {len(run.taps) - _SHOWN} more"] * (len(run.taps) > _SHOWN))
+
+
+def as_html(run: Run) -> str:
+    table = run.overview(run.taps[:_SHOWN]).to_html(index=False, border=0, escape=True)
+    more = f"<p>and {len(run.taps) - _SHOWN} more: see <code>run.overview()</code></p>"
+    heading = f"<p><b>capture.Run</b> <code>{html.escape(run.path)}</code>: {_state(run)}</p>"
+    return f"<div>{heading}{table}{more * (len(run.taps) > _SHOWN)}</div>"
+
+
+def _state(run: Run) -> str:
+    state = "complete" if run.complete else "ended early" if run.closed else "still open, or crashed"
+    parts = [f"{len(run.taps)} tap{'s' * (len(run.taps) != 1)}", state]
+    parts += [f"{run.attempts} attempts"] * (run.attempts > 1)
+    parts += [f"{sum(run.dropped.values())} records dropped"] * bool(run.dropped)
+    return ", ".join(parts)
+
+
+def _row(name: str, forms: list[dict[str, Any]]) -> tuple[Any, ...]:
+    shapes = {parse_shape(form["shape"]) for form in forms}
+    shape = None
+    if len({len(one) for one in shapes}) == 1:
+        shape = tuple(axis[0] if len(set(axis)) == 1 else None for axis in zip(*shapes, strict=True))
+    return (
+        name,
+        sum(form["step_count"] for form in forms),
+        sum(form["step_count"] for form in forms if form["kind"] != "stats"),
+        tuple(mode for mode in MODES if any(form["mode"] == mode for form in forms)),
+        min(form["step_min"] for form in forms),
+        max(form["step_max"] for form in forms),
+        ", ".join(sorted({form["dtype"] for form in forms})),
+        shape,
+    )

@@ -1,0 +1,120 @@
+"""The xarray index that selects records by any mix of step, mode, replica and so on.
+
+Plain coordinates can't be selected on together, and a MultiIndex refuses slices and lists.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from xarray.core.indexing import IndexSelResult
+
+from analysis import _filters
+from capture._record import Array
+
+
+class RecordIndex(xr.Index):
+    """Selecting keeps the dimension and the records' order. Two taps align on their common keys."""
+
+    def __init__(self, dim: Hashable, columns: Mapping[Hashable, Array]) -> None:
+        self.dim, self.columns = dim, dict(columns)
+
+    @classmethod
+    def from_variables(
+        cls, variables: Mapping[Any, xr.Variable], *, options: Mapping[str, Any]
+    ) -> RecordIndex:
+        ((dim,),) = {variable.dims for variable in variables.values()}
+        return cls(dim, {name: variable.values for name, variable in variables.items()})
+
+    def create_variables(self, variables: Mapping[Any, xr.Variable] | None = None) -> dict[Any, xr.Variable]:
+        attrs = {name: variable.attrs for name, variable in (variables or {}).items()}
+        return {name: xr.Variable((self.dim,), data, attrs.get(name)) for name, data in self.columns.items()}
+
+    def sel(self, labels: dict[Any, Any], method: Any = None, tolerance: Any = None) -> IndexSelResult:
+        keep = np.ones(len(self), bool)
+        for name, label in labels.items():
+            column = self.columns[name]
+            wanted = _filters.parse("mode" if column.dtype.kind == "U" else name, label)
+            if isinstance(wanted, _filters.Among) and not isinstance(label, slice):
+                present = np.unique(column[keep] if method else column)
+                nearest = pd.Index(present).get_indexer(pd.Index(wanted.choices), method, tolerance=tolerance)
+                if (nearest < 0).any():
+                    raise KeyError(f"No record has {name}={wanted.choices[nearest < 0][0]}. {_span(present)}")
+                wanted = _filters.Among(present[nearest])
+            keep &= wanted.holds(column)
+        rows = np.flatnonzero(keep)
+        if len(rows) and rows[-1] - rows[0] == len(rows) - 1:
+            return IndexSelResult({self.dim: slice(int(rows[0]), int(rows[-1]) + 1)})
+        return IndexSelResult({self.dim: rows})
+
+    def isel(self, indexers: Mapping[Any, Any]) -> RecordIndex | None:
+        rows, dim = indexers[self.dim], self.dim
+        if isinstance(rows, xr.Variable):
+            if rows.ndim != 1:
+                return None
+            rows, (dim,) = rows.values, rows.dims
+        if not isinstance(rows, slice) and np.ndim(rows) != 1:
+            return None
+        return RecordIndex(dim, {name: column[rows] for name, column in self.columns.items()})
+
+    def equals(self, other: xr.Index, *, exclude: frozenset[Hashable] | None = None) -> bool:
+        return (
+            isinstance(other, RecordIndex)
+            and (self.dim, self.columns.keys()) == (other.dim, other.columns.keys())
+            and all(np.array_equal(column, other.columns[name]) for name, column in self.columns.items())
+        )
+
+    def join(self, other: RecordIndex, how: str = "inner") -> RecordIndex:
+        if how == "inner":
+            shared = other._unique_keys().get_indexer(self._unique_keys()) >= 0
+            return RecordIndex(self.dim, {name: column[shared] for name, column in self.columns.items()})
+        extra = self._unique_keys().get_indexer(other._unique_keys()) < 0
+        return RecordIndex(
+            self.dim,
+            {name: np.append(data, other.columns[name][extra]) for name, data in self.columns.items()},
+        )
+
+    def reindex_like(
+        self, other: RecordIndex, method: Any = None, tolerance: Any = None
+    ) -> dict[Hashable, Any]:
+        return {self.dim: self._unique_keys().get_indexer(other._unique_keys())}
+
+    @classmethod
+    def concat(
+        cls, indexes: Sequence[RecordIndex], dim: Hashable, positions: Iterable[Iterable[int]] | None = None
+    ) -> RecordIndex:
+        order = slice(None) if positions is None else np.argsort(np.concatenate([list(p) for p in positions]))
+        names = indexes[0].columns
+        return cls(dim, {name: np.concatenate([i.columns[name] for i in indexes])[order] for name in names})
+
+    def roll(self, shifts: Mapping[Any, int]) -> RecordIndex:
+        return RecordIndex(self.dim, {name: np.roll(c, shifts[self.dim]) for name, c in self.columns.items()})
+
+    def rename(self, name_dict: Mapping[Any, Hashable], dims_dict: Mapping[Any, Hashable]) -> RecordIndex:
+        columns = {name_dict.get(name, name): column for name, column in self.columns.items()}
+        return RecordIndex(dims_dict.get(self.dim, self.dim), columns)
+
+    def to_pandas_index(self) -> pd.Index[Any]:
+        """Positions. The keys are coordinates, so `to_dataframe` makes columns of them."""
+        return pd.RangeIndex(len(self), name=self.dim)
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _unique_keys(self) -> pd.MultiIndex:
+        """The rows of one record share its keys, so they are numbered too."""
+        frame = pd.DataFrame({str(name): self.columns[name] for name in sorted(self.columns, key=str)})
+        return pd.MultiIndex.from_frame(frame.assign(_=frame.groupby(list(frame), sort=False).cumcount()))
+
+
+def _span(present: Array) -> str:
+    if len(present) <= 6:
+        return f"There are only {present.tolist()}."
+    return f"There are {len(present)} from {present[0]} to {present[-1]}; a slice takes those that exist."

@@ -1,0 +1,157 @@
+"""Some records of a run, in a fixed order, whose values are read on demand."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from analysis import _columns, _order
+from analysis._catalog import Catalog, Query
+from analysis._columns import numbers
+from analysis._filters import Among
+from capture._errors import StoreError
+from capture._record import Array, Record
+from capture._statistics import elements
+from capture._store import values
+from capture._store.chunks import Grid
+from capture._store.dtypes import numpy_dtype
+from capture._store.files import Files
+from capture._store.index import STATISTICS
+from capture._store.values import Places, ValueReader
+
+COLUMNS = (*_columns.INDEX, "dims", *values.COLUMNS)
+#: How many bytes of values a pass over many records holds at a time.
+BATCH_BYTES = 32 << 20
+
+_UNIQUE = ("attempt", "worker", "replica", "seq")
+_RECORDS_AT_ONCE = 4096
+
+T = TypeVar("T")
+
+
+def select(catalog: Catalog, query: Query, *extra: str) -> Selection:
+    table = catalog.table(query, (*COLUMNS, *extra))
+    return Selection(catalog.files, _order.ordered(table, by_call=query.one_tap))
+
+
+class Selection:
+    """It can be pickled, and read from several threads."""
+
+    def __init__(self, files: Files, table: Any) -> None:
+        self.files, self.table = files, table
+        self._grids: dict[str, Grid] = {}
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Selection, (self.files, self.table)
+
+    def __deepcopy__(self, memo: Any) -> Selection:
+        return self
+
+    @functools.cached_property
+    def places(self) -> Places:
+        return Places(self.files, self.table)
+
+    def take(self, rows: Array) -> Selection:
+        return Selection(self.files, self.table.take(rows))
+
+    def kept_values(self) -> Array:
+        """The positions of the records that have a value, and not only statistics."""
+        return np.flatnonzero(_columns.of_text(self.table, "kind", "stats".__ne__))
+
+    def dimensions(self, rank: int) -> list[str | None]:
+        """The names that the tap gave to the axes of its values of this rank."""
+        for text in _columns.used(self.table, "dims"):
+            if len(names := json.loads(text)) == rank:
+                return [None if name is None else str(name) for name in names]
+        return [None] * rank
+
+    def records(self) -> Iterator[Record]:
+        """Needs the columns of statistics if a record may have no value."""
+        value_of = self.reader()
+        for start in range(0, len(self), _RECORDS_AT_ONCE):
+            part = self.table.slice(start, _RECORDS_AT_ONCE)
+            keys = zip(*(_to_list(part, name) for name in _columns.KEYS), strict=True)
+            stats = None
+            for offset, key in enumerate(keys):
+                fields = dict(zip(_columns.KEYS, key, strict=True))
+                if (value := value_of(start + offset)) is None:
+                    stats = stats or part.select(STATISTICS).to_pylist()
+                    fields["stats"] = stats[offset]
+                yield Record(value=value, **fields)
+
+    def reader(self) -> Callable[[int], Any]:
+        """A function from a position to its value, which keeps a few chunks between calls."""
+        read = self._pass()
+        return lambda row: read(lambda reader: reader.value(row))
+
+    def joined(self, rows: Array) -> Array:
+        """The elements of dense records of one dtype, flat and one after another."""
+        dtype = numpy_dtype(self.places.dtypes[self.places.dtype[rows[0]]])
+        return self._pass()(lambda reader: reader.joined_bytes(rows)).view(dtype)
+
+    def batches(self, rows: Array) -> list[Array]:
+        """The rows in runs that hold about `BATCH_BYTES` of values."""
+        batch = np.cumsum(self.places.nbytes[rows] + 256) // BATCH_BYTES
+        return np.split(rows, np.flatnonzero(np.diff(batch)) + 1) if len(rows) else []
+
+    def stacks(self, rows: Array) -> Iterator[tuple[Array, Array]]:
+        """Positions and their `(records, ...)` elements, a bounded number at a time and in any order."""
+        places = self.places
+        dense = rows[places.dense[rows]]
+        form = places.shape[dense].astype(np.int64) * len(places.dtypes) + places.dtype[dense]
+        order = np.lexsort((places.start[dense], places.array[dense], form))
+        for alike in np.split(dense[order], np.flatnonzero(np.diff(form[order])) + 1):
+            for batch in self.batches(alike):
+                yield batch, self.joined(batch).reshape(len(batch), *places.shapes[places.shape[batch[0]]])
+        value_of = self.reader()
+        for row in rows[~places.dense[rows]].tolist():
+            yield np.array([row]), elements(value_of(row))[None]
+
+    def _pass(self) -> Callable[[Callable[[ValueReader], T]], T]:
+        reader = ValueReader(self.places, self._grids)
+
+        def read(action: Callable[[ValueReader], T]) -> T:
+            nonlocal reader
+            for _ in range(8):
+                try:
+                    return action(reader)
+                except FileNotFoundError:
+                    self._relocate()
+                    reader = ValueReader(self.places, self._grids)
+            return action(reader)
+
+        return read
+
+    def _relocate(self) -> None:
+        """Looks the records up again, after a live file that held some of their values was sealed."""
+        steps = Among(np.unique(numbers(self.table, "step")))
+        query = Query(_columns.used(self.table, "name"), {"step": steps})
+        catalog = Catalog(self.files, every_attempt=True)
+        fresh = catalog.table(query, (*_UNIQUE, "name", "time", *values.COLUMNS))
+        # `time` tells these records from those of a run that has overwritten theirs.
+        old, new = (
+            pd.MultiIndex.from_frame(_columns.to_frame(table, (*_UNIQUE, "name", "time")))
+            for table in (self.table, fresh)
+        )
+        rows = new.get_indexer(old)
+        if (rows < 0).any():
+            raise StoreError(
+                f"Records of the run at {self.files.path} have gone since it was opened: it was overwritten, "
+                "moved or deleted. Open it again."
+            )
+        self.places = Places(self.files, fresh.take(rows))
+
+
+def _to_list(table: Any, name: str) -> list[Any]:
+    if name in ("name", "mode"):
+        return list(_columns.of_text(table, name, str, object))
+    column = table[name]
+    return list(column.to_pylist() if column.null_count else column.to_numpy().tolist())

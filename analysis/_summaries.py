@@ -1,0 +1,125 @@
+"""Statistics and histograms of records: from the index or else from their values, and merged."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from analysis import _columns, _filters, _selection
+from analysis._catalog import Catalog, Query
+from analysis._selection import Selection
+from capture._record import Array
+from capture._statistics import BINS, STATS, bin_edges, histograms, statistics
+from capture._store.index import STATISTICS
+
+
+def with_statistics(selection: Selection) -> Any:
+    """The selection's table, with the statistics that its writer left out."""
+    table = selection.table
+    if not table["count"].null_count:
+        return table
+    found = np.zeros(len(table), STATS)
+    for name in STATISTICS:
+        found[name] = table[name].fill_null(0).to_numpy()
+    for rows, values in selection.stacks(np.flatnonzero(table["count"].is_null().to_numpy())):
+        found[rows] = statistics(values)
+    for name in STATISTICS:
+        table = table.set_column(table.schema.get_field_index(name), name, pa.array(found[name]))
+    return table
+
+
+def scan(catalog: Catalog, query: Query, columns: Sequence[str], *, compute: bool) -> Iterator[pd.DataFrame]:
+    # Reading where the values lie doubles the cost, so that is done only in a run that needs them.
+    compute = compute and not set(columns).isdisjoint(STATISTICS) and not catalog.has_all_statistics(query)
+    for table in catalog.scan(query, (*_selection.COLUMNS, *STATISTICS) if compute else columns):
+        yield _columns.to_frame(
+            with_statistics(Selection(catalog.files, table)) if compute else table, columns
+        )
+
+
+def histograms_of(selection: Selection) -> Array:
+    column = selection.table["histogram"].combine_chunks()
+    stored = column.is_valid().to_numpy(zero_copy_only=False)
+    found = np.zeros((len(column), BINS), np.int64)
+    found[stored] = column.flatten().to_numpy().reshape(-1, BINS)
+    missing = np.flatnonzero(~stored)
+    if len(lacking := np.setdiff1d(missing, selection.kept_values())):
+        raise ValueError(
+            f"{selection.table['name'][int(lacking[0])]} has records with neither values nor a histogram. "
+            "Record it with histograms or values, or choose steps that have them."
+        )
+    for rows, values in selection.stacks(missing):
+        found[rows] = histograms(values)
+    return found
+
+
+def merge_keys(by: str | Iterable[str]) -> list[str]:
+    """Taps are never merged with each other, and step 3 of training is not step 3 of validation."""
+    keys = [by] if isinstance(by, str) else list(by)
+    for key in keys:
+        if key not in ("name", *_filters.COLUMNS):
+            raise ValueError(f"Records can't be merged by {key!r}. Use any of {', '.join(_filters.COLUMNS)}.")
+    counted_by_mode = {"step", "epoch", "train_step"} & set(keys)
+    return list(dict.fromkeys(["name", *["mode"] * bool(counted_by_mode), *keys]))
+
+
+def merged_statistics(frame: pd.DataFrame, keys: Sequence[str]) -> pd.DataFrame:
+    """What the statistics would be of each group's elements taken together."""
+    group, out = _groups(frame, keys)
+    if "step" in keys:
+        first = np.unique(group, return_index=True)[1]
+        for name in ("epoch", "train_step"):
+            out[name] = frame[name].array[first]
+    out["records"] = np.bincount(group, minlength=len(out))
+
+    def total(values: Array) -> Array:
+        sums = np.zeros(len(out), values.dtype)
+        np.add.at(sums, group, values)
+        return sums
+
+    def extreme(function: np.ufunc, values: Array) -> Array:
+        found = np.full(len(out), np.nan)
+        function.at(found, group, values)
+        return found
+
+    column = {name: frame[name].to_numpy() for name in STATISTICS}
+    low, high = extreme(np.fmin, column["min"]), extreme(np.fmax, column["max"])
+    finite = np.where(np.isnan(column["mean"]), 0, column["count"] - column["nans"] - column["infs"])
+    with np.errstate(all="ignore"):
+        # Scaled so that squares stay in range, and centred so that a large mean can't swamp the spread.
+        scale = np.ldexp(1.0, np.frexp(np.nan_to_num(np.fmax(-low, high)))[1] - 1)
+        means, stds, l2s = (
+            np.where(finite, column[name], 0) / scale[group] for name in ("mean", "std", "l2")
+        )
+        mean = total(finite * means) / total(finite)
+        variance = total(finite * (stds**2 + (means - mean[group]) ** 2)) / total(finite)
+        moments = {
+            "mean": mean * scale,
+            "std": np.sqrt(variance) * scale,
+            "l2": np.sqrt(total(l2s**2)) * scale,
+        }
+    found = {"min": low, "max": high, **moments, **{name: total(column[name]) for name in _columns.COUNTS}}
+    return out.assign(**{name: found[name] for name in STATISTICS})
+
+
+def merged_histograms(selection: Selection, keys: Sequence[str]) -> pd.DataFrame:
+    group, out = _groups(_columns.to_frame(selection.table, keys), keys)
+    counts = np.zeros((len(out), BINS), np.int64)
+    for start in range(0, len(selection), 65_536):
+        rows = np.arange(start, min(start + 65_536, len(selection)))
+        np.add.at(counts, group[rows], histograms_of(selection.take(rows)))
+    lower, upper = (np.tile(edges, len(out)) for edges in bin_edges())
+    out = out.loc[out.index.repeat(BINS)].reset_index(drop=True)
+    return out.assign(lower=lower, upper=upper, count=counts.reshape(-1))
+
+
+def _groups(frame: pd.DataFrame, keys: Sequence[str]) -> tuple[Array, pd.DataFrame]:
+    """Each row's group, numbered by first appearance, and each group's keys."""
+    numbered = frame.groupby(list(keys), sort=False, dropna=False, observed=True).ngroup().to_numpy()
+    group = pd.factorize(numbered)[0]
+    first = np.unique(group, return_index=True)[1]
+    return group, frame[list(keys)].iloc[first].reset_index(drop=True)

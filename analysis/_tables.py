@@ -1,0 +1,140 @@
+"""A tap's values in tables: Arrow batches, a tidy DataFrame, and a Ray dataset."""
+
+from __future__ import annotations
+
+import math
+import pickle
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from analysis import _columns
+from analysis._selection import Selection
+from capture._record import Array, Ragged, Sparse
+from capture._statistics import elements
+from capture._store.dtypes import numpy_dtype, stored_dtype
+from capture._store.index import SCHEMA, TEXT
+
+_NUMBERS = pa.large_list(pa.int64())
+_BATCHES_IN_TASK = 4
+
+
+def to_arrow(selection: Selection) -> Any:
+    schema = _schema(selection)
+    return pa.RecordBatchReader.from_batches(schema, _batches(selection, schema))
+
+
+def to_ray(selection: Selection) -> Any:
+    import ray.data
+
+    schema, batches = _schema(selection), selection.batches(np.arange(len(selection)))
+    if not batches:
+        return ray.data.from_arrow(schema.empty_table())
+    tasks = [
+        {"task": pickle.dumps((selection.take(np.concatenate(batches[i : i + _BATCHES_IN_TASK])), schema))}
+        for i in range(0, len(batches), _BATCHES_IN_TASK)
+    ]
+    dataset = ray.data.from_items(tasks, override_num_blocks=len(tasks))
+    return dataset.map_batches(_read_tasks, batch_size=None, batch_format="pyarrow")
+
+
+def to_pandas(selection: Selection, name: str) -> pd.DataFrame:
+    selection = selection.take(selection.kept_values())
+    if "ragged" in _columns.used(selection.table, "kind"):
+        raise ValueError(
+            f"{name!r} is ragged. Read it with `run.to_arrow({name!r})` or `run.records({name!r})`."
+        )
+    places, value_of = selection.places, selection.reader()
+    dtype, rank = _common_dtype(selection), max((len(places.shapes[s]) for s in set(places.shape)), default=0)
+    grids: dict[tuple[int, ...], Array] = {}
+    values, positions = [np.empty(0, dtype)], [np.empty((0, rank), np.int64)]
+    for row in range(len(selection)):
+        value = value_of(row)
+        items = elements(value)
+        if items.shape not in grids:
+            grids[items.shape] = np.indices(items.shape).reshape(items.ndim, items.size).T
+        where = grids[items.shape]
+        if isinstance(value, Sparse):
+            where = np.hstack([value.indices[where[:, 0]], where[:, 1:]])
+        values.append(items.reshape(-1).astype(dtype))
+        positions.append(np.hstack([where, np.full((len(where), rank - where.shape[1]), -1)]))
+    frame = _columns.to_frame(selection.table, _columns.KEYS)
+    frame = frame.loc[frame.index.repeat([len(part) for part in values[1:]])].reset_index(drop=True)
+    for axis, (dim, column) in enumerate(
+        zip(selection.dimensions(rank), np.concatenate(positions).T, strict=True)
+    ):
+        dim = dim or f"dim_{axis}"
+        if dim in _columns.KEYS:
+            frame = frame.rename(columns={dim: f"record_{dim}"})
+        frame[f"{dim}_{axis}" if dim in (*frame, "value") else dim] = column
+    return frame.assign(value=np.concatenate(values))
+
+
+def _read_tasks(tasks: Any) -> Iterator[Any]:
+    for task in tasks["task"].to_pylist():
+        for batch in _batches(*pickle.loads(task)):  # made by `to_ray`, never read from a run
+            yield pa.Table.from_batches([batch])
+
+
+def _common_dtype(selection: Selection) -> np.dtype[Any]:
+    """Arrow and pandas have no bfloat16 or the like, so those widen, exactly."""
+    dtypes = []
+    for name in _columns.used(selection.table, "dtype"):
+        dtype = numpy_dtype(name)
+        if name != "string" and stored_dtype(name) != dtype:
+            dtype = np.dtype(np.float32 if "float" in name else np.int8)
+        dtypes.append(dtype)
+    if len({dtype.kind == "O" for dtype in dtypes}) > 1:
+        raise ValueError("These records hold both strings and numbers. Choose one kind with a filter.")
+    return np.result_type(*dtypes) if dtypes else np.dtype(np.float32)
+
+
+def _schema(selection: Selection) -> Any:
+    fields = [SCHEMA.field(name) for name in _columns.INDEX if name != "shape"]
+    fields = [field.with_type(pa.string()) if field.type == TEXT else field for field in fields]
+    item = _flat(np.empty(0, _common_dtype(selection))).type
+    fields += [("shape", pa.list_(pa.int64())), ("value", pa.large_list(item))]
+    kinds = _columns.used(selection.table, "kind")
+    fields += [("row_splits", pa.large_list(_NUMBERS))] * ("ragged" in kinds)
+    fields += [("indices", pa.large_list(_NUMBERS))] * ("sparse" in kinds)
+    return pa.schema(fields, {"numpy_dtype": _common_dtype(selection).name})
+
+
+def _batches(selection: Selection, schema: Any) -> Iterator[Any]:
+    dtype, places = np.dtype(schema.metadata[b"numpy_dtype"].decode()), selection.places
+    shapes = pa.array(places.shapes, pa.list_(pa.int64()))
+    for rows in selection.batches(np.arange(len(selection))):
+        part = selection.table.take(rows)
+        columns = {name: part[name].combine_chunks() for name in _columns.INDEX}
+        columns["shape"] = shapes.take(places.shape[rows])
+        values: list[Any] = [True] * len(rows)
+        if places.dense[rows].all() and len(set(places.dtype[rows])) == 1:
+            flat = selection.joined(rows)
+            sizes = np.array([math.prod(shape) for shape in places.shapes])[places.shape[rows]]
+        else:
+            values = list(map(selection.reader(), rows.tolist()))
+            parts = [
+                np.empty(0, dtype) if v is None else elements(v).reshape(-1).astype(dtype) for v in values
+            ]
+            flat, sizes = np.concatenate(parts), np.array([len(part) for part in parts])
+        columns["value"] = pa.LargeListArray.from_arrays(
+            np.concatenate([[0], np.cumsum(sizes)]),
+            _flat(flat.astype(dtype, copy=False)),
+            mask=pa.array([value is None for value in values]),
+        )
+        if "row_splits" in schema.names:
+            splits = [[s.tolist() for s in v.row_splits] if isinstance(v, Ragged) else None for v in values]
+            columns["row_splits"] = pa.array(splits, pa.large_list(_NUMBERS))
+        if "indices" in schema.names:
+            indices = [value.indices.tolist() if isinstance(value, Sparse) else None for value in values]
+            columns["indices"] = pa.array(indices, pa.large_list(_NUMBERS))
+        yield pa.record_batch([columns[field.name].cast(field.type) for field in schema], schema=schema)
+
+
+def _flat(items: Array) -> Any:
+    if items.dtype.kind == "c":
+        return pa.StructArray.from_arrays([pa.array(items.real), pa.array(items.imag)], ["real", "imag"])
+    return pa.array(items, pa.large_binary() if items.dtype == object else None)
