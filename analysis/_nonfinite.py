@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 import pyarrow as pa
 
 from analysis import _order, _selection
 from analysis._catalog import Catalog, Query
 from analysis._columns import numbers, of_text
-from analysis._filters import parse_all
+from analysis._filters import Filter, parse_all
 from capture._record import Record
 from capture._store.index import STATISTICS
 
 
-def first_nonfinite(catalog: Catalog, *, skipped: bool) -> Record | None:
+def first_nonfinite(
+    catalog: Catalog, *, skipped: bool, filters: Mapping[str, Filter] | None = None
+) -> Record | None:
     states = ("found", "skipped") if skipped else ("found",)
     # A run that has diverged flags every record, so keep only the first of each stream.
     firsts = []
-    for table in catalog.scan(Query(nonfinite=states), _order.COLUMNS):
+    for table in catalog.scan(Query(filters=filters or {}, nonfinite=states), _order.COLUMNS):
         stream = _order.streams(table)
         order = np.lexsort((numbers(table, "seq"), stream))
         firsts.append(table.take(order[np.unique(stream[order], return_index=True)[1]]))

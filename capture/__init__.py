@@ -13,11 +13,18 @@ from capture._errors import CaptureError, CaptureWarning, NonFiniteError, Record
 from capture._record import Ragged, Record, Sparse
 
 if TYPE_CHECKING:
-    from analysis import Run, open
+    from analysis import Diff, Difference, Finding, Run, check, diff, export, open, report
     from capture._store.sealing import seal
 
 _HOMES: dict[str, str] = {
+    "Diff": "analysis",
+    "Difference": "analysis",
+    "Finding": "analysis",
     "Run": "analysis",
+    "check": "analysis",
+    "diff": "analysis",
+    "export": "analysis",
+    "report": "analysis",
     "open": "analysis",
     "seal": "capture._store.sealing",
 }
@@ -25,6 +32,9 @@ _HOMES: dict[str, str] = {
 __all__ = [
     "CaptureError",
     "CaptureWarning",
+    "Diff",
+    "Difference",
+    "Finding",
     "NonFiniteError",
     "Ragged",
     "Record",
@@ -32,7 +42,11 @@ __all__ = [
     "Run",
     "Sparse",
     "StoreError",
+    "check",
+    "diff",
+    "export",
     "open",
+    "report",
     "seal",
 ]
 

@@ -1,0 +1,1 @@
+"""Finds faults of training in a stored run."""

@@ -1,0 +1,26 @@
+"""What a check reports."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault in one tap.
+
+    `step` is the first step that shows it, counted in `mode`. `message` gives the evidence,
+    and `advice` what to try.
+    """
+
+    rule: str
+    name: str
+    step: int | None
+    message: str
+    advice: str = ""
+    mode: str = "train"
+
+    def __str__(self) -> str:
+        mode = "" if self.mode in ("train", "other") else f"{self.mode} "
+        when = "" if self.step is None else f" at {mode}step {self.step}"
+        return f"{self.rule}: {self.name!r}{when}: {self.message} {self.advice}".rstrip()

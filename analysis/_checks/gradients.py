@@ -1,0 +1,129 @@
+"""Rules for the backward pass and the optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from analysis._checks.evidence import Evidence, Series
+from analysis._checks.finding import Finding
+from analysis._roles import Role, is_vector
+from analysis._trend import Trend
+from capture._record import Array
+
+_KINDS = (Role.WEIGHT_GRADIENT, Role.GRADIENT)
+
+_VANISHED_SHARE = 1e-4  # of the largest gradient's norm
+_VANISHED_RMS = 1e-6
+_VANISHED_RMS_ALONE = 1e-10  # where there is no other gradient to compare with
+
+_EXPLODED_GROWTH = 100.0
+_EXPLODED_FLOOR = 100.0
+_EXPLODED_NORM = 1e6
+
+_RATIO_HIGH, _RATIO_LOW = 0.25, 1e-5
+_RATIO_WINDOW = 10
+
+
+def vanishing_gradient(evidence: Evidence) -> Iterator[Finding]:
+    """Judged against the other gradients, since all of them are small once a model has converged."""
+    for kind in _KINDS:
+        peers = list(evidence.series(kind))
+        if not peers:
+            continue
+        norms = [float(np.median(peer.trend.l2[-5:])) for peer in peers]
+        largest, top = max(norms), peers[int(np.argmax(norms))]
+        most = (_VANISHED_SHARE * largest, _VANISHED_RMS) if len(peers) > 1 else (np.inf, _VANISHED_RMS_ALONE)
+
+        def holds(trend: Trend, most: tuple[float, float] = most) -> Array:
+            small: Array = trend.clean & (trend["l2_max"] < most[0]) & (trend.rms < most[1])
+            return small
+
+        for series in peers:
+            # The gradient of some biases is zero by construction: before a normalisation, or of attention's
+            # keys.
+            stretch = None if is_vector(series.name) else evidence.lasting(series, holds)
+            if stretch is None or not stretch["l2_max"][-1]:
+                continue
+            message = f"Its norm stays at or below {stretch['l2_max'].max():.2g}"
+            message += f", while that of {top.name!r} is {largest:.2g}." if len(peers) > 1 else "."
+            advice = (
+                "This layer hardly learns. Try ReLU or GELU in place of sigmoid and tanh, residual "
+                "connections, "
+                "normalisation, or a larger initialisation."
+            )
+            yield series.finding("vanishing-gradient", evidence.onset(series, holds), message, advice)
+
+
+def exploding_gradient(evidence: Evidence) -> Iterator[Finding]:
+    """One finding, for the earliest: an explosion reaches every layer within a few steps."""
+    exploded: list[tuple[Series, int, float, float]] = []
+    for kind in _KINDS:
+        peers = list(evidence.series(kind))
+        start = max((_first_norm(peer.trend) for peer in peers), default=0.0)
+        limit = min(max(_EXPLODED_GROWTH * start, _EXPLODED_FLOOR), _EXPLODED_NORM)
+        for series in peers:
+            if len(over := np.flatnonzero(series.trend["l2_max"] > limit)):
+                exploded.append((series, int(over[0]), limit, start))
+    if not exploded:
+        return
+    earliest = min(series.trend["until"][point] for series, point, _, _ in exploded)
+    found = []
+    for series, point, limit, start in exploded:
+        if series.trend["at"][point] <= earliest:
+            steps = evidence.steps_of(series, point)
+            steps = steps.part(steps["l2_max"] > limit)
+            if len(steps):
+                found.append((steps["first_step"][0], steps["seq"][0], steps["l2_max"][0], start, series))
+    if not found:
+        return
+    step, _, norm, start, series = min(found, key=lambda entry: entry[:2])
+    message = f"Its norm is {norm:.2g} here and peaks at {np.nanmax(series.trend['l2_max']):.2g}."
+    if start < _EXPLODED_NORM:
+        message += f" The largest gradient began at {start:.2g}."
+    if len(exploded) > 1:
+        message += f" {len(exploded)} gradients explode in all."
+    advice = (
+        "Lower the learning rate or warm it up, set global_clipnorm, and check the scale of inputs and "
+        "targets."
+    )
+    yield series.finding("exploding-gradient", step, message, advice)
+
+
+def update_ratio(evidence: Evidence) -> Iterator[Finding]:
+    ratios = []
+    for weight in evidence.series(Role.WEIGHT):
+        update = evidence.find(f"{weight.name}/update", [weight.mode])
+        if update is None or is_vector(weight.name):
+            continue
+        trend = update.trend.part(update.trend.clean)
+        if not weight.trend["l2_max"][0]:
+            trend = trend.part(slice(_RATIO_WINDOW, None))  # any update is large beside a weight of zeros
+        size = np.interp(trend["at"], weight.trend["at"], weight.trend.l2)
+        trend, size = trend.part(size > 0), size[size > 0]
+        if len(trend) < _RATIO_WINDOW:
+            continue
+        ratio = trend.l2 / size
+        ratios.append((float(ratio.max()), update))
+        means = np.convolve(ratio, np.ones(_RATIO_WINDOW) / _RATIO_WINDOW, "valid")
+        if len(over := np.flatnonzero(means > _RATIO_HIGH)):
+            first = over[0] + np.argmax(ratio[over[0] :] > _RATIO_HIGH)
+            message = (
+                f"Each step changes the weight by {means[over[0]]:.2g} of its norm; about 0.001 is usual."
+            )
+            advice = "Steps this large erase what was learned. Lower the learning rate, or warm it up."
+            yield update.finding("update-ratio", trend["first_step"][first], message, advice)
+    if ratios:
+        most, update = max(ratios, key=lambda entry: entry[0])
+        if 0 < most < _RATIO_LOW and evidence.is_long(update.trend):
+            message = f"No step changes any weight by more than {most:.2g} of its norm; about 0.001 is usual."
+            advice = (
+                "The model hardly moves. Raise the learning rate, and check its schedule and any clipping."
+            )
+            yield update.finding("update-ratio", update.trend["first_step"][0], message, advice)
+
+
+def _first_norm(trend: Trend) -> float:
+    norms = trend["l2_max"][trend.clean]
+    return float(norms[0]) if len(norms) else 0.0

@@ -1,0 +1,68 @@
+"""Checks a run again and again while it is written."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from analysis._checks.finding import Finding
+from analysis._checks.offline import apply
+from analysis._checks.rules import RULES, Checks, choose
+from analysis._history import History
+from analysis._opening import as_run
+from capture._errors import CaptureWarning
+
+#: Longer than for a finished run: a warm-up or gradient accumulation looks like a stall until it ends.
+_PATIENCE = 200
+#: Rules that are not urgent run when the run has grown by this share, so their cost shrinks as it gets
+#: longer.
+_GROWTH = 0.02
+
+
+class LiveCheck:
+    """Each call reads only the records that are new, and returns only the findings that are."""
+
+    def __init__(self, path: Any, checks: Checks, storage_options: Mapping[str, Any] | None) -> None:
+        self._rules = choose(checks)
+        self._path, self._storage_options = path, storage_options
+        self._history: History | None = None
+        self._checked_records = 0
+        self._reported: set[tuple[str, str]] = set()
+
+    def __call__(self) -> list[Finding]:
+        if self._history is None:
+            run = as_run(self._path, self._storage_options)
+            # The fault that ended an earlier attempt must not stop this one.
+            self._history = History(run, where={"attempt": run.attempts - 1})
+        history = self._history
+        history.run.refresh()
+        if not history.update(quiet=True):
+            return []
+        everything = history.records >= self._checked_records * (1 + _GROWTH)
+        if everything:
+            self._checked_records = history.records
+        new = []
+        for rule in [rule for rule in self._rules if everything or rule.urgent or rule not in RULES]:
+            try:
+                findings = apply(rule, history, _PATIENCE)
+            except OSError:
+                continue  # the store may answer next time
+            except Exception as error:
+                # A mistake in one check must not end a week of training, or the other checks.
+                self._rules.remove(rule)
+                message = f"The check {rule.name} raised {error!r}, and will not run again in this session."
+                warnings.warn(message, CaptureWarning, stacklevel=2)
+                continue
+            if findings and rule.urgent:
+                self._rules.remove(rule)  # these report only the first of their kind
+            for finding in findings:
+                if (finding.rule, finding.name) not in self._reported:
+                    self._reported.add((finding.rule, finding.name))
+                    new.append(finding)
+        return new
+
+
+def live_check(path: Any, checks: Checks, storage_options: Mapping[str, Any] | None = None) -> LiveCheck:
+    """A function to call every few seconds. Bad `checks` are refused here, before the run exists."""
+    return LiveCheck(path, checks, storage_options)

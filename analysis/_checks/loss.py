@@ -1,0 +1,92 @@
+"""Rules for the loss."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from analysis._checks.evidence import Evidence
+from analysis._checks.finding import Finding
+from analysis._roles import Role
+from analysis._trend import Trend
+
+_LEAST_GAIN = 0.02
+_STANDARD_ERRORS = 3.0
+
+_RISE = 0.1  # of the best validation loss
+_PASSES = 3  # validation passes that must all be that much worse
+
+
+def stalled_loss(evidence: Evidence) -> Iterator[Finding]:
+    """Only a loss that never fell. One that fell and then went flat can't be told from one that converged."""
+    for series in evidence.series(Role.LOSS):
+        trend = series.trend
+        if not trend.clean.all() or len(trend) < 12 or not evidence.is_long(trend, times=2.5):
+            continue
+        late = trend.part(slice(-(len(trend) // 4), None))
+        level, noise = _level(late), _noise(late)
+        # The fall may be over within three steps, or show only in the mean of thousands.
+        starts = [trend.part(slice(0, 3**power)) for power in range(7) if 3**power <= len(trend) // 2]
+        errors = [noise * np.sqrt(1 / start["records"].sum() + 1 / late["records"].sum()) for start in starts]
+        if level == 0 or any(
+            _level(start) - level > _LEAST_GAIN * abs(level) + _STANDARD_ERRORS * error
+            for start, error in zip(starts, errors, strict=True)
+        ):
+            continue
+        message = (
+            f"It has not fallen: {_level(starts[-1]):.4g} at the start and {level:.4g} by step "
+            f"{trend['last_step'][-1]:.0f}, with batches varying by {noise:.2g}."
+        )
+        advice = (
+            "Try to overfit one batch. Check the learning rate, that labels line up with inputs, that "
+            "gradients "
+            "reach the weights, and that the loss expects what the last layer gives (logits or "
+            "probabilities)."
+        )
+        yield series.finding("stalled-loss", trend["first_step"][0], message, advice)
+
+
+def overfitting(evidence: Evidence) -> Iterator[Finding]:
+    for series in evidence.series(Role.LOSS, modes=["train"]):
+        validation = evidence.find(series.name, ["eval"])
+        if validation is None:
+            continue
+        passes = validation.trend.part(validation.trend.clean & (validation.trend["placed"] > 0))
+        train = series.trend.part(series.trend.clean)
+        if len(passes) <= _PASSES or not len(train):
+            continue
+        losses = passes["mean"]
+        best = int(np.argmin(losses))
+        if best >= len(passes) - _PASSES:
+            continue
+        latest, step = losses[-_PASSES:].min(), passes["at"][best]
+        then, now = _around(train, step), _around(train, passes["until"][-1])
+        # Against the first loss too: from 0.001 to 0.002 is noise for a loss that began at 1.
+        rose = latest - losses[best] > max(_RISE * abs(losses[best]), 0.01 * abs(losses[0]))
+        if rose and now < then - _RISE * abs(then) and now < latest:
+            message = (
+                f"Validation loss was best here, at {losses[best]:.4g}, and has risen to "
+                f"{losses[-1]:.4g}, while "
+                f"training loss fell from {then:.4g} to {now:.4g}."
+            )
+            advice = (
+                "Stop early and keep the best weights, or add data, augmentation, dropout or weight decay."
+            )
+            yield series.finding("overfitting", step, message, advice)
+
+
+def _level(trend: Trend) -> float:
+    """The mean loss of a batch."""
+    return float(trend["mean_sum"].sum() / trend["records"].sum())
+
+
+def _noise(trend: Trend) -> float:
+    """How much that varies from batch to batch."""
+    return float(np.sqrt(max(trend["mean_squares"].sum() / trend["records"].sum() - _level(trend) ** 2, 0)))
+
+
+def _around(trend: Trend, step: float) -> float:
+    """The level of the few points that lead up to a step."""
+    end = max(int(np.searchsorted(trend["at"], step, "right")), 1)
+    return _level(trend.part(slice(max(end - 5, 0), end)))

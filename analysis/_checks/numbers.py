@@ -1,0 +1,114 @@
+"""Rules for any tensor: values that are not finite, all zero, or never change."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from analysis._checks.evidence import Evidence, Series, final_stretch, is_indicator
+from analysis._checks.finding import Finding
+from analysis._roles import Role
+from analysis._trend import Trend
+from capture._record import Array
+from capture._statistics import elements, statistics
+
+_GRADIENTS = (Role.GRADIENT, Role.WEIGHT_GRADIENT)
+
+
+def non_finite(evidence: Evidence) -> Iterator[Finding]:
+    """Only the first NaN or Inf is a finding: it spreads, and the rest follow from it."""
+    history = evidence.history
+    faulty = {name for (name, _), trend in history.trends.items() if not np.isnan(trend["faulty_step"]).all()}
+    if not faulty or (record := history.first_nonfinite()) is None:
+        return
+    stats = record.stats or statistics(elements(record.value)[None])[0]
+    message = (
+        f"The run's first non-finite value: {stats['nans']:.0f} NaN and {stats['infs']:.0f} Inf "
+        f"among {stats['count']:.0f} elements, on replica {record.replica}."
+    )
+    if len(faulty) > 1:
+        message += f" {len(faulty)} taps hold such values in all."
+    role = history.roles.get(record.name)
+    if role in _GRADIENTS:
+        advice = (
+            "It began in the backward pass. Look for sqrt, log, pow, norm or a division at 0, also in "
+            "the unused "
+            "branch of a tf.where, and add an epsilon."
+        )
+    elif role is Role.INPUT:
+        advice = "It came in from before this tap. Check the data and its preprocessing."
+    else:
+        advice = (
+            "Look just before this tap for log, exp, a division or an overflow. If values grew first, "
+            "lower the "
+            "learning rate. If it is meant, as in a mask, name the tap in the session's allow_nonfinite."
+        )
+    yield Finding("non-finite", record.name, record.step, message, advice, record.mode)
+
+
+def all_zero(evidence: Evidence) -> Iterator[Finding]:
+    for series in evidence.series():
+        # A weight that stays zero, and its update, are `unchanging`.
+        if series.role in (Role.WEIGHT, Role.UPDATE, Role.BOOKKEEPING) or not evidence.lasting(
+            series, _is_zero
+        ):
+            continue
+        advice = (
+            "Nothing flows back to here. Look for dead units, a layer of zeros, rounding, clipping or a "
+            "mask of "
+            "zeros between this tap and the loss."
+            if series.role in _GRADIENTS
+            else "Look upstream for a product with zero, an empty mask, a cast to integers or an underflow."
+        )
+        message = f"Every element is zero from here to step {series.trend['last_step'][-1]:.0f}."
+        yield series.finding("all-zero", evidence.onset(series, _is_zero), message, advice)
+
+
+def unchanging(evidence: Evidence) -> Iterator[Finding]:
+    learns = any(evidence.series(*_GRADIENTS, Role.UPDATE))
+    for series in evidence.series(Role.WEIGHT, Role.INPUT, Role.ACTIVATION, Role.UNKNOWN):
+        weight = series.role is Role.WEIGHT
+        if weight and series.mode == "other" and not learns:
+            continue
+        last = series.trend.part(slice(-1, None))
+
+        def holds(trend: Trend, last: Trend = last) -> Array:
+            same: Array = trend.clean & (trend["min"] == last["min"]) & (trend["max"] == last["max"])
+            for measure in ("l2", "mean"):
+                same &= (trend[f"{measure}_min"] == last[f"{measure}_max"]) & (
+                    trend[f"{measure}_max"] == last[f"{measure}_max"]
+                )
+            return same
+
+        stretch = evidence.lasting(series, holds)
+        if stretch is None or not (weight or _is_constant(evidence, series, stretch)):
+            continue
+        advice = (
+            "If it is not frozen on purpose, check `trainable`, that the optimizer gets this variable, "
+            "that no "
+            "stop_gradient cuts it off, and that the learning rate is not 0."
+            if weight
+            else "If it should vary, look for a batch that repeats, or a Python value that was fixed when "
+            "the function was traced."
+        )
+        message = f"It stays the same from here to step {stretch['last_step'][-1]:.0f}."
+        yield series.finding("unchanging", evidence.onset(series, holds), message, advice)
+
+
+def _is_zero(trend: Trend) -> Array:
+    zero: Array = trend["zeros_min"] == 1
+    return zero
+
+
+def _is_constant(evidence: Evidence, series: Series, stretch: Trend) -> bool:
+    """Equal statistics don't prove equal values: one-hot codes and shuffled rows have them too."""
+    if len(final_stretch(stretch, _is_zero)):
+        return False
+    kept = stretch["kept_step"][~np.isnan(stretch["kept_step"])]
+    if len(kept) < 2:
+        return stretch["min"][0] == stretch["max"][0] or not is_indicator(stretch)
+    first, *others = (
+        evidence.history.arrays(series.name, series.mode, int(step)) for step in kept[[0, 1, -1]]
+    )
+    return bool(first) and all(other and np.array_equal(first[0], other[0]) for other in others)

@@ -1,0 +1,39 @@
+"""Checks a run once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from analysis._checks.evidence import Evidence
+from analysis._checks.finding import Finding
+from analysis._checks.rules import Checks, Rule, choose, ignorer
+from analysis._history import History
+from analysis._opening import RunLike, as_run
+
+_PATIENCE = 20
+
+
+def check(run: RunLike, checks: Checks = True, *, ignore: str | Iterable[str] = ()) -> list[Finding]:
+    """Looks for faults of training in a run, and returns the findings, the earliest first.
+
+    Args:
+        run: a run, or its path.
+        checks: `True` for all built-in rules, or a list of rule names, `"all"`, and functions that take the
+            run and yield `Finding` objects.
+        ignore: findings to leave out, each as `"rule"` or `"rule:tap glob"`. The rule may be `*`.
+    """
+    rules, ignored = choose(checks), ignorer(ignore)
+    history = History(as_run(run))
+    history.update()
+    return in_order(finding for rule in rules for finding in apply(rule, history) if not ignored(finding))
+
+
+def apply(rule: Rule, history: History, patience: int = _PATIENCE) -> list[Finding]:
+    with np.errstate(all="ignore"):
+        return list(rule.apply(Evidence(history, patience)))
+
+
+def in_order(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda found: (found.mode != "train", found.step is None, found.step or 0))

@@ -1,0 +1,48 @@
+"""The rule for how a model starts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from analysis._checks.evidence import Evidence, Series
+from analysis._checks.finding import Finding
+from analysis._roles import Role, is_vector
+
+_KERNEL_RMS = (1e-4, 2.0)
+_GROWTH, _LARGE = 100.0, 100.0
+_SHRINKAGE, _SMALL = 1e-3, 1e-3
+
+_ADVICE = "Use He initialisation before a ReLU and Glorot elsewhere, or add normalisation."
+
+
+def poor_initialization(evidence: Evidence) -> Iterator[Finding]:
+    """Looks only at step 0: a run that starts later was restored, not initialised."""
+    kernels = [series for series in _at_start(evidence, Role.WEIGHT) if not is_vector(series.name)]
+    all_zero = all(series.trend["l2_max"][0] == 0 for series in kernels)
+    for series in kernels:
+        trend, rms = series.trend, series.trend.rms[0]
+        # Zeros in some layers are common practice, and the last layer has no symmetry to break.
+        if trend["min"][0] == trend["max"][0] and trend["count"][0] > trend["records"][0]:
+            if (rms or all_zero) and series is not kernels[-1]:
+                message = f"Every element starts at {trend['min'][0]:.3g}, so all its units learn the same."
+                yield series.finding("poor-initialization", 0, message, "Use a random initializer.")
+        elif rms and not _KERNEL_RMS[0] <= rms <= _KERNEL_RMS[1]:
+            message = f"Its elements start at a size of {rms:.2g}; 0.01 to 1 is usual."
+            yield series.finding("poor-initialization", 0, message, _ADVICE)
+
+    outputs = [series for series in _at_start(evidence, Role.ACTIVATION) if series.trend.rms[0] > 0]
+    for series in outputs[1:]:
+        first, rms = outputs[0].trend.rms[0], series.trend.rms[0]
+        if rms > max(_LARGE, _GROWTH * first) or rms < min(_SMALL, _SHRINKAGE * first):
+            message = (
+                f"Before any training, activations {'grow' if rms > first else 'shrink'} from a size of "
+                f"{first:.2g} at {outputs[0].name!r} to {rms:.2g} here."
+            )
+            yield series.finding("poor-initialization", 0, message, _ADVICE)
+            return
+
+
+def _at_start(evidence: Evidence, role: Role) -> Iterator[Series]:
+    return (
+        series for series in evidence.series(role) if series.trend["at"][0] == 0 and series.trend.clean[0]
+    )

@@ -1,0 +1,90 @@
+"""Puts the replicas' values together, to compare runs that had different numbers of replicas."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from analysis._diff.values import Stats, stats_of
+from analysis._roles import Role
+from capture._record import Ragged, Sparse
+
+Combine = Literal["concat", "sum", "mean"]
+WAYS = ("concat", "sum", "mean")
+
+
+def infer(role: Role, a: Sequence[Any], b: Sequence[Any]) -> Combine:
+    """How the values of one tap on several replicas make the value that one replica would have had."""
+    if role is Role.WEIGHT_GRADIENT:
+        return "sum"  # Keras has divided the loss by the number of replicas
+    if role in (Role.WEIGHT, Role.UPDATE, Role.BOOKKEEPING):
+        return "mean"
+    sizes_a, sizes_b = ([_size(value) for value in values] for values in (a, b))
+    if sum(sizes_a) == sum(sizes_b) or len({*sizes_a, *sizes_b}) > 1:
+        return "concat"
+    return "sum" if role is Role.GRADIENT else "mean"
+
+
+def combine(values: Sequence[Any], way: Combine) -> Any:
+    """One value for all replicas, or `None` where what was kept doesn't determine it."""
+    if len(values) == 1:
+        return values[0]
+    if any(isinstance(value, dict) for value in values):
+        stats = [stats_of(value) for value in values]
+        if way == "concat":
+            return _pooled(stats)
+        return stats[0] if way == "mean" and all(other == stats[0] for other in stats) else None
+    if all(isinstance(value, Ragged) for value in values):
+        return _joined(values) if way == "concat" else None
+    if way == "sum" and all(isinstance(value, Sparse) for value in values):
+        indices, parts = (
+            np.concatenate([getattr(v, field) for v in values]) for field in ("indices", "values")
+        )
+        return Sparse(indices, parts, values[0].dense_shape)
+    arrays = [value.to_dense() if isinstance(value, Sparse) else value for value in values]
+    if way == "concat":
+        arrays = [np.atleast_1d(array) for array in arrays if array.size] or arrays[:1]
+        return np.concatenate(arrays) if len({array.shape[1:] for array in arrays}) == 1 else None
+    if way == "mean" and all(np.array_equal(array, arrays[0]) for array in arrays):
+        return arrays[0]
+    if len({array.shape for array in arrays}) > 1 or arrays[0].dtype == object:
+        return None
+    total: Any = np.sum(arrays, axis=0, dtype=np.complex128 if arrays[0].dtype.kind == "c" else np.float64)
+    total = np.asarray(total if way == "sum" else total / len(arrays))
+    return total if arrays[0].dtype.kind in "biu" else total.astype(arrays[0].dtype)
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, dict):
+        return int(value["count"])
+    if isinstance(value, Sparse):
+        return math.prod(value.dense_shape)
+    return int(value.values.size if isinstance(value, Ragged) else value.size)
+
+
+def _joined(values: Sequence[Ragged]) -> Ragged:
+    levels = zip(*(value.row_splits for value in values), strict=True)
+    splits = tuple(np.cumsum(np.concatenate([[0], *map(np.diff, level)])) for level in levels)
+    return Ragged(np.concatenate([value.values for value in values]), splits)
+
+
+def _pooled(parts: Sequence[Stats]) -> Stats:
+    counts: Stats = {key: sum(part[key] for part in parts) for key in ("count", "zeros", "nans", "infs")}
+    finite = [part for part in parts if not math.isnan(part["mean"])]
+    if not finite:
+        return {**parts[0], **counts}
+    weights = [part["count"] - part["nans"] - part["infs"] for part in finite]
+    mean = float(np.average([part["mean"] for part in finite], weights=weights))
+    variance = np.average(
+        [np.hypot(part["std"], part["mean"] - mean) ** 2 for part in finite], weights=weights
+    )
+    return counts | {
+        "min": min(part["min"] for part in finite),
+        "max": max(part["max"] for part in finite),
+        "mean": mean,
+        "std": math.sqrt(variance),
+        "l2": math.hypot(*(part["l2"] for part in finite)),
+    }

@@ -1,0 +1,202 @@
+"""Lines up the records of two runs, one tap at a time, and finds the first that differs."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import numbers
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+import pandas as pd
+
+from analysis._diff import replicas
+from analysis._diff.result import Diff, Difference
+from analysis._diff.values import Error, compare
+from analysis._opening import RunLike, as_run, matching
+from analysis._progress import progress
+from analysis._roles import Role, role_of
+from analysis._run import Run
+from capture._errors import CaptureWarning
+from capture._record import MODES, Record
+
+_COLUMNS = {
+    "name": "str",
+    "first_step": "Int64",
+    "compared": "int64",
+    "differing": "int64",
+    "unmatched": "int64",
+    "max_abs_error": "float64",
+    "max_rel_error": "float64",
+}
+
+
+def diff(
+    a: RunLike,
+    b: RunLike,
+    *,
+    rtol: float = 1e-4,
+    atol: float = 1e-5,
+    taps: str | Iterable[str] | None = None,
+    combine: Mapping[str, replicas.Combine] | None = None,
+) -> Diff:
+    """Compares two runs at every tap, mode and step that both recorded.
+
+    Args:
+        a, b: runs, or their paths.
+        rtol, atol: elements differ when `abs(a - b) > atol + rtol * abs(b)`. Integers must be equal.
+        taps: names or globs of the taps to compare; all by default.
+        combine: for runs with different numbers of replicas, how to put a tap's replicas together, by name or
+            glob: `"concat"`, `"sum"` or `"mean"`. By default that follows from its name and shapes.
+    """
+    for label, tolerance in (("rtol", rtol), ("atol", atol)):
+        if not isinstance(tolerance, numbers.Real) or not 0 <= tolerance < math.inf:
+            raise ValueError(f"{label} must be a number, zero or more, such as 1e-4. It is {tolerance!r}.")
+    for pattern, way in (combine or {}).items():
+        if way not in replicas.WAYS:
+            raise ValueError(f"combine has {way!r} for {pattern!r}. Use one of {', '.join(replicas.WAYS)}.")
+    a, b = as_run(a), as_run(b)
+    in_a, in_b = set(a.taps), set(b.taps)
+    everything = in_a | in_b
+    names = matching(sorted(everything), taps)
+    tallies = []
+    for name in progress("Comparing", "taps", [name for name in names if name in in_a and name in in_b]):
+        ways = [
+            way for pattern, way in (combine or {}).items() if name == pattern or fnmatchcase(name, pattern)
+        ]
+        tally = _Tally(name, role_of(name, everything), rtol, atol, ways[0] if ways else None)
+        for left, right in _steps(a, b, name):
+            tally.add_step(left, right)
+        tallies.append(tally)
+    tallies.sort(key=lambda tally: (tally.first is None, tally.when))
+    result = Diff(
+        first=tallies[0].first if tallies else None,
+        taps=pd.DataFrame([tally.row() for tally in tallies], columns=list(_COLUMNS)).astype(_COLUMNS),
+        only_a=[name for name in names if name not in in_b],
+        only_b=[name for name in names if name not in in_a],
+        rtol=rtol,
+        atol=atol,
+    )
+    if names and result.first is None and not result.compared:
+        message = "Nothing was compared: the runs have no tap at the same mode and step. Record both alike."
+        warnings.warn(message, CaptureWarning, stacklevel=2)
+    return result
+
+
+@dataclass
+class _Tally:
+    """The comparison of one tap so far."""
+
+    name: str
+    role: Role
+    rtol: float
+    atol: float
+    way: replicas.Combine | None
+    compared: int = 0
+    differing: int = 0
+    unmatched: int = 0
+    worst: Error = field(default_factory=Error)
+    first: Difference | None = None
+    when: tuple[float, ...] = ()
+
+    def add_step(self, left: list[Record], right: list[Record]) -> None:
+        if not left or not right:
+            self.unmatched += len(left) + len(right)
+            return
+        calls: dict[int, tuple[list[Record], list[Record]]] = defaultdict(lambda: ([], []))
+        for side, records in enumerate((left, right)):
+            for record in records:
+                calls[record.call][side].append(record)
+        for a, b in calls.values():
+            if not a or not b:
+                message = f"Only the {'first' if a else 'second'} run reached the tap this often in the step."
+                self._note(Error(math.inf, math.inf, message), (a or left)[-1], (a or b)[0].call, None)
+            elif [record.replica for record in a] == [record.replica for record in b]:
+                for one, other in zip(a, b, strict=True):
+                    self._note(
+                        compare(_kept(one), _kept(other), self.rtol, self.atol), one, one.call, one.replica
+                    )
+            else:
+                self._add_combined(a, b)
+
+    def _add_combined(self, a: list[Record], b: list[Record]) -> None:
+        sides = [[_kept(record) for record in records] for records in (a, b)]
+        way = self.way or replicas.infer(self.role, *sides)
+        one, other = (replicas.combine(values, way) for values in sides)
+        if one is None or other is None:
+            self.unmatched += len(a) + len(b)
+            return
+        error = compare(one, other, self.rtol, self.atol)
+        if error.message:
+            error = replace(error, message=f"{error.message} Replicas were put together by {way}.")
+        self._note(error, a[0], a[0].call, None)
+
+    def _note(self, error: Error, record: Record, call: int, replica: int | None) -> None:
+        self.compared += 1
+        self.worst = Error(max(self.worst.absolute, error.absolute), max(self.worst.relative, error.relative))
+        if error.message:
+            self.differing += 1
+            if self.first is None or _when(record) < self.when:
+                self.first = Difference(self.name, record.mode, record.step, call, replica, error.message)
+                self.when = _when(record)
+
+    def row(self) -> tuple[Any, ...]:
+        step = None if self.first is None else self.first.step
+        return (
+            self.name,
+            step,
+            self.compared,
+            self.differing,
+            self.unmatched,
+            self.worst.absolute,
+            self.worst.relative,
+        )
+
+
+def _when(record: Record) -> tuple[float, ...]:
+    """A record's place in the order of computation. `seq` alone would do, but for replicas and restarts."""
+    if record.mode == "train":
+        return record.step, 0, record.attempt, record.seq
+    return -math.inf if record.train_step is None else record.train_step, 1, record.attempt, record.seq
+
+
+def _kept(record: Record) -> Any:
+    return record.stats if record.value is None else record.value
+
+
+def _steps(a: Run, b: Run, name: str) -> Iterator[tuple[list[Record], list[Record]]]:
+    """Both runs' records of each step, with none for a run that lacks the step. Holds one step at a time."""
+    indexes = [run.index(name) for run in (a, b)]
+    for mode in MODES:
+        counts = [index.loc[index["mode"] == mode, "step"].value_counts().to_dict() for index in indexes]
+        left, right = (
+            _whole_steps(run.records(name, mode=mode) if expected else (), expected)
+            for run, expected in zip((a, b), counts, strict=True)
+        )
+        ahead: dict[int, list[Record]] = {}  # fills only if the runs took their steps in different orders
+        for step, records in left:
+            while step in counts[1] and step not in ahead:
+                other, others = next(right)
+                if other in counts[0]:
+                    ahead[other] = others
+                else:
+                    yield [], others
+            yield records, ahead.pop(step, [])
+        for _, others in right:
+            yield [], others
+
+
+def _whole_steps(
+    records: Iterable[Record], expected: Mapping[Any, int]
+) -> Iterator[tuple[int, list[Record]]]:
+    """A step's records are together in the stream, unless a loop gave several steps one number."""
+    partial: dict[int, list[Record]] = defaultdict(list)
+    for step, group in itertools.groupby(records, key=lambda record: record.step):
+        partial[step] += group
+        if len(partial[step]) == expected.get(step):
+            yield step, partial.pop(step)
+    yield from partial.items()

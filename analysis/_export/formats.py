@@ -1,0 +1,64 @@
+"""Chooses the format, and the records to write in it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal, Unpack
+
+from analysis._export import events, npz, tables
+from analysis._filters import Where, parse_all
+from analysis._opening import RunLike, as_run, matching
+from analysis._replacing import local_path, replacing
+
+Format = Literal["npz", "parquet", "csv", "tensorboard"]
+_SUFFIXES = {".npz": "npz", ".parquet": "parquet", ".pq": "parquet", ".csv": "csv"}
+
+
+def export(
+    run: RunLike,
+    path: str | os.PathLike[str],
+    *,
+    taps: str | Iterable[str] | None = None,
+    format: Format | None = None,
+    values: bool = False,
+    **where: Unpack[Where],
+) -> Path:
+    """Writes a run in another tool's format, a piece at a time, and returns the path.
+
+    Args:
+        run: a run, or its path.
+        path: a file, which is replaced; for TensorBoard, a folder.
+        taps: names or globs; all taps by default.
+        format: by default that of the path's suffix.
+        values: for Parquet and CSV, write values in place of statistics.
+        where: the filters that `Run.records` takes.
+    """
+    path = local_path(path)
+    chosen = format or _SUFFIXES.get(path.suffix.lower())
+    if chosen not in ("npz", "parquet", "csv", "tensorboard"):
+        cause = (
+            f"{format!r} is not a format" if format else f"The format of {path} can't be told from its suffix"
+        )
+        raise ValueError(
+            f"{cause}. End the path in .npz, .parquet or .csv, or give the format `tensorboard`."
+        )
+    parse_all(where)
+    run = as_run(run)
+    if path.resolve().is_relative_to(Path(run.path).resolve()):
+        raise ValueError(
+            f"{path} is inside the run, where it could pass for one of its files. Export beside it."
+        )
+    names = matching(run.taps, taps)
+    if chosen == "tensorboard":
+        events.write(run, names, where, path)
+        return path
+    writers = {
+        "npz": npz.write,
+        "parquet": tables.write_parquet_values if values else tables.write_parquet,
+        "csv": tables.write_csv_values if values else tables.write_csv,
+    }
+    with replacing(path) as temporary:
+        writers[chosen](run, names, where, temporary)
+    return path

@@ -1,0 +1,88 @@
+"""NumPy's .npz, which `np.load` reads with no pickle."""
+
+from __future__ import annotations
+
+import re
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from analysis._columns import numbers, of_text
+from analysis._progress import progress
+from analysis._run import Run
+from analysis._selection import Selection
+from analysis._summaries import with_statistics
+from capture._record import Array, Ragged, Sparse
+from capture._store.dtypes import numpy_dtype
+from capture._store.index import STATISTICS
+
+#: What would let a member leave the folder that it is unzipped in, or be taken for another.
+_UNSAFE = re.compile(r"[%#\\:\x00-\x1f]|^/|(?<=/)/|/$|(?<![^/])\.(?=\.?(?:/|$))|\.(?=npy$)")
+_KEYS = ("step", "epoch", "replica", "call", "worker", "attempt", "seq", "train_step")
+
+
+def write(run: Run, names: Sequence[str], where: Mapping[str, Any], path: Path) -> None:
+    with zipfile.ZipFile(path, "w") as archive:
+        for name in progress("Exporting", "taps", names):
+            selection = run._select(name, where, *STATISTICS)
+            if len(selection):
+                _write_tap(archive, _UNSAFE.sub(lambda found: f"%{ord(found[0]):02X}", name), selection)
+
+
+def _write_tap(archive: zipfile.ZipFile, key: str, selection: Selection) -> None:
+    places, kept = selection.places, selection.kept_values()
+    shapes = [places.shapes[code] or (1,) for code in places.shape[kept]]
+    rows = np.zeros(len(selection), np.int64)
+    if len({shape[1:] for shape in shapes}) == 1 == len(set(places.dtype[kept])) and places.dense[kept].all():
+        rows[kept] = [shape[0] for shape in shapes]
+        dtype = _portable(np.empty(0, numpy_dtype(places.dtypes[places.dtype[kept[0]]]))).dtype
+        pieces = (_portable(selection.joined(batch)) for batch in selection.batches(kept))
+        _write_array(archive, key, dtype, (int(rows.sum()), *shapes[0][1:]), pieces)
+    else:
+        value_of = selection.reader()
+        for row in kept.tolist():
+            for suffix, part in _parts(value_of(row)):
+                part = _portable(part)
+                _write_array(archive, f"{key}#{row}{suffix}", part.dtype, part.shape, [part])
+    table = with_statistics(selection)
+    columns = {"mode": of_text(table, "mode", str, "U7"), **{name: numbers(table, name) for name in _KEYS}}
+    columns |= {"start": np.cumsum(rows) - rows, "stop": np.cumsum(rows)}
+    columns |= {name: table[name].to_numpy() for name in ("time", *STATISTICS)}
+    index = np.empty(len(selection), [(name, column.dtype) for name, column in columns.items()])
+    for name, column in columns.items():
+        index[name] = column
+    _write_array(archive, f"{key}#index", index.dtype, index.shape, [index])
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Array]]:
+    if isinstance(value, Ragged):
+        yield ".values", value.values
+        yield from ((f".row_splits_{level}", splits) for level, splits in enumerate(value.row_splits))
+    elif isinstance(value, Sparse):
+        yield from (
+            (f".{field}", np.asarray(getattr(value, field))) for field in ("values", "indices", "dense_shape")
+        )
+    else:
+        yield "", value
+
+
+def _portable(array: Array) -> Array:
+    """NumPy alone knows no bfloat16 or the like, which widen exactly, and would pickle objects."""
+    if array.dtype == object:
+        return array.astype(np.bytes_)
+    if array.dtype.isbuiltin == 2:
+        return array.astype(np.float32 if "float" in array.dtype.name else np.int8)
+    return array
+
+
+def _write_array(
+    archive: zipfile.ZipFile, key: str, dtype: np.dtype[Any], shape: tuple[int, ...], pieces: Iterable[Array]
+) -> None:
+    header = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+    with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+        np.lib.format.write_array_header_1_0(member, header)
+        for piece in pieces:
+            member.write(piece.tobytes())

@@ -1,0 +1,164 @@
+"""The trends of all taps of a run, from one pass over its index."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from analysis import _selection, _trend
+from analysis._columns import mode_numbers, numbers, of_text
+from analysis._nonfinite import first_nonfinite
+from analysis._progress import progress
+from analysis._roles import Role, role_of
+from analysis._run import Run
+from analysis._summaries import with_statistics
+from analysis._trend import EMPTY, Trend
+from capture._errors import StoreError
+from capture._record import ABSENT, MODES, Array, Record
+from capture._store.index import STATISTICS, codes
+
+POINTS = 512
+
+_COLUMNS = ("name", "mode", "step", "train_step", "seq", "replica", "nonfinite", "kind", *STATISTICS)
+_ROWS_AT_ONCE = 500_000
+_EVAL = MODES.index("eval")
+
+
+class History:
+    """Empty until `update` is called.
+
+    Args:
+        names, where: the taps and the filters of the records to take; all by default.
+        lanes: keeps this many replicas apart in `lanes`. The last lane also takes all further ones.
+        tolerant: notes a tap with damaged values in `unreadable`, where otherwise that is an error.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        names: Sequence[str] | None = None,
+        where: Mapping[str, Any] | None = None,
+        *,
+        lanes: int = 1,
+        tolerant: bool = False,
+    ) -> None:
+        self.run, self.where = run, dict(where or {})
+        self._query, self._lanes, self._tolerant = run._query(names, self.where), lanes, tolerant
+        #: By name and mode.
+        self.trends: dict[tuple[str, str], Trend] = {}
+        self.lanes: dict[tuple[str, str], dict[int, Trend]] = {}
+        #: In the order of computation.
+        self.roles: dict[str, Role] = {}
+        self.unreadable: dict[str, str] = {}
+        self.records = self.replicas = 0
+
+    def update(self, *, quiet: bool = False) -> bool:
+        """Takes in the run's new records, or on an error none of them, and tells whether there were any."""
+        lanes = {key: dict(trends) for key, trends in self.lanes.items()}
+        records, commits = 0, self.run._catalog.commits
+        with progress("Reading", "records", quiet=quiet) as bar:
+            for table in _gathered(self._tables(bar)):
+                records += len(table)
+                self.replicas = max(self.replicas, int(numbers(table, "replica").max()) + 1)
+                for name, mode, lane, new in _trends_of(table, self._lanes):
+                    trends = lanes.setdefault((name, mode), {})
+                    trends[lane] = trends.get(lane, EMPTY).plus(new, POINTS)
+        self._query = replace(self._query, after=commits)
+        if not records:
+            return False
+        self.records, self.lanes = self.records + records, lanes
+        self.trends = {key: _joined(trends.values()) for key, trends in lanes.items()}
+        first = sorted(self.trends, key=lambda key: (MODES.index(key[1]), self.trends[key]["seq"][0]))
+        taps = set(self.run.taps)
+        self.roles = {name: self.roles.get(name) or role_of(name, taps) for name, _ in first}
+        return True
+
+    def stats(self, names: Sequence[str], mode: str, steps: Sequence[int]) -> pd.DataFrame:
+        where: dict[str, Any] = self.where | {"mode": mode, "step": steps}
+        return self.run.stats(names, **where)
+
+    def exact(self, name: str, mode: str, first: int, last: int) -> Trend:
+        """The trend of some steps, with none merged."""
+        where = self.where | {"mode": mode, "step": slice(first, last)}
+        table = with_statistics(self.run._select(name, where, *STATISTICS))
+        return next((EMPTY.plus(new, len(table)) for *_, new in _trends_of(table, 1)), EMPTY)
+
+    def arrays(self, name: str, mode: str, step: int) -> list[Array]:
+        """The dense values of one step."""
+        where: dict[str, Any] = self.where | {"mode": mode, "step": step}
+        records = self.run.records(name, **where)
+        return [record.value for record in records if isinstance(record.value, np.ndarray)]
+
+    def first_nonfinite(self) -> Record | None:
+        return first_nonfinite(self.run._catalog, skipped=False, filters=self._query.filters)
+
+    def _tables(self, bar: Any) -> Iterator[Any]:
+        catalog = self.run._catalog
+        # The index has no statistics of large stored values. Only then is it worth reading where values lie.
+        known = catalog.has_all_statistics(self._query)
+        for table in catalog.scan(self._query, _COLUMNS if known else (*_selection.COLUMNS, *STATISTICS)):
+            for part in [table] if known else self._completed(_selection.Selection(catalog.files, table)):
+                bar.update(len(part))
+                yield part.select(_COLUMNS)
+
+    def _completed(self, selection: _selection.Selection) -> Iterator[Any]:
+        try:
+            yield with_statistics(selection)
+        except StoreError as error:
+            positions, names = codes(selection.table["name"])
+            if not self._tolerant:
+                raise
+            if len(present := np.unique(positions)) == 1:
+                self.unreadable[names[present[0]]] = str(error)
+                return
+            for code in present:
+                yield from self._completed(selection.take(np.flatnonzero(positions == code)))
+
+
+def _gathered(tables: Iterable[Any]) -> Iterator[Any]:
+    """Small tables as a few large ones: each costs a little for every tap in it."""
+    held, rows = [], 0
+    for table in tables:
+        held.append(table)
+        rows += len(table)
+        if rows >= _ROWS_AT_ONCE:
+            yield pa.concat_tables(held).combine_chunks()
+            held, rows = [], 0
+    if rows:
+        yield pa.concat_tables(held).combine_chunks()
+
+
+def _trends_of(table: Any, lanes: int) -> Iterator[tuple[str, str, int, Trend]]:
+    """The table's records by name, mode and lane."""
+    if not len(table):
+        return
+    positions, names = codes(table["name"])
+    mode, step, train_step = mode_numbers(table), numbers(table, "step"), numbers(table, "train_step")
+    lane = np.minimum(numbers(table, "replica"), lanes - 1)
+    placed = (mode == _EVAL) & (train_step != ABSENT)
+    columns = {name: table[name].to_numpy() for name in ("seq", *STATISTICS)} | {
+        "step": step,
+        "at": np.where(placed, train_step, step),
+        "placed": placed,
+        "faulty": of_text(table, "nonfinite", "found".__eq__),
+        "kept": of_text(table, "kind", "stats".__ne__),
+    }
+    series = (positions.astype(np.int64) * len(MODES) + mode) * lanes + lane
+    order = np.argsort(series, kind="stable")
+    for rows in np.split(order, np.flatnonzero(np.diff(series[order])) + 1):
+        first = rows[0]
+        part = slice(first, rows[-1] + 1) if rows[-1] - first + 1 == len(rows) else rows
+        new = _trend.of_records({name: column[part] for name, column in columns.items()})
+        yield names[positions[first]], MODES[mode[first]], int(lane[first]), new
+
+
+def _joined(trends: Iterable[Trend]) -> Trend:
+    whole, *others = trends
+    for other in others:
+        whole = whole.plus(other, POINTS)
+    return whole

@@ -1,0 +1,38 @@
+"""Lets every analysis take a run or its path, and names or globs of taps."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from analysis._run import Run, open
+
+RunLike = Run | str | os.PathLike[str]
+
+
+def as_run(run: RunLike, storage_options: Mapping[str, Any] | None = None) -> Run:
+    return run if isinstance(run, Run) else open(run, storage_options=storage_options)
+
+
+def matching(names: Sequence[str], patterns: str | Iterable[str] | None) -> list[str]:
+    """The names that match any of the patterns, or all for `None`. A name itself is never read as a glob."""
+    if patterns is None:
+        return list(names)
+    chosen: set[str] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        found = [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
+        if not found:
+            nearest = [name for name in names if pattern in name][:3] or difflib.get_close_matches(
+                pattern, names
+            )
+            hint = (
+                f"Did you mean {' or '.join(map(repr, nearest))}?"
+                if nearest
+                else "`capture ls` lists the taps."
+            )
+            raise KeyError(f"No tap matches {pattern!r}. {hint}")
+        chosen.update(found)
+    return [name for name in names if name in chosen]

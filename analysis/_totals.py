@@ -1,0 +1,25 @@
+"""Each tap's statistics over a whole run, in bounded memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from analysis._history import History
+from analysis._run import Run
+from capture._record import MODES
+
+
+def totals(run: Run, names: Sequence[str], where: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """One row for each tap and mode, of all elements of its records together."""
+    history = History(run, names, where)
+    history.update()
+    for name, mode in sorted(history.trends, key=lambda key: (key[0], MODES.index(key[1]))):
+        total = history.trends[name, mode].total()
+        yield {
+            "name": name,
+            "mode": mode,
+            **{key: int(total[key][0]) for key in ("records", "count")},
+            **{key: float(total[key][0]) for key in ("min", "max", "mean", "std")},
+            **{key: int(total[key][0]) for key in ("zeros", "nans", "infs")},
+        }

@@ -1,0 +1,150 @@
+"""A tap's statistics over any number of steps, in bounded memory.
+
+A trend is a row of points. At first each point is one step. When there are too many, neighbours merge, and
+keep their extremes, so one spike in a million steps still shows. Records can be added in any order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from capture._record import Array
+
+#: The first steps never merge: initialisation and the first updates are judged on them.
+HEAD = 32
+
+# The rows of a trend's table, by how they merge. `at` and `until` bound a point on the x axis, which is the
+# tap's own step, but for validation the training step that it followed; then `placed` is 1.
+_LOWS = ("at", "first_step", "seq", "min", "l2_min", "mean_min", "zeros_min", "faulty_step", "kept_step")
+_HIGHS = ("until", "last_step", "max", "l2_max", "mean_max", "placed")
+_SUMS = ("records", "count", "zeros", "nans", "infs", "l2_sum", "mean_sum", "mean_squares", "finite")
+_ROWS = {name: row for row, name in enumerate((*_LOWS, *_HIGHS, *_SUMS, "mean", "std"))}
+_LOW = slice(0, len(_LOWS))
+_HIGH = slice(_LOW.stop, _LOW.stop + len(_HIGHS))
+_SUM = slice(_HIGH.stop, _HIGH.stop + len(_SUMS))
+
+
+@dataclass(frozen=True, eq=False)
+class Trend:
+    """Points in order of step. `trend["l2_max"]` is one number for each point, or NaN where it has none.
+
+    `mean` and `std` pool all finite elements of a point. `zeros_min` is the least share of zeros in any of
+    its records. `faulty_step` is its first step with an unexpected NaN or Inf, and `kept_step` its first
+    with values.
+    """
+
+    table: Array
+    shift: int = 0  # a point covers at most 2**shift steps
+
+    def __len__(self) -> int:
+        return int(self.table.shape[1])
+
+    def __getitem__(self, column: str) -> Array:
+        row: Array = self.table[_ROWS[column]]
+        return row
+
+    @property
+    def l2(self) -> Array:
+        """The mean norm of a record."""
+        return _divide(self["l2_sum"], self["records"])
+
+    @property
+    def rms(self) -> Array:
+        """The typical size of an element."""
+        size: Array = np.hypot(self["mean"], self["std"])
+        return size
+
+    @property
+    def zero_share(self) -> Array:
+        return _divide(self["zeros"], self["count"])
+
+    @property
+    def clean(self) -> Array:
+        """Whether all elements are finite."""
+        clean: Array = (self["finite"] == self["count"]) & (self["count"] > 0)
+        return clean
+
+    def part(self, points: slice | Array) -> Trend:
+        return Trend(self.table[:, points], self.shift)
+
+    def total(self) -> Trend:
+        """All points as one."""
+        return Trend(_merge(self.table, np.zeros(1, np.intp)))
+
+    def plus(self, other: Trend, limit: int) -> Trend:
+        """Both trends as one, with at most `limit` points after the first `HEAD`."""
+        table = np.concatenate([self.table, other.table], axis=1)
+        at = table[_ROWS["at"]].astype(np.int64)
+        if np.any(at[1:] < at[:-1]):
+            order = np.argsort(at, kind="stable")
+            table, at = table[:, order], at[order]
+        starts = np.flatnonzero(np.diff(at, prepend=at[:1] - 1))
+        head, tail = starts[:HEAD], starts[HEAD:]
+        shift = max(self.shift, other.shift)
+        while len(tail):
+            spans = at[tail] >> shift
+            tail = tail[np.flatnonzero(np.diff(spans, prepend=spans[0] - 1))]
+            if len(tail) <= limit:
+                break
+            shift += 1
+        return Trend(_merge(table, np.concatenate([head, tail])), shift)
+
+
+EMPTY = Trend(np.empty((len(_ROWS), 0)))
+
+
+def of_records(columns: Mapping[str, Array]) -> Trend:
+    """One point for each record, in the order given, to be added to a trend.
+
+    `columns` has the statistics, `step`, `seq`, `at`, and the flags `placed`, `faulty` and `kept`.
+    """
+    step, mean = columns["step"], columns["mean"]
+    with np.errstate(all="ignore"):
+        level = np.where(np.isnan(mean), 0, mean)
+        made: dict[str, Any] = {
+            "until": columns["at"],
+            "first_step": step,
+            "last_step": step,
+            "faulty_step": np.where(columns["faulty"], step, np.nan),
+            "kept_step": np.where(columns["kept"], step, np.nan),
+            "zeros_min": columns["zeros"] / columns["count"],
+            "records": 1,
+            "finite": np.where(np.isnan(mean), 0, columns["count"] - columns["nans"] - columns["infs"]),
+            "mean_sum": level,
+            "mean_squares": level * level,
+            **dict.fromkeys(("l2_min", "l2_max", "l2_sum"), columns["l2"]),
+            **dict.fromkeys(("mean_min", "mean_max"), mean),
+        }
+    table = np.empty((len(_ROWS), len(step)))
+    for name, row in _ROWS.items():
+        table[row] = made[name] if name in made else columns[name]
+    return Trend(table)
+
+
+def _merge(table: Array, starts: Array) -> Array:
+    """Merges the points from each of `starts` up to the next."""
+    if len(starts) == table.shape[1]:
+        return table
+    out = np.empty((len(_ROWS), len(starts)))
+    weight = table[_ROWS["finite"]]
+    mean, std = (np.where(weight > 0, table[_ROWS[name]], 0) for name in ("mean", "std"))
+    with np.errstate(all="ignore"):
+        np.fmin.reduceat(table[_LOW], starts, axis=1, out=out[_LOW])
+        np.fmax.reduceat(table[_HIGH], starts, axis=1, out=out[_HIGH])
+        np.add.reduceat(table[_SUM], starts, axis=1, out=out[_SUM])
+        total = out[_ROWS["finite"]]
+        pooled = out[_ROWS["mean"]] = np.add.reduceat(weight * mean, starts) / total
+        # Two passes, so that the spread stays accurate when the mean dwarfs it.
+        mean -= np.repeat(pooled, np.diff(starts, append=len(mean)))
+        out[_ROWS["std"]] = np.sqrt(np.add.reduceat(weight * (std * std + mean * mean), starts) / total)
+    return out
+
+
+def _divide(a: Array, b: Array) -> Array:
+    with np.errstate(all="ignore"):
+        quotient: Array = a / b
+    return quotient

@@ -1,0 +1,84 @@
+"""The arguments that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import capture
+from capture._record import MODES
+
+if TYPE_CHECKING:
+    from analysis import Run
+
+    Commands = argparse._SubParsersAction[argparse.ArgumentParser]
+
+_END = 2**62
+
+
+def add_command(
+    commands: Commands, function: Callable[[argparse.Namespace], int], *, json: bool = False
+) -> argparse.ArgumentParser:
+    """A command with the function's name, described by its docstring."""
+    text = function.__doc__ or ""
+    parser = commands.add_parser(
+        function.__name__, help=text.split("\n")[0], description=text, allow_abbrev=False
+    )
+    parser.set_defaults(command=function)
+    parser.add_argument(
+        "--storage-option",
+        action="append",
+        type=assignment,
+        metavar="KEY=VALUE",
+        help="a setting for an s3:// or gs:// path; may be repeated",
+    )
+    if json:
+        parser.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def add_filters(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--step", type=steps, help="7, a list 1,5,9, or START:STOP without STOP itself")
+    parser.add_argument("--mode", choices=MODES, help="only records of this mode")
+    parser.add_argument("--epoch", type=int, help="only records of this epoch")
+    parser.add_argument("--replica", type=int, help="only records of this replica")
+
+
+def filters(options: argparse.Namespace) -> dict[str, Any]:
+    return {
+        key: getattr(options, key)
+        for key in ("step", "mode", "epoch", "replica")
+        if getattr(options, key) is not None
+    }
+
+
+def storage_options(options: argparse.Namespace) -> dict[str, str] | None:
+    return dict(options.storage_option) if options.storage_option else None
+
+
+def open_run(options: argparse.Namespace, path: str | None = None) -> Run:
+    return capture.open(options.run if path is None else path, storage_options=storage_options(options))
+
+
+def assignment(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise argparse.ArgumentTypeError("give a name, then =, then its value")
+    return key, value
+
+
+def words(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",") if word.strip()]
+
+
+def steps(text: str) -> range | list[int]:
+    try:
+        if ":" not in text:
+            return [int(word) for word in text.split(",")]
+        start, stop, *stride = text.split(":", 2)
+        return range(int(start or 0), int(stop or _END), *map(int, stride))
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a step (7), a list (1,5,9) or a range (10:20)"
+        ) from None

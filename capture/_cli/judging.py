@@ -1,0 +1,130 @@
+"""`capture check` and `capture diff`, whose exit status says whether they found something."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import shutil
+import sys
+import textwrap
+from collections import defaultdict
+from typing import TYPE_CHECKING
+
+import capture
+from capture._cli import arguments
+from capture._cli.printing import FOUND, OK, counted, print_json, print_table, printable, rows_of, say
+
+if TYPE_CHECKING:
+    from capture._cli.arguments import Commands
+
+_SHOWN_FINDINGS, _SHOWN_TAPS = 3, 20
+
+
+def add_commands(commands: Commands) -> None:
+    parser = arguments.add_command(commands, check, json=True)
+    parser.add_argument("run", metavar="RUN")
+    parser.add_argument(
+        "--checks", action="extend", type=arguments.words, metavar="A,B", help="only these rules"
+    )
+    add_ignore(parser)
+    parser.add_argument(
+        "--all", action="store_true", help=f"list more than {_SHOWN_FINDINGS} findings of a rule"
+    )
+
+    parser = arguments.add_command(commands, diff, json=True)
+    parser.add_argument("a", metavar="RUN_A")
+    parser.add_argument("b", metavar="RUN_B")
+    parser.add_argument("taps", nargs="*", metavar="TAP", help="names or globs; all taps by default")
+    parser.add_argument("--rtol", type=float, help="relative tolerance; 1e-4 by default")
+    parser.add_argument("--atol", type=float, help="absolute tolerance; 1e-5 by default")
+    parser.add_argument(
+        "--combine",
+        action="append",
+        type=arguments.assignment,
+        metavar="TAP=WAY",
+        help="how to put a tap's replicas together: concat, sum or mean",
+    )
+    parser.add_argument(
+        "--strict", action="store_true", help="also fail on taps and steps that only one run has"
+    )
+    parser.add_argument("--all", action="store_true", help="list every tap")
+
+
+def add_ignore(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="RULE[:TAP]",
+        help="leave out these findings; may be repeated",
+    )
+
+
+def check(options: argparse.Namespace) -> int:
+    """Look for faults of training. Exits with 1 if there are any."""
+    run = arguments.open_run(options)
+    findings = capture.check(run, options.checks or True, ignore=options.ignore)
+    if options.json:
+        listed = [dataclasses.asdict(finding) for finding in findings]
+        print_json(
+            {"findings": listed, "taps": len(run.taps), "complete": run.complete, "dropped": run.dropped}
+        )
+        return FOUND if findings else OK
+    by_rule = defaultdict(list)
+    for finding in findings:
+        by_rule[finding.rule].append(finding)
+    for rule, found in by_rule.items():
+        say(rule)
+        shown = found if options.all else found[:_SHOWN_FINDINGS]
+        for finding in shown:
+            _paragraph(f"{finding.name}, {finding.mode} step {finding.step}: {finding.message}")
+        if len(shown) < len(found):
+            _paragraph(f"... and {counted(len(found) - len(shown), 'more tap')}; --all lists them.")
+        for advice in dict.fromkeys(finding.advice for finding in shown):
+            _paragraph(f"Try: {advice}")
+        say()
+    say(
+        f"{counted(len(findings), 'finding') if findings else 'No findings'} in "
+        f"{counted(len(run.taps), 'tap')}."
+    )
+    return FOUND if findings else OK
+
+
+def diff(options: argparse.Namespace) -> int:
+    """Find where two runs part. Exits with 1 if they do, or if they have nothing in common."""
+    tolerances = {key: getattr(options, key) for key in ("rtol", "atol") if getattr(options, key) is not None}
+    a, b = (arguments.open_run(options, path) for path in (options.a, options.b))
+    result = capture.diff(a, b, taps=options.taps or None, combine=dict(options.combine or ()), **tolerances)
+    rows = rows_of(result.taps)
+    unmatched = bool(result.only_a or result.only_b or result.taps["unmatched"].any())
+    differ = result.first is not None or (unmatched and (options.strict or not result.compared))
+    if options.json:
+        print_json(
+            {
+                "differ": differ,
+                "first": result.first and dataclasses.asdict(result.first),
+                "taps": rows,
+                **{key: getattr(result, key) for key in ("only_a", "only_b", "rtol", "atol")},
+            }
+        )
+        return FOUND if differ else OK
+    for line in repr(result).split("\n"):
+        say(line)
+    if not options.all:
+        rows = [row for row in rows if row["differing"]][:_SHOWN_TAPS]
+    if rows:
+        say()
+        print_table(rows)
+        if len(rows) < len(result.taps):
+            say(f"... and {counted(len(result.taps) - len(rows), 'more tap')}; --all lists them.")
+    return FOUND if differ else OK
+
+
+def _paragraph(text: str) -> None:
+    """Wrapped on a terminal. In a pipe it stays one line, for grep."""
+    width = min(shutil.get_terminal_size().columns, 110) if sys.stdout.isatty() else sys.maxsize
+    print(
+        textwrap.fill(
+            printable(text), width, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False
+        )
+    )

@@ -1,0 +1,177 @@
+"""`capture run`: an unmodified script inside a session."""
+
+from __future__ import annotations
+
+import argparse
+import builtins
+import contextlib
+import os
+import sys
+import types
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import capture
+from capture._cli import arguments
+from capture._cli.printing import OK, TROUBLE, complain, printable
+
+if TYPE_CHECKING:
+    from capture._cli.arguments import Commands
+
+
+def _schedule(text: str) -> Any:
+    try:
+        return capture.log_spaced(int(text[4:] or 10)) if text.partition(":")[0] == "log" else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a number of steps, `log`, or log:PER_DECADE"
+        ) from None
+
+
+_GLOBS: dict[str, Any] = {"action": "append", "metavar": "GLOB"}
+_WORDS: dict[str, Any] = {"action": "extend", "type": arguments.words, "metavar": "A,B"}
+_COUNT: dict[str, Any] = {"type": int, "metavar": "N"}
+_SECONDS: dict[str, Any] = {"type": float, "metavar": "SECONDS"}
+
+#: The session checks the values, and has the defaults.
+_SESSION_FLAGS: dict[str, dict[str, Any]] = {
+    "every": {
+        "type": _schedule,
+        "metavar": "N",
+        "help": "record every Nth step; log:N for N steps per decade",
+    },
+    "steps": {"type": arguments.steps, "help": "record only these: 7, 1,5,9 or START:STOP[:STRIDE]"},
+    "modes": {**_WORDS, "help": "any of train, eval, predict and other"},
+    "include": {**_GLOBS, "help": "record only taps with these names"},
+    "exclude": {**_GLOBS, "help": "leave out taps with these names"},
+    "keep": {"choices": ("values", "stats"), "help": "keep values (the default), or only their statistics"},
+    "values_every": {
+        "type": _schedule,
+        "metavar": "N",
+        "help": "with --keep stats, keep these steps' values too",
+    },
+    "histogram": {"action": "store_const", "const": True, "help": "with --keep stats, keep histograms too"},
+    "examples": {**_COUNT, "help": "keep only the first N examples of each value"},
+    "via": {"choices": ("auto", "local", "ray"), "help": "write from a thread, or through Ray actors"},
+    "buffer": {"metavar": "SIZE", "help": "device memory for each replica, such as 256MiB"},
+    "if_exists": {"choices": ("error", "resume", "overwrite"), "help": "what to do if the run exists"},
+    "start_step": {**_COUNT, "help": "the number of the first training step"},
+    "flush_every": {**_SECONDS, "help": "how soon a finished step can be read"},
+    "stall_timeout": {**_SECONDS, "help": "how long training waits for a stuck store"},
+    "on_error": {"choices": ("warn", "raise"), "help": "what to do when records are lost"},
+    "on_nonfinite": {"choices": ("warn", "raise", "ignore"), "help": "what to do at the first NaN or Inf"},
+    "allow_nonfinite": {**_GLOBS, "help": "taps that hold NaN or Inf on purpose"},
+    "flight": {**_COUNT, "help": "hold the last N steps, and write them only when something goes wrong"},
+    "compression": {"choices": ("zstd", "lz4"), "help": "compress the stored values"},
+    "checks": {**_WORDS, "help": "rules to check during training, or `all`"},
+    "on_finding": {"choices": ("warn", "raise"), "help": "what to do when a check finds a fault"},
+}
+_WATCH_FLAGS: dict[str, dict[str, Any]] = {
+    "layers": {**_GLOBS, "help": "paths of the layers to watch; all by default"},
+    "what": {
+        **_WORDS,
+        "help": "any of output (the default), input, preactivation, output_grad, weight, weight_grad, "
+        "update, state, attention and batch",
+    },
+}
+
+
+def add_commands(commands: Commands) -> None:
+    parser = arguments.add_command(commands, run)
+    parser.usage = "%(prog)s [-o RUN] [options] SCRIPT [its arguments]"
+    parser.add_argument(
+        "-o", "--output", metavar="RUN", help="where to record; a new folder in captures/ by default"
+    )
+    for title, flags in (("what to watch", _WATCH_FLAGS), ("the session", _SESSION_FLAGS)):
+        group = parser.add_argument_group(title)
+        for name, settings in flags.items():
+            group.add_argument(f"--{name.replace('_', '-')}", **settings)
+    parser.add_argument("--no-watch", action="store_true", help="record only the script's own taps")
+    # One argument for both: argparse would take a `--` that follows a positional of its own.
+    parser.add_argument(
+        "argv", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="a Python file, and its arguments"
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    """Run a script inside a session, and watch the models that it fits.
+
+    The script gets all arguments that follow its name, and its exit status is this command's.
+    """
+    argv = options.argv[1:] if options.argv[:1] == ["--"] else options.argv
+    if not argv:
+        complain("Name the script to run: capture run [options] train.py [its arguments]")
+        return TROUBLE
+    script = os.path.abspath(argv[0])
+    try:
+        source = Path(script).read_bytes()
+    except OSError as error:
+        complain(
+            f"Can't read the script {argv[0]}: {error.strerror}. Give a Python file, with no `python` "
+            "before it."
+        )
+        return TROUBLE
+    try:
+        return _record(options, argv, compile(source, script, "exec", dont_inherit=True))
+    except BaseException:
+        _hide_our_frames()
+        raise
+
+
+def _record(options: argparse.Namespace, argv: list[str], code: types.CodeType) -> int:
+    sys.argv = argv
+    if not sys.flags.safe_path:
+        sys.path[0] = os.path.dirname(os.path.realpath(code.co_filename))
+    with contextlib.ExitStack() as stack:
+        try:
+            session = stack.enter_context(_session(options))
+            if not options.no_watch:
+                from capture._watch import watch_fitted
+
+                watch_fitted(**_given(options, _WATCH_FLAGS))
+        except (capture.CaptureError, OSError, ValueError, TypeError, ImportError) as error:
+            if options.traceback:
+                raise
+            complain(error)
+            return TROUBLE
+        print(f"capture: recording to {printable(str(session.path))}", file=sys.stderr)
+        try:
+            exec(code, vars(_main_module(code.co_filename)))
+        except SystemExit as request:
+            if request.code not in (None, 0):  # else the run is complete
+                raise
+    return OK
+
+
+def _session(options: argparse.Namespace) -> Any:
+    settings = _given(options, _SESSION_FLAGS)
+    return capture.session(options.output, storage_options=arguments.storage_options(options), **settings)
+
+
+def _given(options: argparse.Namespace, flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in flags if getattr(options, name) is not None}
+
+
+def _main_module(path: str) -> types.ModuleType:
+    """Unlike `runpy`'s, it stays `__main__` for the threads and exit handlers that outlive the script."""
+    module = types.ModuleType("__main__")
+    vars(module).update(__file__=path, __cached__=None, __builtins__=builtins, __annotations__={})
+    module.__loader__ = SourceFileLoader("__main__", path)
+    sys.modules["__main__"] = module
+    return module
+
+
+def _hide_our_frames() -> None:
+    """Leaves the exception to Python, which exits as it would have. The traceback starts in the script."""
+    hook = sys.excepthook
+
+    def show(kind: type[BaseException], error: BaseException, trace: types.TracebackType | None) -> None:
+        entry = trace
+        while entry is not None:
+            if entry.tb_frame.f_code.co_filename == __file__:
+                trace = entry.tb_next
+            entry = entry.tb_next
+        hook(kind, error.with_traceback(trace), trace)
+
+    sys.excepthook = show
