@@ -144,7 +144,9 @@ def _names(first: str, given: Sequence[str | None], start: int) -> list[str]:
 
 
 def _variable(dims: Sequence[str], array: Lazy) -> xr.Variable:
-    data = indexing.MemoryCachedArray(indexing.CopyOnWriteArray(indexing.LazilyIndexedArray(array)))
+    # The wrappers that `xarray.open_dataset` uses: values are read once, and can then be changed.
+    wrap: Any = indexing
+    data = wrap.MemoryCachedArray(wrap.CopyOnWriteArray(wrap.LazilyIndexedArray(array)))
     chunks = dict(zip(dims, (max(1, n) for n in (array.items_in_batch, *array.shape[1:])), strict=True))
     return xr.Variable(dims, data, encoding={"preferred_chunks": chunks})
 
@@ -158,14 +160,14 @@ def _array(variable: xr.Variable, coordinates: xr.Coordinates, name: str) -> xr.
 def _coordinates(
     selection: Selection, dim: str, repeats: Array | None, taken: Collection[Hashable]
 ) -> xr.Coordinates:
-    """A coordinate whose name an axis has taken, as `time` often is, becomes `record_time`."""
-    table = selection.table
-    columns = {
-        name: _columns.numbers(table, name) for name in (*_filters.COLUMNS, "seq", "time") if name != "mode"
-    }
-    columns["mode"] = _columns.of_text(table, "mode", str, str)
-    if repeats is not None:
-        columns = {name: np.repeat(column, repeats) for name, column in columns.items()}
-    labels = {name: f"record_{name}" if name in taken else name for name in columns}
-    index = RecordIndex(dim, {labels[name]: columns[name] for name in _filters.COLUMNS})
-    return xr.Coordinates.from_xindex(index).assign({labels[n]: (dim, columns[n]) for n in ("seq", "time")})
+    """A coordinate whose name an axis or a tap has taken becomes `record_<name>`."""
+    columns: dict[Hashable, Array] = {}
+    for name in _filters.COLUMNS:
+        if name == "mode":
+            column = _columns.of_text(selection.table, name, str, str)
+        else:
+            column = _columns.numbers(selection.table, name)
+        columns[f"record_{name}" if name in taken else name] = np.repeat(
+            column, 1 if repeats is None else repeats
+        )
+    return xr.Coordinates.from_xindex(RecordIndex(dim, columns))

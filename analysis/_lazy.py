@@ -57,7 +57,7 @@ class Stacked(Lazy):
         value_of = self.selection.reader()
         for place, row in enumerate(items.tolist()):
             value = _dense(value_of(row))
-            out[(place, *map(slice, value.shape), ...)] = value
+            out[place, ...][tuple(slice(extent) for extent in value.shape)] = value
         return out
 
 

@@ -31,7 +31,7 @@ def ordered(table: Any, *, by_call: bool) -> Any:
 
 
 def streams(table: Any) -> Array:
-    return numbers(table, "replica").astype(np.int64) << 32 | numbers(table, "worker")
+    return np.asarray(numbers(table, "replica").astype(np.int64) << 32 | numbers(table, "worker"))
 
 
 def step_ranks(table: Any) -> Array:

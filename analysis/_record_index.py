@@ -32,7 +32,10 @@ class RecordIndex(xr.Index):
 
     def create_variables(self, variables: Mapping[Any, xr.Variable] | None = None) -> dict[Any, xr.Variable]:
         attrs = {name: variable.attrs for name, variable in (variables or {}).items()}
-        return {name: xr.Variable((self.dim,), data, attrs.get(name)) for name, data in self.columns.items()}
+        # dask leaves an IndexVariable in memory, so a chunked array can still be grouped by step.
+        return {
+            name: xr.IndexVariable((self.dim,), data, attrs.get(name)) for name, data in self.columns.items()
+        }
 
     def sel(self, labels: dict[Any, Any], method: Any = None, tolerance: Any = None) -> IndexSelResult:
         keep = np.ones(len(self), bool)
@@ -56,7 +59,7 @@ class RecordIndex(xr.Index):
         if isinstance(rows, xr.Variable):
             if rows.ndim != 1:
                 return None
-            rows, (dim,) = rows.values, rows.dims
+            (dim,), rows = rows.dims, rows.values
         if not isinstance(rows, slice) and np.ndim(rows) != 1:
             return None
         return RecordIndex(dim, {name: column[rows] for name, column in self.columns.items()})
@@ -71,6 +74,11 @@ class RecordIndex(xr.Index):
     def join(self, other: RecordIndex, how: str = "inner") -> RecordIndex:
         if how == "inner":
             shared = other._unique_keys().get_indexer(self._unique_keys()) >= 0
+            if len(self) and len(other) and not shared.any():
+                raise ValueError(
+                    "These arrays have no record in common, and xarray pairs records by their step, replica "
+                    f"and so on. To compare two steps or replicas, use `.squeeze({self.dim!r})` or `.values`."
+                )
             return RecordIndex(self.dim, {name: column[shared] for name, column in self.columns.items()})
         extra = self._unique_keys().get_indexer(other._unique_keys()) < 0
         return RecordIndex(
@@ -97,10 +105,6 @@ class RecordIndex(xr.Index):
     def rename(self, name_dict: Mapping[Any, Hashable], dims_dict: Mapping[Any, Hashable]) -> RecordIndex:
         columns = {name_dict.get(name, name): column for name, column in self.columns.items()}
         return RecordIndex(dims_dict.get(self.dim, self.dim), columns)
-
-    def to_pandas_index(self) -> pd.Index[Any]:
-        """Positions. The keys are coordinates, so `to_dataframe` makes columns of them."""
-        return pd.RangeIndex(len(self), name=self.dim)
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))

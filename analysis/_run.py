@@ -256,7 +256,7 @@ class Run:
             while self._catalog.commits == query.after and not self.closed:
                 if time.monotonic() >= deadline:
                     raise TimeoutError(
-                        f"The run at {self.path} is not closed, and nothing was written to it for {timeout:g} s. "
+                        f"The run at {self.path} is open, and nothing was written to it for {timeout:g} s. "
                         "If its job died, read it with `run.records()`; if it is idle, raise `timeout`."
                     )
                 time.sleep(min(poll, timeout))

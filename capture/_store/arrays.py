@@ -81,7 +81,8 @@ class GrowingArray:
         """The files for the whole chunks in memory and, if `partial`, for the rest. Changes nothing."""
         assert self.grid is not None
         chunk, size = self._whole // self.grid.chunk_rows, self.grid.chunk_bytes
-        pieces, room = [], size
+        pieces: list[Any] = []
+        room = size
         # Slicing a bytearray copies. A view of it would stop it from growing while a traceback lived.
         owned = self._owned if len(self._owned) <= size else np.frombuffer(bytes(self._owned), np.uint8)
         for piece in (owned, *self._views):
@@ -130,7 +131,7 @@ class Arrays:
         self._numbers = itertools.count()
         self._open: dict[tuple[str, str, tuple[int, ...]], GrowingArray] = {}
         self._ended: list[GrowingArray] = []  # take no more rows, and wait for their last chunk
-        self._tails: Counter[str] = Counter()
+        self._tails: Counter[tuple[str, str]] = Counter()
         self._unaligned: set[str] = set()
         self._groups: set[str] = set()
         self._grown: dict[GrowingArray, None] = {}  # since `write_whole`
@@ -205,9 +206,9 @@ class Arrays:
         self, name: str, dtype: str, shape: tuple[int, ...], dims: tuple[str, ...] | None
     ) -> GrowingArray:
         tail = shape[1:]
-        if tail and self._tails[name] >= _MOST_TAILS:
+        if tail and self._tails[name, dtype] >= _MOST_TAILS:
             return self._open.get((name, dtype, ())) or self._new((name, dtype, ()), dtype, ("element",))
-        self._tails[name] += 1
+        self._tails[name, dtype] += 1
         if dims is None or len(dims) != len(shape):
             dims = tuple(f"dim_{axis}" for axis in range(len(shape)))
         array = self._new((name, dtype, tail), dtype, (dims[0] if dims else "record", *dims[1:]))
@@ -266,7 +267,7 @@ class Arrays:
         ending = set(arrays)
         self._open = {key: array for key, array in self._open.items() if array not in ending}
         self._ended += ending - set(self._ended)
-        self._tails = Counter(name for name, _, _ in self._open)
+        self._tails = Counter((name, dtype) for name, dtype, _ in self._open)
 
     def _shed(self) -> None:
         """Ends the arrays that hold the most, if together they hold too much."""

@@ -21,7 +21,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     if _ZARR.fullmatch(name.removeprefix("q")):
         return np.dtype(name.removeprefix("q"))
     if _NARROW.fullmatch(name) and hasattr(ml_dtypes, name):
-        return np.dtype(getattr(ml_dtypes, name))
+        narrow: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+        return narrow
     raise ValueError(f"the dtype {name!r} is not known")
 
 

@@ -87,7 +87,9 @@ def require_root(files: Files) -> dict[str, Any]:
 
 
 def damaged(files: Files, key: str, cause: str) -> StoreError:
-    return StoreError(
-        f"{files.path}/{key} is damaged: {cause}. Restore it from a copy; what the run's other files hold "
-        "can still be read."
-    )
+    fix = "Restore it from a copy."
+    if key.startswith(("index/", "live/", "workers/")):
+        fix = "Restore it from a copy, or delete it to read the rest of the run."
+    elif key.startswith("values/"):
+        fix = "Restore it from a copy, or filter out its steps: the rest of the run still reads."
+    return StoreError(f"{files.path}/{key} is damaged: {cause}. {fix}")

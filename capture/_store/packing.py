@@ -37,7 +37,7 @@ def unpack(data: bytes, kind: str, dtype: str, shape: tuple[int, ...]) -> Array 
     if dtype == "string":
         lengths, text, *rest = parts
         joined, stops = text.tobytes(), np.cumsum(lengths).tolist()
-        items = np.empty(lengths.size, object)
+        items: Array = np.empty(lengths.size, object)
         items[:] = [joined[start:stop] for start, stop in zip([0, *stops], stops, strict=False)]
         items = items.reshape(lengths.shape)
     else:

@@ -124,7 +124,8 @@ class Pending:
         found = [(self._stats.rows(), self._stats.joined(STATS))]
         for (dtype, size), spans in self._small.items():
             rows = spans.rows()
-            found.append((rows, statistics(spans.joined(numpy_dtype(dtype)).reshape(len(rows), size))))
+            with np.errstate(all="ignore"):
+                found.append((rows, statistics(spans.joined(numpy_dtype(dtype)).reshape(len(rows), size))))
         for rows, values in found:
             stats[rows], missing[rows] = values, False
         return {name: pa.array(stats[name], mask=missing) for name in index.STATISTICS}
@@ -147,7 +148,7 @@ def _offsets(lengths: Any) -> Array:
 def _places(counts: Any) -> Array:
     """0, 1, ... within each of several runs of these lengths."""
     offsets = _offsets(counts)
-    return np.arange(offsets[-1]) - np.repeat(offsets[:-1], counts)
+    return np.asarray(np.arange(offsets[-1]) - np.repeat(offsets[:-1], counts))
 
 
 def _text(choices: Sequence[str | None], chosen: Array) -> Any:

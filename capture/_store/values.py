@@ -95,6 +95,8 @@ class ValueReader:
             raise layout.damaged(self._files, places.arrays[places.array[row]], str(error)) from None
 
     def record_bytes(self, row: int) -> Array:
+        if self._places.split[row] > self._places.start[row]:
+            self._grid(row)  # checks the size before that much is allocated
         out = np.empty(self._places.nbytes[row], np.uint8)
         if len(out):
             self._fill(row, row, out)
@@ -134,11 +136,7 @@ class ValueReader:
             out[-wanted:] = np.frombuffer(inline, np.uint8)[-wanted:]
         if split == start:
             return
-        if path not in self._grids:
-            self._grids[path] = read_grid(self._files, path)
-        grid = self._grids[path]
-        if grid.row_bytes * (stop - start) != len(out):
-            raise layout.damaged(self._files, f"{path}/{layout.METADATA}", "its shape is not the index's")
+        grid = self._grid(first)
         done, size = 0, grid.chunk_rows * row_bytes
         while done < (split - start) * row_bytes:
             chunk, offset = divmod(start * row_bytes + done, size)
@@ -146,6 +144,15 @@ class ValueReader:
             data = self._cached((path, chunk), grid.read, self._files, chunk)
             out[done : done + count] = data[offset : offset + count]
             done += count
+
+    def _grid(self, row: int) -> Grid:
+        places = self._places
+        path = places.arrays[places.array[row]]
+        if path not in self._grids:
+            self._grids[path] = read_grid(self._files, path)
+        if self._grids[path].row_bytes * int(places.stop[row] - places.start[row]) != places.nbytes[row]:
+            raise layout.damaged(self._files, f"{path}/{layout.METADATA}", "its shape is not the index's")
+        return self._grids[path]
 
     def _read_inline(self, key: str) -> Any:
         with index.opened(self._files, key) as parquet:

@@ -19,7 +19,7 @@ def path(tmp_path_factory):
     with writing(path) as run:
         for step in range(6):
             for replica in range(2):
-                where = dict(step=step, replica=replica, epoch=step // 3)
+                where = {"step": step, "replica": replica, "epoch": step // 3}
                 run.tap("a", VALUES[step, replica], dims=("example", "unit"), **where)
                 run.tap("loss", VALUES[step, replica].mean(), **where)
                 if step % 2 == 0:
@@ -62,7 +62,10 @@ def test_everyday_xarray_works(run):
     assert xr.concat([a.sel(step=0), a.sel(step=5)], "record").sel(replica=1).step.values.tolist() == [0, 5]
     assert a.where(a.step > 4, drop=True).shape == (2, 4, 3)
     assert a.sortby("replica").step.values.tolist() == [*range(6)] * 2
-    assert run["loss"].to_dataframe()["step"].tolist() == sorted([*range(6)] * 2)
+    assert xr.merge([a, grad], join="outer").sizes["record"] == 12
+    np.testing.assert_allclose(a.chunk(record=5).groupby("step").mean(), VALUES.mean(1), atol=1e-6)
+    with pytest.raises(ValueError, match="no record in common"):
+        a.sel(step=1) - a.sel(step=0)
     assert a.rename(record="r").sel(step=1).dims[0] == "r"
     assert "step" in repr(a)
     xr.testing.assert_identical(pickle.loads(pickle.dumps(run["a"])), run["a"].copy())
@@ -109,13 +112,12 @@ def test_examples_line_taps_up_across_replicas(run):
     )
 
 
-def test_an_axis_may_be_named_time(tmp_path):
+def test_an_axis_may_have_the_name_of_a_key(tmp_path):
     with writing(tmp_path) as run:
-        run.tap("h", np.ones((2, 5, 3)), dims=("example", "time", "step"), time=7.0)
+        run.tap("h", np.ones((2, 5, 3)), dims=("example", "time", "step"))
     run = capture.open(tmp_path)
     for h in (run["h"], run.rows("h"), run.examples("h")["h"]):
         assert h.sum(["time", "step"]).sel(record_step=0).values.ravel().tolist() == [15, 15]
-        assert h.record_time[0] == 7
 
 
 def test_what_makes_no_array_is_explained(tmp_path):
@@ -186,6 +188,5 @@ def test_only_what_is_asked_for_is_read(tmp_path):
     assert 2 < mebibytes_read(lambda: run()["x"].sel(step=200).values) < 2.5
     assert 2 < mebibytes_read(lambda: run().rows("x")[-5:].values) < 2.5
     assert 2 < mebibytes_read(lambda: next(run().records("x"))) < 2.5
-    lazily = {"engine": "capture", "chunks": {"record": 1}}
-    assert 2 < mebibytes_read(lambda: xr.open_dataset(tmp_path, **lazily)["value"].sel(step=9).values) < 2.5
+    assert 2 < mebibytes_read(lambda: xr.open_dataset(tmp_path, engine="capture").sel(step=9).load()) < 2.5
     assert 50 < mebibytes_read(lambda: run()["x"].values) < 51

@@ -50,7 +50,16 @@ def test_taps_that_count_their_own_steps_are_in_program_order(tmp_path):
 
 
 def test_a_record_has_all_its_keys(tmp_path):
-    fields = dict(step=5, epoch=2, replica=3, call=4, worker=1, seq=9, time=12.5, train_step=6)
+    fields = {
+        "step": 5,
+        "epoch": 2,
+        "replica": 3,
+        "call": 4,
+        "worker": 1,
+        "seq": 9,
+        "time": 12.5,
+        "train_step": 6,
+    }
     with writing(tmp_path, description={"every": 3}) as run:
         run.tap("x", np.float32(1.5), mode="eval", **fields)
         run.tap("y", np.arange(4.0), mode="predict", stats=True)

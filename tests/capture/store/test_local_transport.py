@@ -1,0 +1,212 @@
+import gc
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+
+import numpy as np
+import psutil
+import pytest
+from faulty import FaultyFiles
+from synthetic import block, writing
+
+import capture
+from capture._store import joining
+from capture._store.files import open_files
+from capture._transports import connect, local
+from capture._transports.protocol import Destination
+
+
+class Sender:
+    def __init__(self, path, **options):
+        self.produced, self.told, self.causes = 0, Counter(), []
+        self.transport = connect(Destination(path, via="local", **options), self._on_loss)
+
+    def _on_loss(self, counts, cause):
+        self.told.update(counts)
+        self.causes.append(cause)
+
+    def send(self, records=4, size=16):
+        steps = self.produced + np.arange(records)
+        self.transport.send([block("x", np.repeat(steps[:, None], size, 1), step=steps)])
+        self.produced += records
+
+    def stored(self):
+        run = capture.open(self.transport.path)
+        records = list(run.records())
+        assert all((record.value == record.step).all() for record in records)
+        assert len(records) + run.dropped.get("x", 0) == self.produced
+        assert run.dropped == self.transport.dropped
+        return len(records)
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    files = FaultyFiles(open_files(tmp_path))
+    monkeypatch.setattr(joining, "open_files", lambda *_: files)
+    yield files
+    files.answering.set()
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_records_become_readable_while_the_job_idles(tmp_path):
+    sender = Sender(tmp_path, flush_every=0.05)
+    sender.send()
+    sender.transport.lose({"y": 3})
+    eventually(
+        lambda: capture.open(tmp_path).dropped == {"y": 3} and len(capture.open(tmp_path).index()) == 4
+    )
+    assert not capture.open(tmp_path).closed
+    sender.transport.close(clean=True)
+    assert not sender.told
+
+
+def test_a_slow_store_holds_the_sender_back_and_drops_nothing(tmp_path, files, monkeypatch):
+    monkeypatch.setattr(local, "QUEUED_BYTES", 5 << 20)
+    sender = Sender(tmp_path)
+    files.answering.clear()
+    thread = threading.Thread(target=lambda: [sender.send(size=1 << 16) for _ in range(10)])
+    thread.start()
+    eventually(lambda: sender.produced >= 8)
+    thread.join(0.3)
+    assert sender.produced == 8
+    files.answering.set()
+    thread.join()
+    sender.transport.close(clean=True)
+    assert sender.stored() == 40
+
+
+def test_a_stalled_store_is_given_up_on_and_may_come_back(tmp_path, files, monkeypatch):
+    monkeypatch.setattr(local, "QUEUED_BYTES", 5 << 20)
+    sender = Sender(tmp_path, stall_timeout=0.5)
+    files.answering.clear()
+    for _ in range(200):  # were each to wait out the timeout, this would take minutes
+        sender.send(size=1 << 16)
+    sender.transport.post({})
+    sender.transport.flush()
+    assert sender.transport.dropped == sender.told == {"x": 800}
+    assert "has not answered for 0.5 s" in sender.causes[0]
+
+    files.answering.set()
+    eventually(lambda: sender.transport.flush() or sender.transport.dropped["x"] < 800)
+    sender.send()
+    sender.transport.close(clean=True)
+    assert sender.stored() in (8, 12)
+
+
+def test_closing_does_not_wait_for_ever(tmp_path, files):
+    sender = Sender(tmp_path, stall_timeout=0.1)
+    files.answering.clear()
+    sender.send()
+    sender.transport.close(clean=True)
+    assert sender.transport.dropped == sender.told == {"x": 4}
+    assert not capture.open(tmp_path).complete
+    files.answering.set()
+    eventually(lambda: capture.open(tmp_path).closed)
+    sender.stored()
+
+
+@pytest.mark.parametrize("landing", [False, True])
+@pytest.mark.parametrize("failing", range(10))
+def test_whichever_write_fails_stored_and_dropped_add_up(tmp_path, files, failing, landing):
+    sender = Sender(tmp_path)
+    files.fail_after, files.landing = failing, landing
+    for _ in range(3):
+        sender.send(records=3, size=1 << 16)
+        sender.transport.flush()
+    sender.transport.close(clean=True)
+    assert sender.stored() >= 6
+    assert sender.told == Counter(sender.transport.dropped)
+
+
+def test_a_store_that_vanishes_is_not_made_again(tmp_path):
+    sender = Sender(tmp_path / "run")
+    sender.send()
+    sender.transport.flush()
+    shutil.rmtree(tmp_path / "run")
+    sender.send(records=5)
+    sender.transport.close(clean=True)
+    assert sender.transport.dropped == sender.told == {"x": 5}
+    assert "removed or unmounted" in sender.causes[0]
+    assert not (tmp_path / "run").exists()
+
+
+FILL = """
+import json, sys, numpy as np, capture
+from synthetic import block
+from capture._transports import connect
+from capture._transports.protocol import Destination
+causes = []
+transport = connect(Destination(sys.argv[1]), lambda counts, cause: causes.append(cause))
+for step in range(400):
+    transport.send([block("x", np.full((1, int(sys.argv[2])), step), step=step)])
+    if step % 3 == 0:
+        transport.flush()
+transport.close(clean=True)
+run = capture.open(sys.argv[1])
+records = list(run.records("x"))
+assert all((record.value == record.step).all() for record in records)
+assert 0 < len(records) == 400 - run.dropped["x"] == 400 - transport.dropped["x"] < 400
+assert "No space left" in causes[0] and "Free some space" in causes[0], causes[0]
+"""
+
+
+@pytest.mark.parametrize("size", [3000, 100_000])
+def test_a_full_disk(tmp_path, size):
+    """The disk is a small tmpfs that only the child can see."""
+    script = 'mount -t tmpfs -o size=6m none "$0" && exec "$@"'
+    mounted = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, str(tmp_path)]
+    if not shutil.which("unshare") or subprocess.run([*mounted, "true"], capture_output=True).returncode:
+        pytest.skip("can't mount a tmpfs in a private namespace")
+    command = [*mounted, sys.executable, "-c", FILL, str(tmp_path / "run"), str(size)]
+    subprocess.run(command, check=True, env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)})
+
+
+def test_sending_after_closing_is_a_loss(tmp_path):
+    sender = Sender(tmp_path)
+    sender.transport.close(clean=False)
+    sender.send()
+    sender.transport.flush()
+    sender.transport.close(clean=True)
+    assert sender.told == {"x": 4}
+    assert (capture.open(tmp_path).closed, capture.open(tmp_path).complete) == (True, False)
+
+
+def test_threads_may_send_at_once(tmp_path):
+    with writing(tmp_path, flush_every=0.01) as run:
+
+        def send(replica):
+            for step in range(200):
+                run.transport.send([block("x", np.array([[step, replica]]), step=step, replica=replica)])
+
+        threads = [threading.Thread(target=send, args=(replica,)) for replica in range(4)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    assert capture.open(tmp_path)["x"].values.tolist() == [[s, r] for s in range(200) for r in range(4)]
+
+
+def test_a_hundred_sessions_leave_no_thread_file_or_transport(tmp_path):
+    def held():
+        gc.collect()
+        transports = sum(type(item) is local.LocalTransport for item in gc.get_objects())
+        return threading.active_count(), psutil.Process().num_fds(), transports
+
+    for number in range(101):
+        with writing(tmp_path / str(number)) as run:
+            run.taps("x", np.ones((3, 300)))
+            run.transport.notices()
+        assert capture.open(tmp_path / str(number))["x"].sum() == 900
+        if number == 0:
+            before = held()
+    assert all(after <= first for after, first in zip(held(), before, strict=True))
