@@ -26,7 +26,7 @@ class Steps:
             train.append(pd.unique(numbers(table, "step")[training]))
             if not training.all():
                 rest.append(_keys(table.filter(~training)).unique())
-        self._train = np.unique(np.concatenate(train))
+        self._train = np.sort(pd.unique(np.concatenate(train)))
         self._rest = rest[0].append(rest[1:]).unique() if rest else None
 
     def replace(self, table: Any) -> Array:

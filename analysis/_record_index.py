@@ -42,13 +42,15 @@ class RecordIndex(xr.Index):
         for name, label in labels.items():
             column = self.columns[name]
             wanted = _filters.parse("mode" if column.dtype.kind == "U" else name, label)
+            if isinstance(wanted, _filters.Among) and method and keep.any():
+                present = pd.Index(column[keep]).unique().sort_values()
+                nearest = present.get_indexer(pd.Index(wanted.choices), method, tolerance=tolerance)
+                wanted = _filters.Among(np.where(nearest < 0, wanted.choices, present.to_numpy()[nearest]))
+            found = wanted.holds(column)
             if isinstance(wanted, _filters.Among) and not isinstance(label, slice):
-                present = np.unique(column[keep] if method else column)
-                nearest = pd.Index(present).get_indexer(pd.Index(wanted.choices), method, tolerance=tolerance)
-                if (nearest < 0).any():
-                    raise KeyError(f"No record has {name}={wanted.choices[nearest < 0][0]}. {_span(present)}")
-                wanted = _filters.Among(present[nearest])
-            keep &= wanted.holds(column)
+                for absent in wanted.choices[~np.isin(wanted.choices, column[found])]:
+                    raise KeyError(f"No record has {name}={absent}. {_span(np.sort(pd.unique(column)))}")
+            keep &= found
         rows = np.flatnonzero(keep)
         if len(rows) and rows[-1] - rows[0] == len(rows) - 1:
             return IndexSelResult({self.dim: slice(int(rows[0]), int(rows[-1]) + 1)})

@@ -132,7 +132,7 @@ class Selection:
 
     def _relocate(self) -> None:
         """Looks the records up again, after a live file that held some of their values was sealed."""
-        steps = Among(np.unique(numbers(self.table, "step")))
+        steps = Among(np.sort(pd.unique(numbers(self.table, "step"))))
         query = Query(_columns.used(self.table, "name"), {"step": steps})
         catalog = Catalog(self.files, every_attempt=True)
         fresh = catalog.table(query, (*_UNIQUE, "name", "time", *values.COLUMNS))

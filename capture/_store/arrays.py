@@ -47,7 +47,7 @@ class GrowingArray:
         self.described = 0  # rows that the metadata declares
         self._whole = 0
         self._owned = bytearray()
-        self._views: list[Any] = []
+        self._views: list[Array] = []  # each is `(records, bytes)`, and may be strided
 
     @property
     def held_bytes(self) -> int:
@@ -55,22 +55,21 @@ class GrowingArray:
 
     def append(self, records: Array) -> int:
         """Takes records laid along the first axis, and returns the row at which they begin."""
-        if records.nbytes < _SMALLEST_VIEW:
-            if self._views:
-                self._views.append(records.tobytes())
-            else:
-                self._owned += records.tobytes()
-        elif records.flags.c_contiguous or records.nbytes < _SMALLEST_VIEW * len(records):
-            self._views.append(np.ascontiguousarray(records).reshape(-1).view(np.uint8))
+        if records.nbytes < _SMALLEST_VIEW and not self._views:
+            self._owned += records.tobytes()
+        elif records.nbytes < _SMALLEST_VIEW:
+            self._views.append(np.frombuffer(records.tobytes(), np.uint8)[None])
         else:
-            self._views.extend(np.ascontiguousarray(record).reshape(-1).view(np.uint8) for record in records)
+            if not records[:1].flags.c_contiguous:
+                records = np.ascontiguousarray(records)
+            self._views.append(records.reshape(len(records), -1).view(np.uint8))
         start = self.rows
         self.rows += records.nbytes // self.row_bytes
         return start
 
     def unpin(self) -> None:
-        for view in self._views:
-            self._owned += memoryview(view)
+        for piece in _contiguous(self._views):
+            self._owned += piece.data
         self._views = []
 
     def held(self, start: int, stop: int) -> bytearray:
@@ -85,7 +84,7 @@ class GrowingArray:
         room = size
         # Slicing a bytearray copies. A view of it would stop it from growing while a traceback lived.
         owned = self._owned if len(self._owned) <= size else np.frombuffer(bytes(self._owned), np.uint8)
-        for piece in (owned, *self._views):
+        for piece in itertools.chain([owned], _contiguous(self._views)):
             while len(piece) >= room:
                 yield self._write(chunk, [*pieces, piece[:room]])
                 piece, chunk, pieces, room = piece[room:], chunk + 1, [], size
@@ -104,9 +103,12 @@ class GrowingArray:
             views, self._views = self._views, []
             gone, self._owned = gone - len(self._owned), self._owned[gone:]
             for view in views:
-                if gone < len(view):
-                    self._views.append(view[max(gone, 0) :])
-                gone -= len(view)
+                if gone <= 0:
+                    self._views.append(view)
+                elif gone < view.size:
+                    record, offset = divmod(gone, view.shape[1])
+                    self._views += [view[record : record + 1, offset:], view[record + 1 :]]
+                gone -= view.size
 
     def release(self) -> None:
         self._whole, self._owned, self._views = self.rows, bytearray(), []
@@ -285,3 +287,16 @@ class Arrays:
         self._finish(largest)
         for array in largest:
             array.release()
+
+
+def _contiguous(views: Iterable[Array]) -> Iterator[Array]:
+    """Small records are gathered only now, a few at a time, so that the copy is still in the cache."""
+    for view in views:
+        if view.flags.c_contiguous:
+            yield view.reshape(-1)
+        elif view.shape[1] >= _SMALLEST_VIEW:
+            yield from view
+        else:
+            stride = CHUNK_BYTES // view.shape[1] + 1
+            for start in range(0, len(view), stride):
+                yield np.ascontiguousarray(view[start : start + stride]).reshape(-1)

@@ -76,9 +76,10 @@ class ObjectFiles:
 
     def write(self, key: str, data: Any, *, exclusive: bool = False) -> None:
         with self._trying("write", key):
-            self._store.put(
-                key, bytes(data), mode="create" if exclusive else "overwrite", use_multipart=False
-            )
+            try:
+                self._store.put(key, bytes(data), mode="create" if exclusive else None, use_multipart=False)
+            except NotImplementedError:  # conditional_put="disabled", for a server that lacks it
+                self._store.put(key, bytes(data), use_multipart=False)
 
     def write_all(self, writes: Iterable[Write]) -> None:
         def put(write: Write) -> None:

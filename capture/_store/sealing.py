@@ -6,6 +6,7 @@ and does no harm if the writer turns out to be alive: that writer's next index f
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import secrets
@@ -41,19 +42,24 @@ def seal_run(files: Files, *, before_attempt: int | None = None) -> int:
 
 
 def seal_writer(files: Files, writer: str) -> int:
+    records = 0
     while True:
         # A listing may miss a file that is made while it runs, but not one older than an earlier listing.
         newest = max((file.last for file in index.list_files(files, writer)[0]), default=-1)
         current, replaced = index.list_files(files, writer)
-        live = [file for file in current if file.live and file.last <= newest]
+        files.delete([file.key for file in replaced])
+        listed = [file for file in current if file.last <= newest]
+        # An index file stands for all the commits in its range, so it must not span another.
+        runs = [list(run) for live, run in itertools.groupby(listed, lambda file: file.live) if live]
         try:
-            records = _seal(files, writer, live) if live else 0
+            for run in runs:
+                records += _seal(files, writer, run)
+                files.delete([file.key for file in run])
         except FileNotFoundError:
-            if set(live) <= set(index.list_files(files, writer)[0]):
-                raise
-            continue  # the writer sealed them itself
-        files.delete([file.key for file in (*replaced, *live)])
-        return records
+            if set(run) <= set(index.list_files(files, writer)[0]):
+                raise  # else the writer has sealed them itself
+        else:
+            return records
 
 
 def _seal(files: Files, writer: str, live: Sequence[index.IndexFile]) -> int:

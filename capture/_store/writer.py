@@ -158,7 +158,8 @@ class Writer:
             self.durable = dict(self._added)
             if self._unsealed is None:
                 self._unsealed, self._since = index.Encoder(live=False), self._clock()
-            self._unsealed.append(table.select(index.SCHEMA.names))
+            with self._or_leave_live():
+                self._unsealed.append(table.select(index.SCHEMA.names))
         self.durable = dict(self._added)
 
     def _seal(self, *, last: bool) -> None:
@@ -169,7 +170,8 @@ class Writer:
             self._write_live()
         self._publish()
         if self._unsealed is not None:
-            data = self._unsealed.finish(self.durable, self._next_steps)
+            with self._or_leave_live():
+                data = self._unsealed.finish(self.durable, self._next_steps)
             self._finished = self._first, self._commit - 1, data
             self._unsealed, self._first = None, self._commit
             self._publish()
@@ -191,4 +193,13 @@ class Writer:
             with contextlib.suppress(OSError):
                 self._files.delete(keys)
             self._arrays.roll_back()
+            raise
+
+    @contextlib.contextmanager
+    def _or_leave_live(self) -> Iterator[None]:
+        """An index file that missed rows, as when memory ran out, must never replace their live files."""
+        try:
+            yield
+        except BaseException:
+            self._unsealed, self._first = None, self._commit
             raise

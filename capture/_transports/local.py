@@ -48,6 +48,7 @@ class LocalTransport:
         self._ending: State | None = None
         self._ended = False
         self._batch = 0
+        self._hung: threading.Thread | None = None  # in the files of notices
         self._thread = threading.Thread(target=self._run, name="capture-writer", daemon=True)
         self._thread.start()
 
@@ -155,10 +156,12 @@ class LocalTransport:
 
         with self._work:
             since = self._busy_since or time.monotonic()
-        if (left := since + self._destination.stall_timeout - time.monotonic()) > 0:
+        left = since + self._destination.stall_timeout - time.monotonic()
+        if left > 0 and not (self._hung and self._hung.is_alive()):
             thread = threading.Thread(target=attempt, name="capture-notices", daemon=True)
             thread.start()
             thread.join(min(left, threading.TIMEOUT_MAX))
+            self._hung = thread if thread.is_alive() else self._hung
         return results[0] if results else None
 
     def _run(self) -> None:

@@ -7,6 +7,8 @@ import tracemalloc
 
 import ml_dtypes
 import numpy as np
+import psutil
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from faulty import FaultyFiles, new_run
@@ -16,7 +18,7 @@ from synthetic import block
 
 import capture
 from capture import Ragged, Sparse
-from capture._store import arrays
+from capture._store import arrays, index
 from capture._store.writer import Writer
 
 DTYPES = [bool, "i1", "u2", "i8", "f2", "f4", "f8", "c8", "c16", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn]
@@ -146,6 +148,27 @@ def test_a_successor_skips_what_each_source_had_committed(tmp_path):
     assert capture.open(tmp_path)["x"].values.tolist() == [0, 10, 1, 11, 2, 12]
 
 
+def test_rows_that_could_not_be_encoded_for_the_index_are_sealed_from_their_live_files(tmp_path, monkeypatch):
+    now, append = [0.0], index.Encoder.append
+    writer = Writer(new_run(tmp_path), 0, "w0", clock=lambda: now[0])
+
+    def out_of_memory(encoder, table):
+        if "value" not in table.column_names and table["step"][0].as_py() in (1, 6):
+            raise MemoryError
+        append(encoder, table)
+
+    monkeypatch.setattr(index.Encoder, "append", out_of_memory)
+    for step in range(8):
+        now[0] += 400
+        writer.add("sender", step, [block("x", np.array([step]), step=step)])
+        with contextlib.suppress(MemoryError):
+            writer.commit()
+    monkeypatch.undo()
+    writer.close()
+    assert capture.open(tmp_path)["x"].values.tolist() == list(range(8))
+    assert pq.read_table(tmp_path / "index").num_rows == 8
+
+
 def test_a_week_of_500_taps_leaves_few_index_files(tmp_path):
     """Each tap fires twice an hour. Commits are 200 s apart, not 2 s: sealing goes by the clock."""
     now, week = [0.0], 7 * 24 * 3600
@@ -193,3 +216,22 @@ def test_memory_is_bounded_though_each_view_pins_a_whole_buffer(tmp_path, monkey
     finally:
         tracemalloc.stop()
     assert peak < 24 << 20
+
+
+def test_memory_and_open_files_are_flat_at_ten_times_the_steps(tmp_path):
+    now, held = [0.0], []
+    writer = Writer(new_run(tmp_path), 0, "w0", clock=lambda: now[0])
+    tracemalloc.start()
+    try:
+        for commit in range(200):
+            now[0] += 100
+            steps = 512 * commit + np.arange(512)
+            writer.add("s", commit, [block(name, np.ones((512, 16)), step=steps) for name in "ab"])
+            writer.commit()
+            memory = tracemalloc.get_traced_memory()[0] + pa.total_allocated_bytes()
+            held.append((memory, psutil.Process().num_fds()))
+    finally:
+        tracemalloc.stop()
+    early, late = np.max(held[:20], axis=0), np.max(held[-20:], axis=0)
+    assert late[0] < early[0] + (1 << 20)
+    assert late[1] <= early[1]
