@@ -9,14 +9,34 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from capture import _siblings
-from capture._errors import CaptureError, CaptureWarning, NonFiniteError, RecordsLostError, StoreError
+from capture._errors import (
+    CaptureError,
+    CaptureWarning,
+    FindingError,
+    NonFiniteError,
+    RecordsLostError,
+    StoreError,
+)
 from capture._record import Ragged, Record, Sparse
 
 if TYPE_CHECKING:
     from analysis import Diff, Difference, Finding, Run, check, diff, export, open, report
+    from capture._by_op_name import tensors, watch_ops
+    from capture._sampling import log_spaced
+    from capture._session import Session, session, step
     from capture._store.sealing import seal
+    from capture._tap import tap
+    from capture._watch import watch
 
 _HOMES: dict[str, str] = {
+    "Session": "capture._session",
+    "session": "capture._session",
+    "step": "capture._session",
+    "tap": "capture._tap",
+    "watch": "capture._watch",
+    "watch_ops": "capture._by_op_name",
+    "tensors": "capture._by_op_name",
+    "log_spaced": "capture._sampling",
     "Diff": "analysis",
     "Difference": "analysis",
     "Finding": "analysis",
@@ -35,19 +55,28 @@ __all__ = [
     "Diff",
     "Difference",
     "Finding",
+    "FindingError",
     "NonFiniteError",
     "Ragged",
     "Record",
     "RecordsLostError",
     "Run",
+    "Session",
     "Sparse",
     "StoreError",
     "check",
     "diff",
     "export",
+    "log_spaced",
     "open",
     "report",
     "seal",
+    "session",
+    "step",
+    "tap",
+    "tensors",
+    "watch",
+    "watch_ops",
 ]
 
 

@@ -19,3 +19,11 @@ class NonFiniteError(CaptureError, FloatingPointError):
 
 class StoreError(CaptureError, OSError):
     """A run can't be reached, written or understood, or one of its files is damaged."""
+
+
+class FindingError(CaptureError, RuntimeError):
+    """A check found a fault during training, and the session has `on_finding="raise"`. See `.finding`."""
+
+    def __init__(self, finding: object) -> None:
+        super().__init__(finding)
+        self.finding = finding

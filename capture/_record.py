@@ -130,7 +130,10 @@ class Block:
             arrays.append(self.values)
         else:
             for value in self.values or ():
-                arrays += [value.values, *(value.row_splits if isinstance(value, Ragged) else [value.indices])]
+                arrays += [
+                    value.values,
+                    *(value.row_splits if isinstance(value, Ragged) else [value.indices]),
+                ]
         return sum(a.nbytes + (sum(map(len, a.flat)) if a.dtype == object else 0) for a in arrays)
 
     def take(self, rows: Array) -> Block:

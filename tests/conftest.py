@@ -1,1 +1,44 @@
+import importlib
+import os
+
+import pytest
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.pop("CAPTURE_DISABLE", None)
+
+import tensorflow as tf
+
 pytest_plugins = ["ray_fixtures", "s3_fixtures"]
+
+# Replicas need devices, which must be made before TensorFlow runs anything.
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
+)
+
+
+@pytest.fixture
+def path(tmp_path):
+    """Where a test's run goes."""
+    return tmp_path / "run"
+
+
+@pytest.fixture(params=["keras", "tf_keras"])
+def keras(request):
+    """Each Keras line in turn."""
+    line = importlib.import_module(request.param)
+    line.utils.set_random_seed(0)
+    yield line
+    line.mixed_precision.set_global_policy("float32")
+
+
+@pytest.fixture(params=["eager", "graph", "xla"])
+def compiled(request):
+    """A decorator that runs a function in each way in turn. Its `way` says which."""
+
+    def decorate(function, **options):
+        if request.param == "eager":
+            return function
+        return tf.function(function, jit_compile=request.param == "xla", **options)
+
+    decorate.way = request.param
+    return decorate

@@ -1,0 +1,384 @@
+"""Every use of TensorFlow's private modules and attributes. `test_internals.py` has a test for each."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FrameType
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+from tensorflow.python.client import session as v1_session
+from tensorflow.python.distribute import tpu_util
+from tensorflow.python.distribute.coordinator import cluster_coordinator
+from tensorflow.python.eager import context, record
+from tensorflow.python.eager.polymorphic_function import concrete_function, function_context
+from tensorflow.python.framework import auto_control_deps
+from tensorflow.python.ops import cond_v2, control_flow_util, control_flow_util_v2, while_v2
+from tensorflow.python.saved_model import save_context
+
+from capture._patches import Patches
+
+dynamic_update_slice = gen_xla_ops.xla_dynamic_update_slice
+remove_dynamic_size = gen_xla_ops.xla_remove_dynamic_dimension_size
+stop_recording = record.stop_recording
+default_graph = tf.compat.v1.get_default_graph
+
+
+# What is being traced
+
+
+class Pass(enum.Enum):
+    """Why the code around a tap is running."""
+
+    REAL = enum.auto()
+    IDLE = enum.auto()  # to build or export a model, or to learn a shape or a mask
+    RECOMPUTED = enum.auto()  # the second forward pass of `recompute_grad`
+    DATASET = enum.auto()  # a `tf.data` function, which runs in many threads
+    VECTORIZED = enum.auto()  # the body of `vectorized_map`, which is rewritten after tracing
+
+
+#: Tells the pass from a frame that runs a known function.
+Witness = Callable[[FrameType], Pass]
+_TF_WITNESSES = {
+    ("custom_gradient.py", "inner_recompute_grad"): Pass.RECOMPUTED,
+    ("structured_function.py", "wrapper_helper"): Pass.DATASET,
+    ("control_flow_ops.py", "_pfor_impl"): Pass.VECTORIZED,
+}
+
+
+class Passes:
+    """Tells the pass from the call stack: neither TensorFlow nor Keras says why it runs a layer."""
+
+    def __init__(self, other_witness: Callable[[CodeType], Witness | None]) -> None:
+        self._other_witness = other_witness
+        self._witnesses: dict[int, tuple[CodeType, Witness | None]] = {}  # hashing a code object is slow
+
+    def current(self) -> Pass:
+        found = Pass.REAL
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            code = frame.f_code
+            _, witness = self._witnesses.get(id(code)) or self._learn(code)
+            if witness is not None:
+                seen = witness(frame)
+                if seen is Pass.IDLE:
+                    return seen
+                found = seen if found is Pass.REAL else found
+            frame = frame.f_back
+        return Pass.IDLE if save_context.in_save_context() else found
+
+    def _learn(self, code: CodeType) -> tuple[CodeType, Witness | None]:
+        folder, _, file = code.co_filename.replace("\\", "/").rpartition("/")
+        kind = _TF_WITNESSES.get((file, code.co_name)) if "/tensorflow/python/" in folder else None
+        known = self._witnesses[id(code)] = code, (lambda _: kind) if kind else self._other_witness(code)
+        return known
+
+
+def in_xla() -> bool:
+    return bool(control_flow_util.GraphOrParentsInXlaContext(default_graph()))
+
+
+def eager_context_id() -> int:
+    return int(context.context()._id)
+
+
+def notes(graph: Any) -> dict[str, Any]:
+    """Room for what `capture` knows of a graph, for as long as the graph lives."""
+    if not hasattr(graph, "_capture_notes"):
+        graph._capture_notes = {}
+    return graph._capture_notes  # type: ignore[no-any-return]
+
+
+def enclosing(graph: Any) -> Iterator[Any]:
+    """`graph`, then the graphs around it, as far as the function or v1 graph whose body it is part of."""
+    yield graph
+    while getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+        yield graph
+
+
+def is_loop_body(graph: Any) -> bool:
+    return isinstance(graph, control_flow_util_v2.WhileBodyFuncGraph)
+
+
+def runs_in_order(graph: Any) -> bool:
+    """Whether TensorFlow runs all of this graph's stateful ops, in the order they were traced."""
+    return getattr(graph, "experimental_acd_manager", None) is not None
+
+
+def will_announce_end(graph: Any) -> bool:
+    """Whether ops can still be added, at this level, when `hook_trace_ends` reports the end of `graph`."""
+    inner = graph._get_control_flow_context()
+    plain = inner is None or type(inner).__name__ == "XLAControlFlowContext"
+    return plain and hasattr(getattr(graph, "experimental_acd_manager", None), "_capture_hooked")
+
+
+def called_functions(graph: Any) -> Iterator[tuple[str, Any]]:
+    """The name and `AtomicFunction` of all that `graph` calls, at any depth."""
+    return ((tf.compat.as_str(name), function) for name, function in graph._functions.items())
+
+
+def node_names(function: Any) -> set[str]:
+    return {node.name for node in function.cached_definition.node_def}
+
+
+def branches(op: Any) -> list[Any]:
+    """The graphs of a `cond`'s branches or of a loop's body."""
+    names = {"If": ("then_branch", "else_branch"), "While": ("body",), "Case": ("branches",)}
+    graphs = []
+    for name in names.get(op.type.removeprefix("Stateless"), ()):
+        inputs = op.inputs if name == "body" else op.inputs[1:]
+        for function in tf.nest.flatten(op.get_attr(name)):
+            graphs.append(control_flow_util_v2.get_func_graph(op, [t.shape for t in inputs], function.name))
+    return graphs
+
+
+def in_v1_control_flow(op: Any) -> bool:
+    inner = op._get_control_flow_context()
+    return inner is not None and (inner.IsWhileContext() or inner.IsCondContext())
+
+
+def keep_v1_loops_in_order(graph: Any) -> None:
+    """A v1 loop overlaps its iterations, which would shuffle a tap's `call` numbers."""
+    loop = control_flow_util.GetContainingWhileContext(graph._get_control_flow_context())
+    while loop is not None:
+        loop._parallel_iterations = 1
+        for op in graph.get_operations():
+            if op.type in ("Enter", "RefEnter") and op.get_attr("frame_name").decode() == loop.name:
+                op._set_attr("parallel_iterations", tf.compat.v1.AttrValue(i=1))
+        loop = control_flow_util.GetContainingWhileContext(loop.outer_context)
+    for body in filter(is_loop_body, enclosing(graph)):
+        _run_next_loop_in_order(body.outer_graph)
+
+
+def keep_backward_pass_in_order(graph: Any) -> bool:
+    """Orders the writes of the backward function that TensorFlow builds for a tape outside a `tf.function`.
+
+    Returns whether `graph` is part of one. Nothing else orders its branches, loops and calls.
+    """
+    graphs = list(enclosing(graph))
+    if not getattr(graphs[-1], "name", "").startswith("__backward_"):
+        return False
+    for one in graphs:
+        if not runs_in_order(one) and "chained" not in notes(one):
+            _chain_writes(one)
+    return True
+
+
+def _chain_writes(graph: Any) -> None:
+    def create(op_type: str, *args: Any, **kwargs: Any) -> Any:
+        op = type(graph)._create_op_internal(graph, op_type, *args, **kwargs)
+        if op_type in ("If", "While", "Case", "StatefulPartitionedCall"):
+            op._add_control_inputs(notes(graph)["chained"])
+            notes(graph)["chained"] = [op]
+        return op
+
+    notes(graph)["chained"] = []
+    graph._create_op_internal = create
+
+
+def _run_next_loop_in_order(graph: Any) -> None:
+    def create(op_type: str, *args: Any, **kwargs: Any) -> Any:
+        op = type(graph)._create_op_internal(graph, op_type, *args, **kwargs)
+        if op_type == "While":
+            del graph._create_op_internal
+            op._set_attr("parallel_iterations", tf.compat.v1.AttrValue(i=1))
+        return op
+
+    graph._create_op_internal = create
+
+
+# Ops
+
+
+def new_handle(dtype: Any, shape: Sequence[int | None]) -> Any:
+    """A variable with no `tf.Variable`, so that no checkpoint, model, strategy or tape ever sees it."""
+    return tf.raw_ops.VarHandleOp(dtype=dtype, shape=shape, shared_name=_resource_name())
+
+
+def new_mutex() -> Any:
+    return tf.raw_ops.MutexV2(shared_name=_resource_name())
+
+
+def _resource_name() -> Any:
+    return context.anonymous_name() if tf.executing_eagerly() else default_graph().unique_name("resource")
+
+
+def run_if(
+    condition: Any, then: Callable[[], object], otherwise: Callable[[], object], *, lower: bool
+) -> Any:
+    """A `cond` for its effects, whatever control flow the user has chosen. Returns a tensor that awaits it."""
+    done = op = cond_v2.cond_v2(condition, _finished(then), _finished(otherwise))
+    while op.op.type == "Identity":
+        op = op.op.inputs[0]
+    op.op._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=lower))
+    return done
+
+
+def run_once_if(condition: Any, then: Callable[[], object]) -> Any:
+    """As `run_if`, for XLA, which copies a variable that a `cond` writes but updates one in place in a loop."""
+    body = _finished(then)
+    return while_v2.while_loop(lambda go: go, lambda _: [body()], [condition], parallel_iterations=1)[0]
+
+
+def _finished(effects: Callable[[], object]) -> Callable[[], Any]:
+    def branch() -> Any:
+        effects()
+        with tf.control_dependencies([op for op in default_graph().get_operations() if op._is_stateful]):
+            return tf.identity(False)
+
+    return branch
+
+
+def reachable(handle: Any) -> Any:
+    """`handle` as the graph being built may use it: the gradient of a loop or branch sees only its forward graph."""
+    for graph in enclosing(default_graph()):
+        if hasattr(graph, "_forward_graph"):
+            return graph._forward_graph.capture(handle)
+    return handle
+
+
+def tpu_handle(handles: Sequence[Any]) -> Any:
+    """One handle that stands, on each TPU core, for that core's."""
+    key = f"capture_{id(handles[0])}"
+    return tpu_util.enclosing_tpu_context().get_replicated_var_handle("capture", key, list(handles))
+
+
+def in_tpu_replica() -> bool:
+    return tpu_util.enclosing_tpu_context() is not None
+
+
+def copy_function(function: Any, python_function: Callable[..., Any]) -> Any:
+    """A `tf.function` of `python_function`, with the settings of `function` and none of its traces."""
+    return tf.function(
+        python_function,
+        input_signature=function.input_signature,
+        autograph=function._autograph,
+        jit_compile=function._jit_compile,
+        reduce_retracing=function._reduce_retracing,
+    )
+
+
+def retrace(function: Any, python_function: Callable[..., Any], patches: Patches) -> None:
+    """Makes calls of a `tf.function` go to fresh traces of `python_function`, until `patches` is restored."""
+    twin = copy_function(function, python_function)
+    patches.set(function, "_call", twin)
+    patches.set(function, "get_concrete_function", twin.get_concrete_function)
+
+
+# Hooks
+
+
+def hook_calls(
+    patches: Patches, around: Callable[[Callable[..., Any], Any, list[Any], list[Any]], Any]
+) -> None:
+    """Sends each call of a traced function through `around(run, function, inputs, captures)`."""
+    original = concrete_function.ConcreteFunction._call_flat
+
+    def call_flat(self: Any, tensor_inputs: list[Any], captured_inputs: list[Any]) -> Any:
+        return around(original, self, tensor_inputs, captured_inputs)
+
+    patches.set(concrete_function.ConcreteFunction, "_call_flat", call_flat)
+
+
+def hook_trace_ends(patches: Patches, finish: Callable[[Any], None]) -> None:
+    """Calls `finish(graph)` at the end of each function, branch or loop body, while its ops are still ordered."""
+
+    def enter(original: Any, manager: Any) -> Any:
+        manager._capture_hooked = True
+        return original(manager)
+
+    def leave(original: Any, manager: Any, kind: Any, *error: Any) -> Any:
+        try:
+            if kind is None and not tf.executing_eagerly():
+                finish(manager._graph)
+        finally:
+            original(manager, kind, *error)
+
+    patches.wrap(auto_control_deps.AutomaticControlDependencies, "__enter__", enter)
+    patches.wrap(auto_control_deps.AutomaticControlDependencies, "__exit__", leave)
+
+
+def hook_trace_keys(patches: Patches, current: Callable[[], Pass]) -> None:
+    """Keeps a nested function's traces apart by what its taps become.
+
+    TensorFlow would otherwise reuse, for training, a trace made only to learn a shape, and under XLA one that
+    calls Python.
+    """
+    original = function_context.make_function_context
+
+    def make(scope_type: Any = None) -> Any:
+        key, kind = original(scope_type), current()
+        compiled = not tf.executing_eagerly() and in_xla()
+        if kind is Pass.REAL and not compiled:
+            return key
+        return key._replace(scope_type=(scope_type, kind, compiled))
+
+    patches.set(function_context, "make_function_context", make)
+
+
+def hook_tapes(patches: Patches, started: Callable[[Any], None]) -> None:
+    """Calls `started(tape)` whenever a `tf.GradientTape` starts to record."""
+
+    def push(original: Any, tape: Any) -> None:
+        original(tape)
+        started(tape)
+
+    patches.wrap(tf.GradientTape, "_push_tape", push)
+
+
+def is_recording(tape: Any) -> bool:
+    return bool(tape._recording)
+
+
+def hook_v1_runs(
+    patches: Patches,
+    around: Callable[[Any, Callable[[], Any]], Any],
+    extra_targets: Callable[[Any, list[Any], list[Any]], list[Any]],
+) -> None:
+    """Sends each run of a v1 Session through `around(session, run)`.
+
+    `Session.run` also runs the ops that `extra_targets(graph, fetches, feeds)` returns.
+    """
+
+    def do_run(
+        original: Any, session: Any, handle: Any, targets: Any, fetches: Any, feeds: Any, *rest: Any
+    ) -> Any:
+        extra = extra_targets(session.graph, [*targets, *fetches], [feed.deref() for feed in feeds])
+        return original(session, handle, [*targets, *extra], fetches, feeds, *rest)
+
+    def call(original: Any, session: Any, *args: Any) -> Any:
+        return around(session, lambda: original(session, *args))
+
+    def call_callable(original: Any, bound: Any, *args: Any, **kwargs: Any) -> Any:
+        return around(bound._session, lambda: original(bound, *args, **kwargs))
+
+    patches.wrap(v1_session.BaseSession, "_do_run", do_run)
+    patches.wrap(v1_session.BaseSession, "_call_tf_sessionrun", call)
+    patches.wrap(v1_session.BaseSession._Callable, "__call__", call_callable)
+
+
+def hook_dispatch(
+    patches: Patches,
+    scheduled: Callable[[Callable[[], None]], Any],
+    running: Callable[[Any, int, str], contextlib.AbstractContextManager[object]],
+) -> None:
+    """Follows a `ClusterCoordinator`'s work from `schedule` to the thread that runs it on a worker.
+
+    What `scheduled(join)` returns there is given to `running(it, worker_index, worker_device)` here.
+    """
+
+    def put(original: Any, queue: Any, closure: Any, *args: Any, **kwargs: Any) -> Any:
+        closure._capture_ticket = scheduled(queue.wait)
+        return original(queue, closure, *args, **kwargs)
+
+    def execute_on(original: Any, closure: Any, worker: Any) -> Any:
+        with running(getattr(closure, "_capture_ticket", None), worker.worker_index, worker.device_name):
+            return original(closure, worker)
+
+    patches.wrap(cluster_coordinator._CoordinatedClosureQueue, "put", put)
+    patches.wrap(cluster_coordinator.Closure, "execute_on", execute_on)

@@ -1,0 +1,98 @@
+"""What the host must know of one traced write in order to read it back."""
+
+from __future__ import annotations
+
+import enum
+import heapq
+import itertools
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from capture._device.words import Part
+from capture._record import Record
+from capture._spec import Form, Spec
+
+
+class Role(enum.Enum):
+    VALUE = enum.auto()
+    GRADIENT = enum.auto()
+    UNWANTED = enum.auto()  # reached, but `when` was false
+    UNKEPT = enum.auto()  # reached, but only its gradient is recorded
+    LOSS_SCALE = enum.auto()  # the scale in the gradients that follow
+    SKIPPED = enum.auto()  # whether the loss scaler skipped this step
+
+
+class Kind(enum.Enum):
+    """Which tensors stand for a value."""
+
+    NONE = enum.auto()
+    DENSE = enum.auto()  # itself
+    RAGGED = enum.auto()  # flat values, then row splits
+    SPARSE = enum.auto()  # values, indices, dense shape
+
+
+@dataclass(frozen=True, eq=False)
+class Anchor:
+    """Ties the gradients of a tap to its forward records, whose `step` and `call` they take."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Bundle:
+    """The taps that share one call of a callback."""
+
+    name: str
+    callback: Callable[[Record], object]
+    assemble: Callable[[dict[str, Any]], Any]  # from the values by tap name to the shape that the user gave
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One tap in a write. Its tensors are those of `kind`, then any summary and histogram, then any token."""
+
+    spec: Spec
+    form: Form
+    role: Role
+    kind: Kind = Kind.NONE
+    dtype: str = ""
+    tensors: int = 0
+    reduced: bool = False
+    anchor: Anchor | None = None
+    token: bool = False  # where the buffer stood when the forward pass reached the tap
+
+
+@dataclass(frozen=True)
+class Firing:
+    """Taps that are written together."""
+
+    entries: tuple[Entry, ...]
+    bundle: Bundle | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A traced write to a buffer: `id`, a step's offset, the header of each part, the parts, whole pages."""
+
+    firing: Firing
+    parts: tuple[Part, ...]
+    id: int = field(init=False)
+    header_size: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        # Ids index a vector on the device, so those of collected traces are used again.
+        with _ids_lock:
+            number = heapq.heappop(_free_ids) if _free_ids else next(_new_ids)
+        object.__setattr__(self, "id", number)
+        object.__setattr__(self, "header_size", 2 + sum(part.header_size for part in self.parts))
+        SITES[number] = self
+        weakref.finalize(self, heapq.heappush, _free_ids, number)
+
+
+SITES: weakref.WeakValueDictionary[int, Site] = weakref.WeakValueDictionary()
+_new_ids = itertools.count()
+_free_ids: list[int] = []
+_ids_lock = threading.Lock()

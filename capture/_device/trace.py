@@ -1,0 +1,97 @@
+"""What the taps traced into one graph need of the host whenever that graph runs."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from capture._device import internals
+from capture._device.site import Entry, Site
+from capture._device.variables import Variables
+from capture._sampling import Rule
+from capture._spec import Form, Spec
+
+_KEY = "trace"
+
+
+@dataclass
+class Use:
+    """What a graph does with one buffer."""
+
+    rules: set[Rule] = field(default_factory=set)
+    sites: set[Site] = field(default_factory=set)
+    #: Bytes written, by how many unknown batch axes and how many other unknown axes and loops multiply them.
+    demand: Counter[tuple[int, int]] = field(default_factory=Counter)
+    #: The taps of one call, in order, or `None` if that is only known at run time.
+    reaches: list[Entry] | None = field(default_factory=list)
+    ticks: bool = False  # it runs several steps in one call
+    lossy: bool = False  # it can't call Python to empty a full buffer
+    callbacks: bool = False
+
+    def absorb(self, other: Use, *, loops: int, conditional: bool) -> None:
+        self.rules |= other.rules
+        self.sites |= other.sites
+        for (batches, others), size in other.demand.items():
+            self.demand[batches, others + loops] += size
+        if conditional or other.reaches is None:
+            self.reaches = None
+        elif self.reaches is not None:
+            self.reaches += other.reaches
+        self.ticks |= other.ticks
+        self.lossy |= other.lossy
+        self.callbacks |= other.callbacks
+
+
+@dataclass(eq=False)
+class Trace:
+    uses: dict[Variables, Use] = field(default_factory=dict)
+    #: The taps that it records, and in what form.
+    taps: dict[Spec, Form] = field(default_factory=dict)
+    #: The taps that it reached and left out, each with the cause and the fix.
+    missed: dict[str, str] = field(default_factory=dict)
+
+
+def trace_of(graph: Any) -> Trace | None:
+    return internals.notes(graph).get(_KEY)  # type: ignore[no-any-return]
+
+
+def note(addition: Trace) -> None:
+    """Adds to the trace of the graph being built and of those around it."""
+    loops = 0
+    for depth, graph in enumerate(internals.enclosing(internals.default_graph())):
+        trace = internals.notes(graph).setdefault(_KEY, Trace())
+        trace.taps.update(addition.taps)
+        trace.missed.update(addition.missed)
+        for variables, use in addition.uses.items():
+            trace.uses.setdefault(variables, Use()).absorb(use, loops=loops, conditional=depth > 0)
+        loops += internals.is_loop_body(graph)
+
+
+def note_traced_without_session(name: str) -> None:
+    """Lets a later session say why this tap gives nothing. Adds no op."""
+    cause = (
+        "it is in a function or graph that was traced before the session opened, and TensorFlow keeps that "
+        "trace. Open the session before the first call, or make the tf.function again inside it."
+    )
+    note(Trace(missed={name: cause}))
+    _untapped.add(list(internals.enclosing(internals.default_graph()))[-1])
+
+
+def adopt_missed(graph: Any) -> None:
+    """Finds the taps in the functions that `graph` calls, for a graph that no session saw being traced."""
+    if not _untapped or internals.notes(graph).get("searched"):
+        return
+    internals.notes(graph)["searched"] = True
+    for name, function in internals.called_functions(graph):
+        for inner in list(_untapped):
+            if name.rpartition("_")[0].endswith(f"_{getattr(inner, 'name', None)}") and (
+                internals.node_names(function) <= {op.name for op in inner.get_operations()}
+            ):
+                internals.notes(graph).setdefault(_KEY, Trace()).missed.update(
+                    internals.notes(inner)[_KEY].missed
+                )
+
+
+_untapped: weakref.WeakSet[Any] = weakref.WeakSet()

@@ -1,0 +1,99 @@
+"""A tapped value as plain tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from capture._device.site import Kind
+from capture._spec import HIGHEST_RANK, Spec
+
+LARGEST_RECORD = 2 << 30
+COMPOSITES = (tf.RaggedTensor, tf.SparseTensor, tf.IndexedSlices)
+
+
+def is_recordable(value: Any) -> bool:
+    is_tensor = isinstance(value, (tf.Tensor, *COMPOSITES)) or is_variable(value)
+    return is_tensor and value.dtype not in (tf.variant, tf.resource)
+
+
+def check(spec: Spec, value: Any, *, alone: bool) -> None:
+    """Refuses a value that the user can't have meant. `alone` is false for one of several in a structure."""
+    if not is_recordable(value):
+        handle = isinstance(value, tf.Tensor)
+        what = (
+            f"a {value.dtype.name} tensor, which is only a handle" if handle else f"a {type(value).__name__}"
+        )
+        fix = "Tap a tensor or a variable, or a dict, list or tuple of them; tf.convert_to_tensor makes one."
+        if isinstance(value, tf.distribute.DistributedValues):
+            fix = "Tap it inside the function that you give to strategy.run, where each replica has its own."
+        raise TypeError(f"The tap {spec.name!r} can't record {what}. {fix}")
+    dtype = tf.as_dtype(value.dtype)
+    if alone and spec.grad and not (dtype.is_floating or dtype.is_complex):
+        raise TypeError(
+            f"The tap {spec.name!r} has grad=True, but {dtype.name} has no gradient. Leave grad out."
+        )
+
+
+def snapshot(spec: Spec, value: Any) -> Any:
+    """`value` as it is now, as a tensor or one of `COMPOSITES`."""
+    if not isinstance(value, (tf.Tensor, *COMPOSITES)):
+        value = tf.convert_to_tensor(value)
+    shape = value.values.shape if isinstance(value, tf.IndexedSlices) else value.shape
+    if (shape.rank or 0) > HIGHEST_RANK:
+        raise ValueError(
+            f"The tap {spec.name!r} has {shape.rank} axes, and the limit is {HIGHEST_RANK}. Reshape it."
+        )
+    if spec.dims is not None and shape.rank not in (None, len(spec.dims)):
+        raise ValueError(
+            f"The tap {spec.name!r} has shape {shape}, but dims={spec.dims} names {len(spec.dims)} axes. "
+            "Name each axis, the batch axis too."
+        )
+    return value
+
+
+def is_variable(value: Any) -> bool:
+    return isinstance(value, tf.Variable) or (hasattr(value, "assign") and hasattr(value, "__tf_tensor__"))
+
+
+def take_apart(spec: Spec, value: Any, examples: int | None) -> tuple[Kind, list[Any]]:
+    """The tensors of a snapshot, elements first, cut to its first `examples`."""
+    if isinstance(value, tf.IndexedSlices):  # rows of a weight, not examples
+        dense_shape = value.dense_shape
+        if dense_shape is None:
+            dense_shape = tf.concat(
+                [[tf.cast(tf.reduce_max(value.indices), tf.int32) + 1], tf.shape(value.values)[1:]], 0
+            )
+        return Kind.SPARSE, [value.values, tf.cast(value.indices, tf.int64)[:, None], dense_shape]
+    if isinstance(value, tf.SparseTensor):
+        if examples is not None:
+            size = tf.concat([[examples], value.dense_shape[1:]], 0)
+            value = tf.sparse.slice(value, tf.zeros_like(size), size)
+        return Kind.SPARSE, [value.values, value.indices, value.dense_shape]
+    if examples is not None and value.shape.rank:
+        value = value[:examples]
+    if isinstance(value, tf.RaggedTensor):
+        return Kind.RAGGED, [value.flat_values, *value.nested_row_splits]
+    return Kind.DENSE, [value]
+
+
+def known_bytes(value: Any) -> int:
+    """The size of a snapshot, with each unknown axis taken as 1."""
+    if not isinstance(value, tf.Tensor) or value.dtype == tf.string:
+        return 0
+    size = int(value.dtype.size)
+    for extent in value.shape if value.shape.rank else ():
+        size *= 1 if extent is None else extent
+    return size
+
+
+def check_size(spec: Spec, value: Any, examples: int | None) -> None:
+    size = known_bytes(value)
+    if size > LARGEST_RECORD and examples and value.shape[0]:
+        size = size // value.shape[0] * examples
+    if size > LARGEST_RECORD:
+        raise ValueError(
+            f"The tap {spec.name!r} has {size / 2**30:.1f} GiB in one record, and the limit is 2 GiB. "
+            'Tap a slice of it, or pass examples= or keep="stats".'
+        )

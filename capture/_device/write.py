@@ -1,0 +1,271 @@
+"""The ops that write a group of taps to a buffer."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from capture._device import doorbell, internals, reduce, values
+from capture._device.locks import exclusively
+from capture._device.site import Anchor, Bundle, Entry, Firing, Kind, Role, Site
+from capture._device.target import Target
+from capture._device.trace import Trace, Use, note
+from capture._device.variables import BASE, CAPACITY, CURSOR, HEAD, LOST, PAGE, PAGE_BYTES, TICK
+from capture._device.words import Encoded, encode
+from capture._sampling import Gate, Rule
+from capture._spec import Form, Spec
+
+
+@dataclass(frozen=True)
+class Item:
+    """A tap that has been reached, and has yet to be written."""
+
+    spec: Spec
+    form: Form
+    role: Role
+    value: Any = None
+    minus: Any = None  # subtracted from `value`, on recorded steps only
+    when: Any = None  # a scalar bool tensor
+    anchor: Anchor | None = None
+    token: Any = None
+    bundle: Bundle | None = None
+
+    @property
+    def rule(self) -> Rule:
+        internal = self.role in (Role.LOSS_SCALE, Role.SKIPPED)
+        return Rule(Gate.ANY, None) if internal else self.form.rule(self.spec.every)
+
+    @property
+    def is_text(self) -> bool:
+        return self.value is not None and self.value.dtype == tf.string
+
+    def lay_out(self, *, reduced: bool = False) -> tuple[Entry, list[Any]]:
+        """Its entry, and the tensors that the entry describes."""
+        entry = Entry(self.spec, self.form, self.role, anchor=self.anchor)
+        if self.value is None:
+            return entry, []
+        value = self.value if self.minus is None else self.value - self.minus
+        kind, tensors = values.take_apart(self.spec, value, self.form.examples)
+        if reduced:
+            tensors.append(reduce.summary(tensors[0]))
+            tensors += [reduce.histogram(tensors[0])] if self.form.histogram else []
+        tensors += [] if self.token is None else [self.token]
+        described = {"dtype": value.dtype.name, "tensors": len(tensors), "token": self.token is not None}
+        return dataclasses.replace(entry, kind=kind, reduced=reduced, **described), tensors
+
+
+def write(target: Target, items: Sequence[Item]) -> list[Any]:
+    """Writes items that share a rule, a form, a `when` and a bundle. Returns tensors that await the write."""
+    first = items[0]
+    by_python = target.calls_python and (first.bundle is not None or first.is_text)
+    # A callback needs the real value, so its statistics are left to the host.
+    reduced = first.form.stats and first.bundle is None and not first.is_text
+    if reduced and first.form.sampled:
+        variants = [(Rule(Gate.STATS, first.spec.every), True), (Rule(Gate.SAMPLE, None), False)]
+    else:
+        variants = [(first.rule, reduced)]
+    unwanted = [Item(item.spec, item.form, Role.UNWANTED) for item in items if item.role is not Role.GRADIENT]
+
+    regular = first.when is None and not any(item.anchor or item.role is Role.GRADIENT for item in items)
+    use = Use(lossy=not target.calls_python, callbacks=first.bundle is not None)
+    use.reaches = [Entry(item.spec, item.form, item.role) for item in items] if regular else None
+    writer = _Writer(target, use)
+
+    def both_ways(reduced: bool) -> None:
+        def wanted() -> None:
+            (writer.send if by_python else writer.store)(items, reduced)
+
+        if first.when is None:
+            wanted()
+        else:
+            writer.branch(first.when, wanted, (lambda: writer.store(unwanted, False)) if unwanted else None)
+
+    def all_variants() -> list[Any]:
+        return [writer.gated(rule, functools.partial(both_ways, reduced)) for rule, reduced in variants]
+
+    inputs = [(item.value, item.minus, item.when, item.token) for item in items]
+    with internals.stop_recording(), tf.name_scope("capture"), tf.device(None), tf.device(target.device):
+        done: list[Any] = exclusively(() if target.compiled else target.buffers, inputs, all_variants)
+    taps = {item.spec: item.form for item in items if item.role in (Role.VALUE, Role.GRADIENT)}
+    note(Trace(dict.fromkeys(target.buffers, use), taps))
+    return done
+
+
+def tick(target: Target) -> None:
+    """Ends one step of a call that runs several."""
+    with tf.name_scope("capture"), tf.device(None), tf.device(target.device):
+        _Writer(target, Use()).advance({TICK: 1})
+    note(Trace(dict.fromkeys(target.buffers, Use(ticks=True, reaches=None))))
+
+
+def position(target: Target) -> Any:
+    """Where the buffer stands now, as the low 32 bits of its head."""
+    with tf.name_scope("capture"), tf.device(None), tf.device(target.device):
+        writer = _Writer(target, Use())
+
+        def read() -> Any:
+            return tf.cast(writer.read_cursor()[HEAD], tf.int32)
+
+        if not target.in_v1_graph:
+            return read()
+        return tf.cond(tf.raw_ops.VarIsInitializedOp(resource=writer.cursor), read, lambda: 0)
+
+
+class _Writer:
+    def __init__(self, target: Target, use: Use) -> None:
+        self._target, self._use = target, use
+        self._word = target.buffers[0].word
+        self.cursor = target.handle([buffer.cursor for buffer in target.buffers])
+
+    def read_cursor(self) -> Any:
+        return _read(self.cursor, tf.int64, [CURSOR])
+
+    def advance(self, by: dict[int, Any]) -> Any:
+        steps = [by.get(field, 0) for field in range(CURSOR)]
+        return tf.raw_ops.AssignAddVariableOp(
+            resource=self.cursor, value=tf.convert_to_tensor(steps, tf.int64)
+        )
+
+    def branch(
+        self, condition: Any, then: Callable[[], object], otherwise: Callable[[], object] | None
+    ) -> Any:
+        if not self._target.compiled:
+            # Left whole, a `cond` costs one op when it is false. But then it runs on one device, and a GPU
+            # needs the host for some of these ops.
+            lower = self._target.dispatched or "CPU" not in (self._target.device or "CPU")
+            return internals.run_if(condition, then, otherwise or (lambda: None), lower=lower)
+        done = internals.run_once_if(condition, then)
+        return done if otherwise is None else internals.run_once_if(~condition, otherwise)
+
+    def gated(self, rule: Rule, then: Callable[[], object]) -> Any:
+        """Runs `then` on the steps that the host has opened for `rule`."""
+        self._use.rules.add(rule)
+        gate = self._target.handle([buffer.gate(rule) for buffer in self._target.buffers])
+
+        def check() -> Any:
+            plan = _read(gate, tf.bool, [None])
+            step = tf.unstack(self.read_cursor())[TICK] % tf.size(plan, tf.int64)
+            return self.branch(tf.gather(plan, step), then, None)
+
+        def check_if_set_up() -> Any:  # outside a session nothing initializes a v1 graph's buffer
+            return self.branch(tf.raw_ops.VarIsInitializedOp(resource=gate), check, None)
+
+        guarded = self._target.in_v1_graph and not self._target.compiled
+        return check_if_set_up() if guarded else check()
+
+    def send(self, items: Sequence[Item], reduced: bool) -> None:
+        """Hands the items straight to Python."""
+        entries, tensors = _lay_out(items, reduced)
+        cursor = self.read_cursor()
+        self._emptied_by(doorbell.ring(Firing(entries, items[0].bundle), cursor, tensors), cursor)
+
+    def store(self, items: Sequence[Item], reduced: bool) -> None:
+        """Appends the items to the buffer."""
+        entries, tensors = _lay_out(items, reduced)
+        hollow = [hollow for entry in entries for hollow in _hollow(entry)]
+        encoded = [
+            encode(tensor, self._word, compiled=self._target.compiled, hollow=hollow)
+            for tensor, hollow in zip(tensors, hollow, strict=True)
+        ]
+        site = Site(Firing(entries, items[0].bundle), tuple(one.part for one in encoded))
+        self._use.sites.add(site)
+        self._use.demand += _demand(site)
+
+        whole = self.read_cursor()
+        cursor = tf.unstack(whole)
+        header = tf.stack(
+            [site.id, tf.cast(cursor[TICK], tf.int32), *(n for one in encoded for n in one.header)]
+        )
+        pieces = [tf.bitcast(header, self._word), *(one.words for one in encoded if not one.part.hollow)]
+        size, pages = _measure(site, encoded)
+        row = cursor[HEAD] - cursor[BASE]
+        pages64 = pages if isinstance(pages, int) else tf.cast(pages, tf.int64)
+        fits = row + pages64 <= cursor[CAPACITY]
+        data = self._target.handle([buffer.pages for buffer in self._target.buffers])
+
+        if self._target.compiled:
+            # A loop takes its operands as they are, so the pieces are joined inside it, straight into place.
+            self.branch(fits, lambda: _update_in_place(data, tf.concat(pieces, 0), row), None)
+            self._miss(site, tf.cast(~fits, tf.int64), pages64)
+            return
+
+        if any(one.part.known_bytes % PAGE_BYTES for one in encoded if not isinstance(one.size, int)):
+            padding = tf.zeros([pages * PAGE - size], self._word)
+        else:
+            known = site.header_size + sum(one.size for one in encoded if isinstance(one.size, int))
+            padding = tf.zeros([-known % PAGE], self._word)
+        rows = tf.reshape(tf.concat([*pieces, padding], 0), [-1, PAGE])
+
+        def scatter() -> None:
+            tf.raw_ops.ResourceScatterUpdate(
+                resource=data, indices=tf.range(row, row + pages64), updates=rows
+            )
+            self.advance({HEAD: pages64})
+
+        def overflow() -> None:
+            if self._target.calls_python:
+                self._emptied_by(doorbell.ring(site, whole, [rows]), whole)
+            else:
+                self._miss(site, tf.constant(1, tf.int64), pages64)
+
+        self.branch(fits, scatter, overflow)
+
+    def _miss(self, site: Site, missed: Any, pages: Any) -> None:
+        """Advances the cursor past a write that was made if `missed` is 0, and counts the loss if it is 1."""
+        misses = self._target.handle([buffer.misses for buffer in self._target.buffers])
+        tf.raw_ops.ResourceScatterAdd(resource=misses, indices=[site.id], updates=[missed])
+        self.advance({HEAD: (1 - missed) * pages, LOST: missed * pages})
+
+    def _emptied_by(self, done: Any, cursor: Any) -> None:
+        """The host has drained the buffer and taken one more write, which counts as a page."""
+        with tf.control_dependencies([done]):
+            self.advance({HEAD: 1, BASE: cursor[HEAD] + 1 - cursor[BASE]})
+
+
+def _read(handle: Any, dtype: Any, shape: list[int | None]) -> Any:
+    value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
+    value.set_shape(shape)
+    return value
+
+
+def _lay_out(items: Sequence[Item], reduced: bool) -> tuple[tuple[Entry, ...], list[Any]]:
+    laid = [item.lay_out(reduced=reduced) for item in items]
+    return tuple(entry for entry, _ in laid), [tensor for _, tensors in laid for tensor in tensors]
+
+
+def _hollow(entry: Entry) -> list[bool]:
+    """For each of an entry's tensors, whether its shape is all that is needed."""
+    if not entry.reduced:
+        return [False] * entry.tensors
+    kept = 1 + entry.form.histogram + entry.token + (entry.kind is Kind.SPARSE)
+    return [True] * (entry.tensors - kept) + [False] * kept
+
+
+def _measure(site: Site, encoded: Sequence[Encoded]) -> tuple[Any, Any]:
+    """The words and the pages of one write: ints, or tensors if a shape is unknown."""
+    size = site.header_size + sum(one.size for one in encoded if isinstance(one.size, int))
+    if unknown := [one.size for one in encoded if not isinstance(one.size, int)]:
+        size = tf.add_n([*unknown, tf.constant(size)])
+    return size, (size + (PAGE - 1)) // PAGE
+
+
+def _demand(site: Site) -> Counter[tuple[int, int]]:
+    demand = Counter({(0, 0): PAGE_BYTES + 4 * site.header_size})
+    for part in site.parts:
+        shape = (None, None) if part.shape is None else part.shape
+        demand[shape[:1].count(None), shape[1:].count(None)] += part.known_bytes
+    return demand
+
+
+def _update_in_place(handle: Any, words: Any, row: Any) -> None:
+    data = _read(handle, words.dtype, [None, PAGE])
+    # The slice only ever cuts a write that doesn't run, which XLA would still refuse to compile.
+    start = tf.cast(row, tf.int32) * PAGE
+    flat = internals.dynamic_update_slice(tf.reshape(data, [-1]), words[: tf.size(data, tf.int32)], [start])
+    tf.raw_ops.AssignVariableOp(resource=handle, value=tf.reshape(flat, [-1, PAGE]))

@@ -1,0 +1,1 @@
+"""The part of a session that runs on the host: from drained buffers to blocks for the transport."""

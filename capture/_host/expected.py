@@ -1,0 +1,83 @@
+"""The taps and selectors that ought to give records, so that those which gave none can be named."""
+
+from __future__ import annotations
+
+import enum
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+from capture._host.problems import listing
+from capture._options import Options
+from capture._spec import MOST_TAPS
+
+
+class Stage(enum.IntEnum):
+    """How far a tap got."""
+
+    IN_MODEL = 0
+    IN_V1_GRAPH = 1
+    TRACED = 2
+    RAN = 3
+
+
+_CAUSES = {
+    Stage.IN_MODEL: "never ran. Keras skips a branch of a functional model that reaches no output, so use what "
+    "the tap returns on the way to an output, and run the model inside the session",
+    Stage.IN_V1_GRAPH: "never ran on a recorded step. No Session ran that part of the graph: a v1 graph skips "
+    "unused work, so fetch what the tap returns, or something computed from it",
+    Stage.TRACED: "never ran. The function was traced but not called inside the session",
+    Stage.RAN: "gave no record. It was in a branch or loop that never ran, or `every`, `steps` and `modes` "
+    "picked none of its steps",
+}
+_UNWANTED = "gave no record, because `when` was never true on a recorded step"
+_NO_GRADIENT = (
+    "gave no record, because no gradient flowed into what the tap returned on a recorded step. Use the returned "
+    "value, under a tape. Keras's crossentropy losses bypass a softmax or sigmoid, so tap its input there"
+)
+
+
+class Expected:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._stages: dict[str, Stage] = {}
+        self._gradients: set[str] = set()
+        self._offered: set[str] = set()
+        #: Each tells, from the names that were recorded, what else to complain of.
+        self.complaints: list[Callable[[set[str]], Iterator[str]]] = []
+
+    def offer(self, name: str) -> None:
+        """Notes a name that `include` and `exclude` were asked about."""
+        if name not in self._offered and len(self._offered) >= MOST_TAPS:
+            raise ValueError(
+                f"The tap {name!r} is one more than the {MOST_TAPS:,} that a session allows. Keep step numbers "
+                "and the like out of tap names: each record has its own step and call."
+            )
+        self._offered.add(name)
+
+    def expect(self, name: str, stage: Stage, *, gradient: bool = False) -> None:
+        self._stages[name] = max(stage, self._stages.get(name, stage))
+        if gradient:
+            self._gradients.add(name)
+
+    def advance(self, name: str, stage: Stage) -> None:
+        self._offered.add(name)
+        if name in self._stages:
+            self.expect(name, stage)
+
+    def silences(self, recorded: set[str], unwanted: set[str]) -> Iterator[str]:
+        """One message for each reason why something gave no record."""
+        causes = defaultdict(list)
+        for name, stage in self._stages.items():
+            if name not in recorded and self._options.wants(name):
+                no_gradient = name in self._gradients and stage is Stage.RAN
+                causes[
+                    _UNWANTED if name in unwanted else _NO_GRADIENT if no_gradient else _CAUSES[stage]
+                ].append(name)
+        for cause, names in causes.items():
+            yield f"The tap{'s' * (len(names) > 1)} {listing(names)} {cause}."
+        for option in ("include", "exclude", "allow_nonfinite"):
+            for selector in getattr(self._options, option) or ():
+                if not any(selector.matches(name, None) for name in self._offered):
+                    yield f"{option}={selector.text!r} matched no tap. The taps were: {listing(self._offered) or 'none'}."
+        for complain in self.complaints:
+            yield from complain(recorded)

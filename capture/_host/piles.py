@@ -1,0 +1,86 @@
+"""The firings of one drain that have the same taps and shapes, which are decoded together."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from capture._device.site import Firing, Site
+from capture._device.variables import PAGE
+from capture._device.words import WORD
+from capture._record import Array
+
+
+class Pile:
+    def __init__(self, firing: Firing) -> None:
+        self.firing = firing
+        #: Where each entry's tensors begin, and where the last one's end.
+        self.starts = [0, *itertools.accumulate(entry.tensors for entry in firing.entries)]
+        #: Flat lists: of each firing's mode, epoch, training step, time and loss scale, and of each of its
+        #: entries' step, call and seq. The seq is -1 where the entry is no record.
+        self.firings: list[float] = []
+        self.numbers: list[int] = []
+
+    def scalar(self, tensor: int) -> Any:
+        """One of the latest firing's tensors, which is a 32-bit scalar."""
+        raise NotImplementedError
+
+    def tensors(self) -> list[Array]:
+        """Each tensor of all the firings, stacked."""
+        raise NotImplementedError
+
+
+class PagePile(Pile):
+    """Firings that lie in drained pages."""
+
+    def __init__(self, site: Site, header: Sequence[int], words: Array) -> None:
+        super().__init__(site.firing)
+        told = iter(header)
+        self._site, self._words = site, words
+        extents = [part.read(told) for part in site.parts]
+        self._shapes = [shape for _, shape in extents]
+        self._offsets = list(itertools.accumulate((size for size, _ in extents), initial=site.header_size))
+        self.pages = -(-self._offsets[-1] // PAGE)
+        #: Where each firing begins in `words`.
+        self.places: list[int] = []
+
+    def scalar(self, tensor: int) -> Any:
+        return (
+            self._words[self.places[-1] + self._offsets[tensor]].view(self._site.parts[tensor].dtype).item()
+        )
+
+    def tensors(self) -> list[Array]:
+        places, size = self.places, self._offsets[-1]
+        stride = places[1] - places[0] if len(places) > 1 else size
+        if places == list(range(places[0], places[-1] + 1, stride)):
+            rows = np.ndarray(
+                (len(places), size * WORD), np.uint8, self._words, places[0] * WORD, (stride * WORD, 1)
+            )
+        else:
+            rows = np.stack([self._words[place : place + size] for place in places]).view(np.uint8)
+        return [
+            part.view(rows[:, offset * WORD :], shape)
+            for part, shape, offset in zip(self._site.parts, self._shapes, self._offsets, strict=False)
+        ]
+
+
+class TensorPile(Pile):
+    """Firings that came as eager tensors."""
+
+    def __init__(self, firing: Firing) -> None:
+        super().__init__(firing)
+        self.rows: list[Sequence[Any]] = []
+
+    def scalar(self, tensor: int) -> Any:
+        return self.rows[-1][tensor].numpy().item()
+
+    def tensors(self) -> list[Array]:
+        return [np.stack([_array(tensor) for tensor in column]) for column in zip(*self.rows, strict=True)]
+
+
+def _array(tensor: Any) -> Array:
+    array = np.asarray(tensor.numpy(), tensor.dtype.as_numpy_dtype)
+    return array.view(array.dtype[0]) if array.dtype.names else array  # quantized types are structured

@@ -1,0 +1,66 @@
+"""Flushes on SIGTERM, and keeps both it and Ctrl-C out of the middle of a drain."""
+
+from __future__ import annotations
+
+import functools
+import signal
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from capture._patches import Patches
+
+
+class Shield:
+    """Inside `with shield:` a signal waits for the end of the block. A second one does not."""
+
+    def __init__(self) -> None:
+        self._main = threading.main_thread().ident
+        self._depth = 0
+        self._waiting: Callable[[], None] | None = None
+
+    def install(self, patches: Patches, flush: Callable[[], None], close: Callable[[], None]) -> None:
+        if threading.get_ident() != self._main:  # as under Ray Train; only the main thread can have handlers
+            return
+
+        def respond(number: int, frame: FrameType | None, previous: Any) -> None:
+            try:
+                if not self._depth and number == signal.SIGTERM:
+                    (flush if callable(previous) else close)()
+            finally:
+                if callable(previous):
+                    previous(number, frame)
+                else:
+                    signal.signal(number, signal.SIG_DFL)
+                    signal.raise_signal(number)
+
+        for number in (signal.SIGTERM, signal.SIGINT):
+            previous = signal.getsignal(number)
+            if callable(previous) or (previous == signal.SIG_DFL and number == signal.SIGTERM):
+                handler = functools.partial(self._handle, functools.partial(respond, previous=previous))
+                signal.signal(number, handler)
+                patches.on_restore(functools.partial(_put_back, number, handler, previous))
+
+    def _handle(self, respond: Callable[..., None], number: int, frame: FrameType | None) -> None:
+        if self._depth and self._waiting is None:
+            self._waiting = functools.partial(respond, number, frame)
+        else:
+            self._waiting = None
+            respond(number, frame)
+
+    def __enter__(self) -> None:
+        if threading.get_ident() == self._main:
+            self._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        if threading.get_ident() == self._main:
+            self._depth -= 1
+            if self._waiting is not None and not self._depth:
+                respond, self._waiting = self._waiting, None
+                respond()
+
+
+def _put_back(number: int, ours: Any, previous: Any) -> None:
+    if signal.getsignal(number) is ours and threading.current_thread() is threading.main_thread():
+        signal.signal(number, previous)

@@ -1,0 +1,93 @@
+"""Which step is running."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorflow as tf
+
+from capture._record import ABSENT
+
+
+@dataclass(eq=False)
+class Steps:
+    """One marked step, or the consecutive ones of a call of Keras's step function."""
+
+    mode: str
+    first: int
+    epoch: int
+    train_step: int
+    planned: int = 1  # the most steps that one call may run
+    marked: bool = False  # by `capture.step`: all that runs inside is this one step
+    open: bool = True
+    #: How many of them each replica has finished.
+    finished: Counter[int] = field(default_factory=Counter)
+    #: The records so far of each tap, by stream and step.
+    calls: dict[tuple[Any, int], dict[str, int]] = field(default_factory=dict)
+    #: The weights that eager code has tapped in it, by replica.
+    weighed: dict[Any, set[str]] = field(default_factory=dict)
+
+    def number(self, offset: int) -> int:
+        return self.first if self.marked else self.first + offset
+
+
+class _Here(threading.local):
+    steps: Steps | None = None
+    epoch: int = ABSENT
+
+
+class Clock:
+    """Counts the steps of each mode."""
+
+    def __init__(self, start_step: int) -> None:
+        self.next = Counter(train=start_step)
+        self.train_step = ABSENT
+        self.here = _Here()
+        self._running: list[Steps] = []
+        self._lock = threading.Lock()
+
+    def current(self) -> Steps | None:
+        """This thread's step. One that has none shares a marked step, and a replica's thread shares any."""
+        steps = self.here.steps
+        if steps is None:
+            for other in self._running[::-1]:
+                if other.marked or tf.distribute.has_strategy():
+                    return other
+        return steps
+
+    def begin(self, mode: str, number: int | None = None, planned: int = 1, *, marked: bool = False) -> Steps:
+        with self._lock:
+            first = self.next[mode] if number is None else number
+            self.next[mode] = first + planned
+            steps = Steps(mode, first, self.here.epoch, self.train_step, planned, marked)
+            self._running.append(steps)
+        self.here.steps = steps
+        return steps
+
+    def end(self, steps: Steps, count: int, outer: Steps | None) -> None:
+        """Ends `steps`, of which `count` ran, and returns to those that this thread was in before."""
+        self.here.steps = outer
+        with self._lock:
+            steps.open = False
+            self._running.remove(steps)
+            if self.next[steps.mode] == steps.first + steps.planned:  # or another thread has taken the next
+                self.next[steps.mode] = steps.first + count
+            if steps.mode == "train" and count:
+                self.train_step = steps.first + count - 1
+
+    def is_running(self, mode: str, step: int) -> bool:
+        return any(s.mode == mode and s.first <= step < s.first + s.planned for s in self._running[:])
+
+    @contextlib.contextmanager
+    def resumed(self, steps: Steps | None) -> Iterator[None]:
+        """Lets this thread run work that was scheduled during `steps`."""
+        self.here.steps = steps
+        try:
+            yield
+        finally:
+            self.here.steps = None

@@ -1,0 +1,259 @@
+"""Every use of the private modules and attributes of Keras 3 and tf-keras. `test_internals.py` tests each.
+
+Nothing here imports a line that the user has not.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any
+
+import tensorflow as tf
+
+from capture._device.internals import Pass, Witness
+from capture._keras import multi_worker
+from capture._patches import Patches
+
+LINES = ("keras", "tf_keras")
+Place = tuple[Any, str]  # a class or module, and the name of a function in it
+
+
+@dataclass(frozen=True)
+class Line:
+    """Where one Keras line keeps what `capture` hooks."""
+
+    api: Any  # the public package
+    trainer: Any  # the class that has `fit` and `make_train_function`
+    symbolic: Any  # the class of symbolic tensors
+    optimizers: tuple[Place, ...]  # each way in for gradients
+    loss_scalers: tuple[Place, ...]  # each way to scale a loss
+    rnn: Place  # the loop over time steps
+    loss_reduction: Place  # gets the weighted losses as its first argument
+
+    @property
+    def is_legacy(self) -> bool:
+        return bool(self.api.__name__ == "tf_keras")
+
+
+def line(name: str) -> Line | None:
+    """A line that has been imported, unless it is Keras 3 on another backend."""
+    api = sys.modules.get(name)
+    if api is None or not hasattr(api, "Model") or api.backend.backend() != "tensorflow":
+        return None
+    return _line(name)
+
+
+@functools.cache
+def _line(name: str) -> Line:
+    def private(path: str) -> Any:
+        return importlib.import_module(f"{name}.src.{path}")
+
+    api = sys.modules[name]
+    if name == "tf_keras":
+        scaling = private("mixed_precision.loss_scale_optimizer")
+        scalers = (scaling.LossScaleOptimizer, scaling.LossScaleOptimizerV3)
+        optimizers = (api.optimizers.Optimizer, api.optimizers.legacy.Optimizer, *scalers)
+        return Line(
+            api,
+            api.Model,
+            private("engine.keras_tensor").KerasTensor,
+            tuple((optimizer, "apply_gradients") for optimizer in optimizers),
+            tuple((scaler, "get_scaled_loss") for scaler in scalers),
+            (private("backend"), "rnn"),
+            (private("utils.losses_utils"), "reduce_weighted_loss"),
+        )
+    classes = (private("optimizers.base_optimizer").BaseOptimizer, api.optimizers.LossScaleOptimizer)
+    backend = private("backend")
+    return Line(
+        api,
+        next(base for base in api.Model.__mro__ if "make_train_function" in vars(base)),
+        api.KerasTensor,
+        tuple((optimizer, "apply") for optimizer in classes),
+        tuple((optimizer, "scale_loss") for optimizer in classes),
+        (backend.rnn if inspect.ismodule(backend.rnn) else backend, "rnn"),
+        (private("losses.loss"), "reduce_values"),
+    )
+
+
+def lines() -> list[Line]:
+    return [found for found in map(line, LINES) if found is not None]
+
+
+def line_of(thing: Any) -> Line | None:
+    """The line of a layer or a symbolic tensor."""
+    return next((one for one in lines() if isinstance(thing, (one.api.layers.Layer, one.symbolic))), None)
+
+
+def mend_multi_worker_fit(line: Line, patches: Patches) -> None:
+    if not line.is_legacy:
+        for owner, name, value in multi_worker.replacements(
+            sys.modules[line.trainer.__module__], line.trainer
+        ):
+            patches.set(owner, name, value)
+
+
+# Why a layer is running
+
+_IDLE_FUNCTIONS = {
+    *("compute_output_spec", "compute_output_shape", "compute_mask", "_infer_output_signature"),
+    *("_maybe_build", "build_wrapper", "build", "_symbolic_build"),
+}
+
+
+def witness(code: CodeType) -> Witness | None:
+    """How to tell, from a frame of this code, that Keras runs a layer for something other than its result."""
+    path = code.co_filename.replace("\\", "/")
+    _, inside, module = path.rpartition("keras/src/")
+    if not inside:
+        return None
+    if code.co_name in _IDLE_FUNCTIONS or module.startswith(("export/", "saving/")):
+        return lambda _: Pass.IDLE
+    return (
+        _rnn_pass
+        if code.co_name == "rnn" and "output_time_zero" in code.co_varnames + code.co_cellvars
+        else None
+    )
+
+
+def _rnn_pass(frame: FrameType) -> Pass:
+    """Before its loop, `rnn` runs the cell once to learn the shape of its output."""
+    names = frame.f_locals
+    return Pass.IDLE if "input_time_zero" in names and "output_time_zero" not in names else Pass.REAL
+
+
+# Tensors, variables and layers
+
+
+def is_symbolic(value: Any) -> bool:
+    return type(value).__name__.endswith("KerasTensor")
+
+
+def unwrapped(value: Any) -> Any:
+    """The `tf.Variable` inside a Keras variable, which mixed precision would otherwise cast. Else `value`."""
+    if isinstance(value, tf.Tensor):
+        return value
+    if type(value).__name__ == "AutoCastVariable":
+        return value._variable
+    return value._value if type(value).__module__.startswith("keras.") and hasattr(value, "_value") else value
+
+
+def sublayers(layer: Any) -> list[Any]:
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def own_variables(layer: Any) -> list[Any]:
+    """The weights of the layer itself, without those of its sublayers and metrics."""
+    if hasattr(layer, "_trainable_weights"):
+        return [*layer._trainable_weights, *layer._non_trainable_weights]
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def layers_downstream(model: Any) -> Iterator[Any]:
+    """Every layer that was applied to a functional model's inputs, whether or not it reaches an output."""
+    functional = "_inputs" in vars(model) or "_nested_inputs" in vars(model)
+    waiting = [tensor._keras_history[0] for tensor in (model.inputs if functional else ())]
+    seen = set(map(id, waiting))
+    while waiting:
+        for node in waiting.pop()._outbound_nodes:
+            layer = node.operation if hasattr(node, "operation") else node.layer
+            if id(layer) not in seen:
+                seen.add(id(layer))
+                waiting.append(layer)
+                yield layer
+
+
+def hook_builds(line: Line, patches: Patches, built: Callable[[Any], None]) -> None:
+    """Calls `built(layer)` between a layer's building and its first call."""
+
+    def maybe_build(original: Any, layer: Any, *args: Any) -> None:
+        was_built = layer.built
+        original(layer, *args)
+        if not was_built:
+            built(layer)
+
+    patches.wrap(line.api.layers.Layer, "_maybe_build", maybe_build)
+
+
+# Training
+
+
+def steps_per_call(model: Any) -> tuple[int, bool]:
+    """The most steps that the next call of the model's step function runs, and whether Keras may change that."""
+    if not hasattr(model, "autotune_steps_per_execution"):
+        return int(model.steps_per_execution or 1), False
+    steps = 1 if model._steps_per_execution is None else int(model._steps_per_execution.numpy())
+    tuned = bool(model.autotune_steps_per_execution)  # by another thread, at any time
+    return steps * (1 + tuned), tuned
+
+
+def loss_scale(optimizer: Any) -> Any | None:
+    """The scale that this optimizer puts on a loss now."""
+    if hasattr(optimizer, "get_scaled_loss"):
+        return optimizer.loss_scale
+    if hasattr(optimizer, "inner_optimizer"):
+        scale = unwrapped(optimizer.dynamic_scale) if optimizer.built else optimizer.initial_scale
+        return tf.cast(scale, tf.float32)
+    return getattr(optimizer, "loss_scale_factor", None)
+
+
+def compiled_losses(model: Any) -> list[tuple[Any, Any]]:
+    """Each loss that the model was compiled with, and its weight or `None`. Empty until a loss is first computed."""
+    compiled = getattr(model, "_compile_loss", None)
+    if compiled is not None:
+        return [(one.loss, one.loss_weights) for one in compiled._flat_losses or ()]
+    compiled = getattr(model, "compiled_loss", None)
+    if not getattr(compiled, "_built", False):
+        return []
+    return [
+        pair for pair in zip(compiled._losses, compiled._loss_weights, strict=True) if pair[0] is not None
+    ]
+
+
+def unfuse_rnn(layer: Any, patches: Patches) -> None:
+    """Makes an LSTM or GRU run its cell, where it would use one fused kernel that shows no states."""
+    for name in ("use_cudnn", "_could_use_gpu_kernel"):
+        if name in vars(layer):
+            patches.set(layer, name, False)
+
+
+def attention_method(layer: Any) -> str | None:
+    """The name of the layer's method that returns its output and its attention scores."""
+    return next((name for name in ("_compute_attention", "_apply_scores") if hasattr(layer, name)), None)
+
+
+def attention_scores(
+    layer: Any, method: Callable[..., Any], arguments: inspect.BoundArguments, result: Any
+) -> Any:
+    """The scores before dropout, given what the layer's `attention_method` returned for these arguments."""
+    scores = result[1] if isinstance(result, tuple) and len(result) == 2 else None
+    dropped = (
+        method.__name__ == "_apply_scores"
+        and layer.dropout
+        and arguments.arguments.get("training") is not False
+    )
+    if scores is not None and not dropped:
+        return scores
+    # The fused path makes no scores. Running the other beside it leaves the layer's output as it was.
+    for name, value in (("training", False), ("return_attention_scores", True)):
+        if name in arguments.signature.parameters:
+            arguments.arguments[name] = value
+    with Patches() as patches:
+        patches.set(layer, "_flash_attention", False)
+        patches.set(layer, "_return_attention_scores", True)
+        result = method(*arguments.args, **arguments.kwargs)
+    return result[1] if isinstance(result, tuple) and len(result) == 2 else None
+
+
+def optimized(optimizer: Any) -> list[Any]:
+    """The variables that a Keras 3 optimizer updates when it is given only gradients."""
+    return list(getattr(optimizer, "inner_optimizer", optimizer)._trainable_variables)
+
+
+def wraps_losses(loss: Any) -> bool:
+    return hasattr(loss, "_flat_losses")

@@ -1,0 +1,89 @@
+"""A tap on a symbolic tensor is a stock identity layer whose name holds the tap's name and options.
+
+So the model saves, loads and clones with no custom object, and a session knows the tap again afterwards.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import json
+import re
+from typing import Any
+
+import tensorflow as tf
+
+from capture import _active
+from capture._host.expected import Stage
+from capture._keras import internals
+from capture._sampling import log_spaced
+from capture._spec import Spec, parse_spec
+
+_NAME = re.compile(r"tap\.\d+\.([\w-]+)(?:\.([\w-]+))?", re.ASCII)
+_numbers = itertools.count()
+
+
+def insert(spec: Spec, value: Any, when: Any) -> Any:
+    """`value`, after a layer that taps it. `when` is a bool or a symbolic tensor."""
+    leaves = tf.nest.flatten(value)
+    line = internals.line_of(next(filter(internals.is_symbolic, [when, *leaves])))
+    if line is None or not (isinstance(when, bool) or internals.is_symbolic(when)):
+        raise TypeError(
+            f"The tap {spec.name!r} is on a symbolic Keras tensor, which needs the TensorFlow backend, and a `when` "
+            "that is a Python bool or symbolic too."
+        )
+    plain = Spec(spec.name)
+    options = {
+        field.name: getattr(spec, field.name)
+        for field in dataclasses.fields(spec)
+        if field.name != "callback" and getattr(spec, field.name) != getattr(plain, field.name)
+    }
+    if when is not True:
+        options["when"] = "input" if when is not False else "never"
+    encoded = json.dumps(options, separators=(",", ":"), default=lambda every: {"log": every.per_decade})
+    name = ".".join(
+        ["tap", str(next(_numbers)), _escape(spec.name), *([_escape(encoded)] if options else [])]
+    )
+
+    # Neither may cast the value to the global policy's dtype. Only `dtype` survives saving.
+    dtype = tf.as_dtype(leaves[0].dtype)
+    settings = {"name": name, "autocast": False, "dtype": dtype.name if dtype.is_floating else None}
+    layer = (
+        line.api.layers.Activation("linear", **settings)
+        if line.is_legacy
+        else line.api.layers.Identity(**settings)
+    )
+    object.__setattr__(layer, "_capture_callback", spec.callback)
+    if _active.recording is not None and len(leaves) == 1 and leaves[0] is value:
+        _active.recording.expected.expect(spec.name, Stage.IN_MODEL)
+    return layer(value) if isinstance(when, bool) else layer([value, when])[0]
+
+
+def recognize(layer: Any) -> tuple[Spec, str | None] | None:
+    """If the layer is a tap, its spec and its `when`: `None`, `"never"`, or `"input"` for its second input."""
+    found = _parse(layer.name) if layer.name.startswith("tap.") else None
+    if found is None:
+        return None
+    return dataclasses.replace(found[0], callback=vars(layer).get("_capture_callback")), found[1]
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse(layer_name: str) -> tuple[Spec, str | None] | None:
+    match = _NAME.fullmatch(layer_name)
+    if match is None:
+        return None
+    options = json.loads(
+        _unescape(match[2] or "-7b-7d"), object_hook=lambda o: log_spaced(o["log"]) if "log" in o else o
+    )
+    when = options.pop("when", None)
+    return parse_spec(_unescape(match[1]), options), when
+
+
+def _escape(text: str) -> str:
+    """A layer's name becomes a name scope, which allows few characters."""
+    return re.sub(rb"\W", lambda byte: b"-%02x" % byte[0][0], text.encode()).decode()
+
+
+def _unescape(text: str) -> str:
+    return re.sub(rb"-([0-9a-f]{2})", lambda code: bytes.fromhex(code[1].decode()), text.encode()).decode()

@@ -1,0 +1,55 @@
+"""Attributes that a session replaces, and puts back."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_ABSENT = object()
+
+
+def unconverted(function: _Function) -> _Function:
+    """Keeps AutoGraph out of `function`. Unlike `do_not_convert`, it leaves AutoGraph on for what that calls."""
+    function.autograph_info__ = None  # type: ignore[attr-defined]
+    return function
+
+
+class Patches:
+    """Replacements on classes, modules and instances, undone in reverse order."""
+
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], object]] = []
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        before = vars(owner).get(name, _ABSENT)
+        # Keras tracks whatever is set on a layer, so instances are changed behind its back.
+        put: Any = setattr if isinstance(owner, type) else object.__setattr__
+        remove: Any = delattr if isinstance(owner, type) else object.__delattr__
+        put(owner, name, value)
+        self.on_restore(lambda: remove(owner, name) if before is _ABSENT else put(owner, name, before))
+
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        """Makes `owner.name(...)` call `around(original, ...)`."""
+        original = getattr(owner, name)
+
+        @unconverted
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs)
+
+        self.set(owner, name, wrapper)
+
+    def on_restore(self, undo: Callable[[], object]) -> None:
+        self._undo.append(undo)
+
+    def restore(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+    def __enter__(self) -> Patches:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.restore()

@@ -1,0 +1,175 @@
+"""An open session's parts, and their life from entry to exit."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from capture import _active, _siblings, _transports
+from capture._by_op_name import OpWatches
+from capture._device import internals, pending
+from capture._device.site import Role
+from capture._errors import CaptureError, FindingError
+from capture._gradients import Tapes
+from capture._host.calls import Calls
+from capture._host.drain import Drain
+from capture._host.expected import Expected
+from capture._host.problems import Problems
+from capture._host.signals import Shield
+from capture._host.steps import Clock, Steps
+from capture._keras import internals as keras_internals
+from capture._keras.hooks import KerasHooks
+from capture._options import Options
+from capture._patches import Patches
+from capture._tapping import Tapper
+from capture._transports.protocol import Destination
+from capture._watch.watchers import Watchers
+
+_LISTEN_EVERY = 0.5  # seconds between looks for another worker's alarm
+
+
+class Recording:
+    def __init__(self, path: Any, options: Options) -> None:
+        strategies = _siblings.load("strategies")
+        if options.worker is None or options.workers is None:
+            self.worker, self.workers, job = strategies.identity()
+        else:
+            self.worker, self.workers, job = options.worker, options.workers, None
+        if options.checks is not None:  # a bad one is refused before the run is touched
+            _siblings.load("analysis").live_check(path, options.checks, options.storage_options)
+
+        self.options = options
+        self.patches = Patches()
+        self.problems = Problems(options.on_error)
+        self.clock = Clock(options.start_step or 0)
+        self.expected = Expected(options)
+        self.shield = Shield()
+        self.passes = internals.Passes(keras_internals.witness)
+        destination = Destination(
+            path,
+            via=options.via,
+            if_exists=options.if_exists,
+            flush_every=options.flush_every,
+            stall_timeout=options.stall_timeout,
+            compression=options.compression,
+            storage_options=options.storage_options,
+            worker=self.worker,
+            workers=self.workers,
+            job=options.job or job,
+            description=options.describe(),
+        )
+        self.transport = _transports.connect(destination, self.problems.lost)
+        self.drain = Drain(options, self.transport, self.clock, self.problems, self.workers)
+        self.calls = Calls(self)
+        self.tapper = Tapper(self)
+        self.tapes = Tapes(functools.partial(self.tapper.signal, Role.LOSS_SCALE))
+        self.op_watches = OpWatches(self)
+        self.watchers = Watchers(self)
+        self.keras = KerasHooks(self)
+        self._closing = threading.Event()
+        self._threads: list[threading.Thread] = []
+        self._check: Callable[[], None] | None = None
+
+    def open(self) -> None:
+        patches, calls, options = self.patches, self.calls, self.options
+        internals.hook_calls(patches, calls.function)
+        internals.hook_trace_ends(patches, self._finish_trace)
+        internals.hook_trace_keys(patches, self.passes.current)
+        internals.hook_v1_runs(patches, calls.v1_run, self.op_watches.targets)
+        internals.hook_dispatch(patches, calls.scheduled, calls.running)
+        self.tapes.install(patches)
+        self.keras.install(patches)
+        abort = functools.partial(self.close, clean=False)
+        self.shield.install(patches, self.flush, abort)
+        atexit.register(abort)
+        patches.on_restore(lambda: atexit.unregister(abort))
+
+        # The transport has the other half of `flush_every`.
+        self._repeat("capture-drain", options.flush_every / 2, self.drain.run)
+        if options.flight is not None and self.workers > 1:
+            self._repeat("capture-listen", _LISTEN_EVERY, self.drain.listen)
+        if options.checks is not None and self.worker == 0:
+            find = _siblings.load("analysis").live_check(
+                self.transport.path, options.checks, options.storage_options
+            )
+            self._check = functools.partial(self._report_findings, find)
+            self._repeat("capture-check", options.flush_every, self._check)
+
+    @contextlib.contextmanager
+    def steps(
+        self, mode: str, number: int | None = None, planned: int = 1, *, marked: bool = False
+    ) -> Iterator[Steps]:
+        """The block is one marked step, or else as many as its replicas report, if any does."""
+        outer = self.clock.here.steps
+        steps = self.clock.begin(mode, number, planned, marked=marked)
+        count = 1 if marked else 0
+        try:
+            yield steps
+            count = planned
+        except CaptureError:  # raised after the step, which still counts
+            count = planned
+            raise
+        finally:
+            self.clock.end(steps, count if marked else max(steps.finished.values(), default=count), outer)
+        if self.drain.prompt or self.drain.holding:
+            with self.shield:
+                self.drain.run()
+        self.problems.raise_pending()
+
+    def flush(self) -> None:
+        if not self._closing.is_set():
+            with self.shield:
+                self.drain.run(everything=True)
+                self.transport.flush()
+
+    def close(self, *, clean: bool) -> None:
+        """Stores all that is left and undoes every hook, whichever of those steps fails."""
+        if self._closing.is_set():
+            return
+        with self.shield, contextlib.ExitStack() as last:
+            last.callback(lambda: self._finish(clean))
+            if clean:
+                clean = False  # unless the scheduled work ends well
+                self.calls.join()
+                clean = True
+        if clean:
+            if self._check is not None:
+                self._check()
+            for message in self.expected.silences(self.drain.recorded, self.drain.unwanted):
+                self.problems.warn(message)
+
+    def _finish(self, clean: bool) -> None:
+        self._closing.set()
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, _active, "recording", None)
+            stack.callback(self.patches.restore)
+            stack.callback(self.transport.close, clean=clean)
+            stack.callback(self.calls.release)
+            stack.callback(self.drain.run, everything=not clean)
+            for thread in self._threads:
+                thread.join()
+            self.drain.listen()
+
+    def _finish_trace(self, graph: Any) -> None:
+        self.op_watches.finish_trace(graph)
+        pending.flush(graph)
+
+    def _report_findings(self, find: Callable[[], Any]) -> None:
+        for finding in find():
+            error = FindingError(finding)
+            self.problems.report((finding.rule, finding.name), error, self.options.on_finding)
+
+    def _repeat(self, name: str, seconds: float, work: Callable[[], None]) -> None:
+        def loop() -> None:
+            while not self._closing.wait(seconds):
+                try:
+                    work()
+                except Exception as error:
+                    self.problems.report((name, type(error)), error, self.options.on_error)
+
+        self._threads.append(threading.Thread(target=loop, name=name, daemon=True))
+        self._threads[-1].start()

@@ -1,0 +1,152 @@
+"""`capture.session` and `capture.step`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import threading
+from collections.abc import Iterator
+from types import TracebackType
+from typing import Any
+
+import tensorflow as tf
+
+from capture import _active, _options
+from capture._patches import unconverted
+from capture._recording import Recording
+from capture._sampling import as_modes, whole
+
+_opening = threading.Lock()
+
+
+class Session:
+    """One run being recorded. `capture.session` makes it, and `with` opens and closes it."""
+
+    def __init__(self, path: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        self._path = path
+        self._options = _options.parse(options)
+        self._recording: Recording | None = None
+        self._entered = False
+
+    @property
+    def path(self) -> str | None:
+        """The run's folder or URL. Before the session opens, and under `CAPTURE_DISABLE`, it is as given."""
+        if self._recording is not None:
+            return self._recording.transport.path
+        return None if self._path is None else os.fspath(self._path)
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        """How many records of each tap have been lost so far. Empty when none has."""
+        return {} if self._recording is None else self._recording.transport.dropped
+
+    def flush(self) -> None:
+        """Returns once all that was recorded can be read, with the steps that `flight` holds."""
+        if self._recording is not None:
+            self._recording.flush()
+            self._recording.problems.raise_pending()
+
+    def sample(self, **options: Any) -> None:
+        """Changes `every`, `steps`, `modes` or `values_every` from the next call of the step on, with no retrace.
+
+        `None` restores an option's default. Any thread may call this.
+        """
+        if unknown := options.keys() - {"every", "steps", "modes", "values_every"}:
+            raise TypeError(
+                f"`{min(unknown)}` can't change in an open session. Only `every`, `steps`, `modes` and "
+                "`values_every` can."
+            )
+        parsed = _options.parse(options)
+        if parsed.values_every is not None and self._options.values_every is None:
+            raise ValueError(
+                "`values_every` can change only in a session that opened with it, because keeping values is part "
+                "of the trace. Open the session with any values_every=."
+            )
+        changes = {name: getattr(parsed, name) for name in options}
+        if self._recording is None:
+            self._options = dataclasses.replace(self._options, **changes)
+            return
+        drain = self._recording.drain
+        with self._recording.shield, drain.lock:
+            drain.run()  # what is waiting was recorded under the old options
+            drain.sampling = dataclasses.replace(drain.sampling, **changes)
+
+    def __enter__(self) -> Session:
+        if self._entered:
+            raise RuntimeError("A session can be opened only once. Call capture.session again for another.")
+        if tf.inside_function():
+            raise RuntimeError(
+                "capture.session is inside a tf.function. Put it around the call of that function."
+            )
+        self._entered = True
+        if _options.disabled():
+            return self
+        with _opening:
+            if _active.recording is not None:
+                raise RuntimeError(
+                    f"A session is already recording to {_active.recording.transport.path}, and sessions don't "
+                    "nest. Close it first, or choose among the taps with include= and exclude=."
+                )
+            self._recording = _active.recording = Recording(self._path, self._options)
+        try:
+            self._recording.open()
+        except BaseException:
+            self._recording.close(clean=False)
+            raise
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._recording is None:
+            return
+        clean = error is None or (isinstance(error, SystemExit) and not error.code)
+        self._recording.close(clean=clean)
+        problems = self._recording.problems
+        if clean:
+            problems.raise_pending()
+        elif error is not None and problems.pending is not None and type(problems.pending) is not kind:
+            error.add_note(f"capture also found: {problems.pending}")
+
+
+def session(path: str | os.PathLike[str] | None = None, **options: Any) -> Session:
+    """Records every tap that runs inside the `with` block into the run at `path`.
+
+    `path` is a folder, or an `s3://` or `gs://` URL; without it a new folder under `captures/` is made.
+    `docs/recording.md` describes the options: `every`, `steps`, `modes`, `include`, `exclude`, `keep`,
+    `values_every`, `histogram`, `examples`, `via`, `buffer`, `if_exists`, `start_step`, `flush_every`,
+    `stall_timeout`, `on_error`, `on_nonfinite`, `allow_nonfinite`, `flight`, `checks`, `on_finding`,
+    `compression`, `storage_options`, `worker`, `workers` and `job`.
+    """
+    return Session(path, **options)
+
+
+@unconverted
+@contextlib.contextmanager
+def step(number: int | None = None, mode: str = "train") -> Iterator[None]:
+    """Marks one step of a hand-written loop. It goes around the call of the step function.
+
+    Without `number`, a step follows the last one of its `mode`. With no session this does nothing.
+    """
+    recording = _active.recording
+    if recording is None and _options.disabled():
+        yield
+        return
+    if tf.inside_function():
+        raise RuntimeError(
+            "capture.step is inside a tf.function, where it would run only once, while tracing. "
+            "Put it around the call of that function."
+        )
+    if number is not None:
+        number = whole("number", number.numpy() if hasattr(number, "numpy") else number, least=0)
+    (mode,) = as_modes("mode", [mode])
+    if recording is None:
+        yield
+        return
+    if recording.clock.here.steps is not None:
+        raise RuntimeError(
+            "capture.step is inside another step, and steps don't nest. Keep only the outer one."
+        )
+    with recording.steps(mode, number, marked=True):
+        yield

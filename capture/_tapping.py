@@ -1,0 +1,200 @@
+"""What a tap does in an open session: records now if it is eager, and else has a write traced."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+from capture import _active, _gradients, _siblings
+from capture._device import doorbell, internals, pending, values
+from capture._device.internals import Pass
+from capture._device.site import Anchor, Bundle, Firing, Role
+from capture._device.target import Target, current_target
+from capture._device.trace import Trace, note
+from capture._device.write import Item
+from capture._host.expected import Stage
+from capture._spec import Form, Spec
+
+if TYPE_CHECKING:
+    from capture._recording import Recording
+
+_EXCLUDED = (
+    "it is in a function that an earlier session traced with that tap excluded. Make the tf.function again."
+)
+_VECTORIZED = "it is inside tf.vectorized_map or a jacobian, which can't write to a buffer. Tap the result, or use tf.map_fn."
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """One tensor to tap."""
+
+    spec: Spec
+    value: Any
+    minus: Any = None
+    gradient_only: bool = False
+    optional: bool = False  # no cause for complaint if it never gives a record
+
+
+class Tapper:
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self.placement: Callable[[], Any] = _siblings.load("strategies").placement
+
+    def tap(self, leaves: Sequence[Leaf], when: Any = True, bundle: Bundle | None = None) -> list[Any]:
+        """Records the leaves, and returns what is to be used in place of each. `when` is a bool or a graph's."""
+        recording = self._recording
+        results = [leaf.value for leaf in leaves]
+        kind = recording.passes.current()
+        if kind is Pass.IDLE:
+            return results
+        eager = tf.executing_eagerly()
+        items = self._items(leaves, when, bundle, kind)
+        if not items:
+            return results
+        if not eager and kind is Pass.VECTORIZED:
+            note(Trace(missed={item.spec.name: _VECTORIZED for item in items.values()}))
+            return results
+        if not eager and kind is Pass.DATASET:
+            self._from_dataset(list(items.values()))
+            return results
+
+        placement = self.placement()
+        target = None if eager else current_target(placement)
+        forward = [] if kind is Pass.RECOMPUTED else list(items.values())
+        anchored = [index for index, item in items.items() if item.anchor is not None]
+        token = None
+        if target is None:
+            self._now(placement.homes[0].replica, forward)
+        elif forward:
+            for item in forward:
+                _check_carried(target, item)
+            token, done = pending.add(target, forward, recording.options.buffer, mark=bool(anchored))
+            if not internals.runs_in_order(internals.default_graph()):  # so only what is used gets run
+                for index, item in items.items():
+                    source = results[index] if item.value is None else item.value
+                    results[index] = _gradients.after(done, source)
+
+        for index in anchored:
+            backward = self._backward(items[index], target, placement.homes[0].replica, token)
+            results[index] = _gradients.intercept(
+                values.snapshot(leaves[index].spec, results[index]), backward
+            )
+        return results
+
+    def signal(self, role: Role, value: Any) -> None:
+        """Puts a scalar that is no record into this replica's stream."""
+        if self._recording.passes.current() in (Pass.REAL, Pass.RECOMPUTED):
+            item = Item(Spec(role.name), Form(), role, tf.cast(value, tf.float32))
+            if tf.executing_eagerly():
+                self._now(self.placement().homes[0].replica, [item])
+            else:
+                pending.add(current_target(self.placement()), [item], None)
+
+    def _items(self, leaves: Sequence[Leaf], when: Any, bundle: Bundle | None, kind: Pass) -> dict[int, Item]:
+        """The item of each leaf that is wanted at all, by the leaf's index."""
+        items = {}
+        for index, leaf in enumerate(leaves):
+            spec, form = leaf.spec, leaf.spec.form(self._recording.options)
+            value = values.snapshot(spec, leaf.value)
+            differentiable = value.dtype.is_floating or value.dtype.is_complex
+            kept = not leaf.gradient_only and self._wanted(spec, leaf.optional)
+            followed = spec.grad and differentiable and not isinstance(value, tf.IndexedSlices)
+            followed = followed and self._wanted(spec.gradient(), leaf.optional, gradient=True)
+            if not kept and not followed:
+                continue
+            if not form.stats:
+                values.check_size(spec, value, form.examples)
+            if when is False:
+                items[index] = Item(spec, form, Role.UNWANTED)
+                continue
+            anchor = Anchor(spec.name) if followed else None
+            item = Item(spec, form, Role.UNKEPT, when=None if when is True else when, anchor=anchor)
+            if kept:
+                item = dataclasses.replace(
+                    item, role=Role.VALUE, value=value, minus=leaf.minus, bundle=bundle
+                )
+            items[index] = item
+        return items
+
+    def _wanted(self, spec: Spec, optional: bool, *, gradient: bool = False) -> bool:
+        recording, eager = self._recording, tf.executing_eagerly()
+        recording.expected.offer(spec.name)
+        if not recording.drain.wants(spec.name):
+            if not eager:
+                note(Trace(missed={spec.name: _EXCLUDED}))
+            return False
+        if not optional:
+            in_v1 = not tf.compat.v1.executing_eagerly_outside_functions()
+            stage = Stage.RAN if eager else Stage.IN_V1_GRAPH if in_v1 else Stage.TRACED
+            recording.expected.expect(spec.name, stage, gradient=gradient)
+        if gradient and not eager:  # so that it counts as run, even if no backward pass is traced
+            note(Trace(taps={spec: spec.form(recording.options)}))
+        return True
+
+    def _now(self, replica: int, items: list[Item]) -> None:
+        recording = self._recording
+        steps = recording.clock.current()
+        recording.calls.rules.update(item.rule for item in items)
+        if steps is not None:
+            step = steps.number(steps.finished[replica])
+            items = [item for item in items if recording.calls.is_open(item.rule, steps.mode, step)]
+        if items:
+            recording.calls.hand(steps, replica, *_as_firing(items))
+        recording.problems.raise_pending()
+
+    def _from_dataset(self, items: list[Item]) -> None:
+        """A dataset's threads would race for a buffer, so each firing goes to Python."""
+        when = items[0].when
+        unwanted = [Item(item.spec, item.form, Role.UNWANTED) for item in items]
+
+        def send(items: list[Item]) -> Any:
+            firing, tensors = _as_firing(items)
+            return doorbell.ring(firing, None, tensors)
+
+        for item in items:
+            self._recording.expected.advance(item.spec.name, Stage.RAN)
+        if when is None:
+            send(items)
+        else:
+            tf.cond(when, lambda: send(items), lambda: send(unwanted))
+
+    def _backward(
+        self, forward: Item, target: Target | None, replica: int, token: Any
+    ) -> Callable[[Any], list[Any]]:
+        spec, form, when, anchor = forward.spec.gradient(), forward.form, forward.when, forward.anchor
+        buffer_size = self._recording.options.buffer
+
+        def receive(gradient: Any) -> list[Any]:
+            recording = _active.recording
+            item = Item(spec, form, Role.GRADIENT, gradient, when=when, anchor=anchor, token=token)
+            if tf.executing_eagerly():
+                if recording is not None:
+                    recording.tapper._now(replica, [item])
+            elif target is None or (recording is not None and recording.passes.current() is Pass.VECTORIZED):
+                note(Trace(missed={spec.name: _VECTORIZED}))
+            else:
+                return pending.add(target, [item], buffer_size)[1]
+            return []
+
+        return receive
+
+
+def _as_firing(items: list[Item]) -> tuple[Firing, list[Any]]:
+    with internals.stop_recording():
+        laid = [item.lay_out() for item in items]
+    bundle = next((item.bundle for item in items if item.bundle is not None), None)
+    return Firing(tuple(entry for entry, _ in laid), bundle), [
+        tensor for _, tensors in laid for tensor in tensors
+    ]
+
+
+def _check_carried(target: Target, item: Item) -> None:
+    if item.is_text and not target.calls_python:
+        where = "under XLA" if target.compiled else "on a ParameterServerStrategy's workers"
+        raise TypeError(
+            f"The tap {item.spec.name!r} holds strings, which can't be recorded {where}. Tap their ids or hashes, "
+            f"or leave this tap out with exclude={item.spec.name!r}."
+        )

@@ -1,0 +1,111 @@
+"""One watched model."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from capture._device import internals as tf_internals
+from capture._keras import internals
+from capture._keras.internals import Line
+from capture._patches import Patches, unconverted
+from capture._tap import tap_spec
+from capture._watch.plan import Plan
+from capture._watch.request import Request
+
+
+class Watcher:
+    def __init__(self, line: Line, model: Any, request: Request) -> None:
+        self.line, self.model, self.request = line, model, request
+        self.plan = Plan(line, model, request)
+        self.plan.check(final=False)
+        #: Whether the model has run, so that it has all its layers and variables.
+        self.settled = False
+
+    def refresh(self, *, final: bool = False) -> None:
+        if not self.settled:
+            self.plan = Plan(self.line, self.model, self.request)
+            self.settled = final
+            if final:
+                self.plan.check(final=True)
+
+    def tap(
+        self, name: str, value: Any, *, grad: bool = False, dims: tuple[str, ...] | None = None, **how: Any
+    ) -> Any:
+        spec = self.request.options.named(name)
+        fitting = dims if dims and len(dims) == value.shape.rank else None
+        spec = dataclasses.replace(spec, grad=grad, dims=spec.dims or fitting)
+        return tap_spec(spec, value, self.request.when, lenient=True, **how)
+
+    def call(self, run: Callable[[], Any], layer: Any, first_argument: Any) -> Any:
+        """Runs one call of a layer, with the taps that the plan has for it."""
+        stem, what = self.plan.layers[id(layer)]
+        if "input" in what:
+            self.tap(f"{stem}/input", first_argument)
+        with Patches() as patches:
+            if "preactivation" in what:
+                self._before_activation(layer, f"{stem}/preactivation", patches)
+            if "attention" in what:
+                self._at_scores(layer, f"{stem}/attention", patches)
+            output = run()
+        if "output" in what or "output_grad" in what:
+            return self.tap(
+                f"{stem}/output", output, grad="output_grad" in what, gradient_only="output" not in what
+            )
+        return output
+
+    @contextlib.contextmanager
+    def applying(self, pairs: list[tuple[Any, Any]], loss_scale: Any | None) -> Iterator[None]:
+        """Around an optimizer's step on these gradients and variables."""
+        what, known = self.request.what, self.plan.variables
+        ours = [
+            (*known[id(v)], g)
+            for g, v in ((g, internals.unwrapped(v)) for g, v in pairs)
+            if id(v) in known and g is not None
+        ]
+        with tf_internals.stop_recording():
+            for name, _, gradient in ours if "weight_grad" in what else ():
+                self.tap(f"{name}/grad", _unscaled(gradient, loss_scale))
+            before = [
+                (name, variable, tf.identity(variable)) for name, variable, _ in ours if "update" in what
+            ]
+        yield
+        with tf_internals.stop_recording():
+            for name, variable, old in before:
+                self.tap(f"{name}/update", variable, minus=old)
+
+    def _before_activation(self, layer: Any, name: str, patches: Patches) -> None:
+        activation = layer.activation
+
+        @unconverted
+        def tapped(value: Any, *args: Any, **kwargs: Any) -> Any:
+            return activation(self.tap(name, value), *args, **kwargs)
+
+        patches.set(layer, "activation", tapped)
+
+    def _at_scores(self, layer: Any, name: str, patches: Patches) -> None:
+        def around(method: Any, *args: Any, **kwargs: Any) -> Any:
+            result = method(*args, **kwargs)
+            with tf_internals.stop_recording():
+                scores = internals.attention_scores(
+                    layer, method, inspect.signature(method).bind(*args, **kwargs), result
+                )
+            self.tap(name, scores)
+            return result
+
+        patches.wrap(layer, internals.attention_method(layer) or "", around)
+
+
+def _unscaled(gradient: Any, loss_scale: Any | None) -> Any:
+    if loss_scale is None:
+        return gradient
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(
+            _unscaled(gradient.values, loss_scale), gradient.indices, gradient.dense_shape
+        )
+    return gradient / tf.cast(loss_scale, gradient.dtype)

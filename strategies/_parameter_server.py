@@ -1,0 +1,19 @@
+"""`ParameterServerStrategy`: the coordinator traces once, and any worker may run the trace."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from strategies._placement import Home, Placement
+
+
+def handles(strategy: Any) -> bool:
+    return isinstance(strategy, tf.distribute.ParameterServerStrategy)
+
+
+def place(strategy: Any, context: Any | None) -> Placement:
+    # A variable would go to a parameter server, where the workers would race for it.
+    replica = 0 if context is None else int(tf.get_static_value(context.replica_id_in_sync_group))
+    return Placement((Home(replica, "/job:chief/replica:0/task:0/device:CPU:0"),), dispatched=True)
