@@ -22,6 +22,7 @@ from capture._record import Ragged, Record, Sparse
 if TYPE_CHECKING:
     from analysis import Diff, Difference, Finding, Run, check, diff, export, open, report
     from capture._by_op_name import tensors, watch_ops
+    from capture._launch import launch
     from capture._sampling import log_spaced
     from capture._session import Session, session, step
     from capture._store.sealing import seal
@@ -36,6 +37,7 @@ _HOMES: dict[str, str] = {
     "watch": "capture._watch",
     "watch_ops": "capture._by_op_name",
     "tensors": "capture._by_op_name",
+    "launch": "capture._launch",
     "log_spaced": "capture._sampling",
     "Diff": "analysis",
     "Difference": "analysis",
@@ -67,6 +69,7 @@ __all__ = [
     "check",
     "diff",
     "export",
+    "launch",
     "log_spaced",
     "open",
     "report",
