@@ -296,11 +296,19 @@ def hook_trace_ends(patches: Patches, finish: Callable[[Any], None]) -> None:
         try:
             if kind is None and not tf.executing_eagerly():
                 finish(manager._graph)
+                _put_call_time_inputs_last(manager._graph)
         finally:
             original(manager, kind, *error)
 
     patches.wrap(auto_control_deps.AutomaticControlDependencies, "__enter__", enter)
     patches.wrap(auto_control_deps.AutomaticControlDependencies, "__exit__", leave)
+
+
+def _put_call_time_inputs_last(graph: Any) -> None:
+    """A call passes values such as a collective's key last, but a late capture is appended after them."""
+    late = tf.nest.flatten(getattr(graph, "deferred_internal_captures", []), expand_composites=True)
+    if last := set(map(id, late)):
+        graph.inputs.sort(key=lambda tensor: id(tensor) in last)
 
 
 def hook_trace_keys(patches: Patches, current: Callable[[], Pass]) -> None:
