@@ -69,9 +69,8 @@ def one_step(folder: Path) -> None:
         "`run.array(name, step=…)`": lambda run: run.array("t0", step=777).values[0],
         "`run[name].sel(step=…)`": lambda run: run["t0"].sel(step=777).values[0],
     }
-    print(
-        "| Open and read one step | Taps | 100,000 records | 1,000,000 records | Ratio |\n|---|---|---|---|---|"
-    )
+    print("| Open and read one step | Taps | 100,000 records | 1,000,000 records | Ratio |")
+    print("|---|---|---|---|---|")
     for taps in (100, 1):
         paths = [write(folder / f"{taps}-{n}", batches(taps, n // taps, values)) for n in (10**5, 10**6)]
         for name, way in ways.items():

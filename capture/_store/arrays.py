@@ -29,6 +29,7 @@ _MOST_TAILS = 4  # a tap with more trailing shapes than this is stored flat
 _SMALLEST_VIEW = 32 << 10  # below this, a copy costs less than Python's handling of a view
 # Views keep a whole drained buffer alive, so they are copied after this many batches or bytes.
 _PINNED_BATCHES, _PINNED_BYTES = 16, 64 << 20
+_ZEROS = memoryview(bytes(256 << 10))
 
 
 class GrowingArray:
@@ -91,7 +92,7 @@ class GrowingArray:
             pieces.append(piece)
             room -= len(piece)
         if partial and room < size and self.stored < self.rows:
-            yield self._write(chunk, [*pieces, bytes(room)])
+            yield self._write(chunk, [*pieces, *_zeros(room)])
 
     def wrote(self, *, partial: bool) -> None:
         """Lets go of the whole chunks that `chunks` gave."""
@@ -138,6 +139,7 @@ class Arrays:
         self._groups: set[str] = set()
         self._grown: dict[GrowingArray, None] = {}  # since `write_whole`
         self._uncommitted: dict[GrowingArray, None] = {}
+        self._pinning: set[GrowingArray] = set()
         self._batches = self._bytes = 0  # since views were last copied
 
     def append(
@@ -160,15 +162,25 @@ class Arrays:
     def write_whole(self) -> None:
         """Writes every chunk that is full."""
         grown, self._grown = self._grown, {}
+        self._pinning.update(grown)
         full = [a for a in grown if a.held_bytes >= self._chunk_rows(a) * a.row_bytes]
-        if full:
-            self._write(full, partial=False)
+        self._write(full, partial=False)
         self._batches += 1
         if self._batches >= _PINNED_BATCHES or self._bytes >= _PINNED_BYTES:
             self._shed()
-            for array in self._uncommitted:
-                array.unpin()
+            while self._pinning:
+                self._pinning.pop().unpin()
             self._batches = self._bytes = 0
+
+    def write_large_ends(self) -> None:
+        """Writes a padded chunk where that costs less than carrying the rows in a live file, which copies."""
+        large = [
+            array
+            for array in self._uncommitted
+            if (array.rows - max(array.stored, array.committed)) * array.row_bytes
+            >= max(2 * _SMALLEST_VIEW, self._chunk_rows(array) * array.row_bytes // 4)
+        ]
+        self._write(large, partial=True)
 
     def write_everything(self, *, last: bool) -> None:
         """Puts every row in a chunk file, and brings the metadata up to date."""
@@ -179,13 +191,12 @@ class Arrays:
             self._finish(behind)
             self._open = {}
             return
-        self._write(behind, partial=True)
+        self._write(behind, partial=True, describe=True)
         self._end(a for a in behind if a.grid and a.rows > _MOST_CHUNKS * a.grid.chunk_rows)
 
     def commit(self) -> None:
         for array in self._uncommitted:
             array.committed = array.rows
-            array.unpin()
         self._uncommitted = {}
 
     def roll_back(self) -> None:
@@ -236,9 +247,11 @@ class Arrays:
         most = max(most, (64 << 10) // record)
         return array.record_rows * max(1, min(most, target // record))
 
-    def _write(self, arrays: list[GrowingArray], *, partial: bool) -> None:
+    def _write(self, arrays: list[GrowingArray], *, partial: bool, describe: bool = False) -> None:
+        if not arrays:
+            return
         metadata, groups = [], {}
-        described = [a for a in arrays if not a.described or (partial and a.described != a.rows)]
+        described = [a for a in arrays if not a.described or (describe and a.described != a.rows)]
         for array in described:
             self._settle(array, self._chunk_rows(array))
             assert array.grid is not None
@@ -263,7 +276,7 @@ class Arrays:
         arrays = [a for a in arrays if a.stored < a.rows or a.described != a.rows]
         for array in arrays:
             self._settle(array, min(array.rows, self._chunk_rows(array)))
-        self._write(arrays, partial=True)
+        self._write(arrays, partial=True, describe=True)
 
     def _end(self, arrays: Iterable[GrowingArray]) -> None:
         ending = set(arrays)
@@ -300,3 +313,7 @@ def _contiguous(views: Iterable[Array]) -> Iterator[Array]:
             stride = CHUNK_BYTES // view.shape[1] + 1
             for start in range(0, len(view), stride):
                 yield np.ascontiguousarray(view[start : start + stride]).reshape(-1)
+
+
+def _zeros(size: int) -> list[memoryview]:
+    return [_ZEROS[: size - start] for start in range(0, size, len(_ZEROS))]

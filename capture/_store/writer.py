@@ -145,6 +145,8 @@ class Writer:
         if not self.dirty:
             return
         if self._pending.rows:
+            with contextlib.suppress(OSError):  # the live file then carries them
+                self._arrays.write_large_ends()
             # A number is never used twice: a write that failed may still have landed.
             key, self._commit = index.live_key(self.name, self._commit), self._commit + 1
             with self._or_roll_back(key):

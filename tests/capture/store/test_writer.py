@@ -66,6 +66,7 @@ def random_block(random, seqs):
     return block(NAMES[random.integers(len(NAMES))], values, step=numbers, stats=kind == "stats", nonfinite=0)
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")  # random bits include signalling NaNs
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(
     seed=st.integers(0, 2**32),
