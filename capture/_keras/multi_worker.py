@@ -1,11 +1,12 @@
 """Makes Keras 3's `fit` and `evaluate` run under `MultiWorkerMirroredStrategy`.
 
-Keras fails there by itself, in two places. Under any other strategy both replacements only call the original.
+Keras fails there by itself, in three places. Under any other strategy each replacement calls the original.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ def replacements(trainer_module: Any, trainer_class: Any) -> list[tuple[object, 
     mends = [
         (trainer_class, "_maybe_symbolic_build", _building_from_one_replica),
         (trainer_module, "reduce_per_replica", _averaging_across_replicas),
+        (trainer_class, "_make_function", _looping_in_python),
     ]
     return [(owner, name, mend(getattr(owner, name))) for owner, name, mend in mends if hasattr(owner, name)]
 
@@ -55,3 +57,22 @@ def _averaging_across_replicas(original: Callable[..., Any]) -> Callable[..., An
         return tf.nest.map_structure(lambda value: strategy.reduce("MEAN", value, axis=None), values)
 
     return reduce
+
+
+def _looping_in_python(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Collectives fail in Keras's graph loop for `steps_per_execution`. Over a list, it loops in Python."""
+
+    @functools.wraps(original)
+    def make(model: Any, step_function: Any) -> Any:
+        function, steps = original(model, step_function), model.steps_per_execution
+        if steps == 1 or not _spans_workers(model.distribute_strategy):
+            return function
+
+        def several(iterator: Any) -> Any:
+            if batches := list(itertools.islice(iterator, steps)):
+                return function(batches)
+            raise StopIteration
+
+        return several
+
+    return make
