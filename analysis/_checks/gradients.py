@@ -15,7 +15,8 @@ from capture._record import Array
 _KINDS = (Role.WEIGHT_GRADIENT, Role.GRADIENT)
 
 _VANISHED_SHARE = 1e-4  # of the largest gradient's norm
-_VANISHED_RMS = 1e-6
+_ARRIVED_SHARE = 1e-2
+_VANISHED_RMS = 1e-5
 _VANISHED_RMS_ALONE = 1e-10  # where there is no other gradient to compare with
 
 _EXPLODED_GROWTH = 100.0
@@ -29,25 +30,30 @@ _RATIO_WINDOW = 10
 def vanishing_gradient(evidence: Evidence) -> Iterator[Finding]:
     """Judged against the other gradients, since all of them are small once a model has converged."""
     for kind in _KINDS:
-        peers = list(evidence.series(kind))
+        peers = [series for series in evidence.series(kind) if evidence.is_long(series.trend)]
         if not peers:
             continue
-        norms = [float(np.median(peer.trend.l2[-5:])) for peer in peers]
-        largest, top = max(norms), peers[int(np.argmax(norms))]
-        most = (_VANISHED_SHARE * largest, _VANISHED_RMS) if len(peers) > 1 else (np.inf, _VANISHED_RMS_ALONE)
+        top = max(peers, key=_latest_norm)
 
-        def holds(trend: Trend, most: tuple[float, float] = most) -> Array:
-            small: Array = trend.clean & (trend["l2_max"] < most[0]) & (trend.rms < most[1])
-            return small
+        def holds(trend: Trend, top: Trend = top.trend, alone: bool = len(peers) == 1) -> Array:
+            largest = np.interp(trend["at"], top["at"], _smoothed(top.l2))
+            small = (trend["l2_max"] < _VANISHED_SHARE * largest) & (trend.rms < _VANISHED_RMS)
+            vanished: Array = trend.clean & (trend.rms < _VANISHED_RMS_ALONE if alone else small)
+            return vanished
 
-        for series in peers:
+        # From the input on. Weight gradients come in the model's order, and others in reverse.
+        for series in peers if kind is Role.WEIGHT_GRADIENT else peers[::-1]:
             # The gradient of some biases is zero by construction: before a normalisation, or of attention's
             # keys.
-            stretch = None if is_vector(series.name) else evidence.lasting(series, holds)
+            if is_vector(series.name):
+                continue
+            if len(peers) > 1 and _latest_norm(series) > _ARRIVED_SHARE * _latest_norm(top):
+                break  # it gets this far, so a small one further on is a side branch, as attention's queries are
+            stretch = evidence.lasting(series, holds)
             if stretch is None or not stretch["l2_max"][-1]:
                 continue
-            message = f"Its norm stays at or below {stretch['l2_max'].max():.2g}"
-            message += f", while that of {top.name!r} is {largest:.2g}." if len(peers) > 1 else "."
+            message = f"Its norm stays small, and ends at {stretch.l2[-1]:.2g}"
+            message += f", while that of {top.name!r} is {top.trend.l2[-1]:.2g}." if len(peers) > 1 else "."
             advice = (
                 "This layer hardly learns. Try ReLU or GELU in place of sigmoid and tanh, residual "
                 "connections, "
@@ -122,6 +128,15 @@ def update_ratio(evidence: Evidence) -> Iterator[Finding]:
                 "The model hardly moves. Raise the learning rate, and check its schedule and any clipping."
             )
             yield update.finding("update-ratio", update.trend["first_step"][0], message, advice)
+
+
+def _latest_norm(series: Series) -> float:
+    return float(np.median(series.trend.l2[-5:]))
+
+
+def _smoothed(norms: Array) -> Array:
+    """One batch that happens to fit has a small gradient everywhere. That must not end a stretch."""
+    return np.convolve(np.pad(norms, 4, "edge"), np.ones(9) / 9, "valid")
 
 
 def _first_norm(trend: Trend) -> float:

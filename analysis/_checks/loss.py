@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from analysis._checks.evidence import Evidence
+from analysis._checks.evidence import Evidence, Series
 from analysis._checks.finding import Finding
 from analysis._roles import Role
 from analysis._trend import Trend
@@ -19,32 +19,46 @@ _PASSES = 3  # validation passes that must all be that much worse
 
 
 def stalled_loss(evidence: Evidence) -> Iterator[Finding]:
-    """Only a loss that never fell. One that fell and then went flat can't be told from one that converged."""
+    """A loss that fell and then went flat is left alone: it can't be told from one that converged."""
     for series in evidence.series(Role.LOSS):
         trend = series.trend
-        if not trend.clean.all() or len(trend) < 12 or not evidence.is_long(trend, times=2.5):
-            continue
-        late = trend.part(slice(-(len(trend) // 4), None))
-        level, noise = _level(late), _noise(late)
-        # The fall may be over within three steps, or show only in the mean of thousands.
-        starts = [trend.part(slice(0, 3**power)) for power in range(7) if 3**power <= len(trend) // 2]
-        errors = [noise * np.sqrt(1 / start["records"].sum() + 1 / late["records"].sum()) for start in starts]
-        if level == 0 or any(
-            _level(start) - level > _LEAST_GAIN * abs(level) + _STANDARD_ERRORS * error
-            for start, error in zip(starts, errors, strict=True)
-        ):
-            continue
-        message = (
-            f"It has not fallen: {_level(starts[-1]):.4g} at the start and {level:.4g} by step "
-            f"{trend['last_step'][-1]:.0f}, with batches varying by {noise:.2g}."
-        )
-        advice = (
-            "Try to overfit one batch. Check the learning rate, that labels line up with inputs, that "
-            "gradients "
-            "reach the weights, and that the loss expects what the last layer gives (logits or "
-            "probabilities)."
-        )
-        yield series.finding("stalled-loss", trend["first_step"][0], message, advice)
+        if trend.clean.all() and len(trend) >= 12 and evidence.is_long(trend, times=2.5):
+            late = trend.part(slice(-(len(trend) // 4), None))
+            if finding := _relapsed(series, late) or _never_fell(series, late):
+                yield finding
+
+
+def _never_fell(series: Series, late: Trend) -> Finding | None:
+    trend, level = series.trend, _level(late)
+    # The fall may be over within three steps, or show only in the mean of thousands.
+    starts = [trend.part(slice(0, 3**power)) for power in range(7) if 3**power <= len(trend) // 2]
+    if level == 0 or any(_is_above(start, late, _noise(late)) for start in starts):
+        return None
+    message = (
+        f"It has not fallen: {_level(starts[-1]):.4g} at the start and {level:.4g} by step "
+        f"{trend['last_step'][-1]:.0f}, with batches varying by {_noise(late):.2g}."
+    )
+    advice = (
+        "Try to overfit one batch. Check the learning rate, that labels line up with inputs, that gradients "
+        "reach the weights, and that the loss expects what the last layer gives (logits or probabilities)."
+    )
+    return series.finding("stalled-loss", trend["first_step"][0], message, advice)
+
+
+def _relapsed(series: Series, late: Trend) -> Finding | None:
+    trend, width = series.trend, len(late) // 2
+    stretches = [trend.part(slice(at, at + width)) for at in range(0, len(trend) - len(late), width)]
+    first, best, level = stretches[0].part(slice(0, 3)), min(stretches, key=_level), _level(late)
+    noise = max(_noise(best), _noise(late))
+    fell = _is_above(first, best, _noise(best))
+    if not (fell and _is_above(late, best, noise) and level > (_level(first) + _level(best)) / 2):
+        return None
+    message = (
+        f"It fell from {_level(first):.4g} to {_level(best):.4g} by here, and is back at {level:.4g} by step "
+        f"{trend['last_step'][-1]:.0f}."
+    )
+    advice = "Training undid its progress. Go back to a checkpoint from before, with a lower learning rate."
+    return series.finding("stalled-loss", best["last_step"][-1], message, advice)
 
 
 def overfitting(evidence: Evidence) -> Iterator[Finding]:
@@ -84,6 +98,12 @@ def _level(trend: Trend) -> float:
 def _noise(trend: Trend) -> float:
     """How much that varies from batch to batch."""
     return float(np.sqrt(max(trend["mean_squares"].sum() / trend["records"].sum() - _level(trend) ** 2, 0)))
+
+
+def _is_above(high: Trend, low: Trend, noise: float) -> bool:
+    """Whether the first level is above the second by more than chance, and by enough to matter."""
+    error = noise * np.sqrt(1 / high["records"].sum() + 1 / low["records"].sum())
+    return bool(_level(high) - _level(low) > _LEAST_GAIN * abs(_level(low)) + _STANDARD_ERRORS * error)
 
 
 def _around(trend: Trend, step: float) -> float:

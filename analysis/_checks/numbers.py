@@ -85,7 +85,8 @@ def unchanging(evidence: Evidence) -> Iterator[Finding]:
         if stretch is None or not (weight or _is_constant(evidence, series, stretch)):
             continue
         advice = (
-            "If it is not frozen on purpose, check `trainable`, that the optimizer gets this variable, "
+            "If it is not frozen on purpose, check that it is trainable, that the optimizer gets this "
+            "variable, "
             "that no "
             "stop_gradient cuts it off, and that the learning rate is not 0."
             if weight

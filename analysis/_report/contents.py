@@ -64,7 +64,7 @@ def _facts(history: History) -> Iterator[str]:
 def _series(history: History, name: str, mode: str) -> dict[str, Any]:
     trend, total = history.trends[name, mode], history.trends[name, mode].total()
     # A few more digits where the mean dwarfs the spread, or the line would be drawn in stairs.
-    digits = 8 if np.abs(total["mean"][0]) > 100 * total["std"][0] else 5
+    digits = 8 if np.abs(total["mean"][0]) / 100 > total["std"][0] else 5
     norms = {"l2": trend.l2, "l2_min": trend["l2_min"], "l2_max": trend["l2_max"]}
     with np.errstate(all="ignore"):
         shares = {key: rounded(trend[key] / trend["count"], 3) for key in ("zeros", "nans", "infs")}
@@ -107,7 +107,8 @@ def _spark(trend: Trend, role: Role) -> Any:
         trend, trend["mean"] if role is Role.LOSS else trend.rms, _grid([trend], _SPARK_POINTS), np.fmax
     )
     line = line[np.isfinite(line)]
-    if not len(line) or not np.ptp(line):
+    line /= 2  # so that the range stays finite
+    if not len(line) or np.ptp(line) <= 1e-6 * np.abs(line).max():
         return [50] * len(line)
     return ((line - line.min()) / np.ptp(line) * 100).round().astype(int).tolist()
 
@@ -132,6 +133,7 @@ def _maps(history: History) -> Iterator[dict[str, Any]]:
         grid = _grid(trends, _MAP_COLUMNS)
         sizes = [_columns(t, t.rms if unit == "RMS" else t["l2_max"], grid, np.fmax) for t in trends]
         faults = np.isfinite([_columns(t, t["faulty_step"], grid, np.fmin) for t in trends])
+        marks = np.select([faults, np.equal(sizes, 0)], [2, 1])  # places in `MARKS` of overview.js
         with np.errstate(divide="ignore"):
             powers = np.where(faults, np.nan, np.log10(sizes))
         body = {
@@ -140,7 +142,7 @@ def _maps(history: History) -> Iterator[dict[str, Any]]:
             "x": grid.astype(np.int64).tolist(),
             "powers": rounded(powers, 4),
         }
-        yield {"title": title, "packed": packed(body | {"faults": faults.astype(int).tolist()})}
+        yield {"title": title, "packed": packed(body | {"marks": marks.tolist()})}
 
 
 def _grid(trends: Sequence[Trend], most: int) -> Array:

@@ -1,6 +1,8 @@
 // The first view: findings, the loss, and maps of layers by steps.
 "use strict";
 
+const MARKS = ["not recorded", "zero", "NaN or Inf"];
+
 function findingCards(findings, { linked }) {
   const byRule = new Map();
   for (const finding of findings) byRule.set(finding.rule, [...(byRule.get(finding.rule) ?? []), finding]);
@@ -8,8 +10,8 @@ function findingCards(findings, { linked }) {
     linked && tapLink(name),
     step !== null && el("span", { className: "muted" }, ` at ${mode === "eval" || mode === "predict" ? mode : ""} step ${whole(step)}`),
   ];
-  return [...byRule].map(([rule, [first, ...others]]) =>
-    el("section", { className: byRule.size > 1 ? "card finding" : "card finding wide" },
+  return [...byRule].map(([rule, [first, ...others]], at) =>
+    el("section", { className: at % 2 === 0 && at === byRule.size - 1 ? "card finding wide" : "card finding" },
       el("div", { className: "bar" }, el("h3", {}, rule), el("span", {}, place(first))),
       el("p", {}, first.message),
       first.advice && el("p", { className: "muted" }, first.advice),
@@ -59,13 +61,13 @@ async function lossCard(cards, tap, wide) {
 
 async function mapCard(cards) {
   const titles = DATA.maps.map((map) => map.title);
-  const { element, body } = card("Layers by steps", "Click a row to open its tap.", {
+  const { element, body } = card("Layers by steps", "Grey is zero, red NaN or Inf. Click a row.", {
     wide: true, controls: [choice(titles, titles[0], draw)],
   });
   cards.append(element);
 
   async function draw(title) {
-    const { names, x, powers, faults, unit } = await unpack(DATA.maps[titles.indexOf(title)].packed);
+    const { names, x, powers, marks, unit } = await unpack(DATA.maps[titles.indexOf(title)].packed);
     const rows = names.map((_, row) => row);
     const labelled = rows.filter((row) => row % Math.ceil(rows.length / 45) === 0);
     const label = (name) => plain(name.length > 48 ? `…${name.slice(-47)}` : name);
@@ -76,11 +78,10 @@ async function mapCard(cards) {
     const ticks = [];
     for (let power = Math.ceil(zmin); power <= zmax; power += stride) ticks.push(power);
     if (ticks.length < 2) ticks.splice(0, 1, zmin, zmax);
-    const cell = (row, column) =>
-      faults[row][column] ? "NaN or Inf" : powers[row][column] === null ? "zero, or not recorded" : short(10 ** powers[row][column]);
+    const cell = (row, column) => (powers[row][column] === null ? MARKS[marks[row][column]] : short(10 ** powers[row][column]));
     const shared = { type: "heatmap", x, y: rows };
     await plot(body, [
-      { ...shared, z: faults.map((row) => row.map((fault) => fault || null)), colorscale: [[0, "#e0352b"], [1, "#e0352b"]], showscale: false, hoverinfo: "skip" },
+      { ...shared, z: marks.map((row) => row.map((mark) => mark || null)), zmin: 1, zmax: 2, colorscale: [[0, "#b4bac4"], [1, "#e0352b"]], showscale: false, hoverinfo: "skip" },
       {
         ...shared, z: powers, zmin, zmax, colorscale: "Viridis",
         text: rows.map((row) => x.map((_, column) => `${plain(names[row])}<br>${cell(row, column)}`)),

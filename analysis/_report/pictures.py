@@ -14,6 +14,7 @@ from capture._record import Array
 
 _MOST_COLUMNS, _MOST_ROWS, _MOST_PANELS = 256, 128, 4
 _MOST_EXAMPLES = 32
+_ATTENTION_AXES = {1: "head", 2: "query", 3: "key"}
 _OF_WEIGHTS = (Role.WEIGHT, Role.WEIGHT_GRADIENT, Role.UPDATE)
 
 
@@ -26,7 +27,11 @@ def of(selection: Selection, role: Role) -> tuple[list[dict[str, Any]], int]:
         value = value_of(int(rows[firsts[place]]))
         if not isinstance(value, np.ndarray) or value.dtype == object or not value.size:
             continue
-        names = [name or f"axis {axis}" for axis, name in enumerate(selection.dimensions(value.ndim))]
+        usual = _ATTENTION_AXES if role is Role.ATTENTION and value.ndim == 4 else {}
+        names = [
+            name or usual.get(axis, f"axis {axis}")
+            for axis, name in enumerate(selection.dimensions(value.ndim))
+        ]
         if (cut := _cut(value, names, role)) is not None:
             planes, picture = cut
             cells += sum(plane.size for plane in planes.values())
@@ -40,8 +45,8 @@ def _cut(value: Array, names: list[str], role: Role) -> tuple[dict[str, Array], 
         value, names = value[:, :, 0], names[:2]
     caption = ""
     if value.ndim == 2:
-        if role not in _OF_WEIGHTS and len(value) > _MOST_EXAMPLES:
-            value, caption = value[:_MOST_EXAMPLES], f"the first {_MOST_EXAMPLES} of {len(value)} rows"
+        if len(value) > (most := _MOST_ROWS // 2 if role in _OF_WEIGHTS else _MOST_EXAMPLES):
+            value, caption = value[:most], f"the first {most} of {len(value)} rows"
         value, names = value[None], ["", *names]
     elif value.ndim == 4 and role not in _OF_WEIGHTS:
         value, names, caption = value[0], names[1:], "the first example"

@@ -6,7 +6,7 @@ const MODE_COLORS = { train: COLORS[0], eval: COLORS[1], predict: COLORS[2], oth
 const SIGNED = [[0, "#2563c9"], [0.5, "#f4f4f4"], [1, "#c0362c"]];
 
 function plot(target, traces, layout = {}) {
-  const axis = { gridcolor: themed("line"), zerolinecolor: themed("line"), automargin: true, exponentformat: "e" };
+  const axis = { gridcolor: themed("line"), zerolinecolor: themed("line"), automargin: true, exponentformat: "e", minorloglabels: "complete" };
   return Plotly.react(
     target,
     traces,

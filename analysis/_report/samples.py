@@ -104,7 +104,7 @@ def _distribution(selection: Selection, trend: Trend) -> dict[str, Any] | None:
 def _even_edges(trend: Trend) -> Array | None:
     low, high = trend["min"].min(), trend["max"].max()
     sizes = np.maximum(-trend["min"], trend["max"])
-    if not sizes.any() or sizes.max() > min(_EVEN_BINS_REACH * sizes[sizes > 0].min(), 1e300):
+    if not sizes.any() or sizes.max() / _EVEN_BINS_REACH > min(sizes[sizes > 0].min(), 1e298):
         return None
     if high - low <= 1e-9 * sizes.max():
         low, high = low - sizes.max() / 2, high + sizes.max() / 2

@@ -22,12 +22,13 @@ function stepPlots(series) {
   const unseen = { showlegend: false, mode: "lines", line: { width: 0, color } };
   const plots = [
     ["Values", "", [
-      band(x, series.min, series.max, "min to max", `${color}22`),
-      band(x, offset(-1, series.min, Math.max), offset(1, series.max, Math.min), "mean ± std", `${color}44`),
+      band(x, series.min, series.max, "min to max", `${color}38`),
+      band(x, offset(-1, series.min, Math.max), offset(1, series.max, Math.min), "mean ± std", `${color}55`),
       line(x, series.max, "max", color, unseen), line(x, mean, "mean", color), line(x, series.min, "min", color, unseen),
     ], {}],
     ["Norm", "L2, of one record", [
-      band(x, series.l2_min, series.l2_max, "least to greatest", `${color}33`), line(x, l2, "mean", color),
+      ...(series.total.records > x.length ? [band(x, series.l2_min, series.l2_max, "least to greatest", `${color}38`)] : []),
+      line(x, l2, "norm", color),
     ], { type: scaleFor([...series.l2_min, ...series.l2_max]) }],
   ];
   const shares = [["zeros", "zero", color], ["nans", "NaN", themed("bad")], ["infs", "Inf", COLORS[4]]]
@@ -43,10 +44,10 @@ function stepPlots(series) {
   return plots;
 }
 
-async function distributionCard(cards, { distribution, mode }, wide) {
+async function distributionCard(cards, { distribution, mode }) {
   const { steps, lower, upper, centers, shares } = distribution;
   const labels = lower?.map((low, bin) => `${short(low ?? -Infinity)} to ${short(upper[bin] ?? Infinity)}`);
-  const { element, body } = card("Distribution", `at ${counted(steps.length, "step")}${labels ? ", in powers of two" : ""}`, { wide });
+  const { element, body } = card("Distribution", `at ${counted(steps.length, "step")}${labels ? ", in powers of two" : ""}`);
   cards.append(element);
   const x = labels ? labels.map((_, bin) => bin) : centers;
   const ticks = labels && x.filter((bin) => bin % Math.ceil(x.length / 9) === 0);
@@ -93,7 +94,7 @@ async function heatMapCard(cards, pictures) {
         type: "heatmap", z, ...colors, colorbar: { thickness: 8, outlinewidth: 0, exponentformat: "e" },
         hovertemplate: "[%{y}, %{x}]: %{z:.4~g}<extra></extra>",
       }], {
-        height: panels.length > 1 ? 250 : Math.min(110 + 18 * z.length, 380),
+        height: panels.length > 1 ? 230 : Math.min(110 + 18 * z.length, 380),
         title: { text: plain(title), font: { size: 12 } }, margin: { l: 40, r: 10, t: title ? 28 : 12, b: 36 },
         xaxis: axis(columns, z[0].length), yaxis: { ...axis(rows, z.length), autorange: "reversed" },
       }),
@@ -124,7 +125,7 @@ async function showTap(view, tap, wantedMode) {
     cards.append(element);
     const shapes = findingMarks(findings.filter((finding) => finding.mode === series.mode && series.mode !== "eval"));
     targets.push(await plot(body, traces, { hovermode: "x unified", showlegend: true, xaxis: stepAxis(series.axis), yaxis, shapes }));
-    if (at === 1 && series.distribution) await distributionCard(cards, series, false);
+    if (at === 1 && series.distribution) await distributionCard(cards, series);
   }
   linkSteps(targets);
   if (series.pictures.length) await heatMapCard(cards, series.pictures);

@@ -5,16 +5,21 @@ from __future__ import annotations
 import argparse
 import builtins
 import contextlib
+import functools
 import os
 import sys
 import types
+from collections.abc import Callable, Iterator
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import capture
+from capture import _options
 from capture._cli import arguments
 from capture._cli.printing import OK, TROUBLE, complain, printable
+from capture._imports import when_imported
+from capture._patches import Patches
 
 if TYPE_CHECKING:
     from capture._cli.arguments import Commands
@@ -120,33 +125,65 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _record(options: argparse.Namespace, argv: list[str], code: types.CodeType) -> int:
+    settings = _given(options, _SESSION_FLAGS) | {"storage_options": arguments.storage_options(options)}
+    with _refusing(options):
+        _options.parse(settings)
     sys.argv = argv
     if not sys.flags.safe_path:
         sys.path[0] = os.path.dirname(os.path.realpath(code.co_filename))
-    with contextlib.ExitStack() as stack:
-        try:
-            session = stack.enter_context(_session(options))
-            if not options.no_watch:
-                from capture._watch import watch_fitted
 
-                watch_fitted(**_given(options, _WATCH_FLAGS))
-        except (capture.CaptureError, OSError, ValueError, TypeError, ImportError) as error:
-            if options.traceback:
-                raise
-            complain(error)
-            return TROUBLE
-        print(f"capture: recording to {printable(str(session.path))}", file=sys.stderr)
-        try:
-            exec(code, vars(_main_module(code.co_filename)))
-        except SystemExit as request:
-            if request.code not in (None, 0):  # else the run is complete
-                raise
+    def open_session() -> None:
+        with _refusing(options):
+            watching = None if options.no_watch else _watcher(_given(options, _WATCH_FLAGS))
+            session = stack.enter_context(capture.session(options.output, **settings))
+            if watching is not None:
+                watching()
+        if not _options.disabled():
+            print(f"capture: recording to {printable(str(session.path))}", file=sys.stderr)
+
+    with contextlib.ExitStack() as stack, Patches() as hooks:
+        _once_tensorflow_is_imported(open_session, hooks)
+        exec(code, vars(_main_module(code.co_filename)))
+    if "tensorflow" not in sys.modules:
+        complain("The script never imported TensorFlow, so nothing was recorded.", "warning")
     return OK
 
 
-def _session(options: argparse.Namespace) -> Any:
-    settings = _given(options, _SESSION_FLAGS)
-    return capture.session(options.output, storage_options=arguments.storage_options(options), **settings)
+def _watcher(settings: dict[str, Any]) -> Callable[[], object]:
+    """Bad flags are refused here, before the session makes a run that would be in the way of the next try."""
+    from capture._watch import watch_fitted
+    from capture._watch.request import parse_request
+
+    parse_request(settings.get("layers", "*"), settings.get("what", "output"), "", {})
+    return lambda: watch_fitted(**settings)
+
+
+def _once_tensorflow_is_imported(act: Callable[[], None], hooks: Patches) -> None:
+    """Scripts set TF_USE_LEGACY_KERAS, TF_CONFIG and the like first, so we must not import it ahead of them."""
+    # These import each other. We act when the outermost is whole.
+    ours = [home for home in capture._HOMES.values() if home.startswith("capture.")]
+    unfinished = {"tensorflow", "keras", "tf_keras", *ours}
+
+    def finished(name: str) -> None:
+        unfinished.discard(name)
+        if "tensorflow" not in unfinished and unfinished.isdisjoint(sys.modules):
+            hooks.restore()
+            act()
+
+    for name in sorted(unfinished, key=lambda name: name == "tensorflow"):  # it last, should it be loaded
+        when_imported(name, functools.partial(finished, name), hooks)
+
+
+@contextlib.contextmanager
+def _refusing(options: argparse.Namespace) -> Iterator[None]:
+    """Ends the command on a mistake in its flags, in a way that the script's `except` clauses let through."""
+    try:
+        yield
+    except (capture.CaptureError, OSError, ValueError, TypeError, ImportError) as error:
+        if options.traceback:
+            raise
+        complain(error)
+        raise SystemExit(TROUBLE) from None
 
 
 def _given(options: argparse.Namespace, flags: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,118 @@
+"""`capture run`, in real processes, beside plain `python`."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import capture
+
+FIT = """
+import os, sys
+os.environ["TF_USE_LEGACY_KERAS"] = sys.argv[1]
+import numpy as np
+{imports}
+
+model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="ones", name="d")])
+model.compile(keras.optimizers.SGD(0.0), "mse")
+model.fit(np.arange(6.0)[:, None], np.zeros(6), batch_size=1, shuffle=False, verbose=0)
+print(type(model).__module__.split(".")[0])
+{ending}
+"""
+
+PROBE = """
+import atexit, pickle, sys
+import neighbour
+
+class Own: ...
+
+atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Own()))) is Own))
+print(__name__, __file__, __spec__, __package__, sys.argv, sys.path[0])
+{ending}
+"""
+
+
+def python(folder, *arguments):
+    environment = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3"}
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=folder, env=environment, text=True, capture_output=True, check=False)
+
+
+def capture_run(folder, flags, *arguments):
+    return python(folder, "-m", "capture", "run", *flags.split(), *arguments)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("", 0),
+        ("sys.exit(7)", 7),
+        ("sys.exit('a message')", 1),
+        ("neighbour.fail()", 1),
+        ("raise KeyboardInterrupt", -signal.SIGINT),
+        ("not valid Python", 1),
+    ],
+)
+def test_the_script_cannot_tell_the_difference(tmp_path, ending, status):
+    (tmp_path / "my code").mkdir()
+    (tmp_path / "my code" / "neighbour.py").write_text("def fail():\n    raise ValueError('planted')\n")
+    (tmp_path / "my code" / "train.py").write_text(PROBE.format(ending=ending))
+    script = ["my code/train.py", "--", "--every", "x", "-h", "a b"]
+    plain, ours = python(tmp_path, *script), capture_run(tmp_path, "--every 2", *script)
+    assert ours.returncode == plain.returncode == status
+    assert ours.stdout == plain.stdout
+    assert ours.stderr == plain.stderr if status else "never imported TensorFlow" in ours.stderr
+    assert not (tmp_path / "captures").exists()
+
+
+def test_a_fitted_model_is_watched_as_the_flags_say(tmp_path):
+    (tmp_path / "train.py").write_text(FIT.format(imports="import keras", ending="sys.exit(0)"))
+    (tmp_path / "analysis.py").write_text("raise SystemExit('a file of the user was run')")
+    done = capture_run(
+        tmp_path, "-o run --every 2 --layers d --what output,weight_grad --exclude */bias/*", "train.py", "0"
+    )
+    assert (done.returncode, done.stdout) == (0, "keras\n"), done.stderr
+    run = capture.open(tmp_path / "run")
+    assert run.complete
+    assert run.taps == ["d/kernel/grad", "d/output"]
+    np.testing.assert_allclose(run.rows("d/output").values.ravel(), [0, 2, 4])
+    np.testing.assert_allclose(run.rows("d/kernel/grad").values.ravel(), [0, 8, 32])
+
+
+def test_the_script_chooses_its_keras_and_its_failure_keeps_the_records(tmp_path):
+    imports = "import tensorflow as tf\nkeras = tf.keras"
+    (tmp_path / "train.py").write_text(FIT.format(imports=imports, ending="raise RuntimeError('planted')"))
+    done = capture_run(tmp_path, "--keep stats --every log:1", "train.py", "1")
+    assert (done.returncode, done.stdout) == (1, "tf_keras\n"), done.stderr
+    trace = done.stderr[done.stderr.index("Traceback") :].splitlines()
+    assert ("train.py" in trace[1], len(trace), trace[-1]) == (True, 4, "RuntimeError: planted")
+    (path,) = (tmp_path / "captures").iterdir()
+    assert str(path) in done.stderr
+    assert not capture.open(path).complete
+    assert list(capture.open(path).stats("d/output")["max"]) == [0, 1]
+
+
+def test_a_script_with_taps_of_its_own(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "from capture import tap\nimport tensorflow as tf\ntap('x', tf.ones(2))"
+    )
+    done = capture_run(tmp_path, "-o run --no-watch", "train.py")
+    assert done.returncode == 0, done.stderr
+    assert capture.open(tmp_path / "run").rows("x").values.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"), [("--every 0", "`every` is 0"), ("--what outptu", "Did you mean 'output'")]
+)
+def test_a_bad_flag_stops_the_script_and_leaves_no_run(tmp_path, flags, words):
+    (tmp_path / "train.py").write_text(
+        "try:\n    import tensorflow\nexcept Exception:\n    pass\nprint('ran')"
+    )
+    done = capture_run(tmp_path, f"-o run {flags}", "train.py")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert words in done.stderr
+    assert "Traceback" not in done.stderr
+    assert not (tmp_path / "run").exists()
