@@ -11,7 +11,7 @@ from typing import Any
 
 from capture import _active, _siblings, _transports
 from capture._by_op_name import OpWatches
-from capture._device import internals, pending
+from capture._device import internals, pending, trace
 from capture._device.site import Role
 from capture._errors import CaptureError, FindingError
 from capture._gradients import Tapes
@@ -157,6 +157,7 @@ class Recording:
     def _finish_trace(self, graph: Any) -> None:
         self.op_watches.finish_trace(graph)
         pending.flush(graph)
+        trace.note_seen(graph)
 
     def _report_findings(self, find: Callable[[], Any]) -> None:
         for finding in find():

@@ -235,11 +235,44 @@ def _finished(effects: Callable[[], object]) -> Callable[[], Any]:
 
 
 def reachable(handle: Any) -> Any:
-    """`handle` as the graph being built may use it: the gradient of a loop or branch sees only its forward graph."""
-    for graph in enclosing(default_graph()):
-        if hasattr(graph, "_forward_graph"):
-            return graph._forward_graph.capture(handle)
+    """One of our handles, as the graph being built may use it.
+
+    The gradient of a loop or branch may only use what its forward graph was given.
+    """
+    graphs = list(enclosing(default_graph()))
+    gradients = [graph for graph in graphs if hasattr(graph, "_forward_graph")]
+    if gradients:
+        _take_handles_directly(gradients[-1].outer_graph)
+        return next((t for t in gradients[0]._forward_graph.inputs if _origin(t) is handle), handle)
+    for graph in graphs:
+        if graph.building_function:
+            graph.capture(handle)._capture_origin = handle
     return handle
+
+
+def _origin(tensor: Any) -> Any:
+    """The handle of ours that a graph's tensor stands for, if any."""
+    while (
+        tf.is_symbolic_tensor(tensor)
+        and tensor.dtype == tf.resource
+        and tensor.op.type in ("While", "Identity")
+    ):
+        tensor = tensor.op.inputs[tensor.value_index]
+    return getattr(tensor, "_capture_origin", None)
+
+
+def _take_handles_directly(graph: Any) -> None:
+    """A gradient gets a handle as an output of the forward pass, and nothing knows that to be the same variable.
+
+    TensorFlow would let its writes race with the others, and XLA would free the variable's memory twice.
+    """
+
+    def capture(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        origin = _origin(tensor)
+        return type(graph).capture(graph, tensor if origin is None else origin, *args, **kwargs)
+
+    if graph.building_function:
+        graph.capture = capture
 
 
 def tpu_handle(handles: Sequence[Any]) -> Any:

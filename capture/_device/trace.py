@@ -79,11 +79,16 @@ def note_traced_without_session(name: str) -> None:
     _untapped.add(list(internals.enclosing(internals.default_graph()))[-1])
 
 
+def note_seen(graph: Any) -> None:
+    """Marks a graph whose calls were all seen as it was traced."""
+    internals.notes(graph)["searched"] = True
+
+
 def adopt_missed(graph: Any) -> None:
     """Finds the taps in the functions that `graph` calls, for a graph that no session saw being traced."""
     if not _untapped or internals.notes(graph).get("searched"):
         return
-    internals.notes(graph)["searched"] = True
+    note_seen(graph)
     for name, function in internals.called_functions(graph):
         for inner in list(_untapped):
             if name.rpartition("_")[0].endswith(f"_{getattr(inner, 'name', None)}") and (

@@ -6,6 +6,7 @@ They outlive a session, shrunk to nothing, because a function traced in one sess
 from __future__ import annotations
 
 import contextlib
+import ctypes
 from collections.abc import Iterator
 from typing import Any
 
@@ -99,7 +100,20 @@ class Variables:
         #: For each rule, whether each step of the running call is recorded.
         self.gates: dict[Rule, Cell] = {}
         self.device: str = self.pages.handle.device
+        #: XLA has freed their memory, and any use of them would crash the process.
+        self.ruined = False
         self.mutex = internals.new_mutex()
+
+    @property
+    def handles(self) -> list[Any]:
+        return [
+            self.mutex,
+            *(cell.handle for cell in (self.pages, self.cursor, self.misses, *self.gates.values())),
+        ]
+
+    def ruin(self) -> None:
+        self.ruined = True
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # never freed, not even at exit
 
     def gate(self, rule: Rule) -> Cell:
         if rule not in self.gates:
@@ -138,4 +152,6 @@ def variables_for(replica: int, device: str | None, word: Any) -> Variables:
         else:
             known, where = internals.notes(internals.default_graph()).setdefault("variables", {}), (0, device)
         key = (replica, word, *where)
-        return known.get(key) or known.setdefault(key, Variables(replica, word))
+        if key not in known or known[key].ruined:
+            known[key] = Variables(replica, word)
+        return known[key]

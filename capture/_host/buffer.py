@@ -87,7 +87,7 @@ class Buffer:
 
     def release(self) -> None:
         """Frees the rows and shuts the gates, so that the traces that use it record nothing from now on."""
-        for cell in (*self.variables.gates.values(), self.variables.pages):
+        for cell in () if self.variables.ruined else (*self.variables.gates.values(), self.variables.pages):
             cell.assign(cell.idle, self._session)
 
     def _assign_cursor(self) -> None:

@@ -26,15 +26,14 @@ class Buffers:
         """
         pool = self._pools.get((variables, remote)) or self._pools.setdefault((variables, remote), [])
         for buffer in pool:
-            if buffer.busy.acquire(blocking=False):
+            if not buffer.variables.ruined and buffer.busy.acquire(blocking=False):
                 return buffer
         with self._lock:
             if remote is not None:
                 buffer = Buffer(variables.twin(remote[1]), remote[0], self._size)
             else:
-                buffer = Buffer(
-                    variables.twin(variables.device) if pool else variables, self._worker, self._size
-                )
+                own = variables.twin(variables.device) if pool or variables.ruined else variables
+                buffer = Buffer(own, self._worker, self._size)
             buffer.busy.acquire()
             return self._add(pool, buffer)
 

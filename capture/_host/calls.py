@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from capture._device import pending
-from capture._device.internals import Pass
+from capture._device.internals import Pass, reachable
 from capture._device.locks import exclusively
 from capture._device.site import Firing, Role, Site
 from capture._device.trace import Trace, Use, adopt_missed, note, trace_of
@@ -67,6 +67,8 @@ class Calls:
         if not tf.executing_eagerly():
             pending.flush_all()
             note(trace)
+            ours = {id(handle) for variables in trace.uses for handle in variables.handles}
+            captures = [reachable(capture) if id(capture) in ours else capture for capture in captures]
             return exclusively(trace.uses, (inputs, captures), lambda: run(function, inputs, captures))
 
         remote = self._here.remote
@@ -186,6 +188,13 @@ class Calls:
         ]
         try:
             return run()
+        except tf.errors.UnimplementedError as error:
+            # XLA raises this after it has taken the memory of the variables, and doesn't give it back.
+            if "crossing the XLA/TF boundary" in error.message:
+                for buffer, _ in loans:
+                    self._drain.abandon(buffer)
+                writing = []
+            raise
         finally:
             if writing:
                 self._settle(writing, trace, seen, steps)

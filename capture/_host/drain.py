@@ -9,16 +9,18 @@ import functools
 import threading
 import time
 import traceback
+from collections import Counter
 from collections.abc import Mapping
 
 from capture._device.site import Bundle
 from capture._errors import CaptureError
 from capture._host import nonfinite
 from capture._host.blocks import blocks_of, in_form
+from capture._host.buffer import Buffer
 from capture._host.flight import Flight
 from capture._host.problems import Problems
 from capture._host.steps import Clock, Steps
-from capture._host.stream import Event, Moment, Stream
+from capture._host.stream import Event, Moment, Stream, Written
 from capture._options import Options
 from capture._record import Block, Record
 from capture._spec import Spec
@@ -76,6 +78,16 @@ class Drain:
         self.recorded.update(counts)
         self._transport.lose(counts)
         self._problems.lost(counts, cause)
+
+    def abandon(self, buffer: Buffer) -> None:
+        """Gives up a ruined buffer, and counts one record for each tap of each call that it held."""
+        with self.lock:
+            buffer.variables.ruin()
+            stream = self.stream(buffer.worker, buffer.variables.replica)
+            gone = [event for event in stream.events if isinstance(event, Written) and event.buffer is buffer]
+            stream.events = [event for event in stream.events if not any(event is other for other in gone)]
+            if counts := Counter(spec.name for event in gone if event.trace for spec in event.trace.taps):
+                self.lose(counts, "a compiled function failed, and XLA freed the buffer. Mend that function.")
 
     def run(self, *events: Addressed, everything: bool = False) -> None:
         """Adds the events and drains every stream, so that their callbacks run in this thread.

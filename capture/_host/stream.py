@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from capture._device.site import SITES, Anchor, Entry, Firing, Role, Site
+from capture._device.trace import Trace
 from capture._device.variables import PAGE
 from capture._host.buffer import Buffer
 from capture._host.piles import PagePile, Pile, TensorPile
@@ -40,7 +41,7 @@ class Written(NamedTuple):
     buffer: Buffer
     head: int
     base: int
-    owner: object  # keeps the sites of those pages alive
+    trace: Trace | None  # keeps the sites of those pages alive
 
 
 class Spilled(NamedTuple):

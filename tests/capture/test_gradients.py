@@ -51,10 +51,10 @@ def test_tapes_outside_the_function_in_any_order(path, compiled, marked):
     assert column(path, "a/grad", "call" if marked else "step") == [0, 2]
 
 
-def test_a_loop_in_a_function_under_an_outer_tape(path, compiled):
+@pytest.mark.parametrize("jit", [False, True])
+def test_a_loop_in_a_function_under_an_outer_tape(path, jit):
     w = tf.Variable(2.0)
 
-    @compiled
     def forward(x):
         body = lambda i, h: (i + 1, capture.tap("h", h * w, grad=True))  # noqa: E731
         return tf.while_loop(lambda i, h: i < 3, body, (0, x), maximum_iterations=3)[1] + capture.tap(
@@ -62,8 +62,11 @@ def test_a_loop_in_a_function_under_an_outer_tape(path, compiled):
         )
 
     with capture.session(path), capture.step():
+        if jit:  # TensorFlow can't do this, and frees the buffer as it fails
+            with pytest.raises(tf.errors.UnimplementedError, match="TensorList"), tf.GradientTape():
+                tf.function(forward, jit_compile=True)(tf.constant(1.0))
         with tf.GradientTape() as tape:
-            y = forward(tf.constant(1.0))
+            y = tf.function(forward)(tf.constant(1.0))
         assert tape.gradient(y, w) == 13
     assert values(path, "h/grad") == [4, 2, 1]
     assert values(path, "s/grad") == [1]
@@ -153,3 +156,23 @@ def test_a_gradient_inside_a_branch(path, compiled):
     with capture.session(path):
         assert [step(tf.constant(x)) for x in (3.0, -1.0, 4.0)] == [9, -1, 16]
     assert values(path, "h/grad") == [3, 4]
+
+
+def test_a_function_in_a_loop_in_a_function(path, compiled):
+    w = tf.Variable(2.0)
+    cell = compiled(lambda h: capture.tap("h", h * w, grad=True))
+
+    @compiled
+    def unrolled(x):
+        _, h = tf.while_loop(lambda i, h: i < 2, lambda i, h: (i + 1, cell(h)), (0, x), maximum_iterations=2)
+        return cell(h)
+
+    @compiled
+    def step(x):
+        with tf.GradientTape() as tape:
+            y = unrolled(x)
+        return tape.gradient(y, w)
+
+    with capture.session(path), capture.step():
+        assert step(tf.constant(1.0)) == 12
+    assert values(path, "h/grad") == [4, 2, 1]

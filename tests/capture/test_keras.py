@@ -209,11 +209,6 @@ def test_passes_for_a_mask_record_nothing(path, keras):
 
 
 def test_saving_exporting_and_checkpointing_leave_no_trace_of_the_session(tmp_path, path, keras):
-    class Doubling(keras.layers.Layer):
-        @tf.function
-        def call(self, x):
-            return capture.tap("x", x) * 2
-
     def save(model, name):
         model.export(str(tmp_path / name))
         tf.saved_model.save(model, str(tmp_path / f"{name}-raw"))
@@ -221,6 +216,11 @@ def test_saving_exporting_and_checkpointing_leave_no_trace_of_the_session(tmp_pa
         return [key for key, _ in tf.train.list_variables(saved)]
 
     def build():
+        class Doubling(keras.layers.Layer):
+            @tf.function
+            def call(self, x):
+                return capture.tap("x", x) * 2
+
         model = keras.Sequential(
             [keras.Input((1,)), Doubling(), keras.layers.Dense(1, kernel_initializer="ones")]
         )
@@ -234,7 +234,8 @@ def test_saving_exporting_and_checkpointing_leave_no_trace_of_the_session(tmp_pa
         capture.watch(model)
         model.predict(X, **QUIET)
         assert save(model, "inside") == plain
-        assert tf.saved_model.load(str(tmp_path / "inside")).serve(X[3:4]) == 6
+        exported = tf.saved_model.load(str(tmp_path / "inside"))
+        assert exported.serve(X[3:4]) == 6
     assert save(model, "after") == plain
     assert column(path, "x", "mode") == ["train", "train", "predict"]
     for name in ("inside", "inside-raw", "after", "after-raw"):

@@ -243,6 +243,7 @@ import sys
 sys.modules["capture"] = None
 import tensorflow as tf, {keras.__name__} as keras
 x = tf.constant([[3.0]])
-assert keras.models.load_model("model.keras")(x) == 6 and tf.saved_model.load("export").serve(x) == 6
+exported = tf.saved_model.load("export")
+assert keras.models.load_model("model.keras")(x) == 6 and exported.serve(x) == 6
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
