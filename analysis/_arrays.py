@@ -152,9 +152,8 @@ def _variable(dims: Sequence[str], array: Lazy) -> xr.Variable:
 
 
 def _array(variable: xr.Variable, coordinates: xr.Coordinates, name: str) -> xr.DataArray:
-    array = xr.DataArray(variable, coordinates, name=name)
-    array.encoding = variable.encoding
-    return array
+    # Unlike DataArray's constructor, this copies no coordinate.
+    return xr.Dataset({"__value__": variable}, coordinates)["__value__"].rename(name)
 
 
 def _coordinates(
@@ -164,7 +163,7 @@ def _coordinates(
     columns: dict[Hashable, Array] = {}
     for name in _filters.COLUMNS:
         if name == "mode":
-            column = _columns.of_text(selection.table, name, str, str)
+            column = _columns.of_text(selection.table, name, str, object)
         else:
             column = _columns.numbers(selection.table, name)
         columns[f"record_{name}" if name in taken else name] = np.repeat(

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from xarray.core.indexing import IndexSelResult
+from xarray.core.indexing import IndexSelResult, PandasIndexingAdapter
 
 from analysis import _filters
 from capture._record import Array
@@ -32,16 +32,13 @@ class RecordIndex(xr.Index):
 
     def create_variables(self, variables: Mapping[Any, xr.Variable] | None = None) -> dict[Any, xr.Variable]:
         attrs = {name: variable.attrs for name, variable in (variables or {}).items()}
-        # dask leaves an IndexVariable in memory, so a chunked array can still be grouped by step.
-        return {
-            name: xr.IndexVariable((self.dim,), data, attrs.get(name)) for name, data in self.columns.items()
-        }
+        return {name: _variable(self.dim, column, attrs.get(name)) for name, column in self.columns.items()}
 
     def sel(self, labels: dict[Any, Any], method: Any = None, tolerance: Any = None) -> IndexSelResult:
         keep = np.ones(len(self), bool)
         for name, label in labels.items():
             column = self.columns[name]
-            wanted = _filters.parse("mode" if column.dtype.kind == "U" else name, label)
+            wanted = _filters.parse("mode" if column.dtype.kind in "OU" else name, label)
             if isinstance(wanted, _filters.Among) and method and keep.any():
                 present = pd.Index(column[keep]).unique().sort_values()
                 nearest = present.get_indexer(pd.Index(wanted.choices), method, tolerance=tolerance)
@@ -108,6 +105,9 @@ class RecordIndex(xr.Index):
         columns = {name_dict.get(name, name): column for name, column in self.columns.items()}
         return RecordIndex(dims_dict.get(self.dim, self.dim), columns)
 
+    def _copy(self, deep: bool = True, memo: dict[int, Any] | None = None) -> RecordIndex:
+        return RecordIndex(self.dim, self.columns)  # the columns never change
+
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 
@@ -118,6 +118,16 @@ class RecordIndex(xr.Index):
         """The rows of one record share its keys, so they are numbered too."""
         frame = pd.DataFrame({str(name): self.columns[name] for name in sorted(self.columns, key=str)})
         return pd.MultiIndex.from_frame(frame.assign(_=frame.groupby(list(frame), sort=False).cumcount()))
+
+
+def _variable(dim: Hashable, column: Array, attrs: Any) -> xr.Variable:
+    """dask leaves an IndexVariable in memory, so a chunked array can still be grouped by step."""
+    if column.dtype.kind in "OU":
+        # Modes are held as shared `str` objects, which is quick, and shown as text, which dask can size.
+        data = PandasIndexingAdapter(pd.Index(column, dtype=object, copy=False), "U7")
+    else:
+        data = PandasIndexingAdapter(pd.Index(column, copy=False), column.dtype)
+    return xr.IndexVariable((dim,), data, attrs)  # type: ignore[no-untyped-call]
 
 
 def _span(present: Array) -> str:

@@ -75,7 +75,7 @@ def one_step(folder: Path) -> None:
         paths = [write(folder / f"{taps}-{n}", batches(taps, n // taps, values)) for n in (10**5, 10**6)]
         for name, way in ways.items():
             np.testing.assert_array_equal(way(capture.open(paths[1])), values[277])
-            small, large = seconds(*(lambda p=p, way=way: way(capture.open(p)) for p in paths), rounds=7)
+            small, large = seconds(*(lambda p=p, way=way: way(capture.open(p)) for p in paths), rounds=25)
             print(f"| {name} | {taps} | {small * 1e3:.0f} ms | {large * 1e3:.0f} ms | {large / small:.2f} |")
 
 

@@ -1,6 +1,6 @@
 """The local transport beside plain file writes of the same bytes, and what compression costs and saves.
 
-python benchmarks/writing.py [--megabytes 512] [--rounds 5]
+python benchmarks/writing.py [--megabytes 256] [--rounds 7]
 """
 
 from __future__ import annotations
@@ -78,10 +78,14 @@ def check(folder: Path, batches: list[list[Block]]) -> None:
 def measure(
     ways: dict[str, Callable[[Path], None]], rounds: int, batches: list[list[Block]]
 ) -> dict[str, Any]:
-    """The median wall seconds, CPU seconds and bytes on disk of each way. They take turns."""
+    """The least wall seconds, CPU seconds and bytes on disk of each way. They take turns."""
     results: dict[str, list[tuple[float, float, int]]] = {name: [] for name in ways}
     for _ in range(rounds):
         for name, way in ways.items():
+            # A virtual machine is slow to hand out pages that have lain free, which would favour whoever
+            # follows a large write. So everyone follows one.
+            with tempfile.TemporaryFile() as scratch:
+                scratch.writelines([bytes(DRAIN)] * (len(batches) + 8 if len(ways) > 1 else 0))
             with tempfile.TemporaryDirectory() as place:
                 wall, cpu = time.perf_counter(), time.process_time()
                 way(Path(place))
@@ -90,13 +94,13 @@ def measure(
                 results[name].append((wall, cpu, size))
                 if name != "plain files":
                     check(Path(place), batches)
-    return {name: np.median(found, axis=0) for name, found in results.items()}
+    return {name: np.min(found, axis=0) for name, found in results.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=int, default=512)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--megabytes", type=int, default=256)
+    parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     count = options.megabytes * 2**20 // DRAIN
 
