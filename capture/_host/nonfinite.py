@@ -43,19 +43,18 @@ class Suspects:
         """The blocks, new or held, that can go on, and the earliest record in them that is at fault."""
         self._skipped.extend(skipped)
         blocks, self.held = self.held + blocks, []
-        settled, found = [], []
+        settled, found, excused = [], [], set(self._skipped)
         for block in blocks:
+            steps = [(MODES[mode], step) for mode, step in block.keys[["mode", "step"]].tolist()]
+            flags = block.keys["nonfinite"]
+            flags[(flags == NonFinite.FOUND) & [step in excused for step in steps]] = NonFinite.SKIPPED
+            running = np.array([is_running(*step) for step in steps])
+            if running.any():
+                self.held.append(block.take(np.flatnonzero(running)))
+                block = block.take(np.flatnonzero(~running))
+            settled += [block] if len(block) else []
             rows = np.flatnonzero(block.keys["nonfinite"] == NonFinite.FOUND)
-            steps = [(MODES[mode], step) for mode, step in block.keys[["mode", "step"]][rows].tolist()]
-            if any(is_running(*step) for step in set(steps)):
-                self.held.append(block)
-                continue
-            excused = set(self._skipped)
-            block.keys["nonfinite"][rows[[step in excused for step in steps]]] = NonFinite.SKIPPED
-            settled.append(block)
-            found += [
-                block.record(row, 0) for row in np.flatnonzero(block.keys["nonfinite"] == NonFinite.FOUND)[:1]
-            ]
+            found += [block.record(row, 0) for row in rows[:1]]
         return settled, min(found, key=lambda record: (record.time, record.seq), default=None)
 
 

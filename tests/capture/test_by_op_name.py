@@ -1,0 +1,73 @@
+import inspect
+
+import pytest
+import tensorflow as tf
+from stored import column, values
+
+import capture
+
+
+def looped(x):
+    with tf.name_scope("dense"):
+        y = tf.matmul(x, x)
+    tf.square(x, name="unused")
+    for _ in tf.range(2):
+        y = tf.add(y, 1.0, name="plus")
+    return y
+
+
+def test_the_listing_names_ops_lines_and_dead_ends():
+    table = capture.tensors(tf.function(looped), tf.TensorSpec([None, 1])).set_index("name")
+    row = table.loc["dense/MatMul:0"]
+    assert (row["op"], row["shape"], row["dtype"], row["reaches_output"]) == (
+        "MatMul",
+        (None, 1),
+        "float32",
+        True,
+    )
+    assert row["source"] == f"{__file__}:{inspect.getsourcelines(looped)[1] + 2}"
+    assert not table.loc["unused:0", "reaches_output"]
+    assert table.loc["while/plus:0", "reaches_output"]
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_a_function_that_was_traced_already_is_recorded_until_the_session_ends(tmp_path, jit):
+    function = tf.function(looped, jit_compile=jit)
+    function(tf.constant([[1.0]]))
+    with capture.session(tmp_path / "a"):
+        capture.watch_ops(function, ["*/MatMul:0", "*plus:0"])
+        capture.watch_ops(function, "unused:0", prefix="dead/")
+        with capture.step():
+            assert function(tf.constant([[3.0]])) == 11
+    with capture.session(tmp_path / "b"):
+        function(tf.constant([[3.0]]))
+    found = {name: values(tmp_path / "a", name) for name in capture.open(tmp_path / "a").taps}
+    assert found == {"dense/MatMul:0": [9], "while/plus:0": [10, 11], "dead/unused:0": [9]}
+    assert capture.open(tmp_path / "b").taps == []
+    assert function.experimental_get_tracing_count() == 1
+
+
+def test_a_v1_graph_records_only_what_the_session_runs_anyway(path):
+    with tf.Graph().as_default() as graph:
+        a, b = (tf.compat.v1.placeholder(tf.float32, [], name) for name in "ab")
+        total, power = tf.add(a, 1.0), b**2
+        double = total * 2
+        table = capture.tensors(graph, double).set_index("name")
+        assert list(table.loc[["Add:0", "pow:0"], "reaches_output"]) == [True, False]
+        with capture.session(path), tf.compat.v1.Session() as session:
+            capture.watch_ops(graph, ["Add:0", "pow:0"])
+            for fetch, feed in [(double, {a: 1}), (power, {b: 3}), (double, {total: 50}), (total, {a: 2})]:
+                with capture.step():
+                    session.run(fetch, feed)
+    assert (column(path, "Add:0", "step"), values(path, "Add:0")) == ([0, 3], [2, 3])
+    assert values(path, "pow:0") == [9]
+
+
+def test_a_pattern_that_matches_nothing_lists_the_nearest(path):
+    function = tf.function(looped)
+    with capture.session(path):
+        capture.watch_ops(function, "dense/Matmul:0")
+        with pytest.raises(ValueError, match="nearest names are 'dense/MatMul:0'"):
+            function(tf.ones([1, 1]))
+        with pytest.raises(TypeError, match="Wrap a plain function"):
+            capture.watch_ops(looped, "*")

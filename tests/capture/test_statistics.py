@@ -1,0 +1,127 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+from stored import column, values
+
+import capture
+from capture import _statistics
+
+RNG = np.random.default_rng(0)
+NORMAL = RNG.normal(size=(300, 70))
+CASES = {
+    "relu": np.maximum(NORMAL, 0).astype("float32"),
+    "mean-dwarfs-spread": (1e6 + NORMAL).astype("float32"),
+    "huge": (1e30 * NORMAL).astype("float32"),
+    "tiny": (1e-30 * NORMAL).astype("float32"),
+    "float16": (6e4 + 100 * NORMAL).astype("float16"),
+    "bfloat16": (100 + NORMAL).astype(tf.bfloat16.as_numpy_dtype),
+    "float64": 1e12 + NORMAL,
+    "huge-float64": 1e150 * NORMAL,
+    "int64": (2**40 + 100 * NORMAL).astype("int64"),
+    "uint8": RNG.integers(0, 256, 999).astype("uint8"),
+    "bool": NORMAL > 0,
+    "complex": (3 + 4j) * np.arange(5).astype("complex64"),
+    "constant": np.full(1001, 0.1, "float32"),
+    "nonfinite": np.array([1, np.nan, 0, np.inf, -np.inf, 3, np.nan], "float32"),
+    "only-nan": np.array([np.nan], "float32"),
+    "empty": np.zeros((0, 3), "float32"),
+    "scalar": np.float32(-2),
+}
+
+
+def expected(array):
+    x = (
+        np.abs(array).astype(float).ravel()
+        if np.iscomplexobj(array)
+        else np.asarray(array).astype(float).ravel()
+    )
+    finite = x[np.isfinite(x)]
+    moments = [f(finite) if finite.size else np.nan for f in (np.min, np.max, np.mean, np.std)]
+    return [x.size, *moments, np.linalg.norm(finite), (x == 0).sum(), np.isnan(x).sum(), np.isinf(x).sum()]
+
+
+@pytest.mark.parametrize("keep", ["stats", "values"])
+def test_statistics_match_numpy_in_float64(path, compiled, keep):
+    with capture.session(path, keep=keep, on_nonfinite="ignore"):
+        compiled(lambda given: capture.tap("t", given) and None)(
+            {k: tf.constant(v) for k, v in CASES.items()}
+        )
+    for name, array in CASES.items():
+        row = capture.open(path).stats(f"t/{name}").iloc[0][list(_statistics.STATS.names)].to_numpy(float)
+        wanted = expected(array)
+        np.testing.assert_allclose(
+            row[[0, 1, 2, 6, 7, 8]], np.array(wanted)[[0, 1, 2, 6, 7, 8]], rtol=0, err_msg=name
+        )
+        np.testing.assert_allclose(
+            row[4:6], wanted[4:6], rtol=1e-5, atol=1e-16 * (name == "constant"), err_msg=name
+        )
+        np.testing.assert_allclose(
+            row[3], wanted[3], rtol=1e-12, atol=1e-5 * np.nan_to_num(wanted[4]), err_msg=name
+        )
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_counts_past_what_float32_holds(path, jit):
+    size = 2**24 + 3
+    step = tf.function(lambda x: capture.tap("x", tf.concat([tf.zeros(size), x], 0))[0], jit_compile=jit)
+    with capture.session(path, keep="stats", buffer="1KiB"):
+        step(tf.constant([4.0]))
+    row = capture.open(path).stats("x").iloc[0]
+    assert (row["count"], row["zeros"], row["max"]) == (size + 1, size, 4)
+
+
+def test_histograms_and_statistics_of_sizes_that_depend_on_the_data(path, compiled):
+    data = np.concatenate([NORMAL[0] * 10.0 ** RNG.integers(-14, 9, 70), [0, 0, 1, -1, 2, np.inf]]).astype(
+        "float32"
+    )
+    step = compiled(
+        lambda x: [
+            capture.tap(str(t.size), tf.cast(tf.boolean_mask(x, x != 2), t)) for t in (tf.float32, tf.float64)
+        ]
+    )
+    with capture.session(path, keep="stats", histogram=True, on_nonfinite="ignore"):
+        step(tf.constant(data))
+        step(tf.constant(data))
+    kept = data[(data != 2) & np.isfinite(data)]
+    lower, upper = _statistics.bin_edges()
+    inside = [
+        (lo <= kept) & (kept < hi) & (kept > 0) if hi > 0 else (lo < kept) & (kept <= hi) & (kept < 0)
+        for lo, hi in zip(lower, upper, strict=True)
+    ]
+    wanted = np.sum(inside, axis=1)
+    wanted[_statistics.SIDE] = 2
+    for name in "48":
+        assert list(capture.open(path).stats(name)["count"]) == [75, 75]
+        assert list(capture.open(path).histogram(name)["count"]) == list(2 * wanted)
+
+
+@pytest.mark.parametrize("marked", [True, False])
+def test_values_on_a_few_steps_beside_statistics_on_all(path, compiled, marked):
+    step = compiled(lambda x: (capture.tap("x", tf.stack([x, x + 2])), capture.tap("all", x, keep="values")))
+    with capture.session(path, keep="stats", every=2, values_every=3):
+        for number in range(7):
+            (capture.step()(step) if marked else step)(tf.constant(float(number)))
+    assert column(path, "x", "step") == [0, 2, 3, 4, 6]
+    assert [None if v is None else v.tolist() for v in values(path, "x")] == [
+        [0, 2],
+        None,
+        [3, 5],
+        None,
+        [6, 8],
+    ]
+    assert list(capture.open(path).stats("x")["mean"]) == [1, 3, 4, 5, 7]
+    assert values(path, "all") == [0, 2, 4, 6]
+
+
+def test_statistics_of_sparse_and_ragged_values_cover_what_they_store(path):
+    given = {
+        "sparse": tf.SparseTensor([[0], [5]], [1.0, 3.0], [9]),
+        "ragged": tf.ragged.constant([[1.0], [2.0, 6.0]]),
+    }
+    with capture.session(path, keep="stats"):
+        tf.function(lambda given: capture.tap("graph", given))(given)
+        capture.tap("eager", given)
+    stats = capture.open(path).stats().set_index("name")
+    for way in ("graph", "eager"):
+        assert list(stats.loc[f"{way}/sparse", ["count", "mean"]]) == [2, 2]
+        assert list(stats.loc[f"{way}/ragged", ["count", "mean"]]) == [3, 3]
