@@ -1,0 +1,96 @@
+"""One worker of a plain `TF_CONFIG` job: `python tf_config_job.py JOB FOLDER`. It pickles its result."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+import warnings
+from pathlib import Path
+
+import tensorflow as tf
+import worker_jobs
+
+import capture
+import strategies
+from capture._keras import multi_worker
+
+
+def failure(action):
+    try:
+        action()
+    except Exception as error:
+        return error
+    return None
+
+
+def upstream_failures(strategy):
+    """What Keras 3 raises in each place that we mend, with no session open."""
+    from keras.src.backend.tensorflow import trainer
+
+    log = strategy.run(tf.constant, (1.0,))
+    failures = {
+        "_maybe_symbolic_build": str(failure(lambda: worker_jobs.fit(strategy))),
+        "reduce_per_replica": str(failure(lambda: trainer.reduce_per_replica(log, strategy, "auto"))),
+    }
+    for replacement in multi_worker.replacements(trainer, trainer.Trainer):
+        if replacement[1] in failures:
+            setattr(*replacement)
+    return failures | {
+        "_make_function": str(failure(lambda: worker_jobs.fit(strategy, steps_per_execution=2)))
+    }
+
+
+def watch_and_fly(strategy, folder):
+    """Returns this worker's warnings."""
+    with capture.session(folder / "watched"):
+        worker_jobs.watch_under_xla(strategy)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", capture.CaptureWarning)
+        with capture.session(folder / "flight", flight=3):
+            worker_jobs.meet_a_nan(strategy, at_step=6, steps=12)
+    return [str(each.message) for each in caught if each.category is capture.CaptureWarning]
+
+
+def keras_3(folder):
+    with capture.session(folder / "run"):  # before the strategy exists
+        strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        result = worker_jobs.exercise(strategy)
+    result["warnings"] = watch_and_fly(strategy, folder)
+    result["upstream"] = upstream_failures(strategy)
+    result["no_path"] = failure(lambda: capture.session().__enter__())
+    return result
+
+
+def tf_keras(folder):
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    with capture.session(folder / "run", if_exists="overwrite"):
+        result = worker_jobs.exercise(strategy)
+    return {**result, "warnings": watch_and_fly(strategy, folder)}
+
+
+def two_devices(folder):
+    from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
+
+    (cpu,) = tf.config.list_physical_devices("CPU")
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+    # The strategy takes all of a worker's GPUs, but only its first CPU.
+    CollectiveAllReduceExtended._initialize_local_devices = lambda self, resolver, worker: (
+        (f"{worker}/device:CPU:0", f"{worker}/device:CPU:1"),
+        "CPU",
+    )
+    with capture.session(folder / "run"):
+        return worker_jobs.exercise(tf.distribute.MultiWorkerMirroredStrategy(), {"steps_per_execution": 2})
+
+
+def restarted(folder):
+    with capture.session(folder / "run", if_exists="resume") as session:
+        return worker_jobs.fit_and_die_once(
+            tf.distribute.MultiWorkerMirroredStrategy(), folder, session.flush
+        )
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("error", capture.CaptureWarning)
+    job, folder = sys.argv[1], Path(sys.argv[2])
+    result = globals()[job](folder)
+    (folder / f"result-{strategies.identity().worker}.pickle").write_bytes(pickle.dumps(result))
