@@ -11,8 +11,8 @@ import json
 import secrets
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from capture._errors import StoreError
 from capture._store import index, layout, workers
@@ -35,6 +35,8 @@ class Attempt:
     number: int
     #: For each mode, the first step after all that earlier attempts recorded.
     next_steps: dict[str, int]
+    #: The last notice that the chief posted in an earlier attempt.
+    earlier_notice: dict[str, Any] = field(default_factory=dict)
 
 
 def files_for(destination: Destination) -> Files:
@@ -132,7 +134,7 @@ def _next_attempt(files: Files) -> Attempt:
         for mode, step in footer.next_steps.items() if footer else ():
             next_steps[mode] = max(step, next_steps.get(mode, step))
     earlier = [*writers.values(), *(attempt for attempt, _ in workers.entered(files))]
-    return Attempt(max(earlier, default=-1) + 1, next_steps)
+    return Attempt(max(earlier, default=-1) + 1, next_steps, workers.last_notice_of_chief(files))
 
 
 def _admit(files: Files, destination: Destination, attempt: Attempt) -> None:
@@ -184,7 +186,7 @@ def _ask(files: Files, destination: Destination) -> Attempt:
             f"Another job, of {answer['workers']} workers, is starting a run at {files.path}. "
             "Give each job its own path."
         )
-    return Attempt(answer["number"], answer["next_steps"])
+    return Attempt(answer["number"], answer["next_steps"], answer["earlier_notice"])
 
 
 def _polls(files: Files, seconds: float) -> Iterator[None]:

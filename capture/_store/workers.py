@@ -77,6 +77,11 @@ def entered(files: Files) -> list[tuple[int, int]]:
     return _listed(files, "workers")
 
 
+def last_notice_of_chief(files: Files) -> dict[str, Any]:
+    attempts = [attempt for attempt, worker in _listed(files, "notices") if worker == 0]
+    return layout.read_json(files, f"notices/{attempts[-1]}-0.json") if attempts else {}
+
+
 def read_status(files: Files, attempt: int, worker: int) -> Status:
     key = f"workers/{attempt}-{worker}.json"
     found = layout.read_json(files, key)

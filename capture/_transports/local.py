@@ -65,6 +65,10 @@ class LocalTransport:
         return dict(self._attempt.next_steps)
 
     @property
+    def earlier_notice(self) -> dict[str, Any]:
+        return dict(self._attempt.earlier_notice)
+
+    @property
     def dropped(self) -> dict[str, int]:
         with self._work:
             return dict(self._lost + self._written_off)

@@ -46,6 +46,10 @@ class Transport(Protocol):
         """For each mode that earlier attempts recorded, the first step after theirs. Empty for a new run."""
 
     @property
+    def earlier_notice(self) -> dict[str, Any]:
+        """The last notice that the chief posted in an earlier attempt. Empty for a new run."""
+
+    @property
     def dropped(self) -> dict[str, int]:
         """All records lost so far, by tap name."""
 
@@ -62,7 +66,7 @@ class Transport(Protocol):
         """Returns once all that was sent is readable and survives this process, or is counted as lost."""
 
     def post(self, notice: Mapping[str, Any]) -> None:
-        """Leaves a small JSON notice for the other workers of this attempt. A worker has one at most."""
+        """Leaves a small JSON notice for the other workers of this attempt. It replaces this worker's last."""
 
     def notices(self) -> list[dict[str, Any]]:
         """The notices that the other workers of this attempt have posted. Reads the store each time."""

@@ -92,6 +92,10 @@ class RayTransport:
         return dict(self._assignment.attempt.next_steps)
 
     @property
+    def earlier_notice(self) -> dict[str, Any]:
+        return dict(self._assignment.attempt.earlier_notice)
+
+    @property
     def dropped(self) -> dict[str, int]:
         with self._work:
             return dict(sum((batch.counts for batch in self._held if batch.written_off), self._lost))
