@@ -92,8 +92,8 @@ def _pieces(values: Array) -> Iterator[tuple[slice, Array]]:
     stride = max(1, _PIECE // size)
     for start in range(0, len(values), stride):
         piece = values[start : start + stride].reshape(-1, size)
-        if piece.dtype.kind == "c":
-            piece = np.abs(piece.astype(np.complex128))
         with np.errstate(invalid="ignore"):
-            wide = piece.astype(np.float64)
+            wide = (
+                np.abs(piece.astype(np.complex128)) if piece.dtype.kind == "c" else piece.astype(np.float64)
+            )
         yield slice(start, start + stride), wide

@@ -18,6 +18,7 @@ from capture._host import nonfinite
 from capture._host.blocks import blocks_of, in_form
 from capture._host.buffer import Buffer
 from capture._host.flight import Flight
+from capture._host.notices import Notices
 from capture._host.problems import Problems
 from capture._host.steps import Clock, Steps
 from capture._host.stream import Event, Moment, Stream, Written
@@ -46,6 +47,7 @@ class Drain:
         self.prompt = options.on_nonfinite == "raise" or (options.flight is not None and workers > 1)
         self.recorded: set[str] = set()
         self.unwanted: set[str] = set()
+        self.notices = Notices(transport)
         self.wants = functools.cache(options.wants)
         self._options, self._transport, self._clock, self._problems = options, transport, clock, problems
         self._streams: dict[tuple[int, int], Stream] = {}
@@ -115,7 +117,7 @@ class Drain:
     def listen(self) -> None:
         """Has the flight recorder answer the alarms of other workers."""
         if self._flight and self._has_peers:
-            alarms = {(notice["mode"], notice["step"]) for notice in self._transport.notices()} - self._heard
+            alarms = self.notices.alarms() - self._heard
             with self.lock:
                 for alarm in alarms:
                     self._flight.alarm(*alarm)
@@ -156,7 +158,7 @@ class Drain:
         if self._flight:
             self._flight.alarm(first.mode, first.step)
             if self._has_peers and not self._heard:
-                self._transport.post({"mode": first.mode, "step": first.step})
+                self.notices.raise_alarm(first.mode, first.step)
         error = nonfinite.describe(first, self._transport.path, self._options.flight)
         self._problems.report("nonfinite", error, self._options.on_nonfinite)
 

@@ -50,6 +50,7 @@ class KerasHooks:
             )
         patches.wrap(line.trainer, "fit", self._fit)
         patches.wrap(line.api.callbacks.CallbackList, "on_epoch_begin", self._epoch_begins)
+        patches.wrap(line.api.callbacks.CallbackList, "on_epoch_end", self._epoch_ends)
         patches.wrap(line.api.layers.Layer, "__call__", functools.partial(self._call_layer, line))
         for place in line.loss_scalers:
             patches.wrap(*place, self._scale_loss)
@@ -83,12 +84,20 @@ class KerasHooks:
             here.epoch = outer
 
     def _epoch_begins(self, original: Any, callbacks: Any, epoch: int, *args: Any, **kwargs: Any) -> Any:
-        recording = self._recording
-        clock = recording.clock
-        resumed = recording.options.if_exists == "resume" and recording.options.start_step is None
+        recording, clock = self._recording, self._recording.clock
+        resumed = recording.transport.attempt > 0 and recording.options.start_step is None
         if resumed and epoch and clock.here.epoch == ABSENT and clock.train_step == ABSENT:
-            clock.next["train"] = int(epoch) * (callbacks.params.get("steps") or 0)
+            first = recording.drain.notices.steps_at(epoch)
+            if first is None:  # that attempt never got there, or was not recorded
+                length = callbacks.params.get("steps")
+                first = {"train": int(epoch) * length} if length else recording.transport.next_steps
+            dict.update(clock.next, first)
         clock.here.epoch = int(epoch)
+        return original(callbacks, epoch, *args, **kwargs)
+
+    def _epoch_ends(self, original: Any, callbacks: Any, epoch: int, *args: Any, **kwargs: Any) -> Any:
+        if self._recording.worker == 0:  # before any callback can make a checkpoint
+            self._recording.drain.notices.mark_epoch(epoch + 1, self._recording.clock.next)
         return original(callbacks, epoch, *args, **kwargs)
 
     def _call_layer(self, line: Line, call: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:

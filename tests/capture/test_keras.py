@@ -253,3 +253,33 @@ with capture.session({str(path)!r}):
 """
     subprocess.run([sys.executable, "-c", script], check=True)
     assert [(r.mode, r.value.shape) for r in records(path, "x")] == [("predict", (2, 1)), ("predict", (1, 1))]
+
+
+def test_a_resumed_fit_goes_on_from_the_restored_epoch(tmp_path, path, keras):
+    def fit(crash_at):
+        def crash(batch, logs):
+            if (next(ran), crash_at) == (13, "epoch 2"):
+                raise KeyError
+
+        ran = iter(range(100))
+        callbacks = [
+            keras.callbacks.BackupAndRestore(str(tmp_path / "backup")),
+            keras.callbacks.LambdaCallback(on_train_batch_end=crash),
+        ]
+        inputs = keras.Input((1,))
+        model = keras.Model(inputs, keras.layers.Dense(1)(capture.tap("x", inputs)))
+        model.compile(keras.optimizers.SGD(0.0), "mse")
+        # Keras can't tell this dataset's length, and the sampling hides where each epoch began.
+        data = tf.data.Dataset.from_tensor_slices((X, X)).filter(lambda x, y: x[0] < 5).batch(1)
+        with capture.session(path, if_exists="resume", every=3):
+            model.fit(
+                data, epochs=4, validation_data=(X[:1], X[:1]), callbacks=callbacks, shuffle=False, **QUIET
+            )
+
+    with pytest.raises(KeyError):
+        fit("epoch 2")
+    fit(None)
+    found = [(r.step, r.epoch, r.value.item(), r.attempt) for r in records(path, "x", mode="train")]
+    assert found == [(n, n // 5, n % 5, int(n >= 10)) for n in range(0, 20, 3)]
+    assert [(r.step, r.epoch) for r in records(path, "x", mode="eval")] == [(0, 0), (3, 3)]
+    assert len(list(capture.open(path, attempt="all").records("x", step=12))) == 2
