@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import numbers
 import os
+import time
 import uuid
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
     from strategies.ray_train import Start
 
 Result = TypeVar("Result")
+
+_LONGEST_GRACE = 60.0  # seconds
 
 
 def launch(
@@ -104,13 +108,23 @@ def _work(
     from strategies import ray_train
 
     # A first start that was refused the path has begun nothing, so no retry appends to someone else's run.
-    with capture.session(path, **{**options, "if_exists": "resume"} if start.again else options):
-        start.begun()
-        try:
-            return fn(ray_train.worker_strategy(workers), *args)
-        except BaseException as error:
-            start.failing(error)
-            raise
+    session = capture.session(path, **{**options, "if_exists": "resume"} if start.again else options)
+    with contextlib.ExitStack() as after_failure:
+        with session:
+            start.begun()
+            if workers > 1:
+                # Ray Train kills the other workers once one fails. They are waiting for it in a collective,
+                # and meanwhile their timers store their last steps.
+                after_failure.callback(
+                    time.sleep, min(_options.parse(options).flush_every + 1, _LONGEST_GRACE)
+                )
+            try:
+                result = fn(ray_train.worker_strategy(workers), *args)
+            except BaseException as error:
+                start.failing(error)
+                raise
+        after_failure.pop_all()
+    return result
 
 
 def _resources(gpus: int, others: Mapping[str, float]) -> dict[str, float]:
