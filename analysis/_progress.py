@@ -7,6 +7,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+_DELAY = 1.0  # seconds
+
 
 def progress(
     label: str,
@@ -18,5 +20,12 @@ def progress(
 ) -> Any:
     scaled = unit == "records"
     return tqdm(
-        items, label, total, leave=False, unit=f" {unit}", unit_scale=scaled, delay=1, disable=quiet or None
+        items,
+        label,
+        total,
+        leave=False,
+        unit=f" {unit}",
+        unit_scale=scaled,
+        delay=_DELAY,
+        disable=quiet or None,
     )

@@ -48,7 +48,7 @@ def vanishing_gradient(evidence: Evidence) -> Iterator[Finding]:
             if is_vector(series.name):
                 continue
             if len(peers) > 1 and _latest_norm(series) > _ARRIVED_SHARE * _latest_norm(top):
-                break  # it gets this far, so a small one further on is a side branch, as attention's queries are
+                break  # it gets this far, so a small one further on is a side branch, such as a query
             stretch = evidence.lasting(series, holds)
             if stretch is None or not stretch["l2_max"][-1]:
                 continue

@@ -71,9 +71,10 @@ async function mapCard(cards) {
     const rows = names.map((_, row) => row);
     const labelled = rows.filter((row) => row % Math.ceil(rows.length / 45) === 0);
     const label = (name) => plain(name.length > 48 ? `…${name.slice(-47)}` : name);
-    // A few outliers must not take the whole range of colours.
+    // A few outliers must stand out, but not take the whole range of colours.
     const known = Float64Array.from(powers.flat().filter((power) => power !== null)).sort();
-    const [zmin, zmax] = [known[Math.floor(known.length * 0.002)] ?? 0, known[Math.floor(known.length * 0.998)] ?? 0];
+    const quantile = (share) => known[Math.round((known.length - 1) * share)] ?? 0;
+    const [zmin, zmax] = [Math.max(quantile(0), quantile(0.002) - 1), Math.min(quantile(1), quantile(0.998) + 1)];
     const stride = Math.max(Math.ceil((zmax - zmin) / 8), 1);
     const ticks = [];
     for (let power = Math.ceil(zmin); power <= zmax; power += stride) ticks.push(power);

@@ -63,7 +63,7 @@ def _findings(rules: Iterable[Rule], history: History) -> Iterator[Finding]:
 def _page(data: dict[str, Any]) -> str:
     from plotly.offline import get_plotlyjs
 
-    scripts = [get_plotlyjs(), *map(_asset, _SCRIPTS)]
+    scripts = [*map(_asset, _SCRIPTS), get_plotlyjs()]
     digests = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts)
     return Template(_asset("page.html")).substitute(
         title=html.escape(f"{data['title']} · capture"),

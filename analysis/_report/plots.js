@@ -5,7 +5,11 @@ const COLORS = ["#3b78d8", "#e8842c", "#2e9e6b", "#c9476f", "#8a63c9", "#17a2b8"
 const MODE_COLORS = { train: COLORS[0], eval: COLORS[1], predict: COLORS[2], other: COLORS[4] };
 const SIGNED = [[0, "#2563c9"], [0.5, "#f4f4f4"], [1, "#c0362c"]];
 
-function plot(target, traces, layout = {}) {
+// plotly.js comes last in the file, so that the findings show while it loads.
+const LOADED = new Promise((resolve) => addEventListener("DOMContentLoaded", resolve));
+
+async function plot(target, traces, layout = {}) {
+  await LOADED;
   const axis = { gridcolor: themed("line"), zerolinecolor: themed("line"), automargin: true, exponentformat: "e", minorloglabels: "complete" };
   return Plotly.react(
     target,
@@ -42,7 +46,7 @@ function band(x, low, high, name, color) {
     outline.x.push(...x.slice(start, end), ...x.slice(start, end).reverse(), null);
     outline.y.push(...low.slice(start, end), ...high.slice(start, end).reverse(), null);
   }
-  return { ...outline, name, fill: "toself", fillcolor: color, mode: "none", hoverinfo: "skip" };
+  return { ...outline, name, fill: "toself", fillcolor: color, mode: "lines", line: { color, width: 1.5 }, hoverinfo: "skip" };
 }
 
 // A logarithmic axis, where the values are positive and span enough to need one.

@@ -21,7 +21,7 @@ function stepPlots(series) {
   const offset = (sign, limit, pick) => mean.map((value, at) => (value === null ? null : pick(value + sign * std[at], limit[at])));
   const unseen = { showlegend: false, mode: "lines", line: { width: 0, color } };
   const plots = [
-    ["Values", "", [
+    ["Values", "Drag to zoom, double-click to go back.", [
       band(x, series.min, series.max, "min to max", `${color}38`),
       band(x, offset(-1, series.min, Math.max), offset(1, series.max, Math.min), "mean ± std", `${color}55`),
       line(x, series.max, "max", color, unseen), line(x, mean, "mean", color), line(x, series.min, "min", color, unseen),
@@ -129,5 +129,5 @@ async function showTap(view, tap, wantedMode) {
   }
   linkSteps(targets);
   if (series.pictures.length) await heatMapCard(cards, series.pictures);
-  if (series.span > 1) view.append(el("p", { className: "muted" }, `Each point covers up to ${whole(series.span)} steps. Its band holds their extremes.`));
+  if (series.span > 1) view.append(el("p", { className: "muted footnote" }, `Each point covers up to ${whole(series.span)} steps. Its band holds their extremes.`));
 }

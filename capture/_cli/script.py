@@ -159,7 +159,7 @@ def _watcher(settings: dict[str, Any]) -> Callable[[], object]:
 
 
 def _once_tensorflow_is_imported(act: Callable[[], None], hooks: Patches) -> None:
-    """Scripts set TF_USE_LEGACY_KERAS, TF_CONFIG and the like first, so we must not import it ahead of them."""
+    """Scripts set TF_USE_LEGACY_KERAS, TF_CONFIG and the like before they import it, so we wait."""
     # These import each other. We act when the outermost is whole.
     ours = [home for home in capture._HOMES.values() if home.startswith("capture.")]
     unfinished = {"tensorflow", "keras", "tf_keras", *ours}

@@ -133,6 +133,7 @@ def test_attention_is_drawn_head_by_head(page):
     show(page, "mha/attention")
     np.testing.assert_allclose(traces(page, "Heat map", 2)[0]["z"], ATTENTION[39, 0, 2], rtol=6e-3)
     page.get_by_role("button", name="step 0").click()
+    page.locator(".gtitle").nth(2).wait_for()
     np.testing.assert_allclose(traces(page, "Heat map", 1)[0]["z"], ATTENTION[0, 0, 1], rtol=6e-3)
     assert page.locator(".gtitle").first.text_content() == "<b>head</b>: 0"
 

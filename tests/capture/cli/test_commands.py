@@ -142,6 +142,16 @@ def test_a_mistake_is_one_message_and_status_2(cli, arguments, words):
     assert words in cli(*arguments.split(), status=2)
 
 
+@pytest.mark.parametrize("terminal", [False, True])
+def test_progress_shows_only_on_a_terminal(runs, capsys, monkeypatch, terminal):
+    monkeypatch.setattr("analysis._progress._DELAY", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    assert main(["check", str(runs / "good")]) == 0
+    out, err = capsys.readouterr()
+    assert out == "No findings in 3 taps.\n"
+    assert "Reading" in err if terminal else not err
+
+
 def test_a_bad_flag_is_explained(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["show", "run", "x", "--step", "1-5"])
