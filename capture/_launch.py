@@ -18,6 +18,7 @@ from capture import _options, _siblings
 from capture._errors import CaptureWarning
 from capture._sampling import whole
 from capture._store.files import open_files
+from capture._store.layout import read_root
 
 if TYPE_CHECKING:
     from strategies.ray_train import Start
@@ -68,9 +69,9 @@ def launch(
         raise TypeError(f"launch sets `{taken[0]}` for each worker itself. Leave it out.")
     if path is None:
         raise TypeError("launch needs a path, so that all workers write one run. Give a folder or a URL.")
-    # Workers have their own working directory and home.
-    absolute = open_files(path, _options.parse(dict(options)).storage_options).path
-    work = functools.partial(_work, fn, tuple(args), absolute, workers, options)
+    work = functools.partial(
+        _work, fn, tuple(args), _free_path(path, _options.parse(options)), workers, options
+    )
 
     _siblings.load("strategies")
     from capture._transports import ray_cluster, ray_writer
@@ -125,6 +126,17 @@ def _work(
                 raise
         after_failure.pop_all()
     return result
+
+
+def _free_path(path: Any, options: _options.Options) -> str:
+    """The path in full, since workers have their own working directory. Only they may reach a bucket."""
+    files = open_files(path, options.storage_options)
+    if options.if_exists == "error" and not files.remote and not _options.disabled() and read_root(files):
+        raise FileExistsError(
+            f'There is already a run at {files.path}. Choose another path, or pass if_exists="resume" to add '
+            'to it or if_exists="overwrite" to replace it.'
+        )
+    return files.path
 
 
 def _resources(gpus: int, others: Mapping[str, float]) -> dict[str, float]:
