@@ -57,13 +57,14 @@ def test_an_idle_worker_becomes_readable_and_a_later_attempt_follows_on(ray_conn
     first = RayTransport(Destination(tmp_path, flush_every=0.2), no_loss)
     first.send(steps(0, 3))
     eventually(lambda: stored_steps(tmp_path) == [0, 1, 2])
+    first.post({"epoch": 1})
     first.close(clean=False)
     assert not capture.open(tmp_path).complete
 
     with pytest.raises(FileExistsError, match="already a run"):
         RayTransport(Destination(tmp_path), no_loss)
     second = RayTransport(Destination(tmp_path, if_exists="resume"), no_loss)
-    assert (second.attempt, second.next_steps) == (1, {"train": 3})
+    assert (second.attempt, second.next_steps, second.earlier_notice) == (1, {"train": 3}, {"epoch": 1})
     second.send(steps(3, 5, attempt=1))
     second.close(clean=True)
     assert stored_steps(tmp_path) == [0, 1, 2, 3, 4]
