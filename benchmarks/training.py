@@ -1,0 +1,276 @@
+"""What capture costs a training step of 8 dense layers with every output tapped, beside its peers.
+
+Contenders take turns in short rounds, and each is judged by its quickest, because other work on the machine
+only ever adds time. A round includes writing to disk and the final flush, and leaves out tracing.
+"""
+
+import argparse
+import contextlib
+import itertools
+import os
+import queue
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import capture
+
+SIZES = {"small": (64, 32), "medium": (256, 128), "large": (512, 256)}  # width, batch
+LAYERS = 8
+
+
+class Net(keras.Model):
+    def __init__(self, width, look):
+        super().__init__()
+        seeded = [keras.initializers.HeNormal(seed) for seed in range(LAYERS)]
+        self.stack = [keras.layers.Dense(width, "relu", kernel_initializer=one) for one in seeded]
+        self.look = look
+        for layer in self.stack:
+            layer.build((None, width))
+        self.built = True
+
+    def call(self, x):
+        for index, layer in enumerate(self.stack):
+            x = layer(x)
+            self.look(f"dense_{index}", x)
+        return x
+
+
+def trainer(size, loop, way, look):
+    """A function that trains for a number of steps."""
+    width, batch = SIZES[size]
+    x = tf.random.stateless_normal((batch, width), (0, 0))
+    model, optimizer = Net(width, look), keras.optimizers.SGD(1e-4)
+    if loop == "fit":
+        model.compile(optimizer, "mse", jit_compile=way == "xla", run_eagerly=way == "eager")
+        data = tf.data.Dataset.from_tensors((x, x)).repeat()
+        return lambda steps: model.fit(data, steps_per_epoch=steps, shuffle=False, verbose=0)
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(model(x) - x))
+        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+        return loss
+
+    step = step if way == "eager" else tf.function(step, jit_compile=way == "xla")
+    mark = capture.step if look is capture.tap else contextlib.nullcontext
+
+    def train(steps):
+        for _ in range(steps):
+            with mark():
+                step(x)
+
+    return train
+
+
+def nothing(name, value):
+    pass
+
+
+class Contender:
+    """No capture. The others change how a value is looked at, or what goes around a round."""
+
+    look = staticmethod(nothing)
+
+    def __init__(self, size, loop, way):
+        self.size, self.train, self.times = size, trainer(size, loop, way, self.look), []
+
+    def around(self, folder, steps):
+        return contextlib.nullcontext()
+
+    def settle(self):
+        pass
+
+    def check(self, folder, steps):
+        pass
+
+    def round(self, steps):
+        with tempfile.TemporaryDirectory() as folder:
+            self.folder = Path(folder)
+            with self.around(self.folder, steps):
+                self.train(2)
+                self.settle()
+                start = time.perf_counter()
+                self.train(steps)
+            self.times.append((time.perf_counter() - start) / steps)
+            self.check(self.folder, steps + 2)
+
+
+class Floor(Contender):
+    """No capture, with a thread that writes as many bytes in files of 4 MiB, as the steps would give them."""
+
+    def __init__(self, size, loop, way):
+        super().__init__(size, loop, way)
+        self.chunk = np.random.default_rng(0).bytes(4 << 20)
+
+    @contextlib.contextmanager
+    def around(self, folder, steps):
+        width, batch = SIZES[self.size]
+        files = round(steps * LAYERS * batch * width * 4 / len(self.chunk))
+        self.started, finished = threading.Event(), threading.Event()
+        interval = min(self.times, default=0) * steps / (files + 1)
+
+        def write():
+            self.started.wait()
+            start = time.perf_counter()
+            for number in range(files):
+                finished.wait(start + (number + 1) * interval - time.perf_counter())
+                (folder / str(number)).write_bytes(self.chunk)
+
+        thread = threading.Thread(target=write)
+        thread.start()
+        yield
+        finished.set()
+        thread.join()
+
+    def settle(self):
+        self.started.set()
+
+
+class Capture(Contender):
+    look = staticmethod(capture.tap)
+
+    def __init__(self, size, loop, way, **options):
+        super().__init__(size, loop, way)
+        self.options = options
+
+    def around(self, folder, steps):
+        self.session = capture.session(folder / "run", **self.options)
+        return self.session
+
+    def settle(self):
+        self.session.flush()
+
+    def check(self, folder, steps):
+        run = capture.open(folder / "run")
+        assert run.complete and not run.dropped  # noqa: PT018
+        assert len(run.index()) == LAYERS * len(range(0, steps, self.options.get("every", 1)))
+
+
+class PyFunction(Contender):
+    def look(self, name, value):
+        numbers = itertools.count()
+        tf.py_function(lambda x: np.save(self.folder / f"{name}-{next(numbers)}.npy", x.numpy()), [value], [])
+
+
+class Eager(Contender):
+    def __init__(self, size, loop, way):
+        super().__init__(size, loop, "eager")
+        self.numbers = itertools.count()
+
+    def look(self, name, value):
+        np.save(self.folder / f"{next(self.numbers)}.npy", value.numpy())
+
+
+class Histogram(Contender):
+    def __init__(self, size, loop, way):
+        super().__init__(size, loop, way)
+        self.logs = tempfile.TemporaryDirectory()
+        self.writer = tf.summary.create_file_writer(self.logs.name)
+
+    def look(self, name, value):
+        with self.writer.as_default(step=0):
+            tf.summary.histogram(name, value)
+
+    @contextlib.contextmanager
+    def around(self, folder, steps):
+        yield
+        self.writer.flush()
+
+
+class Debugger(Contender):
+    def __init__(self, size, loop, way):
+        super().__init__(size, loop, way)
+        self.logs = tempfile.TemporaryDirectory()
+
+    @contextlib.contextmanager
+    def around(self, folder, steps):
+        writer = tf.debugging.experimental.enable_dump_debug_info(self.logs.name, "FULL_HEALTH")
+        yield
+        writer.FlushExecutionFiles()
+        tf.debugging.experimental.disable_dump_debug_info()
+
+
+def verify(size, way):
+    """The stored values are the step's own, bit for bit, over several turns of the buffer."""
+    width, batch = SIZES[size]
+    steps, seen, expected = -(-(80 << 20) // (LAYERS * batch * width * 4)), [], queue.SimpleQueue()
+    model = Net(width, lambda name, value: seen.append(capture.tap(name, value)))
+    forward = tf.function(
+        lambda x: (seen.clear(), model(x), list(seen))[-1], jit_compile=way == "xla", autograph=False
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        with capture.session(f"{folder}/run") as session:
+            for number in range(steps):
+                with capture.step():
+                    expected.put(forward(tf.random.stateless_normal((batch, width), (number, 0))))
+        run = capture.open(session.path)
+        assert not run.dropped
+        for records in zip(*(run.records(name) for name in run.taps), strict=True):
+            assert [r.value.tobytes() for r in records] == [
+                t.numpy().tobytes() for t in expected.get_nowait()
+            ]
+        assert expected.empty()
+
+
+def compare(size, loop, way, rounds, seconds, peers):
+    given = (size, loop, way)
+    field = {
+        "none": Contender(*given),
+        "none again": Contender(*given),
+        "floor": Floor(*given),
+        "values": Capture(*given),
+    }
+    if size == "medium":
+        field |= {"stats": Capture(*given, keep="stats"), "every=100": Capture(*given, every=100)}
+    slow = {}
+    if peers and way != "xla":  # none of them compiles
+        slow = {"py_function": PyFunction(*given), "eager": Eager(*given)}
+        slow |= (
+            {"tf.summary.histogram": Histogram(*given), "Debugger V2": Debugger(*given)}
+            if size == "medium"
+            else {}
+        )
+
+    field["none"].round(30)
+    steps = max(30, round(seconds / field["none"].times.pop()))
+    for number in range(rounds):
+        for contender in field.values():
+            contender.round(steps)
+        for contender in slow.values() if number % 3 == 0 else ():
+            contender.round(steps // 3)
+    best = {name: min(contender.times) for name, contender in (field | slow).items()}
+    ratios = "  ".join(
+        f"{name} {seconds / best['none']:.2f}" for name, seconds in best.items() if name != "none"
+    )
+    print(
+        f"{size:6} {loop:4} {way:5} {best['none'] * 1e3:6.2f} ms | values/floor {best['values'] / best['floor']:.2f} | {ratios}",
+        flush=True,
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--loops", nargs="+", choices=["hand", "fit"], default=["hand", "fit"])
+    parser.add_argument("--ways", nargs="+", choices=["graph", "xla"], default=["graph", "xla"])
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=float, default=0.7, help="of one round with no capture")
+    parser.add_argument("--no-peers", action="store_true")
+    options = parser.parse_args()
+    print("Step time with no capture | all values over the floor | each over no capture")
+    for size, way in itertools.product(options.sizes, options.ways):
+        verify(size, way)
+        for loop in options.loops:
+            compare(size, loop, way, options.rounds, options.seconds, not options.no_peers)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,229 @@
+"""One test for each use of TensorFlow's and Keras's private parts, to say which a new release has changed."""
+
+import ast
+import contextlib
+import inspect
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import capture
+from capture._device import internals
+from capture._device.internals import Pass
+from capture._keras import internals as keras_internals
+from capture._patches import Patches
+
+ONE = tf.TensorSpec([])
+
+
+@pytest.fixture
+def patches():
+    with Patches() as patches:
+        yield patches
+
+
+@pytest.fixture
+def passes():
+    return internals.Passes(keras_internals.witness)
+
+
+def test_only_the_two_modules_import_private_parts():
+    root, importers = Path(capture.__file__).parents[1], set()
+    for file in (
+        file for name in ("capture", "strategies", "analysis") for file in (root / name).rglob("*.py")
+    ):
+        text = file.read_text()
+        modules = [
+            node.module or "" for node in ast.walk(ast.parse(text)) if isinstance(node, ast.ImportFrom)
+        ]
+        if (
+            any(module.startswith(("tensorflow.", "keras.", "tf_keras.")) for module in modules)
+            or ".src." in text
+        ):
+            importers.add(file.relative_to(root).as_posix())
+    assert importers == {"capture/_device/internals.py", "capture/_keras/internals.py"}
+
+
+def test_tensorflows_passes_are_told_apart(passes, tmp_path):
+    seen = []
+
+    def look(x):
+        seen.append(passes.current())
+        return x * 2
+
+    x = tf.ones([2])
+    tf.data.Dataset.range(1).map(look)
+    tf.vectorized_map(look, x)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = tf.recompute_grad(look)(x)
+    tape.gradient(y, x)
+    module = tf.Module()
+    module.f = tf.function(look, input_signature=[ONE])
+    tf.saved_model.save(module, str(tmp_path))
+    assert seen[:5] == [Pass.DATASET, Pass.VECTORIZED, Pass.REAL, Pass.RECOMPUTED, Pass.IDLE]
+
+
+def test_what_is_known_of_a_graph(patches):
+    ended, seen = [], []
+    internals.hook_trace_ends(patches, ended.append)
+
+    def body(i):
+        graph = internals.default_graph()
+        loops = [internals.is_loop_body(one) for one in internals.enclosing(graph)]
+        seen.append(
+            (loops, internals.in_xla(), internals.runs_in_order(graph), internals.will_announce_end(graph))
+        )
+        return [i + 1]
+
+    function = tf.function(
+        lambda: tf.while_loop(lambda i: i < 2, body, [0]), jit_compile=True, autograph=False
+    )
+    graph = function.get_concrete_function().graph
+    assert seen == [([True, False], True, True, True)]
+    assert ended[-1] is graph
+    (loop,) = (op for op in graph.get_operations() if internals.branches(op))
+    added = {op.name for op in internals.branches(loop)[0].get_operations() if op.type == "AddV2"}
+    assert any(added <= internals.node_names(called) for _, called in internals.called_functions(graph))
+
+
+def test_calls_and_trace_keys_are_hooked(patches):
+    calls, kind, traces = [], [Pass.REAL], []
+    internals.hook_calls(patches, lambda run, *call: calls.append(call) or run(*call))
+    internals.hook_trace_keys(patches, lambda: kind[0])
+    w = tf.Variable(1.0)
+    function = tf.function(lambda x: traces.append(kind[0]) or x + w, autograph=False)
+    for kind[0] in (Pass.REAL, Pass.IDLE, Pass.REAL):  # noqa: B020
+        assert function(tf.constant(1.0)) == 2
+    assert traces == [Pass.REAL, Pass.IDLE]
+    assert [captures[0] is w.handle for _, _, captures in calls] == [True] * 3
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_effects_run_only_if_asked(jit):
+    handle = internals.new_handle(tf.float32, [])
+    tf.raw_ops.AssignVariableOp(resource=handle, value=0.0)
+
+    @tf.function(jit_compile=jit, autograph=False)
+    def function(go):
+        def add():
+            tf.raw_ops.AssignAddVariableOp(resource=internals.reachable(handle), value=1.0)
+
+        internals.run_once_if(go, add) if jit else internals.run_if(go, add, lambda: None, lower=False)
+
+    for go in (True, False, True):
+        function(tf.constant(go))
+    assert tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32) == 2
+
+
+def test_xla_ops():
+    @tf.function(jit_compile=True)
+    def function(x):
+        padded = internals.remove_dynamic_size(tf.boolean_mask(x, x > 1), 0)
+        return internals.dynamic_update_slice(tf.zeros(5), padded, [1]), tf.size(padded)
+
+    written, size = function(tf.constant([2.0, 1.0, 3.0]))
+    assert (written.numpy()[:3].tolist(), size) == ([0, 2, 3], 3)
+
+
+def test_tapes_are_hooked(patches):
+    started = []
+    internals.hook_tapes(patches, started.append)
+    with tf.GradientTape() as tape:
+        assert internals.is_recording(tape)
+    assert started == [tape]
+    assert not internals.is_recording(tape)
+
+
+def test_v1_runs_are_hooked(patches):
+    sessions = []
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        count = tf.Variable(0)
+        extra, fetch = count.assign_add(1).op, tf.constant(1)
+        session.run(count.initializer)
+        internals.hook_v1_runs(patches, lambda its, run: sessions.append(its) or run(), lambda *_: [extra])
+        session.run(fetch)
+        session.make_callable(fetch)()
+        patches.restore()
+        assert (sessions, session.run(count)) == ([session] * 2, 1)
+
+
+def test_dispatch_has_the_methods_that_are_hooked(patches):
+    """`test_parameter_server.py` runs them."""
+    internals.hook_dispatch(patches, lambda join: None, lambda *_: contextlib.nullcontext())
+    assert list(inspect.signature(internals.cluster_coordinator.Closure.execute_on).parameters) == [
+        "self",
+        "worker",
+    ]
+
+
+def test_each_line_has_its_places(keras):
+    line = keras_internals.line(keras.__name__)
+    assert issubclass(keras.Model, line.trainer)
+    assert isinstance(keras.Input((1,)), line.symbolic)
+    assert all(
+        name in vars(owner)
+        for owner, name in (*line.optimizers, *line.loss_scalers, line.rnn, line.loss_reduction)
+    )
+
+
+def test_keras_passes_are_told_apart(keras, passes):
+    seen = []
+
+    class Cell(keras.layers.Layer):
+        state_size = 1
+
+        def call(self, x, states):
+            seen.append(passes.current())
+            return x, [x]
+
+    layer = keras.layers.RNN(Cell())
+    layer(keras.Input((2, 1)))
+    assert set(seen) <= {Pass.IDLE}
+    seen.clear()
+    layer(tf.ones([1, 2, 1]))
+    assert seen[-3:] == [Pass.IDLE, Pass.REAL, Pass.REAL]
+
+
+def test_layers_variables_and_builds(keras, patches):
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    built = []
+    keras_internals.hook_builds(keras_internals.line(keras.__name__), patches, built.append)
+    inputs, used, unused = keras.Input((2,)), keras.layers.BatchNormalization(), keras.layers.Dense(1)
+    model = keras.Model(inputs, used(inputs))
+    unused(inputs)
+    assert built == [used, unused]
+    assert keras_internals.sublayers(model)[1:] == [used]
+    assert set(keras_internals.layers_downstream(model)) == {used, unused}
+    variables = [keras_internals.unwrapped(variable) for variable in keras_internals.own_variables(used)]
+    assert [(type(variable).__name__, variable.dtype) for variable in variables] == [
+        ("ResourceVariable", tf.float32)
+    ] * 4
+
+
+def test_training_state(keras):
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    model, loss = (
+        keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]),
+        keras.losses.MeanSquaredError(),
+    )
+    model.compile("sgd", loss, loss_weights=[3.0], steps_per_execution=5)
+    assert keras_internals.steps_per_call(model) == (5, False)
+    assert keras_internals.loss_scale(model.optimizer) == 2**15
+    assert keras_internals.loss_scale(keras.optimizers.SGD()) is None
+    model.evaluate(np.ones((1, 1)), np.ones((1, 1)), verbose=0)
+    assert keras_internals.compiled_losses(model) == [(loss, 3.0)]
+
+
+def test_fused_layers(keras, patches):
+    lstm = keras.layers.LSTM(1)
+    keras_internals.unfuse_rnn(lstm, patches)
+    assert getattr(lstm, "use_cudnn", None) is False or lstm._could_use_gpu_kernel is False
+    layers = keras.layers.MultiHeadAttention(1, 1), keras.layers.AdditiveAttention(), lstm
+    assert list(map(keras_internals.attention_method, layers)) == [
+        "_compute_attention",
+        "_apply_scores",
+        None,
+    ]

@@ -1,0 +1,105 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+from stored import assert_close, assert_same_bits, records, values
+
+import capture
+
+# Collectives, the default, clash between strategies in one process. The demo uses them.
+STRATEGIES = {
+    "one-device": lambda: tf.distribute.OneDeviceStrategy("CPU:1"),
+    "mirrored": lambda: tf.distribute.MirroredStrategy(
+        ["CPU:1", "CPU:2", "CPU:3"], tf.distribute.ReductionToOneDevice()
+    ),
+    "central": lambda: tf.distribute.experimental.CentralStorageStrategy(
+        ["CPU:1", "CPU:2", "CPU:3"], "CPU:0"
+    ),
+}
+X = np.arange(14, dtype="float32")[:, None]
+
+
+@pytest.fixture(params=STRATEGIES)
+def strategy(request):
+    return STRATEGIES[request.param]()
+
+
+def shares(strategy):
+    """What each replica gets at each step. The last batch leaves one with a short share, or none."""
+    dataset = strategy.experimental_distribute_dataset(tf.data.Dataset.from_tensor_slices(X).batch(6))
+    return dataset, [[t.numpy() for t in strategy.experimental_local_results(batch)] for batch in dataset]
+
+
+@pytest.mark.parametrize("way", ["eager", "function-outside", "function-inside"])
+def test_each_replica_records_its_own_share(path, strategy, way):
+    dataset, expected = shares(strategy)
+    assert strategy.num_replicas_in_sync == 1 or [len(share) for share in expected[-1]] == [1, 1, 0]
+
+    def replica(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            loss = tf.reduce_sum(capture.tap("x", x, grad=True) ** 2)
+        tape.gradient(loss, x)
+        return loss
+
+    inner = tf.function(replica) if way == "function-inside" else replica
+
+    def step(batch):
+        capture.tap("total", strategy.reduce("SUM", strategy.run(inner, (batch,)), None))
+
+    step = tf.function(step) if way == "function-outside" else step
+    with strategy.scope(), capture.session(path, buffer="1KiB"):
+        for batch in dataset:
+            with capture.step():
+                step(batch)
+    flat = [share for batch in expected for share in batch]
+    assert [(r.step, r.replica) for r in records(path, "x")] == [
+        (s, r) for s in range(3) for r in range(len(expected[0]))
+    ]
+    assert_close(values(path, "x"), flat)
+    assert_close(values(path, "x/grad"), [2 * share for share in flat])
+    assert [(r.replica, r.value) for r in records(path, "total")] == [
+        (0, (np.concatenate(b) ** 2).sum()) for b in expected
+    ]
+
+
+@pytest.mark.parametrize("steps_per_execution", [1, 2])
+def test_fit_and_predict(path, keras, strategy, steps_per_execution):
+    def train(session):
+        with session, strategy.scope():
+            inputs = keras.Input((1,))
+            model = keras.Model(
+                inputs, keras.layers.Dense(1, kernel_initializer="ones")(capture.tap("x", inputs))
+            )
+            model.compile(keras.optimizers.SGD(0.001), "mse", steps_per_execution=steps_per_execution)
+            model.fit(X[:12], X[:12] * 2, batch_size=3, shuffle=False, verbose=0)
+            model.predict(X, batch_size=6, verbose=0)
+        return model.get_weights()[0]
+
+    if keras.__name__ == "keras" and steps_per_execution > 1 and strategy.num_replicas_in_sync > 1:
+        pytest.skip(
+            "Keras 3 can't run several steps in one call on several replicas, with or without capture"
+        )
+    assert_same_bits(train(capture.session(path)), train(tf.name_scope("plain")))
+    each = 3 // strategy.num_replicas_in_sync
+    found = [(r.step, r.replica, r.value[:, 0].tolist()) for r in records(path, "x", mode="train")]
+    assert found == [(n // 3, n % 3 // each, list(range(n, n + each))) for n in range(0, 12, each)]
+    assert_close(
+        values(path, "x", mode="predict"), [share for batch in shares(strategy)[1] for share in batch]
+    )
+
+
+def test_each_buffer_is_on_its_replicas_device(path):
+    strategy = STRATEGIES["mirrored"]()
+    step = tf.function(lambda: strategy.run(lambda: capture.tap("x", tf.ones(2))))
+    with capture.session(path):
+        step()
+    devices = {tensor.device for tensor in step.get_concrete_function().captured_inputs}
+    assert devices == set(strategy.extended.worker_devices)
+
+
+def test_xla_on_a_device_that_is_not_the_first(path):
+    strategy = STRATEGIES["one-device"]()
+    with strategy.scope(), capture.session(path):
+        w = tf.Variable(2.0)
+        strategy.run(tf.function(lambda: capture.tap("x", w * 3), jit_compile=True))
+    assert values(path, "x") == [6]

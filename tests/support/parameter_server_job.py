@@ -1,0 +1,90 @@
+"""One task of a parameter server cluster: `CLUSTER_JSON ROLE INDEX FOLDER`. The chief records several runs."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+cluster, role, index, folder = (
+    tf.train.ClusterSpec(json.loads(sys.argv[1])),
+    sys.argv[2],
+    int(sys.argv[3]),
+    Path(sys.argv[4]),
+)
+if role != "chief":
+    tf.distribute.Server(cluster, job_name=role, task_index=index).join()
+
+import tf_keras as keras  # noqa: E402
+
+import capture  # noqa: E402
+
+resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+    cluster, task_type="chief", task_id=0, rpc_layer="grpc"
+)
+strategy = tf.distribute.ParameterServerStrategy(resolver)
+coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
+
+with strategy.scope():
+    w = tf.Variable(3.0)
+compiled = tf.function(lambda x: capture.tap("compiled", x + 1), jit_compile=True)
+called_back = []
+
+
+@tf.function
+def step(x):
+    def replica():
+        with tf.GradientTape() as tape:
+            y = capture.tap(
+                "y", tf.fill([500], x) * w, grad=True, callback=lambda record: called_back.append(record.step)
+            )
+            loss = tf.reduce_sum(y) * x
+        compiled(x)
+        return tape.gradient(loss, w)
+
+    return strategy.run(replica)
+
+
+# No join: the session waits for what was scheduled.
+with capture.session(folder / "loop", every=2):
+    for number in range(60):
+        with capture.step():
+            coordinator.schedule(step, (tf.constant(float(number)),))
+assert sorted(called_back) == list(range(0, 60, 2))
+
+plain = tf.function(lambda: strategy.run(lambda: capture.tap("w", w * 2)))
+with capture.session(folder / "once"):
+    coordinator.schedule(plain)
+assert coordinator.schedule(plain).fetch() == 6  # the trace outlives its session
+
+
+class Model(keras.Model):
+    def train_step(self, data):
+        x, y = data
+        with tf.GradientTape() as tape:
+            loss = self.compiled_loss(y, capture.tap("y_pred", self(x)))
+        self.optimizer.minimize(loss, self.trainable_variables, tape=tape)
+        return {"loss": loss}
+
+
+def dataset(context):
+    x = np.arange(1000 * 32, dtype="float32").reshape(1000, 32) / 32000
+    return tf.data.Dataset.from_tensor_slices((x, x[:, :1])).batch(32).repeat()
+
+
+for steps_per_execution in (1, 4):
+    with capture.session(folder / f"fit-{steps_per_execution}"), strategy.scope():
+        inputs = keras.Input((32,))
+        model = Model(inputs, keras.layers.Dense(1, name="d", kernel_initializer="ones")(inputs))
+        model.compile(keras.optimizers.SGD(0.0), "mse", steps_per_execution=steps_per_execution)
+        capture.watch(model, what=("input", "weight", "weight_grad"))
+        model.fit(keras.utils.experimental.DatasetCreator(dataset), epochs=3, steps_per_epoch=32, verbose=0)
+
+# As on a TPU: the buffer and the compiled step are on another machine, and this process drains them.
+with capture.session(folder / "remote", buffer="16KiB"), tf.device("/job:worker/task:1/device:CPU:0"):
+    remote = tf.function(lambda x: capture.tap("x", tf.fill([500], x))[0], jit_compile=True)
+    for number in range(30):
+        remote(tf.constant(number))
+    handles = remote.get_concrete_function(tf.constant(0)).captured_inputs
+    assert {handle.device for handle in handles} == {"/job:worker/replica:0/task:1/device:CPU:0"}
