@@ -1,0 +1,28 @@
+# One image for the head, the workers and the job. Build it from the repository's root:
+#   docker build -f deploy/Dockerfile -t REGISTRY/tf-capture .
+FROM python:3.11-slim-bookworm
+
+# KubeRay's health probes call wget; the cluster launcher copies files with rsync.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends procps rsync wget \
+    && rm -rf /var/lib/apt/lists/*
+
+# The CUDA libraries come as wheels, so a node needs only NVIDIA's driver. For CPUs, pass TENSORFLOW=tensorflow.
+ARG TENSORFLOW="tensorflow[and-cuda]"
+ARG RAY_VERSION=2.61.0
+# The last two packages let the autoscaler make nodes on Google Cloud.
+RUN pip install --no-cache-dir "${TENSORFLOW}" "ray[default,train]==${RAY_VERSION}" \
+    google-api-python-client cryptography
+
+COPY pyproject.toml README.md LICENSE /src/
+COPY capture /src/capture
+COPY strategies /src/strategies
+COPY analysis /src/analysis
+RUN pip install --no-cache-dir /src && rm -rf /src
+
+RUN useradd --create-home --uid 1000 ray
+USER 1000
+WORKDIR /home/ray
+COPY deploy/train.py /home/ray/train.py
+
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility RAY_USAGE_STATS_ENABLED=0

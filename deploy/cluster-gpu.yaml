@@ -1,0 +1,55 @@
+# A Ray cluster on Google Cloud: a head, and 2 workers of 4 L4 GPUs each. Set the project and the image, then:
+#   ray up deploy/cluster-gpu.yaml
+#   ray exec deploy/cluster-gpu.yaml 'python ~/train.py gs://BUCKET/runs/first --workers 2 --gpus-per-worker 4'
+cluster_name: capture-gpu
+max_workers: 2
+
+provider:
+  type: gcp
+  project_id: PROJECT
+  region: us-central1
+  availability_zone: us-central1-a
+
+auth:
+  ssh_user: ubuntu
+
+docker:
+  image: REGISTRY/tf-capture
+  container_name: capture
+  run_options: ["--ulimit nofile=65536:65536"]
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: { CPU: 0 } # keeps training off the head
+    node_config:
+      machineType: n2-standard-4
+      disks: &disks
+        - boot: true
+          autoDelete: true
+          type: PERSISTENT
+          initializeParams:
+            diskSizeGb: 200
+            # An image that has Docker and can install NVIDIA's driver.
+            sourceImage: projects/deeplearning-platform-release/global/images/family/common-cu121
+  gpu:
+    min_workers: 2
+    max_workers: 2
+    resources: { CPU: 48, GPU: 4 }
+    node_config:
+      machineType: g2-standard-48
+      disks: *disks
+      metadata:
+        items:
+          - { key: install-nvidia-driver, value: "True" }
+      scheduling:
+        - onHostMaintenance: TERMINATE
+
+# The driver is installed at the first boot, and a container started before then sees no GPU.
+initialization_commands:
+  - if lspci | grep -qi nvidia; then timeout 600 bash -c 'until nvidia-smi; do sleep 10; done'; fi
+
+# The image has everything. Left out, these would install Ray's defaults over it.
+setup_commands: []
+head_setup_commands: []
+worker_setup_commands: []

@@ -1,0 +1,62 @@
+# A Ray cluster on Google Cloud: a head, and one TPU VM of 4 chips. Set the project, then from the repository's root:
+#   python -m build --wheel
+#   ray up deploy/cluster-tpu.yaml
+#   ray exec deploy/cluster-tpu.yaml 'python ~/train.py gs://BUCKET/runs/first --tpu-chips 4'
+cluster_name: capture-tpu
+max_workers: 1
+
+provider:
+  type: gcp
+  project_id: PROJECT
+  region: us-west4
+  availability_zone: us-west4-a
+
+auth:
+  ssh_user: ubuntu
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: { CPU: 4 }
+    node_config:
+      machineType: n2-standard-4
+      disks:
+        - boot: true
+          autoDelete: true
+          type: PERSISTENT
+          initializeParams:
+            diskSizeGb: 100
+            sourceImage: projects/ubuntu-os-cloud/global/images/family/ubuntu-2204-lts
+  tpu:
+    min_workers: 1
+    max_workers: 1
+    resources: { TPU: 4 }
+    node_config:
+      acceleratorType: v5litepod-4
+      runtimeVersion: v2-alpha-tpuv5-lite
+
+file_mounts:
+  ~/wheels: dist
+  ~/train.py: deploy/train.py
+
+# Ray needs the same Python on every node, and neither image comes with 3.11.
+setup_commands:
+  - sudo apt-get update && sudo apt-get install -y python3-pip
+  - python3 -m pip install --user uv
+  - test -d ~/env || python3 -m uv venv --python 3.11 ~/env
+  - python3 -m uv pip install --python ~/env ~/wheels/tf_capture-*.whl 'ray[default,train]==2.61.0'
+  - grep -q env/bin ~/.bashrc || echo 'export PATH=~/env/bin:$PATH' >> ~/.bashrc
+
+head_setup_commands:
+  - python3 -m uv pip install --python ~/env google-api-python-client cryptography
+
+# TensorFlow's TPU build takes the place of the plain one.
+worker_setup_commands:
+  - python3 -m uv pip uninstall --python ~/env tensorflow
+  - >-
+    python3 -m uv pip install --python ~/env tensorflow-tpu
+    --find-links https://storage.googleapis.com/libtpu-tf-releases/index.html
+  - >-
+    grep -q TPU_NAME ~/.bashrc ||
+    echo 'export TPU_NAME=local NEXT_PLUGGABLE_DEVICE_USE_C_API=true
+    TF_PLUGGABLE_DEVICE_LIBRARY_PATH=$(echo ~/env/lib/python3.11/site-packages/libtpu/libtpu.so)' >> ~/.bashrc
