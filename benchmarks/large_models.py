@@ -14,12 +14,6 @@ import tensorflow as tf
 import capture
 
 
-def timed(work):
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
 def resnet(rounds=4, steps=10, batch=4, size=96):
     """One session stays open, since each new one traces the model again. Its flush is timed."""
     data = tf.data.Dataset.from_tensors((tf.random.normal((batch, size, size, 3)), tf.zeros(batch))).repeat()
@@ -37,11 +31,10 @@ def resnet(rounds=4, steps=10, batch=4, size=96):
             model.compile(keras.optimizers.SGD(1e-4), "sparse_categorical_crossentropy")
         for _ in range(1 + rounds):
             for name, model in models.items():
-                fit = lambda m=model: (
-                    m.fit(data, steps_per_epoch=steps, shuffle=False, verbose=0),
-                    session.flush(),
-                )  # noqa: E731
-                times[name].append(timed(fit))
+                start = time.perf_counter()
+                model.fit(data, steps_per_epoch=steps, shuffle=False, verbose=0)
+                session.flush()
+                times[name].append(time.perf_counter() - start)
         taps = len(capture.open(session.path).taps)
     none, watched = (sorted(times[name][1:]) for name in models)
     print(
@@ -65,7 +58,9 @@ def first_step(jit_compile, options):
     with tempfile.TemporaryDirectory() as folder:
         session = contextlib.nullcontext() if options is None else capture.session(f"{folder}/run", **options)
         with session, capture.step():
-            return timed(lambda: step(tf.ones([8, 16])))
+            start = time.perf_counter()
+            step(tf.ones([8, 16]))
+            return time.perf_counter() - start
 
 
 def tracing():

@@ -251,7 +251,8 @@ def compare(size, loop, way, rounds, seconds, peers):
         f"{name} {seconds / best['none']:.2f}" for name, seconds in best.items() if name != "none"
     )
     print(
-        f"{size:6} {loop:4} {way:5} {best['none'] * 1e3:6.2f} ms | values/floor {best['values'] / best['floor']:.2f} | {ratios}",
+        f"{size:6} {loop:4} {way:5} {best['none'] * 1e3:6.2f} ms |",
+        f"values/floor {best['values'] / best['floor']:.2f} | {ratios}",
         flush=True,
     )
 

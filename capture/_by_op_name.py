@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import weakref
 from collections.abc import Iterator
@@ -12,9 +11,7 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from capture import _active
-from capture._device import internals, pending, values
-from capture._device.target import current_target
-from capture._host.expected import Stage
+from capture._device import internals, values
 from capture._options import disabled
 from capture._selectors import Selector, nearest, selectors
 from capture._spec import Spec, parse_spec
@@ -147,7 +144,8 @@ def _graph(target: Any) -> Any:
         return target.graph
     if not isinstance(target, tf.Graph):
         raise TypeError(
-            f"Expected a tf.function or a v1 graph, not a {type(target).__name__}. Wrap a plain function in tf.function."
+            f"Expected a tf.function or a v1 graph, not a {type(target).__name__}. "
+            "Wrap a plain function in tf.function."
         )
     return target
 

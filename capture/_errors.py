@@ -24,6 +24,6 @@ class StoreError(CaptureError, OSError):
 class FindingError(CaptureError, RuntimeError):
     """A check found a fault during training, and the session has `on_finding="raise"`. See `.finding`."""
 
-    def __init__(self, finding: object) -> None:
-        super().__init__(finding)
+    def __init__(self, finding: object, more: str = "") -> None:
+        super().__init__(f"{finding}{more}")
         self.finding = finding

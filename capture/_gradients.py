@@ -41,15 +41,14 @@ def intercept(value: Any, receive: Callable[[Any], list[Any]]) -> Any:
     if isinstance(value, tf.SparseTensor):
         return value.with_values(intercept(value.values, lambda g: receive(value.with_values(g))))
 
-    @tf.custom_gradient
     def identity(tensor: Any, *probe: Any) -> tuple[Any, Callable[..., Any]]:
         def backward(gradient: Any) -> list[Any]:
             return [after(receive(gradient), gradient), *[None] * len(probe)]
 
         return tf.identity(tensor), backward
 
-    probe = _probe()
-    return carry_over(value, identity(value) if probe is None else identity(value, probe))
+    probes = [probe for probe in [_probe()] if probe is not None]
+    return carry_over(value, tf.custom_gradient(identity)(value, *probes))
 
 
 def after(done: list[Any], value: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -55,7 +56,7 @@ class Ragged:
         """The value as nested Python lists."""
         rows: list[Any] = self.values.tolist()
         for splits in reversed(self.row_splits):
-            rows = [rows[start:stop] for start, stop in zip(splits[:-1], splits[1:], strict=True)]
+            rows = [rows[start:stop] for start, stop in itertools.pairwise(splits)]
         return rows
 
 

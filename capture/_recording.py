@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import functools
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,7 +19,7 @@ from capture._gradients import Tapes
 from capture._host.calls import Calls
 from capture._host.drain import Drain
 from capture._host.expected import Expected
-from capture._host.problems import Problems
+from capture._host.problems import Problems, listing
 from capture._host.signals import Shield
 from capture._host.steps import Clock, Steps
 from capture._keras import internals as keras_internals
@@ -160,9 +161,12 @@ class Recording:
         trace.note_seen(graph)
 
     def _report_findings(self, find: Callable[[], Any]) -> None:
+        by_rule = defaultdict(list)
         for finding in find():
-            error = FindingError(finding)
-            self.problems.report((finding.rule, finding.name), error, self.options.on_finding)
+            by_rule[finding.rule].append(finding)
+        for first, *others in by_rule.values():  # one fault often shows in dozens of taps
+            error = FindingError(first, f" Also in {listing(one.name for one in others)}." if others else "")
+            self.problems.report((first.rule, first.name), error, self.options.on_finding)
 
     def _repeat(self, name: str, seconds: float, work: Callable[[], None]) -> None:
         def loop() -> None:
@@ -170,7 +174,7 @@ class Recording:
                 try:
                     work()
                 except Exception as error:
-                    self.problems.report((name, type(error)), error, self.options.on_error)
+                    self.problems.report((name, type(error).__name__), error, self.options.on_error)
 
         self._threads.append(threading.Thread(target=loop, name=name, daemon=True))
         self._threads[-1].start()

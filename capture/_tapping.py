@@ -24,7 +24,10 @@ if TYPE_CHECKING:
 _EXCLUDED = (
     "it is in a function that an earlier session traced with that tap excluded. Make the tf.function again."
 )
-_VECTORIZED = "it is inside tf.vectorized_map or a jacobian, which can't write to a buffer. Tap the result, or use tf.map_fn."
+_VECTORIZED = (
+    "it is inside tf.vectorized_map or a jacobian, which can't write to a buffer. "
+    "Tap the result, or use tf.map_fn."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +105,7 @@ class Tapper:
             differentiable = value.dtype.is_floating or value.dtype.is_complex
             kept = not leaf.gradient_only and self._wanted(spec, leaf.optional)
             followed = spec.grad and differentiable and not isinstance(value, tf.IndexedSlices)
-            followed = followed and self._wanted(spec.gradient(), leaf.optional, gradient=True)
+            followed = followed and self._wanted(spec.gradient(), False, gradient=True)
             if not kept and not followed:
                 continue
             if not form.stats:

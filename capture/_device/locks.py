@@ -19,7 +19,8 @@ def exclusively(buffers: Iterable[Variables], inputs: Any, build: Callable[[], A
         return build()
 
     # A lock taken before its inputs are ready could block the write that they are waiting for.
-    before, locks = [tf.identity(tensor) for tensor in _graph_tensors(inputs)], []
+    before = [tf.identity(tensor) for tensor in _graph_tensors(inputs)]
+    locks: list[Any] = []
     for variables in buffers:
         with tf.control_dependencies(before + locks):
             locks.append(tf.raw_ops.MutexLock(mutex=internals.reachable(variables.mutex)))

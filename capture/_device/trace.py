@@ -54,7 +54,7 @@ class Trace:
 
 
 def trace_of(graph: Any) -> Trace | None:
-    return internals.notes(graph).get(_KEY)  # type: ignore[no-any-return]
+    return internals.notes(graph).get(_KEY)
 
 
 def note(addition: Trace) -> None:

@@ -233,6 +233,7 @@ class Calls:
         planned = steps.planned if steps is not None and use.ticks else 1
         # Each length of plan makes XLA compile again, so it only grows, in leaps.
         seen.plan_length = max(seen.plan_length, 1 << (planned - 1).bit_length())
+        plans: list[tuple[Rule, tuple[bool, ...]]]
         if steps is None or not real:
             due = real and self._due_outside_steps(buffer, use)
             plans = [(rule, (due and rule.gate is not Gate.STATS,)) for rule in use.rules]

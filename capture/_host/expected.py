@@ -59,6 +59,9 @@ class Expected:
         if gradient:
             self._gradients.add(name)
 
+    def knows(self, name: str) -> bool:
+        return name in self._stages
+
     def advance(self, name: str, stage: Stage) -> None:
         self._offered.add(name)
         if name in self._stages:
@@ -78,6 +81,7 @@ class Expected:
         for option in ("include", "exclude", "allow_nonfinite"):
             for selector in getattr(self._options, option) or ():
                 if not any(selector.matches(name, None) for name in self._offered):
-                    yield f"{option}={selector.text!r} matched no tap. The taps were: {listing(self._offered) or 'none'}."
+                    taps = listing(self._offered) or "none"
+                    yield f"{option}={selector.text!r} matched no tap. The taps were: {taps}."
         for complain in self.complaints:
             yield from complain(recorded)

@@ -6,7 +6,6 @@ import functools
 from collections import deque
 from collections.abc import Callable, Iterable
 
-import ml_dtypes
 import numpy as np
 
 from capture._errors import NonFiniteError
@@ -82,7 +81,7 @@ def describe(record: Record, path: str, flight: int | None) -> NonFiniteError:
 
 def _nonfinite(values: Array) -> Array:
     with np.errstate(invalid="ignore"):
-        return ~np.isfinite(values)  # type: ignore[no-any-return]
+        return ~np.isfinite(values)
 
 
 def _surely_finite(values: Array) -> bool:
@@ -98,4 +97,4 @@ def _surely_finite(values: Array) -> bool:
 
 @functools.cache
 def _infinity_bits(dtype: np.dtype[np.generic]) -> int:
-    return int(np.array(ml_dtypes.finfo(dtype).max, dtype).view(np.uint16)) + 1
+    return int(np.array(np.inf, dtype).view(np.uint16))

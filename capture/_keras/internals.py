@@ -108,6 +108,8 @@ _IDLE_FUNCTIONS = {
 
 def witness(code: CodeType) -> Witness | None:
     """How to tell, from a frame of this code, that Keras runs a layer for something other than its result."""
+    if code is attention_scores.__code__:
+        return lambda _: Pass.IDLE
     path = code.co_filename.replace("\\", "/")
     _, inside, module = path.rpartition("keras/src/")
     if not inside:
@@ -192,8 +194,8 @@ def steps_per_call(model: Any) -> tuple[int, bool]:
     return steps * (1 + tuned), tuned
 
 
-def loss_scale(optimizer: Any) -> Any | None:
-    """The scale that this optimizer puts on a loss now."""
+def loss_scale(optimizer: Any) -> Any:
+    """The scale that this optimizer puts on a loss now, or `None`."""
     if hasattr(optimizer, "get_scaled_loss"):
         return optimizer.loss_scale
     if hasattr(optimizer, "inner_optimizer"):
@@ -208,7 +210,7 @@ def compiled_losses(model: Any) -> list[tuple[Any, Any]]:
     if compiled is not None:
         return [(one.loss, one.loss_weights) for one in compiled._flat_losses or ()]
     compiled = getattr(model, "compiled_loss", None)
-    if not getattr(compiled, "_built", False):
+    if compiled is None or not getattr(compiled, "_built", False):
         return []
     return [
         pair for pair in zip(compiled._losses, compiled._loss_weights, strict=True) if pair[0] is not None

@@ -240,7 +240,8 @@ class Watchers:
         starts = {name[:end] for name in recorded for end, c in enumerate(f"{name}/") if c == "/"}
         for watcher in self._watchers:
             for (selector, what), stems in watcher.plan.stems.items():
-                if not stems & starts and any(map(self._recording.drain.wants, stems)):
+                named = any(map(self._recording.expected.knows, stems))  # then each tap speaks for itself
+                if not named and not stems & starts and any(map(self._recording.drain.wants, stems)):
                     needs = _NEEDS.get(what, "the layer to be called")
                     yield (
                         f"capture.watch(layers={selector!r}, what={what!r}) gave no record. It needs {needs} on a "
@@ -249,7 +250,6 @@ class Watchers:
 
 
 _NEEDS = {
-    "output_grad": "a gradient to flow into the layer's output (Keras's crossentropy losses bypass a last softmax)",
     "weight_grad": "a Keras optimizer to get a gradient for the layer's weights",
     "update": "a Keras optimizer to get a gradient for the layer's weights",
 }

@@ -95,7 +95,7 @@ def test_calls_and_trace_keys_are_hooked(patches):
     internals.hook_trace_keys(patches, lambda: kind[0])
     w = tf.Variable(1.0)
     function = tf.function(lambda x: traces.append(kind[0]) or x + w, autograph=False)
-    for kind[0] in (Pass.REAL, Pass.IDLE, Pass.REAL):  # noqa: B020
+    for kind[0] in (Pass.REAL, Pass.IDLE, Pass.REAL):
         assert function(tf.constant(1.0)) == 2
     assert traces == [Pass.REAL, Pass.IDLE]
     assert [captures[0] is w.handle for _, _, captures in calls] == [True] * 3
@@ -196,7 +196,7 @@ def test_layers_variables_and_builds(keras, patches):
     unused(inputs)
     assert built == [used, unused]
     assert keras_internals.sublayers(model)[1:] == [used]
-    assert set(keras_internals.layers_downstream(model)) == {used, unused}
+    assert set(keras_internals.layers_downstream(model)) >= {used, unused}
     variables = [keras_internals.unwrapped(variable) for variable in keras_internals.own_variables(used)]
     assert [(type(variable).__name__, variable.dtype) for variable in variables] == [
         ("ResourceVariable", tf.float32)

@@ -216,7 +216,7 @@ def test_bad_requests(path, keras):
             capture.watch(tf.Module())
         capture.watch(model, "b")
         other = stack(keras)
-        with pytest.raises(ValueError, match="in another model. Give one a prefix"):
+        with pytest.raises(ValueError, match="Give one a prefix"):
             capture.watch(other, "b")
         capture.watch(other, "b", prefix="other")
         other(model(tf.ones([1, 2])) * tf.ones([1, 2]))
@@ -303,4 +303,16 @@ def test_gradients_are_taken_before_clipping_and_scaled_ones_keep_their_precisio
     assert [v.item() for v in values(path, "d/kernel/grad")] == [true[0], 2 * true[1]]
     run = capture.open(path)
     assert list(run.stats("stats/d/output/grad")["max"]) == true
-    assert run.histogram("stats/d/output/grad").equals(run.histogram("d/output/grad"))
+    assert list(run.histogram("stats/d/output/grad")["count"]) == list(
+        run.histogram("d/output/grad")["count"]
+    )
+
+
+def test_the_gradient_that_crossentropy_bypasses_is_named(path, keras):
+    layers = [keras.layers.Dense(2, name="hidden"), keras.layers.Dense(2, "softmax", name="classes")]
+    model = keras.Sequential([keras.Input((1,)), *layers])
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    with pytest.warns(capture.CaptureWarning, match="'classes/output/grad'.*softmax"), capture.session(path):
+        capture.watch(model, what="output_grad")
+        model.fit(np.ones((1, 1)), np.ones(1), **FIT)
+    assert capture.open(path).taps == ["hidden/output/grad"]

@@ -53,7 +53,7 @@ with capture.session(folder / "loop", every=2):
             coordinator.schedule(step, (tf.constant(float(number)),))
 assert sorted(called_back) == list(range(0, 60, 2))
 
-plain = tf.function(lambda: strategy.run(lambda: capture.tap("w", w * 2)))
+plain = tf.function(lambda: strategy.run(lambda: capture.tap("w", w * 2)), autograph=False)
 with capture.session(folder / "once"):
     coordinator.schedule(plain)
 assert coordinator.schedule(plain).fetch() == 6  # the trace outlives its session
@@ -83,7 +83,8 @@ for steps_per_execution in (1, 4):
 
 # As on a TPU: the buffer and the compiled step are on another machine, and this process drains them.
 with capture.session(folder / "remote", buffer="16KiB"), tf.device("/job:worker/task:1/device:CPU:0"):
-    remote = tf.function(lambda x: capture.tap("x", tf.fill([500], x))[0], jit_compile=True)
+    filling = tf.function(lambda x: capture.tap("x", tf.fill([500], x))[0], jit_compile=True)
+    remote = tf.function(lambda x: filling(x))  # TensorFlow can't send a compiled function by itself
     for number in range(30):
         remote(tf.constant(number))
     handles = remote.get_concrete_function(tf.constant(0)).captured_inputs
