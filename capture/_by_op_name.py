@@ -80,6 +80,13 @@ class _Watch:
             if any(selector.matches(tensor.name, None) for selector in self.selectors):
                 yield self.spec.named(self.prefix + tensor.name), tensor
 
+    def complaints(self, recorded: set[str]) -> Iterator[str]:
+        if not self.names:
+            yield (
+                f"capture.watch_ops({self.selectors[0].text!r}) gave no record, because its function was not called "
+                "afterwards. For a method, watch `instance.method`, not the class's."
+            )
+
     def check(self) -> None:
         for selector in self.selectors:
             if not any(selector.matches(name, None) for name in self.names):
@@ -102,6 +109,7 @@ class OpWatches:
         if isinstance(target, tf.types.experimental.PolymorphicFunction):
             watches = self._functions.setdefault(id(target), [])
             watches.append(watch)
+            self._recording.expected.complaints.append(watch.complaints)
 
             @functools.wraps(target.python_function)
             def traced(*args: Any, **kwargs: Any) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,6 @@ from capture._device import internals
 from capture._device.variables import outside_traces
 from capture._patches import Patches
 
-_SCALE = "_capture_loss_scale"
 _probes: dict[int, Any] = {}
 
 
@@ -71,44 +69,42 @@ def carry_over(old: Any, new: Any) -> Any:
 
 
 class Tapes:
-    """Adds the probe to every tape, and says which backward passes carry a loss scale."""
+    """Adds the probe to every tape, and ends the loss scale of each backward pass."""
 
-    def __init__(self, announce_scale: Callable[[Any], None]) -> None:
-        self._announce_scale = announce_scale
-        self._tapes: weakref.WeakSet[Any] = weakref.WeakSet()
+    #: These are the process's, since a trace outlives its session.
+    any_gradient_tapped = any_loss_scaled = False
+
+    def __init__(self, end_loss_scale: Callable[[], None]) -> None:
+        self._end_loss_scale = end_loss_scale
+        self._here = threading.local()
 
     def install(self, patches: Patches) -> None:
         internals.hook_tapes(patches, self._started)
         patches.wrap(tf.GradientTape, "gradient", self._gradient)
 
-    def scaled(self, loss: Any, scaled_loss: Any, scale: Any) -> None:
-        """Notes that an optimizer has scaled a loss."""
-        if isinstance(scaled_loss, tf.Tensor) and scaled_loss is not loss:
-            setattr(scaled_loss, _SCALE, scale)
-            if isinstance(loss, tf.Tensor):
-                setattr(loss, _SCALE, None)
-        for tape in list(self._tapes):
-            if internals.is_recording(tape) and tape._capture_thread == threading.get_ident():
-                setattr(tape, _SCALE, scale)
-
     def _started(self, tape: Any) -> None:
         probe = _probe()
         if probe is not None:
             tape.watch(probe)
-        tape._capture_thread = threading.get_ident()
-        self._tapes.add(tape)
 
     def _gradient(
         self, original: Any, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
     ) -> Any:
         probe = _probe()
-        if probe is None:
+        if probe is None or not Tapes.any_gradient_tapped:
             return original(tape, target, sources, *args, **kwargs)
-        # A target that was changed after scaling has the scale last applied under its tape.
-        scale = getattr(target, _SCALE, getattr(tape, _SCALE, None))
-        if scale is not None:
-            self._announce_scale(scale)
-        gradients, _ = original(tape, target, (sources, probe), *args, **kwargs)
-        if scale is not None:
-            self._announce_scale(0.0)
+        inner = getattr(self._here, "in_backward_pass", False)  # as `recompute_grad` makes
+        self._here.in_backward_pass = True
+        try:
+            gradients, _ = original(tape, target, (sources, probe), *args, **kwargs)
+        except LookupError as error:
+            error.add_note(
+                "capture takes the backward pass down to every tap with grad=True and every layer watched for "
+                '"output_grad". If one lies before an op that has no gradient, leave it out.'
+            )
+            raise
+        finally:
+            self._here.in_backward_pass = inner
+        if Tapes.any_loss_scaled and not inner:
+            self._end_loss_scale()
         return gradients

@@ -26,6 +26,7 @@ from capture._keras import internals as keras_internals
 from capture._keras.hooks import KerasHooks
 from capture._options import Options
 from capture._patches import Patches
+from capture._record import ABSENT
 from capture._tapping import Tapper
 from capture._transports.protocol import Destination
 from capture._watch.watchers import Watchers
@@ -67,7 +68,7 @@ class Recording:
         self.drain = Drain(options, self.transport, self.clock, self.problems, self.workers)
         self.calls = Calls(self)
         self.tapper = Tapper(self)
-        self.tapes = Tapes(functools.partial(self.tapper.signal, Role.LOSS_SCALE))
+        self.tapes = Tapes(functools.partial(self.tapper.signal, Role.LOSS_SCALE, 0))
         self.op_watches = OpWatches(self)
         self.watchers = Watchers(self)
         self.keras = KerasHooks(self)
@@ -140,7 +141,7 @@ class Recording:
         if clean:
             if self._check is not None:
                 self._check()
-            for message in self.expected.silences(self.drain.recorded, self.drain.unwanted):
+            for message in self.expected.silences(set(self.drain.recorded), self.drain.unwanted):
                 self.problems.warn(message)
 
     def _finish(self, clean: bool) -> None:
@@ -154,6 +155,8 @@ class Recording:
             for thread in self._threads:
                 thread.join()
             self.drain.listen()
+            if not clean and self.options.flight and self.workers > 1 and self.clock.train_step != ABSENT:
+                self.drain.alert_peers("train", self.clock.train_step)
 
     def _finish_trace(self, graph: Any) -> None:
         self.op_watches.finish_trace(graph)

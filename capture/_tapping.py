@@ -81,7 +81,17 @@ class Tapper:
                     results[index] = _gradients.after(done, source)
 
         for index in anchored:
-            backward = self._backward(items[index], target, placement.homes[0].replica, token)
+            _gradients.Tapes.any_gradient_tapped = True
+            item = items[index]
+            gradient = Item(
+                item.spec.gradient(),
+                item.form,
+                Role.GRADIENT,
+                when=item.when,
+                anchor=item.anchor,
+                token=token,
+            )
+            backward = self._backward(gradient, target, placement.homes[0].replica)
             results[index] = _gradients.intercept(
                 values.snapshot(leaves[index].spec, results[index]), backward
             )
@@ -90,11 +100,29 @@ class Tapper:
     def signal(self, role: Role, value: Any) -> None:
         """Puts a scalar that is no record into this replica's stream."""
         if self._recording.passes.current() in (Pass.REAL, Pass.RECOMPUTED):
-            item = Item(Spec(role.name), Form(), role, tf.cast(value, tf.float32))
+            item = _signal(role, value)
             if tf.executing_eagerly():
                 self._now(self.placement().homes[0].replica, [item])
             else:
                 pending.add(current_target(self.placement()), [item], None)
+
+    def follow_scale(self, scaled_loss: Any, scale: Any) -> Any:
+        """`scaled_loss`, such that a backward pass through it first tells the host its scale."""
+        if not _gradients.Tapes.any_gradient_tapped or not isinstance(scaled_loss, tf.Tensor):
+            return scaled_loss
+        _gradients.Tapes.any_loss_scaled = True
+        self.signal(Role.LOSS_SCALE, 0)  # a loop's gradient can use only the gates that its body has used
+        placement = self.placement()
+        target = None if tf.executing_eagerly() else current_target(placement)
+        announce = self._backward(_signal(Role.LOSS_SCALE, scale), target, placement.homes[0].replica)
+        return _gradients.intercept(scaled_loss, announce)
+
+    def written_before(self, data: Any) -> Any:
+        """`data`, which can't be used until the taps so far are written, in case it makes the step fail."""
+        if tf.executing_eagerly() or internals.in_xla():
+            return data
+        with tf.control_dependencies(pending.flush(internals.default_graph())):
+            return tf.nest.map_structure(lambda t: tf.identity(t) if isinstance(t, tf.Tensor) else t, data)
 
     def _items(self, leaves: Sequence[Leaf], when: Any, bundle: Bundle | None, kind: Pass) -> dict[int, Item]:
         """The item of each leaf that is wanted at all, by the leaf's index."""
@@ -164,25 +192,30 @@ class Tapper:
         else:
             tf.cond(when, lambda: send(items), lambda: send(unwanted))
 
-    def _backward(
-        self, forward: Item, target: Target | None, replica: int, token: Any
-    ) -> Callable[[Any], list[Any]]:
-        spec, form, when, anchor = forward.spec.gradient(), forward.form, forward.when, forward.anchor
+    def _backward(self, item: Item, target: Target | None, replica: int) -> Callable[[Any], list[Any]]:
+        """What writes `item` in a backward pass, with the gradient as its value if it has none."""
         buffer_size = self._recording.options.buffer
 
         def receive(gradient: Any) -> list[Any]:
             recording = _active.recording
-            item = Item(spec, form, Role.GRADIENT, gradient, when=when, anchor=anchor, token=token)
+            filled = item if item.value is not None else dataclasses.replace(item, value=gradient)
+            kind = Pass.REAL if recording is None else recording.passes.current()
+            if kind is Pass.IDLE:
+                return []
             if tf.executing_eagerly():
                 if recording is not None:
-                    recording.tapper._now(replica, [item])
-            elif target is None or (recording is not None and recording.passes.current() is Pass.VECTORIZED):
-                note(Trace(missed={spec.name: _VECTORIZED}))
-            else:
-                return pending.add(target, [item], buffer_size)[1]
+                    recording.tapper._now(replica, [filled])
+            elif target is not None and kind is not Pass.VECTORIZED:
+                return pending.add(target, [filled], buffer_size)[1]
+            elif item.role is Role.GRADIENT:
+                note(Trace(missed={item.spec.name: _VECTORIZED}))
             return []
 
         return receive
+
+
+def _signal(role: Role, value: Any) -> Item:
+    return Item(Spec(role.name), Form(), role, tf.cast(value, tf.float32))
 
 
 def _as_firing(items: list[Item]) -> tuple[Firing, list[Any]]:

@@ -47,6 +47,7 @@ _TF_WITNESSES = {
     ("custom_gradient.py", "inner_recompute_grad"): Pass.RECOMPUTED,
     ("structured_function.py", "wrapper_helper"): Pass.DATASET,
     ("control_flow_ops.py", "_pfor_impl"): Pass.VECTORIZED,
+    ("forwardprop.py", "_jvp_helper"): Pass.IDLE,  # forward mode runs a backward pass on made-up gradients
 }
 
 
@@ -80,6 +81,12 @@ class Passes:
 
 def in_xla() -> bool:
     return bool(control_flow_util.GraphOrParentsInXlaContext(default_graph()))
+
+
+def may_have_freed_variables(error: Any) -> bool:
+    """XLA takes the memory of the variables that it updates, and doesn't give it back if it then fails to run."""
+    harmless = (tf.errors.OutOfRangeError, tf.errors.InvalidArgumentError, tf.errors.CancelledError)
+    return not isinstance(error, harmless) and "tf2xla conversion failed" not in error.message
 
 
 def eager_context_id() -> int:
@@ -370,10 +377,6 @@ def hook_tapes(patches: Patches, started: Callable[[Any], None]) -> None:
         started(tape)
 
     patches.wrap(tf.GradientTape, "_push_tape", push)
-
-
-def is_recording(tape: Any) -> bool:
-    return bool(tape._recording)
 
 
 def hook_v1_runs(

@@ -60,11 +60,14 @@ def add(
     return position, done
 
 
-def flush(graph: Any) -> None:
-    """Writes what is waiting in `graph`, which is the default graph."""
-    for target, waiting in internals.notes(graph).pop("waiting", {}).items():
-        for group in _groups(waiting.items, waiting.largest):
-            write.write(target, group)
+def flush(graph: Any) -> list[Any]:
+    """Writes what is waiting in `graph`, which is the default graph. Returns tensors that await that."""
+    return [
+        done
+        for target, waiting in internals.notes(graph).pop("waiting", {}).items()
+        for group in _groups(waiting.items, waiting.largest)
+        for done in write.write(target, group)
+    ]
 
 
 def flush_outer() -> None:

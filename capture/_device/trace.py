@@ -28,6 +28,7 @@ class Use:
     reaches: list[Entry] | None = field(default_factory=list)
     ticks: bool = False  # it runs several steps in one call
     lossy: bool = False  # it can't call Python to empty a full buffer
+    compiled: bool = False
     callbacks: bool = False
 
     def absorb(self, other: Use, *, loops: int, conditional: bool) -> None:
@@ -41,6 +42,7 @@ class Use:
             self.reaches += other.reaches
         self.ticks |= other.ticks
         self.lossy |= other.lossy
+        self.compiled |= other.compiled
         self.callbacks |= other.callbacks
 
 

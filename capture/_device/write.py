@@ -73,7 +73,7 @@ def write(target: Target, items: Sequence[Item]) -> list[Any]:
     unwanted = [Item(item.spec, item.form, Role.UNWANTED) for item in items if item.role is not Role.GRADIENT]
 
     regular = first.when is None and not any(item.anchor or item.role is Role.GRADIENT for item in items)
-    use = Use(lossy=not target.calls_python, callbacks=first.bundle is not None)
+    use = Use(lossy=not target.calls_python, compiled=target.compiled, callbacks=first.bundle is not None)
     use.reaches = [Entry(item.spec, item.form, item.role) for item in items] if regular else None
     writer = _Writer(target, use)
 
@@ -101,7 +101,7 @@ def tick(target: Target) -> None:
     """Ends one step of a call that runs several."""
     with tf.name_scope("capture"), tf.device(None), tf.device(target.device):
         _Writer(target, Use()).advance({TICK: 1})
-    note(Trace(dict.fromkeys(target.buffers, Use(ticks=True, reaches=None))))
+    note(Trace(dict.fromkeys(target.buffers, Use(ticks=True, compiled=target.compiled, reaches=None))))
 
 
 def position(target: Target) -> Any:
@@ -120,7 +120,8 @@ def position(target: Target) -> Any:
 class _Writer:
     def __init__(self, target: Target, use: Use) -> None:
         self._target, self._use = target, use
-        self._word = target.buffers[0].word
+        # XLA takes constant floats that are equal as numbers for the same, and it may read subnormal ones as 0.
+        self._word = tf.int32 if target.compiled else target.buffers[0].word
         self.cursor = target.handle([buffer.cursor for buffer in target.buffers])
 
     def read_cursor(self) -> Any:
@@ -191,7 +192,13 @@ class _Writer:
 
         if self._target.compiled:
             # A loop takes its operands as they are, so the pieces are joined inside it, straight into place.
-            self.branch(fits, lambda: _update_in_place(data, tf.concat(pieces, 0), row), None)
+            self.branch(
+                fits,
+                lambda: _update_in_place(
+                    data, tf.bitcast(tf.concat(pieces, 0), self._target.buffers[0].word), row
+                ),
+                None,
+            )
             self._miss(site, tf.cast(~fits, tf.int64), pages64)
             return
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from capture._device import pending
+from capture._device import internals, pending
 from capture._device.internals import Pass, reachable
 from capture._device.locks import exclusively
 from capture._device.site import Firing, Role, Site
@@ -28,6 +28,12 @@ from capture._sampling import Gate, Rule
 if TYPE_CHECKING:
     from capture._recording import Recording
 
+_Loan = tuple[Buffer, Use]
+
+_CUT_SHORT = (
+    "their step raised an error before they were written. To see the values that led to it, run that step "
+    "eagerly, with run_eagerly=True or tf.config.run_functions_eagerly(True)."
+)
 _GUESS = 256  # for an unknown axis or loop, when the call's arguments give no hint
 
 
@@ -175,9 +181,7 @@ class Calls:
         self._here.in_v1_run = True
         self._buffers.release()
 
-    def _around(
-        self, trace: Trace, loans: list[tuple[Buffer, Use]], inputs: Sequence[Any], run: Callable[[], Any]
-    ) -> Any:
+    def _around(self, trace: Trace, loans: list[_Loan], inputs: Sequence[Any], run: Callable[[], Any]) -> Any:
         seen = self._seen.get(trace) or self._first_sight(trace)
         steps = self._recording.clock.current()
         real = self._recording.passes.current() is not Pass.IDLE
@@ -187,17 +191,41 @@ class Calls:
             (buffer, use) for buffer, use in loans if self._prepare(buffer, use, seen, steps, inputs, real)
         ]
         try:
-            return run()
-        except tf.errors.UnimplementedError as error:
-            # XLA raises this after it has taken the memory of the variables, and doesn't give it back.
-            if "crossing the XLA/TF boundary" in error.message:
-                for buffer, _ in loans:
-                    self._drain.abandon(buffer)
-                writing = []
+            result = run()
+        except tf.errors.OpError as error:
+            self._salvage(error, writing, loans, trace, seen, steps)
             raise
-        finally:
-            if writing:
-                self._settle(writing, trace, seen, steps)
+        except BaseException:
+            self._settle(writing, trace, seen, steps)
+            raise
+        if writing:
+            self._settle(writing, trace, seen, steps)
+        return result
+
+    def _salvage(
+        self,
+        error: Any,
+        writing: list[_Loan],
+        loans: list[_Loan],
+        trace: Trace,
+        seen: _Seen,
+        steps: Steps | None,
+    ) -> None:
+        """Keeps what a failed call wrote, and counts what it didn't get to."""
+        if self._here.remote is not None:  # the coordinator runs it again, or ends the job
+            return
+        if any(use.compiled for _, use in loans) and internals.may_have_freed_variables(error):
+            for buffer, _ in loans:
+                self._drain.abandon(buffer)
+            return
+        self._drain.run()
+        before = self._drain.recorded.copy()
+        self._settle(writing, trace, seen, steps)
+        self._drain.run()
+        if writing and not self._here.in_v1_run and not isinstance(error, tf.errors.OutOfRangeError):
+            names = {spec.name for spec in trace.taps if self._drain.wants(spec.name)}
+            if unwritten := {name: 1 for name in names if self._drain.recorded[name] == before[name]}:
+                self._drain.lose(unwritten, _CUT_SHORT)
 
     def _first_sight(self, trace: Trace) -> _Seen:
         recording = self._recording
@@ -276,9 +304,7 @@ class Calls:
             stream.reached.update(reached)
             return False
 
-    def _settle(
-        self, writing: list[tuple[Buffer, Use]], trace: Trace, seen: _Seen, steps: Steps | None
-    ) -> None:
+    def _settle(self, writing: list[_Loan], trace: Trace, seen: _Seen, steps: Steps | None) -> None:
         # Remote workers and v1 Sessions can vanish, so nothing is left on them.
         at_once = self._drain.prompt or self._here.remote is not None or self._here.in_v1_run
         events: list[Addressed] = []

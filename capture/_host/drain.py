@@ -10,7 +10,7 @@ import threading
 import time
 import traceback
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from capture._device.site import Bundle
 from capture._errors import CaptureError
@@ -21,7 +21,7 @@ from capture._host.flight import Flight
 from capture._host.notices import Notices
 from capture._host.problems import Problems
 from capture._host.steps import Clock, Steps
-from capture._host.stream import Event, Moment, Stream, Written
+from capture._host.stream import Event, Handed, Moment, Stream, Written
 from capture._options import Options
 from capture._record import Block, Record
 from capture._spec import Spec
@@ -43,9 +43,10 @@ class Drain:
         self.sampling = options.sampling
         #: Held while events are added or drained.
         self.lock = threading.RLock()
-        #: Whether each step must be drained as it ends, so that training stops at the step at fault.
-        self.prompt = options.on_nonfinite == "raise" or (options.flight is not None and workers > 1)
-        self.recorded: set[str] = set()
+        #: Whether each step must be drained as it ends, so that the step at fault is the last, and is in hand.
+        self.prompt = options.on_nonfinite == "raise" or options.flight is not None
+        #: The records of each tap so far, lost ones too.
+        self.recorded: Counter[str] = Counter()
         self.unwanted: set[str] = set()
         self.notices = Notices(transport)
         self.wants = functools.cache(options.wants)
@@ -82,14 +83,13 @@ class Drain:
         self._problems.lost(counts, cause)
 
     def abandon(self, buffer: Buffer) -> None:
-        """Gives up a ruined buffer, and counts one record for each tap of each call that it held."""
+        """Gives up a buffer that can no longer be read."""
         with self.lock:
             buffer.variables.ruin()
             stream = self.stream(buffer.worker, buffer.variables.replica)
             gone = [event for event in stream.events if isinstance(event, Written) and event.buffer is buffer]
             stream.events = [event for event in stream.events if not any(event is other for other in gone)]
-            if counts := Counter(spec.name for event in gone if event.trace for spec in event.trace.taps):
-                self.lose(counts, "a compiled function failed, and XLA freed the buffer. Mend that function.")
+            self._write_off(gone, "a compiled function failed, and XLA may have freed the buffer.")
 
     def run(self, *events: Addressed, everything: bool = False) -> None:
         """Adds the events and drains every stream, so that their callbacks run in this thread.
@@ -114,6 +114,11 @@ class Drain:
         for (bundle, *_), records in sorted(calls.items(), key=lambda call: _order(call[1])):
             self._call_back(bundle, records)
 
+    def alert_peers(self, mode: str, step: int) -> None:
+        """Has the other workers' flight recorders write, unless one of them has asked for that first."""
+        if self._has_peers and not self._heard:
+            self.notices.raise_alarm(mode, step)
+
     def listen(self) -> None:
         """Has the flight recorder answer the alarms of other workers."""
         if self._flight and self._has_peers:
@@ -132,14 +137,19 @@ class Drain:
         for (worker, replica), stream in list(self._streams.items()):
             if not stream.events:
                 continue
-            drained = stream.drain(self.sampling)
+            waiting = stream.events
+            try:
+                drained = stream.drain(self.sampling)
+            except Exception as error:  # a device that has failed, for one
+                self._write_off(waiting, f"they could not be read back from the device ({error!r}).")
+                continue
             skipped += drained.skipped
             self.unwanted |= drained.unwanted
             if drained.lost:
                 self.lose(drained.lost, _FULL)
             for pile in drained.piles.values():
                 for entry, whole in blocks_of(pile, worker, replica):
-                    self.recorded.add(whole.name)
+                    self.recorded[whole.name] += len(whole)
                     if pile.firing.bundle is not None:
                         for row in range(len(whole)):
                             call = calls.setdefault((pile.firing.bundle, id(pile), row), {})
@@ -150,6 +160,18 @@ class Drain:
                         )
         return finite, suspects, skipped
 
+    def _write_off(self, events: Sequence[Event], cause: str) -> None:
+        """Counts one record for each tap of each event, since their true number is lost with them."""
+        counts: Counter[str] = Counter()
+        for event in events:
+            if isinstance(event, Written):
+                event.buffer.drained = max(event.buffer.drained, event.head)
+                counts.update(spec.name for spec in (event.trace.taps if event.trace else ()))
+            elif isinstance(event, Handed):
+                counts.update(entry.spec.name for entry in event.firing.entries)
+        if events:
+            self.lose(counts or {"(unknown)": 1}, cause)
+
     def _allows(self, spec: Spec) -> bool:
         return spec.allow_nonfinite or self._allowed(spec.name)
 
@@ -157,8 +179,7 @@ class Drain:
         self._alarmed = True
         if self._flight:
             self._flight.alarm(first.mode, first.step)
-            if self._has_peers and not self._heard:
-                self.notices.raise_alarm(first.mode, first.step)
+            self.alert_peers(first.mode, first.step)
         error = nonfinite.describe(first, self._transport.path, self._options.flight)
         self._problems.report("nonfinite", error, self._options.on_nonfinite)
 

@@ -123,9 +123,7 @@ class KerasHooks:
 
     def _scale_loss(self, scale_loss: Any, optimizer: Any, loss: Any) -> Any:
         scaled, scale = scale_loss(optimizer, loss), internals.loss_scale(optimizer)
-        if scale is not None:
-            self._recording.tapes.scaled(loss, scaled, scale)
-        return scaled
+        return scaled if scale is None else self._recording.tapper.follow_scale(scaled, scale)
 
     def _apply(self, line: Line, apply: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Around the outermost call that hands gradients to an optimizer."""

@@ -5,6 +5,7 @@ Nothing here imports a line that the user has not.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import inspect
@@ -18,6 +19,7 @@ import tensorflow as tf
 
 from capture._device.internals import Pass, Witness
 from capture._keras import multi_worker
+from capture._overrides import held, wrapped
 from capture._patches import Patches
 
 LINES = ("keras", "tf_keras")
@@ -217,11 +219,32 @@ def compiled_losses(model: Any) -> list[tuple[Any, Any]]:
     ]
 
 
-def unfuse_rnn(layer: Any, patches: Patches) -> None:
+@contextlib.contextmanager
+def unfused(layer: Any) -> Iterator[None]:
     """Makes an LSTM or GRU run its cell, where it would use one fused kernel that shows no states."""
-    for name in ("use_cudnn", "_could_use_gpu_kernel"):
-        if name in vars(layer):
-            patches.set(layer, name, False)
+    with contextlib.ExitStack() as stack:
+        if "use_cudnn" in vars(layer):
+            stack.enter_context(held(layer, "use_cudnn", lambda _: False))
+        if "_could_use_gpu_kernel" in vars(layer):
+            fused = stack.enter_context(held(layer, "_could_use_gpu_kernel", lambda _: False))
+            if fused and layer.dropout:
+                # tf-keras's fused path draws a mask for each time step, and its cell one for the sequence.
+                stack.enter_context(wrapped(layer, "call", functools.partial(_drop_inputs, layer)))
+                stack.enter_context(
+                    wrapped(layer.cell, "get_dropout_mask_for_cell", lambda *_, **__: [1] * 4)
+                )
+        yield
+
+
+def _drop_inputs(layer: Any, call: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    training = inspect.signature(call).bind(inputs, *args, **kwargs).arguments.get("training")
+    sequences, *states = inputs if isinstance(inputs, list | tuple) else [inputs]
+    layer.reset_dropout_mask()
+    masks = layer.get_dropout_mask_for_cell(
+        sequences, training, count=layer.cell.kernel.shape[1] // layer.units
+    )
+    dropped = sequences if masks is None else sequences * masks[0]
+    return call([dropped, *states] if states else dropped, *args, **kwargs)
 
 
 def attention_method(layer: Any) -> str | None:
@@ -245,9 +268,10 @@ def attention_scores(
     for name, value in (("training", False), ("return_attention_scores", True)):
         if name in arguments.signature.parameters:
             arguments.arguments[name] = value
-    with Patches() as patches:
-        patches.set(layer, "_flash_attention", False)
-        patches.set(layer, "_return_attention_scores", True)
+    with (
+        held(layer, "_flash_attention", lambda _: False),
+        held(layer, "_return_attention_scores", lambda _: True),
+    ):
         result = method(*arguments.args, **arguments.kwargs)
     return result[1] if isinstance(result, tuple) and len(result) == 2 else None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
@@ -12,7 +12,8 @@ import tensorflow as tf
 from capture._device import pending, write
 from capture._device.target import current_target
 from capture._keras import internals
-from capture._patches import Patches, unconverted
+from capture._overrides import held
+from capture._patches import unconverted
 
 if TYPE_CHECKING:
     from capture._recording import Recording
@@ -58,26 +59,19 @@ class StepFunction:
         self._function = getattr(model, f"{self._phase}_function")
         setattr(model, f"{self._phase}_function", self)
 
-    @contextlib.contextmanager
-    def _own_step(self, model: Any) -> Iterator[None]:
+    def _own_step(self, model: Any) -> contextlib.AbstractContextManager[Any]:
         """Keras looks up `train_step` and its kin either when it makes the function or when it traces it."""
-        name = f"{self._phase}_step"
-        step = getattr(model, name)
-
-        @unconverted
-        def wrapper(data: Any) -> Any:
-            return self._run_step(model, step, data)
-
-        with Patches() as patches:
-            patches.set(model, name, wrapper)
-            yield
+        return held(
+            model,
+            f"{self._phase}_step",
+            lambda step: unconverted(lambda data: self._run_step(model, step, data)),
+        )
 
     def _run_step(self, model: Any, step: Callable[[Any], Any], data: Any) -> Any:
         recording, autograph = self._recording, tf.__internal__.autograph
-        with recording.watchers.keras_step(model, data):
-            result = autograph.tf_convert(step, autograph.control_status_ctx(), convert_by_default=False)(
-                data
-            )
+        converted = autograph.tf_convert(step, autograph.control_status_ctx(), convert_by_default=False)
+        with recording.watchers.keras_step(model, data) as data:
+            result = converted(data)
         if self._several:
             placement = recording.tapper.placement()
             if not tf.executing_eagerly():

@@ -20,7 +20,9 @@ class Batch:
     """
 
     def __init__(self, watcher: Watcher, data: Any | None) -> None:
-        self.watcher, self.from_keras = watcher, data is not None
+        # An overridden `train_step` may take data that Keras can't unpack.
+        unpackable = data is not None and not (isinstance(data, tuple | list) and len(data) > 3)
+        self.watcher, self.from_keras = watcher, unpackable
         self._losses: list[Any] = []
         if self.from_keras:
             x, y, sample_weight = watcher.line.api.utils.unpack_x_y_sample_weight(data)
@@ -47,6 +49,21 @@ class Batch:
             weight = compiled[len(self._losses)][1] if compiled else None
             self._losses.append(each if weight is None else each * weight)
             if len(self._losses) >= len(compiled):
-                self.tap(loss=sum(self._losses[1:], self._losses[0]))
+                self.tap(loss=_total(self._losses))
                 self._losses = []
         return result
+
+
+def _total(losses: list[Any]) -> Any:
+    """Adds the losses of a model's outputs, of which some may have been flattened over tokens."""
+    if len(losses) == 1:
+        return losses[0]
+    vectors = [loss for loss in losses if loss.shape.rank]
+    total = sum(loss for loss in losses if not loss.shape.rank)
+    examples = tf.reduce_min([tf.size(vector) for vector in vectors] or [0])
+    for vector in vectors:
+        owners = tf.minimum(
+            tf.range(tf.size(vector)) // (tf.size(vector) // tf.maximum(examples, 1)), examples - 1
+        )
+        total += tf.math.unsorted_segment_mean(vector, owners, examples)
+    return total

@@ -10,8 +10,8 @@ from typing import Any
 import tensorflow as tf
 
 
-def rnn_with_states(rnn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
-    """What Keras's `rnn(*args, **kwargs)` returns, and each state by name, as `(example, time, ...)`."""
+def rnn_with_states(rnn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
+    """What Keras's `rnn(*args, **kwargs)` returns, and each state as `(example, time, ...)`."""
     bound = inspect.signature(rnn).bind(*args, **kwargs)
     bound.apply_defaults()
     given = bound.arguments
@@ -36,16 +36,38 @@ def rnn_with_states(rnn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[An
             pieces.append(tf.cast(tf.ensure_shape(piece, leading + sample.shape[1:]), sample.dtype))
         return tf.nest.pack_sequence_as(samples, pieces)
 
+    def batch_first(tensor: Any) -> Any:
+        return tf.transpose(tensor, [1, 0, *range(2, tensor.shape.rank)]) if given["time_major"] else tensor
+
+    def turned(tensor: Any) -> Any:
+        """Between the input's order of time and the loop's."""
+        return tf.reverse(tensor, [1]) if given["go_backwards"] else tensor
+
     outputs, states = split(every)
     if not all_outputs:
         outputs = tf.nest.map_structure(lambda t: t[-1:] if given["time_major"] else t[:, -1:], outputs)
-    if given["time_major"]:
-        states = [tf.experimental.numpy.swapaxes(state, 0, 1) for state in states]
-    if given["go_backwards"]:  # so that they line up with the input
-        states = [tf.reverse(state, [1]) for state in states]
-    names = ("h", "c") if len(states) <= 2 else map(str, range(len(states)))
-    return (split(last)[0], outputs, final_states), dict(zip(names, states, strict=False))
+    states = list(map(batch_first, states))
+    if given["mask"] is not None:
+        mask = turned(batch_first(tf.cast(given["mask"], tf.bool)))
+        mask = mask if mask.shape.rank == 2 else mask[:, :, 0]
+        pairs = zip(states, tf.nest.flatten(given["initial_states"]), strict=True)
+        states = [_carried_over_masked_steps(state, initial, mask) for state, initial in pairs]
+    return (split(last)[0], outputs, final_states), list(map(turned, states))
+
+
+def _carried_over_masked_steps(states: Any, initial: Any, mask: Any) -> Any:
+    """A masked step keeps the state before it, where its output may be zero."""
+    unmasked = tf.argsort(tf.cast(~mask, tf.int32), axis=1, stable=True) + 1
+    latest = tf.gather(
+        tf.pad(unmasked, [[0, 0], [1, 0]]), tf.cumsum(tf.cast(mask, tf.int32), 1), batch_dims=1
+    )
+    return tf.gather(tf.concat([tf.cast(initial, states.dtype)[:, None], states], 1), latest, batch_dims=1)
 
 
 def _width(tensor: Any) -> int:
+    if not tensor.shape[1:].is_fully_defined():
+        raise ValueError(
+            f'what="state" needs states whose size is known, and one has shape {tensor.shape}. '
+            "Give the model's input a fixed size, but for its batch and time axes."
+        )
     return math.prod(tensor.shape[1:])

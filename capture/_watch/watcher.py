@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,7 +15,7 @@ import tensorflow as tf
 from capture._device import internals as tf_internals
 from capture._keras import internals
 from capture._keras.internals import Line
-from capture._patches import Patches, unconverted
+from capture._overrides import wrapped
 from capture._tap import tap_spec
 from capture._watch.plan import Plan
 from capture._watch.request import Request
@@ -47,11 +49,15 @@ class Watcher:
         stem, what = self.plan.layers[id(layer)]
         if "input" in what:
             self.tap(f"{stem}/input", first_argument)
-        with Patches() as patches:
+        with contextlib.ExitStack() as stack:
             if "preactivation" in what:
-                self._before_activation(layer, f"{stem}/preactivation", patches)
+                before = functools.partial(self._before_activation, f"{stem}/preactivation")
+                stack.enter_context(wrapped(layer, "activation", before))
             if "attention" in what:
-                self._at_scores(layer, f"{stem}/attention", patches)
+                at_scores = functools.partial(self._at_scores, layer, f"{stem}/attention")
+                stack.enter_context(wrapped(layer, internals.attention_method(layer) or "", at_scores))
+            if "state" in what:
+                stack.enter_context(internals.unfused(layer))
             output = run()
         if "output" in what or "output_grad" in what:
             return self.tap(
@@ -79,26 +85,22 @@ class Watcher:
             for name, variable, old in before:
                 self.tap(f"{name}/update", variable, minus=old)
 
-    def _before_activation(self, layer: Any, name: str, patches: Patches) -> None:
-        activation = layer.activation
+    def tap_states(self, layer: Any, states: list[Any]) -> None:
+        stem, _ = self.plan.layers[id(layer)]
+        numbered = len(states) > 2 or hasattr(layer.cell, "cells")
+        for name, state in zip(itertools.count() if numbered else "hc", states, strict=False):
+            self.tap(f"{stem}/state/{name}", state, dims=("example", "time", "unit"))
 
-        @unconverted
-        def tapped(value: Any, *args: Any, **kwargs: Any) -> Any:
-            return activation(self.tap(name, value), *args, **kwargs)
+    def _before_activation(self, name: str, activation: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        return activation(self.tap(name, value), *args, **kwargs)
 
-        patches.set(layer, "activation", tapped)
-
-    def _at_scores(self, layer: Any, name: str, patches: Patches) -> None:
-        def around(method: Any, *args: Any, **kwargs: Any) -> Any:
-            result = method(*args, **kwargs)
-            with tf_internals.stop_recording():
-                scores = internals.attention_scores(
-                    layer, method, inspect.signature(method).bind(*args, **kwargs), result
-                )
-            self.tap(name, scores)
-            return result
-
-        patches.wrap(layer, internals.attention_method(layer) or "", around)
+    def _at_scores(self, layer: Any, name: str, method: Any, *args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        with tf_internals.stop_recording():
+            arguments = inspect.signature(method).bind(*args, **kwargs)
+            scores = internals.attention_scores(layer, method, arguments, result)
+        self.tap(name, scores)
+        return result
 
 
 def _unscaled(gradient: Any, loss_scale: Any | None) -> Any:

@@ -14,6 +14,7 @@ import tensorflow as tf
 from capture._device import internals as tf_internals
 from capture._keras import internals
 from capture._keras.internals import Line
+from capture._overrides import wrapped
 from capture._patches import Patches
 from capture._watch.batch import Batch
 from capture._watch.request import Request
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 class _Here(threading.local):
     def __init__(self) -> None:
         self.depth = 0  # of layer calls
-        self.rnn: list[tuple[Watcher, str]] = []  # who wants the states of the innermost layer
+        self.rnn: list[tuple[Watcher, Any]] = []  # who wants the states of the innermost layer
         self.batches: dict[Watcher, Batch] = {}
         self.weighted: list[Any] | None = None
         self.weighed: set[str] | None = None  # the weights that this Keras step has tapped
@@ -89,8 +90,8 @@ class Watchers:
             patches.wrap(line.api.layers.TimeDistributed, "call", self._time_distributed)
 
     @contextlib.contextmanager
-    def keras_step(self, model: Any, data: Any) -> Iterator[None]:
-        """Around one replica's `train_step`, `test_step` or `predict_step`."""
+    def keras_step(self, model: Any, data: Any) -> Iterator[Any]:
+        """Around one replica's `train_step`, `test_step` or `predict_step`. Gives the data that it is to use."""
         here = self._here
         outer, here.weighed, here.batches = (here.weighed, here.batches), set(), {}
         try:
@@ -100,7 +101,8 @@ class Watchers:
                     self._tap_weights(watcher)
                     if "batch" in watcher.request.what:
                         here.batches[watcher] = Batch(watcher, data)
-            yield
+                        data = self._recording.tapper.written_before(data)
+            yield data
         finally:
             here.weighed, here.batches = outer
 
@@ -117,10 +119,9 @@ class Watchers:
         outer_rnn, here.rnn = here.rnn, []
         here.depth += 1
         try:
-            with Patches() as patches:
-                for watcher in self._watchers:
-                    run = self._wrapped(watcher, run, layer, first, patches)
-                return run()
+            for watcher in self._watchers:
+                run = self._wrapped(watcher, run, layer, first)
+            return run()
         finally:
             here.depth -= 1
             here.rnn = outer_rnn
@@ -133,19 +134,15 @@ class Watchers:
                 stack.enter_context(watcher.applying(pairs, loss_scale))
             yield
 
-    def _wrapped(
-        self, watcher: Watcher, run: Callable[[], Any], layer: Any, first: Any, patches: Patches
-    ) -> Any:
+    def _wrapped(self, watcher: Watcher, run: Callable[[], Any], layer: Any, first: Any) -> Any:
         if layer is not watcher.model and id(layer) not in watcher.plan.paths:
             watcher.refresh()
             if id(layer) not in watcher.plan.paths:
                 return run
         self._tap_weights(watcher)
         if id(layer) in watcher.plan.layers:
-            stem, what = watcher.plan.layers[id(layer)]
-            if "state" in what:
-                internals.unfuse_rnn(layer, patches)
-                self._here.rnn.append((watcher, stem))
+            if "state" in watcher.plan.layers[id(layer)][1]:
+                self._here.rnn.append((watcher, layer))
             run = functools.partial(watcher.call, run, layer, first)
         return functools.partial(self._call_model, watcher, run, first) if layer is watcher.model else run
 
@@ -198,9 +195,8 @@ class Watchers:
         if not wanted:
             return rnn(*args, **kwargs)
         result, states = rnn_with_states(rnn, args, kwargs)
-        for watcher, stem in wanted:
-            for name, state in states.items():
-                watcher.tap(f"{stem}/state/{name}", state, dims=("example", "time", "unit"))
+        for watcher, layer in wanted:
+            watcher.tap_states(layer, states)
         return result
 
     def _loss(self, call: Any, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
@@ -229,9 +225,7 @@ class Watchers:
         def around(inner_call: Any, *inner_args: Any, **inner_kwargs: Any) -> Any:
             return self.call(lambda _, *a, **k: inner_call(*a, **k), wrapper.layer, inner_args, inner_kwargs)
 
-        with Patches() as patches:
-            if self._watchers:
-                patches.wrap(wrapper.layer, "call", around)
+        with wrapped(wrapper.layer, "call", around) if self._watchers else contextlib.nullcontext():
             return call(wrapper, *args, **kwargs)
 
     def _complaints(self, recorded: set[str]) -> Iterator[str]:

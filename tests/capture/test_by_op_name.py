@@ -71,3 +71,8 @@ def test_a_pattern_that_matches_nothing_lists_the_nearest(path):
             function(tf.ones([1, 1]))
         with pytest.raises(TypeError, match="Wrap a plain function"):
             capture.watch_ops(looped, "*")
+
+
+def test_a_watched_function_that_is_never_called_is_named(path):
+    with pytest.warns(capture.CaptureWarning, match="was not called"), capture.session(path):
+        capture.watch_ops(tf.function(looped), "*")

@@ -176,3 +176,37 @@ def test_a_function_in_a_loop_in_a_function(path, compiled):
     with capture.session(path), capture.step():
         assert step(tf.constant(1.0)) == 12
     assert values(path, "h/grad") == [4, 2, 1]
+
+
+@pytest.mark.parametrize("tape_outside", [False, True])
+def test_only_passes_through_the_scaled_loss_are_unscaled(path, keras, compiled, tape_outside):
+    w = tf.Variable(1.0)
+    optimizer = keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD())
+    scale = "scale_loss" if keras.__name__ == "keras" else "get_scaled_loss"
+
+    def forward():
+        return getattr(optimizer, scale)(capture.tap("a", w * 1, grad=True) * 3) / 2
+
+    def other():
+        return capture.tap("b", w * 1, grad=True) * 5
+
+    def step():
+        with tf.GradientTape(persistent=True) as tape:
+            scaled, plain = forward(), other()
+        return tape.gradient(scaled, w), tape.gradient(plain, w)
+
+    forward, step = (compiled(forward), step) if tape_outside else (forward, compiled(step))
+    with capture.session(path):
+        for _ in range(2):
+            with capture.step():
+                assert step() == (1.5 * 2**15, 5)
+    assert (values(path, "a/grad"), values(path, "b/grad")) == ([1.5] * 2, [5] * 2)
+
+
+def test_forward_mode_records_no_gradient(path):
+    x = tf.constant(2.0)
+    with pytest.warns(capture.CaptureWarning, match="no gradient flowed"), capture.session(path):
+        with tf.autodiff.ForwardAccumulator(x, tf.constant(1.0)) as accumulator:
+            y = capture.tap("h", x * x, grad=True) * 3
+        assert accumulator.jvp(y) == 12
+    assert capture.open(path).taps == ["h"]

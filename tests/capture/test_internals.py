@@ -132,9 +132,7 @@ def test_tapes_are_hooked(patches):
     started = []
     internals.hook_tapes(patches, started.append)
     with tf.GradientTape() as tape:
-        assert internals.is_recording(tape)
-    assert started == [tape]
-    assert not internals.is_recording(tape)
+        assert started == [tape]
 
 
 def test_v1_runs_are_hooked(patches):
@@ -217,10 +215,10 @@ def test_training_state(keras):
     assert keras_internals.compiled_losses(model) == [(loss, 3.0)]
 
 
-def test_fused_layers(keras, patches):
+def test_fused_layers(keras):
     lstm = keras.layers.LSTM(1)
-    keras_internals.unfuse_rnn(lstm, patches)
-    assert getattr(lstm, "use_cudnn", None) is False or lstm._could_use_gpu_kernel is False
+    with keras_internals.unfused(lstm):
+        assert getattr(lstm, "use_cudnn", None) is False or lstm._could_use_gpu_kernel is False
     layers = keras.layers.MultiHeadAttention(1, 1), keras.layers.AdditiveAttention(), lstm
     assert list(map(keras_internals.attention_method, layers)) == [
         "_compute_attention",

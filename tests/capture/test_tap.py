@@ -266,3 +266,18 @@ def test_bad_taps_say_why_and_harm_nothing(path, arguments, options, error, mess
 def test_a_record_past_the_size_limit_is_refused_while_tracing(path):
     with pytest.raises(ValueError, match=r"4\.0 GiB.*limit is 2 GiB"), capture.session(path):
         tf.function(lambda x: capture.tap("x", x)).get_concrete_function(tf.TensorSpec([1 << 15, 1 << 15]))
+
+
+def test_constants_keep_their_bits(path, compiled):
+    """As floats these are subnormal, or zeros of either sign, which an optimizer may take for equal."""
+    given = {
+        "small": np.array([1000, 2], "int32"),
+        "zeros": np.array([0.0, -0.0], "float32"),
+        "wide": np.arange(3),
+    }
+    with capture.session(path):
+        compiled(
+            lambda: capture.tap("c", {name: tf.constant(array) for name, array in given.items()}) and None
+        )()
+    for name, array in given.items():
+        assert_same_bits(values(path, f"c/{name}")[0], array)

@@ -1,4 +1,5 @@
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -316,3 +317,79 @@ def test_the_gradient_that_crossentropy_bypasses_is_named(path, keras):
         capture.watch(model, what="output_grad")
         model.fit(np.ones((1, 1)), np.ones(1), **FIT)
     assert capture.open(path).taps == ["hidden/output/grad"]
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_watching_states_keeps_dropout_as_it_was(path, keras, kind):
+    def outputs(watch):
+        keras.utils.set_random_seed(2)
+        layer = getattr(keras.layers, kind)(1, dropout=0.5, return_sequences=True, name="rnn")
+        model = keras.Sequential([keras.Input((6, 1)), layer])
+        watch(model)
+        return model(tf.ones([20, 6, 1]), training=True).numpy()
+
+    plain = outputs(lambda model: None)
+    with capture.session(path):
+        assert_close([outputs(lambda model: capture.watch(model, what="state"))], [plain])
+    assert_close(values(path, "rnn/state/h"), [plain])
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_masked_steps_carry_the_state_before_them(path, keras, compiled, backwards):
+    layer = keras.layers.SimpleRNN(1, "linear", False, "ones", "ones", go_backwards=backwards, name="rnn")
+    stacked = keras.layers.RNN([keras.layers.GRUCell(1), keras.layers.GRUCell(2)], name="stack")
+    x, mask = tf.constant([[[1.0], [2], [4], [8]]]), tf.constant([[False, True, False, True]])
+    with capture.session(path):
+        capture.watch(layer, "*", what="state")
+        capture.watch(stacked, "*", what="state")
+        compiled(lambda: (layer(x, mask=mask, initial_state=[tf.constant([[100.0]])]), stacked(x)))()
+    assert values(path, "rnn/state/h")[0].ravel().tolist() == (
+        [110, 110, 108, 108] if backwards else [100, 102, 102, 110]
+    )
+    assert values(path, "stack/state/1")[0].shape == (1, 4, 2)
+
+
+def test_threads_share_a_watched_layer_and_leave_it_as_it_was(path, keras):
+    model = stack(keras)
+    activation, attributes = model.layers[-1].activation, set(vars(model))
+    with capture.session(path), ThreadPoolExecutor(3) as pool:
+        capture.watch(model, "b", what="preactivation")
+        model.predict_on_batch(np.ones((1, 2)))
+        list(pool.map(lambda n: (model if n % 2 else model.predict_on_batch)(np.ones((1, 2))), range(80)))
+    assert len(records(path, "b/preactivation")) == 81
+    assert model.layers[-1].activation is activation
+    assert "predict_step" not in set(vars(model)) - attributes
+
+
+def test_the_batch_that_makes_a_step_fail_is_stored(path, keras):
+    model = keras.Sequential([keras.Input((1,), dtype="int32"), keras.layers.Embedding(5, 1, name="e")])
+    model.compile("sgd", "mse", jit_compile=False)
+    with (
+        pytest.warns(capture.CaptureWarning, match="'e/output'.*raised an error"),
+        pytest.raises(tf.errors.InvalidArgumentError),
+        capture.session(path),
+    ):
+        capture.watch(model, what=("batch", "output"))
+        model.fit(np.array([[1], [2], [99]]), np.zeros((3, 1, 1)), batch_size=1, **FIT)
+    assert values(path, "batch/x") == [1, 2, 99]
+    assert capture.open(path).dropped == {"e/output": 1, "batch/y_pred": 1, "batch/loss": 1}
+
+
+def test_batches_with_four_parts_and_losses_over_tokens(tmp_path, keras):
+    class Four(keras.Sequential):
+        def test_step(self, data):
+            return {"loss": keras.losses.MeanSquaredError()(data[3], self(data[0]))}
+
+    x = np.array([[1.0], [2.0]], "float32")
+    four = Four([keras.Input((1,)), keras.layers.Rescaling(2.0)])
+    four.compile()
+    inputs = keras.Input((1,))
+    two = keras.Model(inputs, [keras.layers.Rescaling(1.0)(inputs), keras.layers.RepeatVector(3)(inputs)])
+    two.compile("sgd", ["mse", lambda y, y_pred: tf.reshape(y_pred * [[1.0], [2.0], [3.0]], [-1])])
+    for name, model, data in (("four", four, (x, x, x, x)), ("two", two, (x, (0 * x, x)))):
+        with capture.session(tmp_path / name):
+            capture.watch(model, what="batch")
+            model.evaluate(tf.data.Dataset.from_tensors(data), verbose=0)
+    assert_close(
+        values(tmp_path / "four", "batch/loss") + values(tmp_path / "two", "batch/loss"), [[1, 4], [3, 8]]
+    )
