@@ -41,12 +41,15 @@ def intercept(value: Any, receive: Callable[[Any], list[Any]]) -> Any:
 
     def identity(tensor: Any, *probe: Any) -> tuple[Any, Callable[..., Any]]:
         def backward(gradient: Any) -> list[Any]:
-            return [after(receive(gradient), gradient), *[None] * len(probe)]
+            return [after(receive(gradient) if made else [], gradient), *[None] * len(probe)]
 
         return tf.identity(tensor), backward
 
     probes = [probe for probe in [_probe()] if probe is not None]
-    return carry_over(value, tf.custom_gradient(identity)(value, *probes))
+    made = False  # forward mode runs `backward` at once, on made-up gradients
+    result = tf.custom_gradient(identity)(value, *probes)
+    made = True
+    return carry_over(value, result)
 
 
 def after(done: list[Any], value: Any) -> Any:

@@ -47,7 +47,6 @@ _TF_WITNESSES = {
     ("custom_gradient.py", "inner_recompute_grad"): Pass.RECOMPUTED,
     ("structured_function.py", "wrapper_helper"): Pass.DATASET,
     ("control_flow_ops.py", "_pfor_impl"): Pass.VECTORIZED,
-    ("forwardprop.py", "_jvp_helper"): Pass.IDLE,  # forward mode runs a backward pass on made-up gradients
 }
 
 

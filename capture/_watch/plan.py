@@ -18,9 +18,12 @@ class Plan:
     def __init__(self, line: Line, model: Any, request: Request) -> None:
         self._line, self._request = line, request
         self.paths: dict[int, tuple[str, Any]] = {}
-        self._walk(model, "")
-        if not self.paths:  # a lone layer
+        stock = type(model).__module__.partition(".")[0] in internals.LINES
+        if not isinstance(model, line.api.Model) and (
+            stock or not internals.sublayers(model)
+        ):  # a lone layer
             self.paths[id(model)] = (model.name, model)
+        self._walk(model, f"{model.name}/" if self.paths else "")
         #: For each layer's `id`, the start of its taps' names and what to tap.
         self.layers: dict[int, tuple[str, set[str]]] = {}
         #: For each variable's `id`, its name and itself.
@@ -39,7 +42,9 @@ class Plan:
             }
             if not chosen and request.what != {"batch"}:
                 self._unmatched.append(selector.text)
-            if selector.text == "*":  # which takes in the model's own variables
+            if (
+                selector.text == "*" and id(model) not in self.paths
+            ):  # which takes in the model's own variables
                 self._pick_variables(selector.text, model, "")
             self._pick(selector.text, chosen)
         if "batch" in request.what:

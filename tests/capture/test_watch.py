@@ -385,7 +385,7 @@ def test_batches_with_four_parts_and_losses_over_tokens(tmp_path, keras):
     four.compile()
     inputs = keras.Input((1,))
     two = keras.Model(inputs, [keras.layers.Rescaling(1.0)(inputs), keras.layers.RepeatVector(3)(inputs)])
-    two.compile("sgd", ["mse", lambda y, y_pred: tf.reshape(y_pred * [[1.0], [2.0], [3.0]], [-1])])
+    two.compile("sgd", ["mse", lambda y, y_pred: tf.reshape(y_pred, [-1]) * [1.0, 2, 3, 1, 2, 3]])
     for name, model, data in (("four", four, (x, x, x, x)), ("two", two, (x, (0 * x, x)))):
         with capture.session(tmp_path / name):
             capture.watch(model, what="batch")
