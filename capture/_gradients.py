@@ -12,6 +12,7 @@ from capture._device import internals
 from capture._device.variables import outside_traces
 from capture._patches import Patches
 
+_PROBE_SIZE = 129
 _probes: dict[int, Any] = {}
 
 
@@ -26,7 +27,7 @@ def _probe() -> Any | None:
     key = internals.eager_context_id()
     if key not in _probes:
         with outside_traces(""):
-            _probes[key] = tf.constant([0.0] * 129)
+            _probes[key] = tf.constant([0.0] * _PROBE_SIZE)
     return _probes[key]
 
 
@@ -41,7 +42,12 @@ def intercept(value: Any, receive: Callable[[Any], list[Any]]) -> Any:
 
     def identity(tensor: Any, *probe: Any) -> tuple[Any, Callable[..., Any]]:
         def backward(gradient: Any) -> list[Any]:
-            return [after(receive(gradient) if made else [], gradient), *[None] * len(probe)]
+            done = receive(gradient) if made else []
+            # The probe's gradient keeps the write alive where nothing wants the tensor's.
+            return [
+                after(done, gradient),
+                *(after(done, tf.zeros(_PROBE_SIZE)) if done else None for _ in probe),
+            ]
 
         return tf.identity(tensor), backward
 

@@ -17,7 +17,7 @@ from capture._sampling import Every, Sampling, as_every, as_modes, as_steps, who
 from capture._selectors import Selector, selectors
 
 SMALLEST_BUFFER = 1 << 10
-LARGEST_BUFFER = 4 << 30  # offsets on the device are 32-bit counts of words
+LARGEST_BUFFER = 4 << 30  # sizes on the device are 32-bit counts of words
 
 _UNITS = {"": 1} | {
     prefix + suffix: base ** (power + 1)

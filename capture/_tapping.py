@@ -14,7 +14,7 @@ from capture._device.internals import Pass
 from capture._device.site import Anchor, Bundle, Firing, Role
 from capture._device.target import Target, current_target
 from capture._device.trace import Trace, note
-from capture._device.write import Item
+from capture._device.write import Item, lay_out
 from capture._host.expected import Stage
 from capture._spec import Form, Spec
 
@@ -220,11 +220,7 @@ def _signal(role: Role, value: Any) -> Item:
 
 def _as_firing(items: list[Item]) -> tuple[Firing, list[Any]]:
     with internals.stop_recording():
-        laid = [item.lay_out() for item in items]
-    bundle = next((item.bundle for item in items if item.bundle is not None), None)
-    return Firing(tuple(entry for entry, _ in laid), bundle), [
-        tensor for _, tensors in laid for tensor in tensors
-    ]
+        return lay_out(items)
 
 
 def _check_carried(target: Target, item: Item) -> None:

@@ -7,6 +7,7 @@ size, so these are plain ops.
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,14 @@ _EXACT = 1 << 24  # float32 counts exactly up to here; larger counts travel as t
 _TAME = 1e15  # squares of values from 1 / _TAME to _TAME, and their sums, stay in float32's range
 
 
-def summary(tensor: Any) -> Any:
-    """Twelve numbers: min, max, a scale, three moments of the scaled values, and three counts of two digits."""
-    real = _real(tensor)
-    return _traced(_summarize, real.dtype)(real)
+def summaries(tensors: Sequence[Any]) -> list[Any]:
+    """Twelve numbers for each tensor, which `finish` takes apart."""
+    reals = [_real(tensor) for tensor in tensors]
+    found = {}
+    for dtype in (tf.float32, tf.float64):
+        if alike := {index: real for index, real in enumerate(reals) if real.dtype == dtype}:
+            found.update(zip(alike, _summarize(list(alike.values())), strict=True))
+    return [found[index] for index in range(len(reals))]
 
 
 def histogram(tensor: Any) -> Any:
@@ -34,11 +39,11 @@ def histogram(tensor: Any) -> Any:
 
 def finish(summaries: Array, count: int, loss_scale: Array) -> Array:
     """`STATS` rows from the summaries of records of `count` elements."""
-    low, high, scale, centre, offset, half_squares, *digits = summaries.astype(np.float64).T
+    low, high, centre, offset, half_squares, half_nonzero, exponent, *digits = summaries.astype(np.float64).T
+    scale = np.exp2(exponent)
     out = np.empty(len(summaries), STATS)
-    out["count"] = count
-    for at, name in enumerate(("zeros", "nans", "infs")):
-        out[name] = digits[2 * at] * _EXACT + digits[2 * at + 1]
+    out["count"], out["zeros"] = count, count - digits[0] * _EXACT - 2 * half_nonzero
+    out["nans"], out["infs"] = digits[1] * _EXACT + digits[2], digits[3] * _EXACT + digits[4]
     finite = count - out["nans"] - out["infs"]
     with np.errstate(all="ignore"):
         offset /= finite
@@ -64,7 +69,9 @@ def finish_histograms(wide: Array, loss_scale: Array) -> Array:
 @functools.cache
 def _traced(function: Any, dtype: Any) -> Any:
     """One trace for all taps of a dtype, so that a tap adds one op to the step."""
-    return tf.function(function, input_signature=[tf.TensorSpec([None], dtype)], autograph=False)
+    signature = [tf.TensorSpec([None], dtype)]
+    rare = {"_noinline": True} if function is _summarize_with_care else None
+    return tf.function(function, input_signature=signature, autograph=False, experimental_attributes=rare)
 
 
 def _real(tensor: Any) -> Any:
@@ -72,45 +79,64 @@ def _real(tensor: Any) -> Any:
     if flat.dtype.is_complex:
         return tf.abs(flat)
     wide = flat.dtype == tf.float64 or (flat.dtype.is_integer and flat.dtype.size > 2)
-    return tf.cast(flat, tf.float64 if wide else tf.float32)
+    return (
+        flat if flat.dtype in (tf.float32, tf.float64) else tf.cast(flat, tf.float64 if wide else tf.float32)
+    )
 
 
-def _summarize(x: Any) -> Any:
-    low, high, centre = tf.reduce_min(x), tf.reduce_max(x), tf.reduce_mean(x)
-    # Deviations from a rough mean keep the spread accurate when the mean dwarfs it.
-    deviations = x - centre
-    zeros = tf.reduce_sum(tf.cast(tf.equal(x, 0), x.dtype))
-    moments = [centre, tf.reduce_sum(deviations), tf.nn.l2_loss(deviations)]
-    quick = tf.stack([low, high, 1, *moments, 0, zeros, 0, 0, 0, 0])
-
+def _summarize(vectors: list[Any]) -> list[Any]:
+    """One test and one `cond` serve them all, since small ops cost more than the passes over the data."""
+    moments = tf.reshape(tf.stack([moment for x in vectors for moment in _moments(x)]), [-1, 6])
+    low, high, centre, _, _, half_nonzero = tf.unstack(moments, axis=1)
     largest = tf.maximum(-low, high)
     tame = ((largest > 1 / _TAME) | tf.equal(largest, 0)) & (largest < _TAME)
-    tame &= tf.math.is_finite(centre) & (tf.size(x, tf.int32) <= _EXACT)
-    return tf.cond(tame, lambda: quick, lambda: _summarize_with_care(x))
+    tame = tf.reduce_all(tame & tf.math.is_finite(centre) & (half_nonzero < _EXACT / 2))
+
+    def with_care() -> Any:
+        return tf.stack([_traced(_summarize_with_care, x.dtype)(x) for x in vectors])
+
+    return list(tf.unstack(tf.cond(tame, lambda: tf.pad(moments, [[0, 0], [0, 6]]), with_care), len(vectors)))
+
+
+def _moments(x: Any) -> list[Any]:
+    ops, axis = tf.raw_ops, tf.constant(0)
+    centre = ops.Mean(input=x, axis=axis)
+    # Deviations from a rough mean keep the spread accurate when the mean dwarfs it.
+    deviations = ops.Sub(x=x, y=centre)
+    extremes = [ops.Min(input=x, axis=axis), ops.Max(input=x, axis=axis)]
+    # Comparing with zero and casting measured ten times slower than squaring the signs.
+    return [
+        *extremes,
+        centre,
+        ops.Sum(input=deviations, axis=axis),
+        ops.L2Loss(t=deviations),
+        ops.L2Loss(t=ops.Sign(x=x)),
+    ]
 
 
 def _summarize_with_care(x: Any) -> Any:
     """For values that are not all finite, whose squares leave the range, or too many to count in float32."""
 
-    def count(mask: Any) -> Any:
-        return tf.reduce_sum(tf.cast(mask, tf.int64))
+    def digits(mask: Any) -> list[Any]:
+        count = tf.reduce_sum(tf.cast(mask, tf.int64))
+        return [tf.cast(count // _EXACT, x.dtype), tf.cast(count % _EXACT, x.dtype)]
 
     finite = tf.math.is_finite(x)
     zero, infinity = tf.constant(0, x.dtype), tf.constant(np.inf, x.dtype)
     low, high = tf.reduce_min(tf.where(finite, x, infinity)), tf.reduce_max(tf.where(finite, x, -infinity))
-    largest = tf.maximum(-low, high)
     # Powers of two scale exactly.
-    powers = 2.0 ** np.arange(
-        np.finfo(x.dtype.as_numpy_dtype).minexp + 6, -np.finfo(x.dtype.as_numpy_dtype).minexp, 30
+    least = np.finfo(x.dtype.as_numpy_dtype).minexp
+    exponents = np.arange(least + 6, -least, 30).astype(x.dtype.as_numpy_dtype)
+    below = tf.maximum(-low, high) >= np.exp2(exponents)
+    exponent, scale = (
+        tf.reduce_max(tf.where(below, each, each[0])) for each in (exponents, np.exp2(exponents))
     )
-    powers = tf.constant(powers, x.dtype)
-    scale = tf.reduce_max(tf.where(powers <= largest, powers, powers[0]))
     scaled = tf.where(finite, x / scale, zero)
-    centre = tf.reduce_sum(scaled) / tf.cast(count(finite), x.dtype)
+    centre = tf.reduce_sum(scaled) / tf.cast(tf.reduce_sum(tf.cast(finite, tf.int64)), x.dtype)
     deviations = tf.where(finite, scaled - centre, zero)
-    counts = [count(tf.equal(x, 0)), count(tf.math.is_nan(x)), count(tf.math.is_inf(x))]
-    digits = [tf.cast(digit, x.dtype) for n in counts for digit in (n // _EXACT, n % _EXACT)]
-    return tf.stack([low, high, scale, centre, tf.reduce_sum(deviations), tf.nn.l2_loss(deviations), *digits])
+    many, nonzero = digits(tf.not_equal(x, 0))
+    moments = [low, high, centre, tf.reduce_sum(deviations), tf.nn.l2_loss(deviations), nonzero / 2]
+    return tf.stack([*moments, exponent, many, *digits(tf.math.is_nan(x)), *digits(tf.math.is_inf(x))])
 
 
 def _count_octaves(x: Any) -> Any:

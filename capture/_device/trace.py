@@ -26,6 +26,8 @@ class Use:
     demand: Counter[tuple[int, int]] = field(default_factory=Counter)
     #: The taps of one call, in order, or `None` if that is only known at run time.
     reaches: list[Entry] | None = field(default_factory=list)
+    #: The pages that one call writes under each rule, or `None` if that is only known at run time.
+    fixed: Counter[Rule] | None = field(default_factory=Counter)
     ticks: bool = False  # it runs several steps in one call
     lossy: bool = False  # it can't call Python to empty a full buffer
     compiled: bool = False
@@ -40,6 +42,10 @@ class Use:
             self.reaches = None
         elif self.reaches is not None:
             self.reaches += other.reaches
+        if conditional or other.fixed is None:
+            self.fixed = None
+        elif self.fixed is not None:
+            self.fixed += other.fixed
         self.ticks |= other.ticks
         self.lossy |= other.lossy
         self.compiled |= other.compiled
@@ -66,8 +72,9 @@ def note(addition: Trace) -> None:
         trace = internals.notes(graph).setdefault(_KEY, Trace())
         trace.taps.update(addition.taps)
         trace.missed.update(addition.missed)
+        certain = depth == 0 and internals.runs_in_order(graph)  # or TensorFlow may prune the write
         for variables, use in addition.uses.items():
-            trace.uses.setdefault(variables, Use()).absorb(use, loops=loops, conditional=depth > 0)
+            trace.uses.setdefault(variables, Use()).absorb(use, loops=loops, conditional=not certain)
         loops += internals.is_loop_body(graph)
 
 

@@ -45,19 +45,30 @@ class Item:
     def is_text(self) -> bool:
         return self.value is not None and self.value.dtype == tf.string
 
-    def lay_out(self, *, reduced: bool = False) -> tuple[Entry, list[Any]]:
-        """Its entry, and the tensors that the entry describes."""
-        entry = Entry(self.spec, self.form, self.role, anchor=self.anchor)
-        if self.value is None:
-            return entry, []
-        value = self.value if self.minus is None else self.value - self.minus
-        kind, tensors = values.take_apart(self.spec, value, self.form.examples)
-        if reduced:
-            tensors.append(reduce.summary(tensors[0]))
-            tensors += [reduce.histogram(tensors[0])] if self.form.histogram else []
-        tensors += [] if self.token is None else [self.token]
-        described = {"dtype": value.dtype.name, "tensors": len(tensors), "token": self.token is not None}
-        return dataclasses.replace(entry, kind=kind, reduced=reduced, **described), tensors
+
+def lay_out(items: Sequence[Item], *, reduced: bool = False) -> tuple[Firing, list[Any]]:
+    """The items' entries, and the tensors that those describe."""
+    valued = [item for item in items if item.value is not None]
+    pieces = [
+        values.take_apart(
+            item.spec, item.value if item.minus is None else item.value - item.minus, item.form.examples
+        )
+        for item in valued
+    ]
+    summaries = iter(reduce.summaries([own[0] for _, own in pieces]) if reduced else ())
+    entries, tensors, remaining = [], [], iter(pieces)
+    for item in items:
+        entry = Entry(item.spec, item.form, item.role, anchor=item.anchor)
+        if item.value is not None:
+            kind, own = next(remaining)
+            if reduced:
+                own += [next(summaries), *([reduce.histogram(own[0])] if item.form.histogram else [])]
+            own += [] if item.token is None else [item.token]
+            described = {"dtype": item.value.dtype.name, "tensors": len(own), "token": item.token is not None}
+            entry = dataclasses.replace(entry, kind=kind, reduced=reduced, **described)
+            tensors += own
+        entries.append(entry)
+    return Firing(tuple(entries), next((item.bundle for item in items if item.bundle), None)), tensors
 
 
 def write(target: Target, items: Sequence[Item]) -> list[Any]:
@@ -75,6 +86,7 @@ def write(target: Target, items: Sequence[Item]) -> list[Any]:
     regular = first.when is None and not any(item.anchor or item.role is Role.GRADIENT for item in items)
     use = Use(lossy=not target.calls_python, compiled=target.compiled, callbacks=first.bundle is not None)
     use.reaches = [Entry(item.spec, item.form, item.role) for item in items] if regular else None
+    use.fixed = Counter() if first.when is None else None
     writer = _Writer(target, use)
 
     def both_ways(reduced: bool) -> None:
@@ -101,7 +113,11 @@ def tick(target: Target) -> None:
     """Ends one step of a call that runs several."""
     with tf.name_scope("capture"), tf.device(None), tf.device(target.device):
         _Writer(target, Use()).advance({TICK: 1})
-    note(Trace(dict.fromkeys(target.buffers, Use(ticks=True, compiled=target.compiled, reaches=None))))
+    note(
+        Trace(
+            dict.fromkeys(target.buffers, Use(ticks=True, compiled=target.compiled, reaches=None, fixed=None))
+        )
+    )
 
 
 def position(target: Target) -> Any:
@@ -146,6 +162,7 @@ class _Writer:
 
     def gated(self, rule: Rule, then: Callable[[], object]) -> Any:
         """Runs `then` on the steps that the host has opened for `rule`."""
+        self._rule = rule
         self._use.rules.add(rule)
         gate = self._target.handle([buffer.gate(rule) for buffer in self._target.buffers])
 
@@ -162,19 +179,20 @@ class _Writer:
 
     def send(self, items: Sequence[Item], reduced: bool) -> None:
         """Hands the items straight to Python."""
-        entries, tensors = _lay_out(items, reduced)
+        firing, tensors = lay_out(items, reduced=reduced)
+        self._use.fixed = None
         cursor = self.read_cursor()
-        self._emptied_by(doorbell.ring(Firing(entries, items[0].bundle), cursor, tensors), cursor)
+        self._emptied_by(doorbell.ring(firing, cursor, tensors), cursor)
 
     def store(self, items: Sequence[Item], reduced: bool) -> None:
         """Appends the items to the buffer."""
-        entries, tensors = _lay_out(items, reduced)
-        hollow = [hollow for entry in entries for hollow in _hollow(entry)]
+        firing, tensors = lay_out(items, reduced=reduced)
+        hollow = [hollow for entry in firing.entries for hollow in _hollow(entry)]
         encoded = [
             encode(tensor, self._word, compiled=self._target.compiled, hollow=hollow)
             for tensor, hollow in zip(tensors, hollow, strict=True)
         ]
-        site = Site(Firing(entries, items[0].bundle), tuple(one.part for one in encoded))
+        site = Site(firing, tuple(one.part for one in encoded))
         self._use.sites.add(site)
         self._use.demand += _demand(site)
 
@@ -185,29 +203,32 @@ class _Writer:
         )
         pieces = [tf.bitcast(header, self._word), *(one.words for one in encoded if not one.part.hollow)]
         size, pages = _measure(site, encoded)
+        if not isinstance(pages, int):
+            self._use.fixed = None
+        elif self._use.fixed is not None:
+            self._use.fixed[self._rule] += pages
         row = cursor[HEAD] - cursor[BASE]
         pages64 = pages if isinstance(pages, int) else tf.cast(pages, tf.int64)
         fits = row + pages64 <= cursor[CAPACITY]
         data = self._target.handle([buffer.pages for buffer in self._target.buffers])
 
+        def joined() -> Any:
+            if any(one.part.known_bytes % PAGE_BYTES for one in encoded if not isinstance(one.size, int)):
+                padding = pages * PAGE - size
+            else:
+                padding = (
+                    -(site.header_size + sum(one.size for one in encoded if isinstance(one.size, int))) % PAGE
+                )
+            return tf.reshape(tf.concat([*pieces, tf.zeros([padding], self._word)], 0), [-1, PAGE])
+
         if self._target.compiled:
             # A loop takes its operands as they are, so the pieces are joined inside it, straight into place.
             self.branch(
-                fits,
-                lambda: _update_in_place(
-                    data, tf.bitcast(tf.concat(pieces, 0), self._target.buffers[0].word), row
-                ),
-                None,
+                fits, lambda: _update_in_place(data, self._target.buffers[0].word, joined(), row), None
             )
             self._miss(site, tf.cast(~fits, tf.int64), pages64)
             return
-
-        if any(one.part.known_bytes % PAGE_BYTES for one in encoded if not isinstance(one.size, int)):
-            padding = tf.zeros([pages * PAGE - size], self._word)
-        else:
-            known = site.header_size + sum(one.size for one in encoded if isinstance(one.size, int))
-            padding = tf.zeros([-known % PAGE], self._word)
-        rows = tf.reshape(tf.concat([*pieces, padding], 0), [-1, PAGE])
+        rows = joined()
 
         def scatter() -> None:
             tf.raw_ops.ResourceScatterUpdate(
@@ -241,11 +262,6 @@ def _read(handle: Any, dtype: Any, shape: list[int | None]) -> Any:
     return value
 
 
-def _lay_out(items: Sequence[Item], reduced: bool) -> tuple[tuple[Entry, ...], list[Any]]:
-    laid = [item.lay_out(reduced=reduced) for item in items]
-    return tuple(entry for entry, _ in laid), [tensor for _, tensors in laid for tensor in tensors]
-
-
 def _hollow(entry: Entry) -> list[bool]:
     """For each of an entry's tensors, whether its shape is all that is needed."""
     if not entry.reduced:
@@ -270,9 +286,9 @@ def _demand(site: Site) -> Counter[tuple[int, int]]:
     return demand
 
 
-def _update_in_place(handle: Any, words: Any, row: Any) -> None:
-    data = _read(handle, words.dtype, [None, PAGE])
+def _update_in_place(handle: Any, word: Any, rows: Any, row: Any) -> None:
+    data = _read(handle, word, [None, PAGE])
     # The slice only ever cuts a write that doesn't run, which XLA would still refuse to compile.
-    start = tf.cast(row, tf.int32) * PAGE
-    flat = internals.dynamic_update_slice(tf.reshape(data, [-1]), words[: tf.size(data, tf.int32)], [start])
-    tf.raw_ops.AssignVariableOp(resource=handle, value=tf.reshape(flat, [-1, PAGE]))
+    rows = tf.bitcast(rows[: tf.shape(data, tf.int32)[0]], word)
+    updated = internals.dynamic_update_slice(data, rows, tf.stack([tf.cast(row, tf.int32), 0]))
+    tf.raw_ops.AssignVariableOp(resource=handle, value=updated)

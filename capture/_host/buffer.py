@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,14 @@ class Buffer:
         if self._plans.get(rule) != plan:
             self.variables.gate(rule).assign(np.array(plan), self._session)
             self._plans[rule] = plan
+
+    def count_on(self, pages: Mapping[Rule, int]) -> bool:
+        """Moves the head past a call that wrote these pages under each open gate, if they all had room."""
+        head = self.head + sum(count for rule, count in pages.items() if self._plans[rule][0])
+        if self._session is not None or head - self.base > self.capacity:
+            return False
+        self.head = head
+        return True
 
     def catch_up(self) -> tuple[int, int, list[tuple[Site, int]]]:
         """Reads the cursor after a call: the steps it finished, the pages it lost, and which sites lost them."""

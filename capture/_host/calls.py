@@ -199,7 +199,7 @@ class Calls:
             self._settle(writing, trace, seen, steps)
             raise
         if writing:
-            self._settle(writing, trace, seen, steps)
+            self._settle(writing, trace, seen, steps, finished=True)
         return result
 
     def _salvage(
@@ -304,14 +304,18 @@ class Calls:
             stream.reached.update(reached)
             return False
 
-    def _settle(self, writing: list[_Loan], trace: Trace, seen: _Seen, steps: Steps | None) -> None:
+    def _settle(
+        self, writing: list[_Loan], trace: Trace, seen: _Seen, steps: Steps | None, *, finished: bool = False
+    ) -> None:
         # Remote workers and v1 Sessions can vanish, so nothing is left on them.
         at_once = self._drain.prompt or self._here.remote is not None or self._here.in_v1_run
         events: list[Addressed] = []
         moment = self._drain.moment(steps, 0)
         for buffer, use in writing:
             before, address = buffer.head, (buffer.worker, buffer.variables.replica)
-            ticks, lost, missed = buffer.catch_up()
+            # Where the trace tells how much was written, the host doesn't ask the device.
+            known = finished and use.fixed is not None and buffer.count_on(use.fixed)
+            ticks, lost, missed = (0, 0, []) if known else buffer.catch_up()
             own = moment._replace(offset=buffer.offset) if buffer.offset else moment
             if buffer.head > buffer.drained:
                 events.append((*address, Written(own, buffer, buffer.head, buffer.base, trace)))

@@ -210,3 +210,13 @@ def test_forward_mode_records_no_gradient(path):
             y = capture.tap("h", x * x, grad=True) * 3
         assert accumulator.jvp(y) == 12
     assert capture.open(path).taps == ["h"]
+
+
+def test_a_function_of_integers_under_an_outer_tape(path, compiled):
+    w = tf.Variable(3.0)
+    frozen = compiled(lambda n: capture.tap("h", tf.cast(n, tf.float32), grad=True) * 2)
+    with capture.session(path):
+        with tf.GradientTape() as tape:
+            y = frozen(tf.constant(1)) * w
+        assert tape.gradient(y, w) == 2
+    assert values(path, "h/grad") == [6]

@@ -67,7 +67,7 @@ def test_step_numbers_modes_and_start_step(path, compiled):
 
 @pytest.mark.parametrize("jit", [False, True])
 def test_sampling_changes_with_no_retrace_and_a_skipped_step_reads_nothing(path, jit, monkeypatch):
-    step = tf.function(lambda x: capture.tap("x", x), jit_compile=jit)
+    step = tf.function(lambda x: capture.tap("x", x, when=x >= 0), jit_compile=jit)
     reads, read = [], tf.raw_ops.ReadVariableOp
     with capture.session(path, every=100, flush_every=1000) as session:
         count_to(step, 1)
