@@ -19,6 +19,7 @@ from capture._gradients import Tapes
 from capture._host.calls import Calls
 from capture._host.drain import Drain
 from capture._host.expected import Expected
+from capture._host.gates import Gates
 from capture._host.problems import Problems, listing
 from capture._host.signals import Shield
 from capture._host.steps import Clock, Steps
@@ -66,6 +67,7 @@ class Recording:
         )
         self.transport = _transports.connect(destination, self.problems.lost)
         self.drain = Drain(options, self.transport, self.clock, self.problems, self.workers)
+        self.gates = Gates(self.drain)
         self.calls = Calls(self)
         self.tapper = Tapper(self)
         self.tapes = Tapes(functools.partial(self.tapper.signal, Role.LOSS_SCALE, 0))

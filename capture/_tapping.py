@@ -168,10 +168,10 @@ class Tapper:
     def _now(self, replica: int, items: list[Item]) -> None:
         recording = self._recording
         steps = recording.clock.current()
-        recording.calls.rules.update(item.rule for item in items)
+        recording.gates.rules.update(item.rule for item in items)
         if steps is not None:
             step = steps.number(steps.finished[replica])
-            items = [item for item in items if recording.calls.is_open(item.rule, steps.mode, step)]
+            items = [item for item in items if recording.gates.is_open(item.rule, steps.mode, step)]
         if items:
             recording.calls.hand(steps, replica, *_as_firing(items))
         recording.problems.raise_pending()

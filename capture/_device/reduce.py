@@ -25,7 +25,7 @@ _TAME = 1e15  # squares of values from 1 / _TAME to _TAME, and their sums, stay 
 def summaries(tensors: Sequence[Any]) -> list[Any]:
     """Twelve numbers for each tensor, which `finish` takes apart."""
     reals = [_real(tensor) for tensor in tensors]
-    found = {}
+    found: dict[int, Any] = {}
     for dtype in (tf.float32, tf.float64):
         if alike := {index: real for index, real in enumerate(reals) if real.dtype == dtype}:
             found.update(zip(alike, _summarize(list(alike.values())), strict=True))

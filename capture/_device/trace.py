@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import tensorflow as tf
+
 from capture._device import internals
 from capture._device.site import Entry, Site
-from capture._device.variables import Variables
+from capture._device.variables import PAGE_BYTES, Variables
 from capture._sampling import Rule
 from capture._spec import Form, Spec
 
 _KEY = "trace"
+_GUESS = 256  # for an unknown axis or loop, when the inputs give no hint
 
 
 @dataclass
@@ -32,6 +36,18 @@ class Use:
     lossy: bool = False  # it can't call Python to empty a full buffer
     compiled: bool = False
     callbacks: bool = False
+
+    def guess_pages(self, inputs: Sequence[Any]) -> int:
+        """The pages that one step may write, with unknown axes and loops as long as the inputs' axes."""
+        if len(self.demand) == 1:
+            return self.demand[0, 0] // PAGE_BYTES
+        shapes = [tuple(tensor.shape) for tensor in inputs if tensor.dtype not in (tf.resource, tf.variant)]
+        batch = max((shape[0] for shape in shapes if shape), default=_GUESS)
+        other = max((extent for shape in shapes for extent in shape[1:]), default=_GUESS)
+        total = 0
+        for (batches, others), size in self.demand.items():
+            total += size * batch**batches * other ** max(others - self.ticks, 0)  # less the loop over steps
+        return total // PAGE_BYTES
 
     def absorb(self, other: Use, *, loops: int, conditional: bool) -> None:
         self.rules |= other.rules

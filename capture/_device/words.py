@@ -76,10 +76,10 @@ class Encoded:
     header: list[Any]  # int32 scalars
 
 
-def encode(tensor: Any, word: Any, *, compiled: bool, hollow: bool = False) -> Encoded:
-    """`tensor` as a vector of dtype `word`, which only ever gets copied, so that its bits don't matter."""
+def encode(tensor: Any, *, compiled: bool, hollow: bool = False) -> Encoded:
+    """`tensor` as a vector of float32 if it is one, else of int32. It only ever gets copied."""
     part = _describe(tensor, compiled, hollow)
-    words = None if hollow else _to_words(tensor, part, word, compiled)
+    words = None if hollow else _to_words(tensor, part, compiled)
     if part.told is Told.NOTHING:
         return Encoded(part, words, part.read(iter(()))[0], [])
     size = 0 if hollow else tf.raw_ops.Size(input=words)
@@ -111,7 +111,7 @@ def _describe(tensor: Any, compiled: bool, hollow: bool) -> Part:
     )
 
 
-def _to_words(tensor: Any, part: Part, word: Any, compiled: bool) -> Any:
+def _to_words(tensor: Any, part: Part, compiled: bool) -> Any:
     static = part.told is Told.NOTHING
     flat = tensor if tensor.shape.rank == 1 else tf.raw_ops.Reshape(tensor=tensor, shape=[-1])
     if compiled and not static:
@@ -126,6 +126,6 @@ def _to_words(tensor: Any, part: Part, word: Any, compiled: bool) -> Any:
         if part.known_bytes % WORD:
             flat = tf.concat([flat, tf.zeros([-tf.size(flat, tf.int32) % packed], flat.dtype)], 0)
         flat = tf.reshape(flat, [-1, packed])
-    if flat.dtype != word:
-        flat = tf.bitcast(flat, word)
+    if flat.dtype not in (tf.float32, tf.int32):
+        flat = tf.bitcast(flat, tf.int32)
     return flat if flat.shape.rank == 1 else tf.reshape(flat, [-1])

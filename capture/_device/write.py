@@ -136,8 +136,7 @@ def position(target: Target) -> Any:
 class _Writer:
     def __init__(self, target: Target, use: Use) -> None:
         self._target, self._use = target, use
-        # XLA takes constant floats that are equal as numbers for the same, and it may read subnormal ones as 0.
-        self._word = tf.int32 if target.compiled else target.buffers[0].word
+        self._word = target.buffers[0].word
         self.cursor = target.handle([buffer.cursor for buffer in target.buffers])
 
     def read_cursor(self) -> Any:
@@ -189,7 +188,7 @@ class _Writer:
         firing, tensors = lay_out(items, reduced=reduced)
         hollow = [hollow for entry in firing.entries for hollow in _hollow(entry)]
         encoded = [
-            encode(tensor, self._word, compiled=self._target.compiled, hollow=hollow)
+            encode(tensor, compiled=self._target.compiled, hollow=hollow)
             for tensor, hollow in zip(tensors, hollow, strict=True)
         ]
         site = Site(firing, tuple(one.part for one in encoded))
@@ -201,7 +200,7 @@ class _Writer:
         header = tf.stack(
             [site.id, tf.cast(cursor[TICK], tf.int32), *(n for one in encoded for n in one.header)]
         )
-        pieces = [tf.bitcast(header, self._word), *(one.words for one in encoded if not one.part.hollow)]
+        pieces = [header, *(one.words for one in encoded if one.words is not None)]
         size, pages = _measure(site, encoded)
         if not isinstance(pages, int):
             self._use.fixed = None
@@ -213,19 +212,20 @@ class _Writer:
         data = self._target.handle([buffer.pages for buffer in self._target.buffers])
 
         def joined() -> Any:
+            # XLA takes constant floats that are equal as numbers for the same, and may read subnormal ones as 0.
+            word = tf.int32 if self._target.compiled else self._word
+            words = [piece if piece.dtype == word else tf.bitcast(piece, word) for piece in pieces]
             if any(one.part.known_bytes % PAGE_BYTES for one in encoded if not isinstance(one.size, int)):
                 padding = pages * PAGE - size
             else:
                 padding = (
                     -(site.header_size + sum(one.size for one in encoded if isinstance(one.size, int))) % PAGE
                 )
-            return tf.reshape(tf.concat([*pieces, tf.zeros([padding], self._word)], 0), [-1, PAGE])
+            return tf.reshape(tf.concat([*words, tf.zeros([padding], word)], 0), [-1, PAGE])
 
         if self._target.compiled:
             # A loop takes its operands as they are, so the pieces are joined inside it, straight into place.
-            self.branch(
-                fits, lambda: _update_in_place(data, self._target.buffers[0].word, joined(), row), None
-            )
+            self.branch(fits, lambda: _update_in_place(data, self._word, joined(), row), None)
             self._miss(site, tf.cast(~fits, tf.int64), pages64)
             return
         rows = joined()

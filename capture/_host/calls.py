@@ -14,13 +14,14 @@ import tensorflow as tf
 from capture._device import internals, pending
 from capture._device.internals import Pass, reachable
 from capture._device.locks import exclusively
-from capture._device.site import Firing, Role, Site
+from capture._device.site import Firing, Site
 from capture._device.trace import Trace, Use, adopt_missed, note, trace_of
 from capture._device.variables import BASE, HEAD, KEY, PAGE_BYTES, TICK
 from capture._host.buffer import DRAIN_PAGES, Buffer
 from capture._host.buffers import Buffers
 from capture._host.drain import Addressed
 from capture._host.expected import Stage
+from capture._host.gates import Plans
 from capture._host.steps import Steps
 from capture._host.stream import Handed, Missed, Spilled, Written
 from capture._sampling import Gate, Rule
@@ -34,7 +35,6 @@ _CUT_SHORT = (
     "their step raised an error before they were written. To see the values that led to it, run that step "
     "eagerly, with run_eagerly=True or tf.config.run_functions_eagerly(True)."
 )
-_GUESS = 256  # for an unknown axis or loop, when the call's arguments give no hint
 
 
 @dataclass
@@ -54,15 +54,13 @@ class _Here(threading.local):
 
 class Calls:
     def __init__(self, recording: Recording) -> None:
-        self._recording, self._drain = recording, recording.drain
+        self._recording, self._drain, self._gates = recording, recording.drain, recording.gates
         self._buffers = Buffers(recording.worker, recording.options.buffer)
         self._seen: weakref.WeakKeyDictionary[Trace, _Seen] = weakref.WeakKeyDictionary()
         self._here = _Here()
         self._v1_runs = 0
         self._handed = 0
         self._joins: set[Callable[[], None]] = set()
-        #: Every rule by which something may be recorded.
-        self.rules: set[Rule] = set()
 
     def function(self, run: Callable[..., Any], function: Any, inputs: list[Any], captures: list[Any]) -> Any:
         """One call of a traced function."""
@@ -153,12 +151,6 @@ class Calls:
             else:
                 self._drain.add(event)
 
-    def is_open(self, rule: Rule, mode: str, step: int) -> bool:
-        allows = self._drain.sampling.allows
-        if rule.gate is Gate.ANY:
-            return any(allows(other, mode, step) for other in list(self.rules) if other.gate is not Gate.ANY)
-        return allows(rule, mode, step)
-
     def scheduled(self, join: Callable[[], None]) -> Steps | None:
         self._joins.add(join)
         return self._recording.clock.current()
@@ -236,7 +228,7 @@ class Calls:
         for name in trace.missed:
             recording.expected.advance(name, Stage.TRACED)
         for use in trace.uses.values():
-            self.rules |= use.rules
+            self._gates.rules |= use.rules
         for spec, traced in trace.taps.items():
             recording.expected.advance(spec.name, Stage.IN_V1_GRAPH if in_v1 else Stage.RAN)
             wanted = spec.form(recording.options)
@@ -249,7 +241,7 @@ class Calls:
         return seen
 
     def _count_missed(self, seen: _Seen, steps: Steps | None) -> None:
-        if steps is None or self.is_open(Rule(Gate.DUE, None), steps.mode, steps.first):
+        if steps is None or self._gates.is_open(Rule(Gate.DUE, None), steps.mode, steps.first):
             for cause in set(seen.missed.values()):
                 self._drain.lose({name: 1 for name, its in seen.missed.items() if its == cause}, cause)
 
@@ -261,48 +253,24 @@ class Calls:
         planned = steps.planned if steps is not None and use.ticks else 1
         # Each length of plan makes XLA compile again, so it only grows, in leaps.
         seen.plan_length = max(seen.plan_length, 1 << (planned - 1).bit_length())
-        plans: list[tuple[Rule, tuple[bool, ...]]]
-        if steps is None or not real:
-            due = real and self._due_outside_steps(buffer, use)
-            plans = [(rule, (due and rule.gate is not Gate.STATS,)) for rule in use.rules]
+        if not real:
+            plans: Plans = dict.fromkeys(use.rules, (False,))
+        elif steps is None:
+            plans = self._gates.outside_steps(use, buffer)
         else:
-            numbers = [steps.number(buffer.offset + ahead) for ahead in range(seen.plan_length)]
-            plans = [
-                (rule, tuple([self.is_open(rule, steps.mode, n) for n in numbers])) for rule in use.rules
-            ]
-            due = any(any(plan) for _, plan in plans)
+            plans = self._gates.in_steps(use, steps, buffer.offset, seen.plan_length)
+        due = any(map(any, plans.values()))
 
         if (due or not buffer.capacity) and use.sites:
-            pages = max(seen.pages, _guess(use, inputs) * planned) if use.lossy else seen.pages
+            pages = max(seen.pages, use.guess_pages(inputs) * planned) if use.lossy else seen.pages
             capacity = buffer.wanted_capacity(pages)
             crowded = buffer.used and buffer.used + 2 * pages > capacity
             if capacity != buffer.capacity or crowded:
                 self._empty(buffer, capacity)
             buffer.count_misses_of(seen.sites)
-        for rule, plan in plans:
+        for rule, plan in plans.items():
             buffer.open_gate(rule, plan)
         return due or use.ticks
-
-    def _due_outside_steps(self, buffer: Buffer, use: Use) -> bool:
-        """Whether a call may give a record. If it surely gives none, its taps are counted as reached."""
-        sampling = self._drain.sampling
-        if "other" not in sampling.modes:
-            return False
-        with self._drain.lock:
-            stream = self._drain.stream(buffer.worker, buffer.variables.replica)
-            if use.reaches is None or stream.events:
-                return True
-            reached: dict[str, int] = {}
-            for entry in use.reaches:
-                name = entry.spec.name
-                step = reached.get(name, stream.reached.get(name, 0))
-                if entry.role is Role.VALUE and sampling.allows(
-                    entry.form.rule(entry.spec.every), "other", step
-                ):
-                    return True
-                reached[name] = step + 1
-            stream.reached.update(reached)
-            return False
 
     def _settle(
         self, writing: list[_Loan], trace: Trace, seen: _Seen, steps: Steps | None, *, finished: bool = False
@@ -323,8 +291,7 @@ class Calls:
             if ticks and steps is not None and self._here.remote is None:
                 steps.finished[address[1]] += ticks
             seen.pages = max(seen.pages, buffer.head - before + lost)
-            # Outside steps, skipping a call takes counts that are up to date.
-            sampled = steps is None and use.reaches is not None and self._samples(use)
+            sampled = steps is None and self._gates.could_skip(use)
             at_once = at_once or use.callbacks or bool(missed) or sampled
         full = [buffer for buffer, _ in writing if buffer.used >= min(DRAIN_PAGES, buffer.capacity // 4) > 0]
         if at_once or full:
@@ -334,10 +301,6 @@ class Calls:
         for buffer in full:
             self._empty(buffer, buffer.capacity)
 
-    def _samples(self, use: Use) -> bool:
-        sampling = self._drain.sampling
-        return sampling.steps is not None or all((rule.every or sampling.every) != 1 for rule in use.rules)
-
     def _empty(self, buffer: Buffer, capacity: int) -> None:
         with self._drain.lock:
             if self._v1_runs > 1 and buffer.capacity:  # another thread's run may be writing
@@ -345,16 +308,3 @@ class Calls:
             if buffer.head > buffer.drained:
                 self._drain.run()
             buffer.rewind(capacity)
-
-
-def _guess(use: Use, inputs: Sequence[Any]) -> int:
-    """The pages that one step may write, for a trace that would lose what doesn't fit."""
-    if len(use.demand) == 1:
-        return use.demand[0, 0] // PAGE_BYTES
-    shapes = [tuple(tensor.shape) for tensor in inputs if tensor.dtype not in (tf.resource, tf.variant)]
-    batch = max((shape[0] for shape in shapes if shape), default=_GUESS)
-    other = max((extent for shape in shapes for extent in shape[1:]), default=_GUESS)
-    return (
-        sum(size * batch**batches * other**others for (batches, others), size in use.demand.items())
-        // PAGE_BYTES
-    )

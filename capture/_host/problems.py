@@ -44,11 +44,7 @@ class Problems:
             self.defer(RecordsLostError(message))
         else:
             # A store's message may name a different file each time.
-            self.report(
-                ("lost", cause[:40], len(self._said) < 100 and frozenset(counts)),
-                RecordsLostError(message),
-                "warn",
-            )
+            self.report(("lost", cause[:40]), RecordsLostError(message), "warn")
 
     def defer(self, error: BaseException) -> None:
         with self._lock:

@@ -1,5 +1,4 @@
 import gc
-import os
 import re
 import signal
 import subprocess
@@ -9,6 +8,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import tensorflow as tf
 from stored import column, records, values
@@ -339,6 +339,15 @@ def test_all_hooks_are_undone(path, keras):
     assert state() == before
 
 
+def in_use():
+    """Threads, open files, Python objects and bytes."""
+    gc.collect()
+    process = psutil.Process()
+    return np.array(
+        [threading.active_count(), process.num_fds(), len(gc.get_objects()), process.memory_info().rss]
+    )
+
+
 def test_a_hundred_sessions_leave_nothing_behind(tmp_path):
     step = tf.function(lambda x: capture.tap("x", tf.fill([10_000], x)))
 
@@ -346,15 +355,10 @@ def test_a_hundred_sessions_leave_nothing_behind(tmp_path):
         for number in range(start, stop):
             with capture.session(tmp_path / str(number)):
                 count_to(step, 20)
-        gc.collect()
-        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        return threading.active_count(), len(os.listdir("/proc/self/fd")), len(gc.get_objects()), resident
+        return in_use()
 
     early, late = resources(0, 10), resources(10, 100)
-    assert late[0] <= early[0]
-    assert late[1] <= early[1]
-    assert late[2] - early[2] < 2000
-    assert late[3] - early[3] < 100e6  # ninety buffers would take 1,500 MB
+    assert (late - early <= [0, 0, 2000, 100e6]).all()  # ninety buffers would take 1,500 MB
     assert len(values(tmp_path / "99", "x")) == 20
 
 
@@ -400,3 +404,43 @@ def test_a_file_that_hides_one_of_our_packages_is_named(tmp_path, name, use):
     )
     assert f"{name}.py hides" in result.stderr
     assert not (tmp_path / "captures").exists()
+
+
+def test_ten_times_the_steps_take_no_more_memory(path):
+    w = tf.Variable(1.0)
+
+    @tf.function
+    def step(x):
+        with tf.GradientTape() as tape:
+            y = capture.tap("x", tf.fill([2000], w) * tf.cast(x, tf.float32), grad=True)
+        tape.gradient(y, w)
+
+    def resources(steps):
+        count_to(step, steps)
+        session.flush()
+        return in_use()
+
+    with capture.session(path) as session:
+        early, late = resources(2000), resources(20_000)
+    assert (late - early <= [0, 0, 2000, 100e6]).all()  # the later steps wrote 320 MB
+
+
+@pytest.mark.parametrize("on_error", ["warn", "raise"])
+def test_a_store_that_vanishes_obeys_on_error(tmp_path, path, on_error):
+    step, expected = (
+        tapping(tf.function),
+        (capture.CaptureWarning, capture.RecordsLostError)[on_error == "raise"],
+    )
+    session = capture.session(path, on_error=on_error, stall_timeout=1)
+
+    def train():
+        with session:
+            count_to(step, 5)
+            session.flush()
+            path.rename(tmp_path / "moved")
+            path.write_text("no longer a folder")
+            count_to(step, 8, 5)
+
+    with (pytest.raises if on_error == "raise" else pytest.warns)(expected, match="'x' were lost"):
+        train()
+    assert (values(tmp_path / "moved", "x"), session.dropped) == ([0, 1, 2, 3, 4], {"x": 3})

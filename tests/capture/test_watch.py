@@ -364,13 +364,10 @@ def test_threads_share_a_watched_layer_and_leave_it_as_it_was(path, keras):
 def test_the_batch_that_makes_a_step_fail_is_stored(path, keras):
     model = keras.Sequential([keras.Input((1,), dtype="int32"), keras.layers.Embedding(5, 1, name="e")])
     model.compile("sgd", "mse", jit_compile=False)
-    with (
-        pytest.warns(capture.CaptureWarning, match="'e/output'.*raised an error"),
-        pytest.raises(tf.errors.InvalidArgumentError),
-        capture.session(path),
-    ):
+    with pytest.warns(capture.CaptureWarning, match="'e/output'.*raised an error"), capture.session(path):
         capture.watch(model, what=("batch", "output"))
-        model.fit(np.array([[1], [2], [99]]), np.zeros((3, 1, 1)), batch_size=1, **FIT)
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            model.fit(np.array([[1], [2], [99]]), np.zeros((3, 1, 1)), batch_size=1, **FIT)
     assert values(path, "batch/x") == [1, 2, 99]
     assert capture.open(path).dropped == {"e/output": 1, "batch/y_pred": 1, "batch/loss": 1}
 
