@@ -124,8 +124,9 @@ def will_announce_end(graph: Any) -> bool:
 
 
 def called_functions(graph: Any) -> Iterator[tuple[str, Any]]:
-    """The name and `AtomicFunction` of all that `graph` calls, at any depth."""
-    return ((tf.compat.as_str(name), function) for name, function in graph._functions.items())
+    """The name and `AtomicFunction` of all that `graph` calls, at any depth, unless it was loaded from a file."""
+    functions = graph._functions if hasattr(graph, "experimental_acd_manager") else {}
+    return ((tf.compat.as_str(name), function) for name, function in functions.items())
 
 
 def node_names(function: Any) -> set[str]:

@@ -230,6 +230,7 @@ def healthy_attention(path):
 @pytest.mark.parametrize(
     "healthy", [healthy_classifier, healthy_convolutions, healthy_attention, distributed]
 )
+@pytest.mark.filterwarnings("ignore:The tap .*bypass a softmax:capture.CaptureWarning")
 def test_no_rule_fires(path, healthy):
     healthy(path)
     assert len(capture.open(path).taps) >= 8

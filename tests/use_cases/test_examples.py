@@ -61,7 +61,8 @@ def test_inside_a_custom_layer(path, example):
     )
 
 
-def test_the_debugger_stops_on_the_real_array(tmp_path):
+def test_the_debugger_stops_on_the_real_array(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONBREAKPOINT", raising=False)  # Ray sets it
     commands = "p ('got', type(record.value).__name__, record.value.shape, record.step)\n" + "c\n" * 20
     assert "('got', 'ndarray', (200, 200, 1), 0)" in run_script(
         "attention.py", tmp_path, "--debug", input=commands
