@@ -188,11 +188,12 @@ class Histogram(Contender):
 class Debugger(Contender):
     def __init__(self, size, loop, way):
         super().__init__(size, loop, way)
-        self.logs = tempfile.TemporaryDirectory()
+        self.given = size, loop, way
 
     @contextlib.contextmanager
     def around(self, folder, steps):
-        writer = tf.debugging.experimental.enable_dump_debug_info(self.logs.name, "FULL_HEALTH")
+        self.train = trainer(*self.given, nothing)  # a trace is tied to one folder
+        writer = tf.debugging.experimental.enable_dump_debug_info(str(folder), "FULL_HEALTH")
         yield
         writer.FlushExecutionFiles()
         tf.debugging.experimental.disable_dump_debug_info()

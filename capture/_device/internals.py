@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import gc
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
@@ -123,14 +125,15 @@ def will_announce_end(graph: Any) -> bool:
     return plain and hasattr(getattr(graph, "experimental_acd_manager", None), "_capture_hooked")
 
 
-def called_functions(graph: Any) -> Iterator[tuple[str, Any]]:
-    """The name and `AtomicFunction` of all that `graph` calls, at any depth, unless it was loaded from a file."""
-    functions = graph._functions if hasattr(graph, "experimental_acd_manager") else {}
-    return ((tf.compat.as_str(name), function) for name, function in functions.items())
-
-
-def node_names(function: Any) -> set[str]:
-    return {node.name for node in function.cached_definition.node_def}
+def calls(graph: Any, inner: Any) -> bool:
+    """Whether `graph` calls, at any depth, the function that was traced into the graph `inner`."""
+    prefix = f"__inference_{re.sub(r'[^a-zA-Z0-9_.]', '.', getattr(inner, 'name', ''))}"
+    suspects = {name for name in map(tf.compat.as_str, graph._functions) if re.match(f"{prefix}_", name)}
+    if suspects and "names" not in notes(inner):
+        # A graph doesn't know its function, whose name alone is unique. This search is slow, and rare.
+        functions = (one for one in gc.get_objects() if type(one) is concrete_function.ConcreteFunction)
+        notes(inner)["names"] = {tf.compat.as_str(one.name) for one in functions if one.graph is inner}
+    return bool(suspects and suspects & notes(inner)["names"])
 
 
 def branches(op: Any) -> list[Any]:

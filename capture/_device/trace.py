@@ -114,14 +114,11 @@ def adopt_missed(graph: Any) -> None:
     if not _untapped or internals.notes(graph).get("searched"):
         return
     note_seen(graph)
-    for name, function in internals.called_functions(graph):
-        for inner in list(_untapped):
-            if name.rpartition("_")[0].endswith(f"_{getattr(inner, 'name', None)}") and (
-                internals.node_names(function) <= {op.name for op in inner.get_operations()}
-            ):
-                internals.notes(graph).setdefault(_KEY, Trace()).missed.update(
-                    internals.notes(inner)[_KEY].missed
-                )
+    for inner in list(_untapped):
+        if internals.calls(graph, inner):
+            internals.notes(graph).setdefault(_KEY, Trace()).missed.update(
+                internals.notes(inner)[_KEY].missed
+            )
 
 
 _untapped: weakref.WeakSet[Any] = weakref.WeakSet()

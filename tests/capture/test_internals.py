@@ -85,8 +85,10 @@ def test_what_is_known_of_a_graph(patches):
     assert seen == [([True, False], True, True, True)]
     assert ended[-1] is graph
     (loop,) = (op for op in graph.get_operations() if internals.branches(op))
-    added = {op.name for op in internals.branches(loop)[0].get_operations() if op.type == "AddV2"}
-    assert any(added <= internals.node_names(called) for _, called in internals.called_functions(graph))
+    assert "AddV2" in {op.type for op in internals.branches(loop)[0].get_operations()}
+    outer = tf.function(lambda: function(), autograph=False).get_concrete_function().graph
+    assert internals.calls(outer, graph)
+    assert not internals.calls(graph, outer)
 
 
 def test_calls_and_trace_keys_are_hooked(patches):
