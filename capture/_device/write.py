@@ -21,6 +21,8 @@ from capture._device.words import Encoded, encode
 from capture._sampling import Gate, Rule
 from capture._spec import Form, Spec
 
+_MOST_FUSED = 16
+
 
 @dataclass(frozen=True)
 class Item:
@@ -224,8 +226,13 @@ class _Writer:
             return tf.reshape(tf.concat([*words, tf.zeros([padding], word)], 0), [-1, PAGE])
 
         if self._target.compiled:
-            # A loop takes its operands as they are, so the pieces are joined inside it, straight into place.
-            self.branch(fits, lambda: _update_in_place(data, self._word, joined(), row), None)
+            # A few pieces are joined inside the loop, straight into place. XLA takes minutes to fuse hundreds.
+            early = joined() if len(pieces) > _MOST_FUSED else None
+            self.branch(
+                fits,
+                lambda: _update_in_place(data, self._word, joined() if early is None else early, row),
+                None,
+            )
             self._miss(site, tf.cast(~fits, tf.int64), pages64)
             return
         rows = joined()
