@@ -56,8 +56,7 @@ def vanishing_gradient(evidence: Evidence) -> Iterator[Finding]:
             message += f", while that of {top.name!r} is {top.trend.l2[-1]:.2g}." if len(peers) > 1 else "."
             advice = (
                 "This layer hardly learns. Try ReLU or GELU in place of sigmoid and tanh, residual "
-                "connections, "
-                "normalisation, or a larger initialisation."
+                "connections, normalisation, or a larger initialisation."
             )
             yield series.finding("vanishing-gradient", evidence.onset(series, holds), message, advice)
 

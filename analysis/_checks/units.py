@@ -43,8 +43,7 @@ def dead_units(evidence: Evidence) -> Iterator[Finding]:
             message = f"{stretch.total().zero_share[0]:.1%} of its elements are zero from here on."
         advice = (
             "A unit that is always zero gets no gradient. Lower the learning rate, look for large "
-            "negative biases, "
-            "normalise the inputs, or use a leaky ReLU or GELU."
+            "negative biases, normalise the inputs, or use a leaky ReLU or GELU."
         )
         yield series.finding("dead-units", evidence.onset(series, holds), message, advice)
 

@@ -291,10 +291,6 @@ def tpu_handle(handles: Sequence[Any]) -> Any:
     return tpu_util.enclosing_tpu_context().get_replicated_var_handle("capture", key, list(handles))
 
 
-def in_tpu_replica() -> bool:
-    return tpu_util.enclosing_tpu_context() is not None
-
-
 def copy_function(function: Any, python_function: Callable[..., Any]) -> Any:
     """A `tf.function` of `python_function`, with the settings of `function` and none of its traces."""
     return tf.function(
