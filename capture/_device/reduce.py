@@ -7,6 +7,7 @@ size, so these are plain ops.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from capture._device import internals
-from capture._device.words import split_rows
+from capture._device.words import LIKELY_EXTENT, split_rows
 from capture._record import Array
 from capture._statistics import LOWEST, SIDE, STATS
 
@@ -23,21 +24,32 @@ _WIDE = SIDE + 32
 _EXACT = 1 << 24  # float32 counts exactly up to here; larger counts travel as two digits of this base
 #: Between these, the squares of values and of their differences, and the sums of those, stay in float32's range.
 _SMALLEST_TAME, _LARGEST_TAME = 1e-10, 1e15
+_SMALL = 4096  # elements, up to which a kernel costs more to start than to run
 
 
 def summaries(tensors: Sequence[Any], compiled: bool) -> list[Any]:
     """Twelve numbers for each tensor, which `finish` takes apart."""
     found: dict[int, Any] = {}
-    most = 32 if compiled else 16  # in one traced function; these compiled quickest
-    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
-        alike = [index for index, tensor in enumerate(tensors) if tensor.dtype == dtype]
+
+    def in_batches(indices: list[int], most: int, function: Callable[..., Any]) -> None:
         # XLA forgets which sizes depend on the data when they enter a function that isn't inlined.
-        inline = compiled or len(alike) <= most
-        for start in range(0, len(alike), most):
-            batch = alike[start : start + most]
-            rows = _call(_summarize, compiled, tensors=[tensors[i] for i in batch], inline=inline)
+        inline = compiled or len(indices) <= most
+        for start in range(0, len(indices), most):
+            batch = indices[start : start + most]
+            rows = _call(function, tensors=[tensors[index] for index in batch], inline=inline)
             rows.set_shape([len(batch), 12])
             found.update(zip(batch, split_rows(rows), strict=True))
+
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        alike = [index for index, tensor in enumerate(tensors) if tensor.dtype == dtype]
+        # The sizes of the batches are those that compiled quickest.
+        if not compiled:
+            in_batches(alike, 16, _summarize_in_graph)
+            continue
+        small = [index for index in alike if _seems_small(tensors[index].shape)]
+        if len(small) > 32:
+            in_batches(small, 256, _summarize_joined)
+        in_batches([index for index in alike if index not in found], 32, _summarize_compiled)
     return [found[index] for index in range(len(tensors))]
 
 
@@ -74,21 +86,19 @@ def finish_histograms(wide: Array, loss_scale: Array) -> Array:
     return out
 
 
-def _call(function: Callable[..., Any], *options: bool, tensors: Sequence[Any], inline: bool = True) -> Any:
-    """`function(*options, *tensors)` as one op, with the tensors flattened. Calls with the same dtypes share a trace.
+def _call(function: Callable[..., Any], *, tensors: Sequence[Any], inline: bool = True) -> Any:
+    """`function(*tensors)` as one op, with the tensors flattened. Calls with the same dtypes share a trace.
 
     Unless it is inlined, TensorFlow also optimizes it only once.
     """
-    traced = _function(function, options, tuple(tensor.dtype for tensor in tensors), inline)
+    traced = _function(function, tuple(tensor.dtype for tensor in tensors), inline)
     return traced.get_concrete_function()(*tensors)  # a plain call would warn of retracing
 
 
 @functools.cache
-def _function(
-    function: Callable[..., Any], options: tuple[bool, ...], dtypes: tuple[Any, ...], inline: bool
-) -> Any:
+def _function(function: Callable[..., Any], dtypes: tuple[Any, ...], inline: bool) -> Any:
     def summarize(*tensors: Any) -> Any:
-        return function(*options, *(tf.raw_ops.Reshape(tensor=tensor, shape=[-1]) for tensor in tensors))
+        return function(*(tf.raw_ops.Reshape(tensor=tensor, shape=[-1]) for tensor in tensors))
 
     signature = [tf.TensorSpec(None, dtype) for dtype in dtypes]
     attributes = None if inline else {"_noinline": True}
@@ -108,16 +118,13 @@ def _real(x: Any) -> Any:
     return tf.cast(x, tf.float64 if wide else tf.float32)
 
 
-def _summarize(compiled: bool, *vectors: Any) -> Any:
+def _seems_small(shape: Any) -> bool:
+    return shape.rank is not None and math.prod(LIKELY_EXTENT if n is None else n for n in shape) <= _SMALL
+
+
+def _summarize_in_graph(*vectors: Any) -> Any:
     """One test and one `cond` serve them all, since small ops cost more than the passes over the data."""
-    moments = tf.reshape(tf.stack([moment for x in vectors for moment in _moments(_real(x))]), [-1, 6])
-    low, high, centre, _, _, half_nonzero = tf.unstack(moments, axis=1)
-    largest = tf.maximum(-low, high)
-    tame = ((largest > _SMALLEST_TAME) | tf.equal(largest, 0)) & (largest < _LARGEST_TAME)
-    tame &= tf.math.is_finite(centre) & (half_nonzero < _EXACT / 2)
-    rows = tf.pad(moments, [[0, 0], [0, 6]])
-    if compiled:
-        return _mend_in_loop(rows, tame, vectors)
+    rows, tame = _judged(_moments_of_each(vectors))
 
     def mend_each() -> Any:
         each = zip(vectors, tf.unstack(rows), tf.unstack(tame), strict=True)
@@ -130,20 +137,62 @@ def _mend(vector: Any, row: Any, tame: Any) -> Any:
     return tf.cond(tame[0], lambda: row, lambda: _summarize_with_care(_real(vector), 0))
 
 
-def _mend_in_loop(rows: Any, tame: Any, vectors: Sequence[Any]) -> Any:
-    """XLA compiles a function anew for each call, but a loop's body only once. That needs vectors of one length."""
-    sizes = tf.concat(tf.shape_n(vectors, tf.int32), 0)
+def _summarize_compiled(*vectors: Any) -> Any:
     whole = [internals.with_padding(x) for x in vectors]
     # A tensor of that length, since a number is no longer a constant to XLA once it has entered a loop.
-    longest = tf.zeros([tf.reduce_max(tf.concat(tf.shape_n(whole, tf.int32), 0))])
+    longest = tf.zeros([tf.reduce_max(_sizes(whole))])
+
+    def fetch(index: Any) -> Any:
+        return tf.switch_case(index, [functools.partial(_lengthen, x, longest) for x in whole])
+
+    return _mend_in_loop(*_judged(_moments_of_each(vectors)), _sizes(vectors), fetch)
+
+
+def _summarize_joined(*vectors: Any) -> Any:
+    """Reduces the vectors as the rows of one matrix: a copy more, but XLA compiles one kernel for all of them."""
+    whole = [_real(internals.with_padding(x)) for x in vectors]
+    joined, sizes, bounds = tf.concat([*whole, [0]], 0), _sizes(vectors), _sizes(whole)
+    starts, last = tf.cumsum(bounds, exclusive=True), tf.size(joined, tf.int32) - 1
+    longest = tf.reduce_max(bounds)
+    # One that turns out far longer than the others is left to the loop, or all would be padded to match it.
+    width = tf.minimum(longest, tf.maximum(_SMALL, last // len(vectors) * 2))
+    columns, every_column = tf.range(width), tf.range(longest)
+
+    def at(places: Any) -> Any:
+        return tf.gather(joined, tf.minimum(places, last))
+
+    rows, tame = _judged(_moments_of_rows(at(starts[:, None] + columns), columns < sizes[:, None]))
+    return _mend_in_loop(
+        rows, tame & (sizes <= width), sizes, lambda index: at(tf.gather(starts, index) + every_column)
+    )
+
+
+def _sizes(vectors: Sequence[Any]) -> Any:
+    return tf.concat(tf.shape_n(vectors, tf.int32), 0)
+
+
+def _judged(moments: Any) -> tuple[Any, Any]:
+    """Summaries from rows of moments, and whether each can be trusted."""
+    low, high, centre, _, _, half_nonzero = tf.unstack(moments, axis=1)
+    largest = tf.maximum(-low, high)
+    tame = ((largest > _SMALLEST_TAME) | tf.equal(largest, 0)) & (largest < _LARGEST_TAME)
+    tame &= tf.math.is_finite(centre) & (half_nonzero < _EXACT / 2)
+    return tf.pad(moments, [[0, 0], [0, 6]]), tame
+
+
+def _mend_in_loop(rows: Any, tame: Any, sizes: Any, fetch: Callable[[Any], Any]) -> Any:
+    """XLA compiles a function anew for each call, but a loop's body only once.
+
+    `fetch(index)` gives a vector, with anything after it that brings all to one length.
+    """
 
     def mend_one(rows: Any, tame: Any) -> tuple[Any, Any]:
         index = tf.argmin(tf.cast(tame, tf.int32), output_type=tf.int32)
-        x = tf.switch_case(index, [functools.partial(_lengthen, x, longest) for x in whole])
+        x = fetch(index)
         length, size = tf.size(x, tf.int32), tf.gather(sizes, index)
         x = tf.where(tf.range(length) < size, x, tf.constant(np.nan, x.dtype))
         row = _summarize_with_care(x, tf.cast(length - size, tf.int64))
-        chosen = tf.equal(tf.range(len(vectors)), index)
+        chosen = tf.equal(tf.range(tf.size(tame, tf.int32)), index)
         return tf.where(chosen[:, None], row, rows), tame | chosen
 
     return tf.while_loop(lambda _, tame: ~tf.reduce_all(tame), mend_one, (rows, tame))[0]
@@ -152,6 +201,10 @@ def _mend_in_loop(rows: Any, tame: Any, vectors: Sequence[Any]) -> Any:
 def _lengthen(x: Any, like: Any) -> Any:
     # Widened only here, or the wide copies of all the vectors would be kept until now.
     return tf.pad(_real(x), [[0, tf.size(like, tf.int32) - tf.size(x, tf.int32)]])
+
+
+def _moments_of_each(vectors: Sequence[Any]) -> Any:
+    return tf.reshape(tf.stack([moment for x in vectors for moment in _moments(_real(x))]), [-1, 6])
 
 
 def _moments(x: Any) -> list[Any]:
@@ -168,6 +221,19 @@ def _moments(x: Any) -> list[Any]:
         ops.L2Loss(t=deviations),
         ops.L2Loss(t=ops.Sign(x=x)),
     ]
+
+
+def _moments_of_rows(matrix: Any, inside: Any) -> Any:
+    """As `_moments`, of the elements of each row that are `inside`."""
+
+    def within(x: Any, otherwise: float = 0) -> Any:
+        return tf.where(inside, x, tf.constant(otherwise, x.dtype))
+
+    centre = tf.reduce_sum(within(matrix), 1) / tf.reduce_sum(tf.cast(inside, matrix.dtype), 1)
+    deviations = within(matrix - centre[:, None])
+    extremes = [tf.reduce_min(within(matrix, np.inf), 1), tf.reduce_max(within(matrix, -np.inf), 1)]
+    halves = [tf.reduce_sum(tf.square(x), 1) / 2 for x in (deviations, within(tf.sign(matrix)))]
+    return tf.stack([*extremes, centre, tf.reduce_sum(deviations, 1), *halves], 1)
 
 
 def _summarize_with_care(x: Any, padding: Any) -> Any:

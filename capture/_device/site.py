@@ -12,12 +12,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from capture._device.words import PAGE, PAGE_BYTES, Part
+from capture._device.words import LIKELY_EXTENT, PAGE, PAGE_BYTES, Part
 from capture._record import Record
 from capture._spec import Form, Spec
 
 _MOST_APART = 16  # in one write, which bounds the time to trace it
-_LIKELY_EXTENT = 32  # of an unknown axis
 
 
 class Role(enum.Enum):
@@ -122,7 +121,7 @@ class Site:
 def choose_apart(parts: Sequence[Part], *, compiled: bool) -> tuple[int, ...]:
     """The parts of whole pages that are so large that an op for each costs less than the copy that joins them."""
     likely = {
-        index: part.known_bytes * _LIKELY_EXTENT ** (part.shape or ()).count(None)
+        index: part.known_bytes * LIKELY_EXTENT ** (part.shape or ()).count(None)
         for index, part in enumerate(parts)
         if part.known_bytes % PAGE_BYTES == 0
     }

@@ -19,6 +19,7 @@ from capture._spec import HIGHEST_RANK
 WORD = 4  # bytes
 PAGE = 64  # words; a write takes whole pages
 PAGE_BYTES = PAGE * WORD
+LIKELY_EXTENT = 32  # of an unknown axis, where a trace must guess what is large
 
 
 class Told(enum.Enum):

@@ -50,8 +50,33 @@ def test_statistics_match_numpy_in_float64(path, compiled, keep):
         compiled(lambda given: capture.tap("t", given) and None)(
             {k: tf.constant(v) for k, v in CASES.items()}
         )
-    for name, array in CASES.items():
-        row = capture.open(path).stats(f"t/{name}").iloc[0][list(_statistics.STATS.names)].to_numpy(float)
+    assert_statistics(path, CASES)
+
+
+def test_many_taps_that_seem_small_are_as_exact_whatever_their_size(path):
+    """XLA reduces them as one matrix. "long" doesn't fit a row, and the float16 ones widen every row."""
+    arrays = {name: np.ravel(array) for name, array in CASES.items()}
+    arrays = {name: array for name, array in arrays.items() if array.dtype in ("float32", "complex64")}
+    arrays["long"] = (5 + RNG.normal(size=300_000)).astype("float32")
+    for index in range(33):
+        arrays[f"short{index}"] = (index + RNG.normal(size=index)).astype("float32")
+        arrays[f"complex{index}"] = (3 + 4j) * np.arange(index).astype("complex64")
+        arrays[f"wide{index}"] = (index + RNG.normal(size=70_000)).astype("float16")
+    signature = {name: tf.TensorSpec([None], array.dtype) for name, array in arrays.items()}
+
+    @tf.function(jit_compile=True, input_signature=[signature], autograph=False)
+    def step(given):
+        capture.tap("t", given)
+
+    with capture.session(path, keep="stats", on_nonfinite="ignore"):
+        step(arrays)
+    assert_statistics(path, arrays)
+
+
+def assert_statistics(path, arrays):
+    stats = capture.open(path).stats().set_index("name")[list(_statistics.STATS.names)]
+    for name, array in arrays.items():
+        row = stats.loc[f"t/{name}"].to_numpy(float)
         wanted = expected(array)
         np.testing.assert_allclose(
             row[[0, 1, 2, 6, 7, 8]], np.array(wanted)[[0, 1, 2, 6, 7, 8]], rtol=0, err_msg=name
@@ -64,10 +89,10 @@ def test_statistics_match_numpy_in_float64(path, compiled, keep):
         )
 
 
-@pytest.mark.parametrize("jit", [False, True])
-def test_many_taps_of_many_sizes_of_which_a_few_are_wild(path, jit):
-    """They are summarized in batches, and the wild ones again, one by one."""
-    arrays = [RNG.normal(size=(3, index % 5)).astype("float32") for index in range(37)]
+@pytest.mark.parametrize(("jit", "width"), [(False, 1), (True, 1), (True, 1500)])
+def test_many_taps_of_many_sizes_of_which_a_few_are_wild(path, jit, width):
+    """They are summarized in batches, and the wild ones again, one by one. XLA joins small ones."""
+    arrays = [RNG.normal(size=(3, index % 5 * width)).astype("float32") for index in range(44)]
     arrays[1][0, 0], arrays[4][1, 1:3], arrays[31][2, 0], arrays[33][0] = np.nan, -np.inf, 1e30, 0
     arrays[36] *= 1e-25
 
