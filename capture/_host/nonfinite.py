@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import deque
 from collections.abc import Callable, Iterable
 
@@ -89,7 +90,8 @@ def _surely_finite(values: Array) -> bool:
     if values.dtype.kind in "biuO" or not values.size:
         return True
     if values.dtype in (np.float32, np.float64):
-        return bool(-np.inf < values.min() and values.max() < np.inf)
+        # A NaN or Inf survives any sum, and `einsum` adds in one quick pass, with no warning of overflow.
+        return math.isfinite(np.einsum(values, range(values.ndim), ()))
     if values.itemsize == 2:  # NumPy has no fast loops for halves, whose bits sort as their sizes do
         return bool((values.view(np.uint16) & 0x7FFF).max() < _infinity_bits(values.dtype))
     return False

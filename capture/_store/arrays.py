@@ -27,8 +27,8 @@ _MOST_RECORDS = 4096  # in a chunk, so that a scalar's last chunk is not megabyt
 _MOST_CHUNKS = 100_000  # in a folder
 _MOST_TAILS = 4  # a tap with more trailing shapes than this is stored flat
 _SMALLEST_VIEW = 32 << 10  # below this, a copy costs less than Python's handling of a view
-# Views keep a whole drained buffer alive, so they are copied after this many batches or bytes.
-_PINNED_BATCHES, _PINNED_BYTES = 16, 64 << 20
+# Views keep a whole drained buffer alive. An array that fills no chunk in this many batches or bytes copies them.
+_PINNED_BATCHES, _PINNED_BYTES = 8, 32 << 20
 _ZEROS = memoryview(bytes(256 << 10))
 
 
@@ -140,7 +140,8 @@ class Arrays:
         self._grown: dict[GrowingArray, None] = {}  # since `write_whole`
         self._uncommitted: dict[GrowingArray, None] = {}
         self._pinning: set[GrowingArray] = set()
-        self._batches = self._bytes = 0  # since views were last copied
+        self._flowing: set[GrowingArray] = set()  # have filled a chunk since views were last copied
+        self._batches = self._bytes = 0  # since then
 
     def append(
         self, name: str, dtype: str, records: Array, dims: tuple[str, ...] | None
@@ -165,11 +166,13 @@ class Arrays:
         self._pinning.update(grown)
         full = [a for a in grown if a.held_bytes >= self._chunk_rows(a) * a.row_bytes]
         self._write(full, partial=False)
+        self._flowing.update(full)
         self._batches += 1
         if self._batches >= _PINNED_BATCHES or self._bytes >= _PINNED_BYTES:
             self._shed()
-            while self._pinning:
-                self._pinning.pop().unpin()
+            for array in self._pinning - self._flowing:
+                array.unpin()
+            self._pinning, self._flowing = self._flowing, set()
             self._batches = self._bytes = 0
 
     def write_large_ends(self) -> None:

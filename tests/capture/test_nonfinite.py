@@ -1,4 +1,5 @@
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
 from stored import column, values
@@ -26,6 +27,26 @@ def test_the_first_is_warned_of_once(path, compiled, dtype):
     assert len([w for w in warned if w.category is capture.CaptureWarning]) == 1
     first = capture.open(path).first_nonfinite()
     assert (first.name, first.step) == ("logs", 3)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_only_records_with_a_nan_or_inf_are_flagged_whatever_they_add_up_to(path, dtype):
+    most = np.finfo(dtype).max
+    pairs = [
+        (most, most),
+        (-most, -most),
+        (np.inf, -np.inf),
+        (-np.inf, most),
+        (np.inf, 0),
+        (0, np.nan),
+        (1, 2),
+    ]
+    step = tf.function(lambda x: capture.tap("x", x))
+    with capture.session(path, on_nonfinite="ignore") as session:
+        for pair in pairs:
+            step(tf.constant(np.array([*pair, *np.zeros(99)], dtype)))
+            session.flush()  # so that each is scanned by itself
+    assert pq.read_table(path / "index")["nonfinite"].to_pylist() == ["no", "no", *["found"] * 4, "no"]
 
 
 @pytest.mark.parametrize("keep", ["values", "stats"])

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import tracemalloc
+import weakref
 
 import ml_dtypes
 import numpy as np
@@ -218,6 +219,17 @@ def test_memory_is_bounded_though_each_view_pins_a_whole_buffer(tmp_path, monkey
     finally:
         tracemalloc.stop()
     assert peak < 24 << 20
+
+
+def test_a_tap_that_falls_silent_after_filling_a_chunk_lets_go_of_its_buffer(tmp_path):
+    writer = Writer(new_run(tmp_path), 0, "w0")
+    drained = np.zeros((5, 512 << 10), np.uint8)  # a chunk, and one record more
+    writer.add("s", 0, [block("early", drained, step=range(5), nonfinite=0)])
+    drained = weakref.ref(drained)
+    assert drained() is not None
+    for step in range(1, 2 * arrays._PINNED_BATCHES):
+        writer.add("s", step, [block("late", np.zeros(1, "f4"), step=step, nonfinite=0)])
+    assert drained() is None
 
 
 def test_memory_and_open_files_are_flat_at_ten_times_the_steps(tmp_path):
