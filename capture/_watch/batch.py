@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from capture._device import internals as tf_internals
 from capture._keras import internals
+from capture._keras.internals import Line
+from capture._patches import Patches
 from capture._watch.watcher import Watcher
 
 
@@ -52,6 +56,64 @@ class Batch:
                 self.tap(loss=_total(self._losses))
                 self._losses = []
         return result
+
+
+class _Here(threading.local):
+    def __init__(self) -> None:
+        self.batches: dict[Watcher, Batch] = {}
+        self.weighted: list[Any] | None = None  # what the running loss has reduced
+
+
+class Batches:
+    """Keeps the batches that each thread is in, and brings them the losses that Keras computes."""
+
+    def __init__(self) -> None:
+        self._here = _Here()
+
+    def install(self, line: Line, patches: Patches) -> None:
+        patches.wrap(*line.loss_reduction, self._reduce_loss)
+        patches.wrap(line.api.losses.Loss, "__call__", self._loss)
+
+    @contextlib.contextmanager
+    def keras_step(self) -> Iterator[None]:
+        here = self._here
+        outer, here.batches = here.batches, {}
+        try:
+            yield
+        finally:
+            here.batches = outer
+
+    def begin(self, watcher: Watcher, data: Any | None) -> Batch:
+        batch = self._here.batches[watcher] = Batch(watcher, data)
+        return batch
+
+    def of_call(self, watcher: Watcher, x: Any) -> Batch:
+        """The batch of a call of the watched model, which is a new one unless a Keras step gave it."""
+        batch = self._here.batches.get(watcher)
+        if batch is None or not batch.from_keras:
+            batch = self.begin(watcher, None)
+            batch.tap(x=x)
+        return batch
+
+    def _loss(self, call: Any, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        here = self._here
+
+        def run() -> tuple[Any, Any]:
+            here.weighted = []
+            try:
+                return call(loss, y_true, y_pred, sample_weight), (here.weighted or [None])[-1]
+            finally:
+                here.weighted = None
+
+        # Keras 3 wraps the compiled losses in one more, which is no loss of its own.
+        if not here.batches or here.weighted is not None or internals.wraps_losses(loss):
+            return call(loss, y_true, y_pred, sample_weight)
+        return list(here.batches.values())[-1].loss(loss, run, y_true, sample_weight)
+
+    def _reduce_loss(self, reduce: Any, weighted: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._here.weighted is not None:
+            self._here.weighted.append(weighted)
+        return reduce(weighted, *args, **kwargs)
 
 
 def _total(losses: list[Any]) -> Any:

@@ -1,0 +1,67 @@
+"""`what="weight"`: taps each weight once in a step, before the step has used it."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import tensorflow as tf
+
+from capture._device import internals
+from capture._watch.watcher import Watcher
+
+if TYPE_CHECKING:
+    from capture._recording import Recording
+
+
+class _Here(threading.local):
+    """The names of the weights that have been tapped."""
+
+    def __init__(self) -> None:
+        self.in_keras_step: set[str] | None = None
+        self.in_call: set[str] = set()
+
+
+class Weights:
+    def __init__(self, recording: Recording) -> None:
+        self._recording, self._here = recording, _Here()
+
+    @contextlib.contextmanager
+    def keras_step(self) -> Iterator[None]:
+        here = self._here
+        outer, here.in_keras_step = here.in_keras_step, set()
+        try:
+            yield
+        finally:
+            here.in_keras_step = outer
+
+    def begin_call(self) -> None:
+        """An eager call of the outermost layer stands for a step where there is none."""
+        self._here.in_call = set()
+
+    def tap(self, watcher: Watcher) -> None:
+        """Taps those of the watcher's weights that this step has not."""
+        if "weight" not in watcher.request.what:
+            return
+        done = self._done()
+        everything = f"/{id(watcher)}"  # stands, among the names, for all of a watcher's
+        new = [] if watcher.settled and everything in done else list(watcher.plan.variables.values())
+        if new and self._recording.passes.current() is internals.Pass.REAL:
+            with internals.stop_recording():
+                for name, variable in new:
+                    if name not in done:
+                        watcher.tap(name, variable)
+            done.update([everything, *(name for name, _ in new)])
+
+    def _done(self) -> set[str]:
+        here = self._here
+        if here.in_keras_step is not None:
+            return here.in_keras_step
+        replica = self._recording.tapper.placement().homes
+        if not tf.executing_eagerly():
+            root = internals.outermost(internals.default_graph())
+            return internals.notes(root).setdefault("weighed", {}).setdefault(replica, set())  # type: ignore[no-any-return]
+        steps = self._recording.clock.current()
+        return here.in_call if steps is None else steps.weighed.setdefault(replica, set())
