@@ -7,6 +7,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 import yaml
+from shell import commands
 
 ROOT = Path(__file__).resolve().parents[2]
 DEPLOY = ROOT / "deploy"
@@ -56,13 +57,14 @@ def test_the_ray_job_asks_for_the_gpus_that_its_cluster_has():
 
 
 @pytest.mark.parametrize("kind", ["gpu", "tpu"])
-def test_a_cluster_file_fits_rays_schema_and_the_command_in_its_header(kind):
+def test_a_cluster_file_fits_rays_schema_and_the_command_in_its_header_and_the_docs(kind):
     from ray.autoscaler._private.util import prepare_config, validate_config
 
     config = prepare_config(load(f"cluster-{kind}.yaml"))
     validate_config(config)
 
     command = re.search(r"ray exec \S+ '(.*)'", (DEPLOY / f"cluster-{kind}.yaml").read_text())
+    assert command[0] in commands("docs/deploy.md")
     flags, nodes = job_flags(command[1]), config["available_node_types"][kind]
     assert flags.workers == nodes["min_workers"]
     assert flags.gpus_per_worker + flags.tpu_chips == nodes["resources"][kind.upper()]

@@ -1,17 +1,13 @@
-import subprocess
-import sys
-from pathlib import Path
+from shell import ROOT, as_typed, commands
 
 import capture
 
-JOB = Path(__file__).resolve().parents[2] / "deploy" / "train.py"
 
-
-def test_the_job_runs_on_a_local_cluster(ray_cluster, tmp_path):
-    command = [sys.executable, JOB, tmp_path / "run", "--workers", "2", "--epochs", "2"]
-    job = subprocess.run(command, env=ray_cluster.environment, capture_output=True, text=True, timeout=900)
-    assert job.returncode == 0, job.stderr[-12000:]
-    assert "on 2 replica(s)" in job.stdout
-    run = capture.open(tmp_path / "run")
+def test_the_job_runs_on_one_machine_as_the_docs_say(ray_cluster, tmp_path):
+    (tmp_path / "deploy").symlink_to(ROOT / "deploy")
+    train, look, *_ = commands("docs/deploy.md")
+    assert "on 2 replica(s)" in as_typed(train, tmp_path, ray_cluster.environment)
+    assert "hidden" in as_typed(look, tmp_path).split()
+    run = capture.open(tmp_path / "runs" / "first")
     assert run.complete
-    assert run.rows("hidden").shape == (2 * 2048, 64)
+    assert run.rows("hidden").shape == (3 * 2048, 64)

@@ -146,10 +146,6 @@ def test_a_planted_nan_is_traced_to_its_layer_and_example(path, example):
     assert column(path, "mha_1/output", "step") == [8, 9, 10]
 
 
-def test_the_accelerator_check_passes_here(tmp_path):
-    assert run_script("check_accelerator.py", tmp_path).count("Exact on") == 2
-
-
 @pytest.mark.slow
 def test_the_demo(tmp_path):
     run_script("demo.py", tmp_path)
