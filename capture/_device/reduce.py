@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,27 +30,23 @@ _SMALL = 4096  # elements, up to which a kernel costs more to start than to run
 
 def summaries(tensors: Sequence[Any], compiled: bool) -> list[Any]:
     """Twelve numbers for each tensor, which `finish` takes apart."""
-    found: dict[int, Any] = {}
+    most = 32 if compiled else 16  # in one traced function; these compiled quickest
+    groups: dict[tuple[Any, Callable[..., Any]], list[int]] = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        function = _summarize_compiled if compiled else _summarize_in_graph
+        if compiled and len(tensors) > most and _seems_small(tensor.shape):
+            function = _summarize_small
+        groups[tensor.dtype, function].append(index)
 
-    def in_batches(indices: list[int], most: int, function: Callable[..., Any]) -> None:
+    found: dict[int, Any] = {}
+    for (_, function), alike in groups.items():
         # XLA forgets which sizes depend on the data when they enter a function that isn't inlined.
-        inline = compiled or len(indices) <= most
-        for start in range(0, len(indices), most):
-            batch = indices[start : start + most]
+        inline = compiled or len(alike) <= most
+        for start in range(0, len(alike), most):
+            batch = alike[start : start + most]
             rows = _call(function, tensors=[tensors[index] for index in batch], inline=inline)
             rows.set_shape([len(batch), 12])
             found.update(zip(batch, split_rows(rows), strict=True))
-
-    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
-        alike = [index for index, tensor in enumerate(tensors) if tensor.dtype == dtype]
-        # The sizes of the batches are those that compiled quickest.
-        if not compiled:
-            in_batches(alike, 16, _summarize_in_graph)
-            continue
-        small = [index for index in alike if _seems_small(tensors[index].shape)]
-        if len(small) > 32:
-            in_batches(small, 256, _summarize_joined)
-        in_batches([index for index in alike if index not in found], 32, _summarize_compiled)
     return [found[index] for index in range(len(tensors))]
 
 
@@ -148,23 +145,24 @@ def _summarize_compiled(*vectors: Any) -> Any:
     return _mend_in_loop(*_judged(_moments_of_each(vectors)), _sizes(vectors), fetch)
 
 
+def _summarize_small(*vectors: Any) -> Any:
+    """For vectors that seemed small. XLA knows their sizes, and of a `switch_case` compiles only the branch taken."""
+    bounds = _sizes([internals.with_padding(x) for x in vectors])
+    longest = tf.reduce_max(bounds)
+    joinable = (longest <= _SMALL) & (longest - tf.reduce_sum(bounds) // len(vectors) <= _SMALL // 4)
+    ways = [functools.partial(way, *vectors) for way in (_summarize_compiled, _summarize_joined)]
+    return tf.switch_case(tf.cast(joinable, tf.int32), ways)
+
+
 def _summarize_joined(*vectors: Any) -> Any:
-    """Reduces the vectors as the rows of one matrix: a copy more, but XLA compiles one kernel for all of them."""
+    """Reduces the vectors as the rows of one matrix: a copy more, but one kernel serves all of them."""
     whole = [_real(internals.with_padding(x)) for x in vectors]
     joined, sizes, bounds = tf.concat([*whole, [0]], 0), _sizes(vectors), _sizes(whole)
-    starts, last = tf.cumsum(bounds, exclusive=True), tf.size(joined, tf.int32) - 1
-    longest = tf.reduce_max(bounds)
-    # One that turns out far longer than the others is left to the loop, or all would be padded to match it.
-    width = tf.minimum(longest, tf.maximum(_SMALL, last // len(vectors) * 2))
-    columns, every_column = tf.range(width), tf.range(longest)
-
-    def at(places: Any) -> Any:
-        return tf.gather(joined, tf.minimum(places, last))
-
-    rows, tame = _judged(_moments_of_rows(at(starts[:, None] + columns), columns < sizes[:, None]))
-    return _mend_in_loop(
-        rows, tame & (sizes <= width), sizes, lambda index: at(tf.gather(starts, index) + every_column)
-    )
+    columns = tf.range(tf.reduce_max(bounds))
+    places = tf.cumsum(bounds, exclusive=True)[:, None] + columns
+    matrix = tf.gather(joined, tf.minimum(places, tf.size(joined, tf.int32) - 1))
+    rows, tame = _judged(_moments_of_rows(matrix, columns < sizes[:, None]))
+    return _mend_in_loop(rows, tame, sizes, lambda index: tf.gather(matrix, index))
 
 
 def _sizes(vectors: Sequence[Any]) -> Any:

@@ -54,23 +54,36 @@ def test_statistics_match_numpy_in_float64(path, compiled, keep):
 
 
 def test_many_taps_that_seem_small_are_as_exact_whatever_their_size(path):
-    """XLA reduces them as one matrix. "long" doesn't fit a row, and the float16 ones widen every row."""
-    arrays = {name: np.ravel(array) for name, array in CASES.items()}
-    arrays = {name: array for name, array in arrays.items() if array.dtype in ("float32", "complex64")}
-    arrays["long"] = (5 + RNG.normal(size=300_000)).astype("float32")
-    for index in range(33):
+    """XLA reduces those of each dtype as one matrix, except the float16 ones, which turn out too long."""
+    arrays = {name: np.ravel(a)[:1001] for name, a in CASES.items() if a.dtype in ("float32", "complex64")}
+    for index in range(12):
         arrays[f"short{index}"] = (index + RNG.normal(size=index)).astype("float32")
         arrays[f"complex{index}"] = (3 + 4j) * np.arange(index).astype("complex64")
-        arrays[f"wide{index}"] = (index + RNG.normal(size=70_000)).astype("float16")
+        arrays[f"long{index}"] = (index + RNG.normal(size=500 * index)).astype("float16")
     signature = {name: tf.TensorSpec([None], array.dtype) for name, array in arrays.items()}
 
     @tf.function(jit_compile=True, input_signature=[signature], autograph=False)
     def step(given):
-        capture.tap("t", given)
+        capture.tap("t", given | {name: given[name][given[name] > 9] for name in ("short9", "long9")})
 
     with capture.session(path, keep="stats", on_nonfinite="ignore"):
         step(arrays)
-    assert_statistics(path, arrays)
+    assert_statistics(path, arrays | {name: arrays[name][arrays[name] > 9] for name in ("short9", "long9")})
+
+
+def test_xla_is_given_a_few_reductions_for_many_taps_only_if_they_are_small(path):
+    """Joining large ones would make the step several times slower."""
+
+    @tf.function(jit_compile=True, input_signature=[tf.TensorSpec([None, 8])], autograph=False)
+    def step(x):
+        capture.tap("t", [x + index for index in range(64)])
+
+    with capture.session(path, keep="stats"):
+        step(tf.ones([4, 8]))
+        small, large = (step.experimental_get_compiler_ir(tf.ones([n, 8]))("hlo") for n in (4, 4096))
+    assert small.count(" reduce(") < 2 * 64 < 6 * 64 < large.count(" reduce(")
+    assert "f32[32,32]" in small
+    assert "f32[32,32768]" not in large
 
 
 def assert_statistics(path, arrays):
@@ -103,10 +116,7 @@ def test_many_taps_of_many_sizes_of_which_a_few_are_wild(path, jit, width):
     with capture.session(path, keep="stats", on_nonfinite="ignore"):
         step(list(map(tf.constant, arrays)), tf.constant([False, True, True]))
     arrays[4] = arrays[4][1:]
-    stats = capture.open(path).stats().set_index("name")[list(_statistics.STATS.names)]
-    for index, array in enumerate(arrays):
-        found = stats.loc[f"t/{index}"].to_numpy(float)
-        np.testing.assert_allclose(found, expected(array), rtol=1e-4, err_msg=str(index))
+    assert_statistics(path, dict(enumerate(arrays)))
 
 
 @pytest.mark.parametrize("jit", [False, True])
