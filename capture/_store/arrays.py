@@ -170,6 +170,8 @@ class Arrays:
         self._batches += 1
         if self._batches >= _PINNED_BATCHES or self._bytes >= _PINNED_BYTES:
             self._shed()
+            if self._bytes >= 2 * _PINNED_BYTES:  # a drain so large can't wait
+                self._flowing.clear()
             for array in self._pinning - self._flowing:
                 array.unpin()
             self._pinning, self._flowing = self._flowing, set()

@@ -221,13 +221,15 @@ def test_memory_is_bounded_though_each_view_pins_a_whole_buffer(tmp_path, monkey
     assert peak < 24 << 20
 
 
-def test_a_tap_that_falls_silent_after_filling_a_chunk_lets_go_of_its_buffer(tmp_path):
+@pytest.mark.parametrize(("records", "later_drains"), [(5, 15), (129, 0)])
+def test_a_tap_that_falls_silent_lets_go_of_its_drain_and_of_a_huge_one_at_once(
+    tmp_path, records, later_drains
+):
     writer = Writer(new_run(tmp_path), 0, "w0")
-    drained = np.zeros((5, 512 << 10), np.uint8)  # a chunk, and one record more
-    writer.add("s", 0, [block("early", drained, step=range(5), nonfinite=0)])
+    drained = np.zeros((records, 512 << 10), np.uint8)  # whole chunks, and one record more
+    writer.add("s", 0, [block("early", drained, step=range(records), nonfinite=0)])
     drained = weakref.ref(drained)
-    assert drained() is not None
-    for step in range(1, 2 * arrays._PINNED_BATCHES):
+    for step in range(1, 1 + later_drains):
         writer.add("s", step, [block("late", np.zeros(1, "f4"), step=step, nonfinite=0)])
     assert drained() is None
 
