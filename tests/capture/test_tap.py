@@ -348,9 +348,12 @@ def test_constants_keep_their_bits(path, compiled):
         "many zeros": np.zeros(8192, "float32"),
         "many signed zeros": np.tile(np.array([0.0, -0.0], "float32"), 4096),
     }
+
+    def constants():
+        return {name: tf.constant(array) for name, array in given.items()}
+
     with capture.session(path):
-        compiled(
-            lambda: capture.tap("c", {name: tf.constant(array) for name, array in given.items()}) and None
-        )()
-    for name, array in given.items():
-        assert_same_bits(values(path, f"c/{name}")[0], array)
+        compiled(lambda: capture.tap("c", constants()) and None)()
+    # TensorFlow 2.16's XLA loses the signs of those zeros with no tap, too.
+    for name, untapped in compiled(constants)().items():
+        assert_same_bits(values(path, f"c/{name}")[0], untapped.numpy())
