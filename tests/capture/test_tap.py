@@ -354,6 +354,8 @@ def test_constants_keep_their_bits(path, compiled):
 
     with capture.session(path):
         compiled(lambda: capture.tap("c", constants()) and None)()
-    # TensorFlow 2.16's XLA loses the signs of those zeros with no tap, too.
-    for name, untapped in compiled(constants)().items():
-        assert_same_bits(values(path, f"c/{name}")[0], untapped.numpy())
+    if compiled.way == "xla" and tf.__version__.startswith("2.16."):  # it loses these signs with no tap, too
+        untapped = compiled(constants)()
+        given |= {name: untapped[name].numpy() for name in ("zeros", "many signed zeros")}
+    for name, array in given.items():
+        assert_same_bits(values(path, f"c/{name}")[0], array)
