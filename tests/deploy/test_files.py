@@ -7,9 +7,8 @@ from pathlib import Path
 import jsonschema
 import pytest
 import yaml
-from shell import commands
+from shell import ROOT, commands
 
-ROOT = Path(__file__).resolve().parents[2]
 DEPLOY = ROOT / "deploy"
 
 
