@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from capture import _active
-from capture._device import internals, values
 from capture._options import disabled
 from capture._selectors import Selector, nearest, selectors
 from capture._spec import Spec, parse_spec
 from capture._tap import tap_spec
+from capture._tf import internals
+from capture._tf.device import values
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -8,10 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from capture._device import internals
-from capture._device.variables import outside_traces
 from capture._keras.internals import carry_over
 from capture._patches import Patches
+from capture._tf import internals
+from capture._tf.device.variables import outside_traces
 
 _PROBE_SIZE = 129
 _probes: dict[int, Any] = {}

@@ -10,25 +10,28 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+import tensorflow as tf
+
 from capture import _active, _siblings, _transports
 from capture._by_op_name import OpWatches
-from capture._device import internals, pending, trace
-from capture._device.site import Role
 from capture._errors import CaptureError, FindingError
 from capture._gradients import Tapes
-from capture._host.calls import Calls
-from capture._host.drain import Drain
-from capture._host.expected import Expected
-from capture._host.gates import Gates
-from capture._host.problems import Problems, listing
-from capture._host.signals import Shield
-from capture._host.steps import Clock, Steps
 from capture._keras import internals as keras_internals
 from capture._keras.hooks import KerasHooks
 from capture._options import Options
 from capture._patches import Patches
 from capture._record import ABSENT
+from capture._runtime.expected import Expected
+from capture._runtime.problems import Problems, listing
+from capture._runtime.signals import Shield
+from capture._runtime.steps import Clock, Steps
 from capture._tapping import Tapper
+from capture._tf import internals
+from capture._tf.device import pending, trace
+from capture._tf.device.site import Role
+from capture._tf.host.calls import Calls
+from capture._tf.host.drain import Drain
+from capture._tf.host.gates import Gates
 from capture._transports.protocol import Destination
 from capture._watch.watchers import Watchers
 
@@ -48,7 +51,7 @@ class Recording:
         self.options = options
         self.patches = Patches()
         self.problems = Problems(options.on_error)
-        self.clock = Clock(options.start_step or 0)
+        self.clock = Clock(options.start_step or 0, tf.distribute.has_strategy)
         self.expected = Expected(options)
         self.shield = Shield()
         self.passes = internals.Passes(keras_internals.witness)

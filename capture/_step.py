@@ -13,8 +13,8 @@ from capture._patches import unconverted
 from capture._sampling import as_mode, whole
 
 if TYPE_CHECKING:
-    from capture._host.steps import Steps
     from capture._recording import Recording
+    from capture._runtime.steps import Steps
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

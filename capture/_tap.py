@@ -10,9 +10,6 @@ import numpy as np
 import tensorflow as tf
 
 from capture import _active
-from capture._device import values
-from capture._device.site import Bundle
-from capture._device.trace import note_traced_without_session
 from capture._keras import internals as keras_internals
 from capture._keras import symbolic
 from capture._options import disabled
@@ -21,6 +18,9 @@ from capture._record import Record
 from capture._sampling import Every
 from capture._spec import Spec, parse_spec
 from capture._tapping import Leaf
+from capture._tf.device import values
+from capture._tf.device.site import Bundle
+from capture._tf.device.trace import note_traced_without_session
 
 _Value = TypeVar("_Value")
 

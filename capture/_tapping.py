@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from capture import _active, _gradients, _siblings
-from capture._device import doorbell, internals, pending, values
-from capture._device.internals import Pass
-from capture._device.items import Item, lay_out
-from capture._device.site import Anchor, Bundle, Firing, Role
-from capture._device.target import Target, current_target
-from capture._device.trace import Trace, note
-from capture._host.expected import Stage
+from capture._runtime.expected import Stage
 from capture._spec import Form, Spec
+from capture._tf import internals
+from capture._tf.device import doorbell, pending, values
+from capture._tf.device.items import Item, lay_out
+from capture._tf.device.site import Anchor, Bundle, Firing, Role
+from capture._tf.device.target import Target, current_target
+from capture._tf.device.trace import Trace, note
+from capture._tf.internals import Pass
 
 if TYPE_CHECKING:
     from capture._recording import Recording

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from capture._device.site import Role
-from capture._host.expected import Stage
 from capture._imports import when_imported
 from capture._keras import internals, symbolic
 from capture._keras.internals import Line
 from capture._keras.step_function import PHASES, StepFunction
 from capture._patches import Patches
 from capture._record import ABSENT
+from capture._runtime.expected import Stage
 from capture._tap import tap_spec
+from capture._tf.device.site import Role
 
 if TYPE_CHECKING:
     from capture._recording import Recording

@@ -17,10 +17,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from capture._device.internals import Pass, Witness
 from capture._keras import multi_worker
 from capture._overrides import held, wrapped
 from capture._patches import Patches
+from capture._tf.internals import Pass, Witness
 
 LINES = ("keras", "tf_keras")
 Place = tuple[Any, str]  # a class or module, and the name of a function in it

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from capture._device import pending, write
-from capture._device.target import current_target
 from capture._keras import internals
 from capture._overrides import held
 from capture._patches import unconverted
+from capture._tf.device import pending, write
+from capture._tf.device.target import current_target
 
 if TYPE_CHECKING:
     from capture._recording import Recording

@@ -15,8 +15,8 @@ from typing import Any
 import tensorflow as tf
 
 from capture import _active
-from capture._host.expected import Stage
 from capture._keras import internals
+from capture._runtime.expected import Stage
 from capture._sampling import log_spaced
 from capture._spec import Spec, parse_spec
 

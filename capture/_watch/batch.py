@@ -9,10 +9,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from capture._device import internals as tf_internals
 from capture._keras import internals
 from capture._keras.internals import Line
 from capture._patches import Patches
+from capture._tf import internals as tf_internals
 from capture._watch.watcher import Watcher
 
 

@@ -12,11 +12,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from capture._device import internals as tf_internals
 from capture._keras import internals
 from capture._keras.internals import Line
 from capture._overrides import wrapped
 from capture._tap import tap_spec
+from capture._tf import internals as tf_internals
 from capture._watch.plan import Plan
 from capture._watch.request import Request
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
-from capture._device import internals
+from capture._tf import internals
 from capture._watch.watcher import Watcher
 
 if TYPE_CHECKING:

@@ -10,10 +10,10 @@ import pytest
 import tensorflow as tf
 
 import capture
-from capture._device import internals
-from capture._device.internals import Pass
 from capture._keras import internals as keras_internals
 from capture._patches import Patches
+from capture._tf import internals
+from capture._tf.internals import Pass
 
 ONE = tf.TensorSpec([])
 
@@ -43,7 +43,7 @@ def test_only_the_two_modules_import_private_parts():
             or ".src." in text
         ):
             importers.add(file.relative_to(root).as_posix())
-    assert importers == {"capture/_device/internals.py", "capture/_keras/internals.py"}
+    assert importers == {"capture/_tf/internals.py", "capture/_keras/internals.py"}
 
 
 def test_tensorflows_passes_are_told_apart(passes, tmp_path):

@@ -327,7 +327,7 @@ def test_misplaced_sessions_and_steps(tmp_path, path):
 
 
 def test_too_many_names_are_refused(path, monkeypatch):
-    monkeypatch.setattr("capture._host.expected.MOST_TAPS", 3)
+    monkeypatch.setattr("capture._runtime.expected.MOST_TAPS", 3)
     with capture.session(path), pytest.raises(ValueError, match="'x3' is one more"):
         [capture.tap(f"x{n}", tf.constant(n)) for n in range(5)]
     assert capture.open(path).taps == ["x0", "x1", "x2"]

@@ -10,7 +10,7 @@ from tensorflow.python.framework import kernels
 
 import capture
 import strategies
-from capture._device import internals
+from capture._tf import internals
 from strategies import _tpu
 
 CORES = [f"/job:localhost/replica:0/task:0/device:CPU:{n}" for n in (1, 2)]

@@ -12,9 +12,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from capture._device.words import LIKELY_EXTENT, PAGE, PAGE_BYTES, Part
 from capture._record import Record
 from capture._spec import Form, Spec
+from capture._tf.device.words import LIKELY_EXTENT, PAGE, PAGE_BYTES, Part
 
 _MOST_APART = 16  # in one write, which bounds the time to trace it
 

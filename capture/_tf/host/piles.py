@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from capture._device.site import Firing, Site
-from capture._device.words import PAGE, WORD
 from capture._record import Array
+from capture._tf.device.site import Firing, Site
+from capture._tf.device.words import PAGE, WORD
 
 FIRING = np.dtype(
     [(name, "i8") for name in ("mode", "step", "seq", "epoch", "train_step")]

@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from capture._device import internals
-from capture._device.variables import Variables
+from capture._tf import internals
+from capture._tf.device.variables import Variables
 
 
 def exclusively(buffers: Iterable[Variables], inputs: Any, build: Callable[[], Any]) -> Any:

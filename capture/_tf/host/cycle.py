@@ -14,16 +14,16 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from capture._device import internals
-from capture._device.internals import Pass
-from capture._device.trace import Trace, Use
-from capture._host.buffer import Buffer
-from capture._host.drain import Addressed
-from capture._host.expected import Stage
-from capture._host.gates import shut
-from capture._host.steps import Steps
-from capture._host.stream import Missed, Written
+from capture._runtime.expected import Stage
+from capture._runtime.steps import Steps
 from capture._sampling import Gate, Rule
+from capture._tf import internals
+from capture._tf.device.trace import Trace, Use
+from capture._tf.host.buffer import Buffer
+from capture._tf.host.drain import Addressed
+from capture._tf.host.gates import shut
+from capture._tf.host.stream import Missed, Written
+from capture._tf.internals import Pass
 
 if TYPE_CHECKING:
     from capture._recording import Recording

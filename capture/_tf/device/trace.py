@@ -10,12 +10,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from capture._device import internals
-from capture._device.site import Entry, Site
-from capture._device.variables import Variables
-from capture._device.words import PAGE_BYTES
 from capture._sampling import Rule
 from capture._spec import Form, Spec
+from capture._tf import internals
+from capture._tf.device.site import Entry, Site
+from capture._tf.device.variables import Variables
+from capture._tf.device.words import PAGE_BYTES
 
 _KEY = "trace"
 _GUESS = 256  # for an unknown axis or loop, when the inputs give no hint

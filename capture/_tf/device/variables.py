@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from capture._device import internals
-from capture._device.words import PAGE
 from capture._record import Array
 from capture._sampling import Rule
+from capture._tf import internals
+from capture._tf.device.words import PAGE
 
 # The cursor's fields. HEAD counts every page ever written, and the next write goes to row HEAD - BASE; the
 # host empties the buffer by moving BASE up. TICK counts the steps within one call, LOST the pages that found

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from capture import _statistics
-from capture._device import reduce
-from capture._device.site import Entry, Kind, Role
-from capture._host.piles import FIRING, Pile
 from capture._record import KEYS, Array, Block, Ragged, Sparse
 from capture._sampling import Sampling
 from capture._spec import Form
+from capture._tf.device import reduce
+from capture._tf.device.site import Entry, Kind, Role
+from capture._tf.host.piles import FIRING, Pile
 
 
 def blocks_of(pile: Pile, worker: int, replica: int) -> Iterator[tuple[Entry, Block]]:

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from capture._device.site import SITES, Site
-from capture._device.variables import BASE, CAPACITY, CURSOR, HEAD, KEY, LOST, TICK, Variables
-from capture._device.words import PAGE_BYTES
-from capture._host.steps import Steps
 from capture._record import Array
+from capture._runtime.steps import Steps
 from capture._sampling import Rule
+from capture._tf.device.site import SITES, Site
+from capture._tf.device.variables import BASE, CAPACITY, CURSOR, HEAD, KEY, LOST, TICK, Variables
+from capture._tf.device.words import PAGE_BYTES
 
 #: Drains of this size measured faster than larger ones: they stay in the processor's cache.
 DRAIN_PAGES = (4 << 20) // PAGE_BYTES

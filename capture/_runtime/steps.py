@@ -5,11 +5,9 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
-
-import tensorflow as tf
 
 from capture._record import ABSENT
 
@@ -47,7 +45,8 @@ class _Here(threading.local):
 class Clock:
     """Counts the steps of each mode."""
 
-    def __init__(self, start_step: int) -> None:
+    def __init__(self, start_step: int, under_strategy: Callable[[], bool]) -> None:
+        self._under_strategy = under_strategy
         self.next = Counter(train=start_step)
         self.train_step = ABSENT
         self.here = _Here()
@@ -59,7 +58,7 @@ class Clock:
         steps = self.here.steps
         if steps is None:
             for other in self._running[::-1]:
-                if other.marked or tf.distribute.has_strategy():
+                if other.marked or self._under_strategy():
                     return other
         return steps
 

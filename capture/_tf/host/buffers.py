@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from capture._device.variables import Variables
-from capture._host.buffer import Buffer
+from capture._tf.device.variables import Variables
+from capture._tf.host.buffer import Buffer
 
 
 class Buffers:

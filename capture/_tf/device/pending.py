@@ -13,9 +13,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from capture._device import internals, values, write
-from capture._device.items import Item
-from capture._device.target import Target
+from capture._tf import internals
+from capture._tf.device import values, write
+from capture._tf.device.items import Item
+from capture._tf.device.target import Target
 
 #: A write first joins most of its values, so this bounds the memory that it takes beside the buffer.
 LARGEST_GROUP = 8 << 20

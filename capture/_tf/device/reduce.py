@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from capture._device import internals
-from capture._device.words import LIKELY_EXTENT, split_rows
 from capture._record import Array
 from capture._statistics import LOWEST, SIDE, STATS
+from capture._tf import internals
+from capture._tf.device.words import LIKELY_EXTENT, split_rows
 
 #: Octaves above the stored bins, so that the host can shift a loss scale out of a gradient's histogram.
 _WIDE = SIDE + 32

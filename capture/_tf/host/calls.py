@@ -10,17 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from capture._device import internals, pending
-from capture._device.locks import exclusively
-from capture._device.site import Firing, Site
-from capture._device.trace import Trace, adopt_missed, note, trace_of
-from capture._device.variables import BASE, HEAD, KEY, TICK
-from capture._device.words import PAGE_BYTES
-from capture._host.buffer import DRAIN_PAGES
-from capture._host.buffers import Buffers
-from capture._host.cycle import Cycle, Place
-from capture._host.steps import Steps
-from capture._host.stream import Handed, Spilled, Written
+from capture._runtime.steps import Steps
+from capture._tf import internals
+from capture._tf.device import pending
+from capture._tf.device.locks import exclusively
+from capture._tf.device.site import Firing, Site
+from capture._tf.device.trace import Trace, adopt_missed, note, trace_of
+from capture._tf.device.variables import BASE, HEAD, KEY, TICK
+from capture._tf.device.words import PAGE_BYTES
+from capture._tf.host.buffer import DRAIN_PAGES
+from capture._tf.host.buffers import Buffers
+from capture._tf.host.cycle import Cycle, Place
+from capture._tf.host.stream import Handed, Spilled, Written
 
 if TYPE_CHECKING:
     from capture._recording import Recording

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from capture._device import internals
 from capture._record import Array
 from capture._spec import HIGHEST_RANK
+from capture._tf import internals
 
 WORD = 4  # bytes
 PAGE = 64  # words; a write takes whole pages

@@ -9,10 +9,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from capture._device import reduce, values
-from capture._device.site import Anchor, Bundle, Entry, Firing, Role
 from capture._sampling import Gate, Rule
 from capture._spec import Form, Spec
+from capture._tf.device import reduce, values
+from capture._tf.device.site import Anchor, Bundle, Entry, Firing, Role
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from capture._device import doorbell, internals
-from capture._device.items import Item, lay_out
-from capture._device.locks import exclusively
-from capture._device.site import Entry, Kind, Role, Site, choose_apart
-from capture._device.target import Target
-from capture._device.trace import Trace, Use, note
-from capture._device.variables import BASE, CAPACITY, CURSOR, HEAD, LOST, TICK
-from capture._device.words import PAGE, PAGE_BYTES, Encoded, encode, shapes_of
 from capture._sampling import Gate, Rule
+from capture._tf import internals
+from capture._tf.device import doorbell
+from capture._tf.device.items import Item, lay_out
+from capture._tf.device.locks import exclusively
+from capture._tf.device.site import Entry, Kind, Role, Site, choose_apart
+from capture._tf.device.target import Target
+from capture._tf.device.trace import Trace, Use, note
+from capture._tf.device.variables import BASE, CAPACITY, CURSOR, HEAD, LOST, TICK
+from capture._tf.device.words import PAGE, PAGE_BYTES, Encoded, encode, shapes_of
 
 
 def write(target: Target, items: Sequence[Item]) -> list[Any]:

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from capture._device.site import SITES, Anchor, Entry, Firing, Role, Site
-from capture._device.trace import Trace
-from capture._device.words import PAGE
-from capture._host.buffer import Buffer
-from capture._host.piles import PagePile, Pile, TensorPile
-from capture._host.steps import Steps
 from capture._record import ABSENT, MODES, Array
+from capture._runtime.steps import Steps
 from capture._sampling import Sampling
+from capture._tf.device.site import SITES, Anchor, Entry, Firing, Role, Site
+from capture._tf.device.trace import Trace
+from capture._tf.device.words import PAGE
+from capture._tf.host.buffer import Buffer
+from capture._tf.host.piles import PagePile, Pile, TensorPile
 
 _MODES = {mode: index for index, mode in enumerate(MODES)}
 _NO_RECORD = (0, 0, -1)

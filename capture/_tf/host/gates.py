@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from capture._device.site import Role
-from capture._device.trace import Use
-from capture._host.buffer import Buffer
-from capture._host.drain import Drain
-from capture._host.steps import Steps
+from capture._runtime.steps import Steps
 from capture._sampling import Gate, Rule
+from capture._tf.device.site import Role
+from capture._tf.device.trace import Use
+from capture._tf.host.buffer import Buffer
+from capture._tf.host.drain import Drain
 
 #: For each rule, whether each step of a call is recorded.
 Plans = dict[Rule, tuple[bool, ...]]

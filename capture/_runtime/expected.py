@@ -6,8 +6,8 @@ import enum
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from capture._host.problems import listing
 from capture._options import Options
+from capture._runtime.problems import listing
 from capture._spec import MOST_TAPS
 
 

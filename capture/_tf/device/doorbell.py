@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from capture import _active
-from capture._device.site import Firing, Site
+from capture._tf.device.site import Firing, Site
 
 
 def ring(what: Firing | Site, cursor: Any | None, tensors: Sequence[Any]) -> Any:

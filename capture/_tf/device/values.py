@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from capture._device.site import Kind
 from capture._spec import HIGHEST_RANK, Spec
+from capture._tf.device.site import Kind
 
 LARGEST_RECORD = 2 << 30
 COMPOSITES = (tf.RaggedTensor, tf.SparseTensor, tf.IndexedSlices)

@@ -12,19 +12,19 @@ import traceback
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from capture._device.site import Bundle
 from capture._errors import CaptureError
-from capture._host import nonfinite
-from capture._host.blocks import blocks_of, in_form
-from capture._host.buffer import Buffer
-from capture._host.flight import Flight
-from capture._host.notices import Notices
-from capture._host.problems import Problems
-from capture._host.steps import Clock, Steps
-from capture._host.stream import Event, Handed, Moment, Stream, Written
 from capture._options import Options
 from capture._record import Block, Record
+from capture._runtime import nonfinite
+from capture._runtime.flight import Flight
+from capture._runtime.notices import Notices
+from capture._runtime.problems import Problems
+from capture._runtime.steps import Clock, Steps
 from capture._spec import Spec
+from capture._tf.device.site import Bundle
+from capture._tf.host.blocks import blocks_of, in_form
+from capture._tf.host.buffer import Buffer
+from capture._tf.host.stream import Event, Handed, Moment, Stream, Written
 from capture._transports.protocol import Transport
 
 #: A worker, a replica, and what happened there.

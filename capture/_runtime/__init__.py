@@ -1,0 +1,1 @@
+"""The parts of an open session that need no TensorFlow."""
