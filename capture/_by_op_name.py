@@ -159,13 +159,9 @@ def _graph(target: Any) -> Any:
     return target
 
 
-def _ours(op: Any) -> bool:
-    return any(part.rstrip("_0123456789") == "capture" for part in op.name.split("/")[:-1])
-
-
 def _tensors(graph: Any) -> Iterator[Any]:
     for op in graph.get_operations():
-        if not _ours(op) and not internals.in_v1_control_flow(op):
+        if not internals.is_own(op) and not internals.in_v1_control_flow(op):
             yield from filter(values.is_recordable, op.outputs)
 
 
@@ -175,7 +171,7 @@ def _rows(graph: Any, ends: list[Any], used: bool) -> Iterator[tuple[Any, ...]]:
         shape = None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
         yield tensor.name, tensor.op.type, shape, tensor.dtype.name, _source(tensor.op), tensor.op in needed
     for op in graph.get_operations():
-        for inner in () if _ours(op) else internals.branches(op):
+        for inner in () if internals.is_own(op) else internals.branches(op):
             yield from _rows(inner, inner.outputs, op in needed)
 
 

@@ -28,7 +28,7 @@ from capture._runtime.steps import Clock, Steps
 from capture._tapping import Tapper
 from capture._tf import internals
 from capture._tf.device import pending, trace
-from capture._tf.device.site import Role
+from capture._tf.device.layout import Role
 from capture._tf.host.calls import Calls
 from capture._tf.host.drain import Drain
 from capture._tf.host.gates import Gates
@@ -86,6 +86,7 @@ class Recording:
         internals.hook_calls(patches, calls.function)
         internals.hook_trace_ends(patches, self._finish_trace)
         internals.hook_trace_keys(patches, self.passes.current)
+        internals.hook_xla_contexts(patches)
         internals.hook_v1_runs(patches, calls.v1_run, self.op_watches.targets)
         internals.hook_dispatch(patches, calls.scheduled, calls.running)
         self.tapes.install(patches)
@@ -95,8 +96,7 @@ class Recording:
         atexit.register(abort)
         patches.on_restore(lambda: atexit.unregister(abort))
 
-        # The transport has the other half of `flush_every`.
-        self._repeat("capture-drain", options.flush_every / 2, self.drain.run)
+        self.drain.start()
         if options.flight is not None and self.workers > 1:
             self._repeat("capture-listen", _LISTEN_EVERY, self.drain.listen)
         if options.checks is not None and self.worker == 0:
@@ -112,7 +112,7 @@ class Recording:
         count = max(steps.finished.values()) if steps.finished else steps.planned * ran
         self.clock.end(steps, 1 if steps.marked else count)
         if error is None:
-            if self.drain.prompt or self.drain.holding:
+            if self.drain.prompt:
                 with self.shield:
                     self.drain.run()
             self.problems.raise_pending()
@@ -147,6 +147,7 @@ class Recording:
             stack.callback(self.transport.close, clean=clean)
             stack.callback(self.calls.release)
             stack.callback(self.drain.run, everything=not clean)
+            self.drain.stop()
             for thread in self._threads:
                 thread.join()
             self.drain.listen()

@@ -19,7 +19,7 @@ from capture._sampling import Every
 from capture._spec import Spec, parse_spec
 from capture._tapping import Leaf
 from capture._tf.device import values
-from capture._tf.device.site import Bundle
+from capture._tf.device.layout import Bundle
 from capture._tf.device.trace import note_traced_without_session
 
 _Value = TypeVar("_Value")

@@ -12,9 +12,9 @@ from capture import _active, _gradients, _siblings
 from capture._runtime.expected import Stage
 from capture._spec import Form, Spec
 from capture._tf import internals
-from capture._tf.device import doorbell, pending, values
-from capture._tf.device.items import Item, lay_out
-from capture._tf.device.site import Anchor, Bundle, Firing, Role
+from capture._tf.device import host_callback, pending, values, write
+from capture._tf.device.items import Item, Payload, lay_out
+from capture._tf.device.layout import Anchor, Bundle, Role
 from capture._tf.device.target import Target, current_target
 from capture._tf.device.trace import Trace, note
 from capture._tf.internals import Pass
@@ -75,7 +75,7 @@ class Tapper:
         elif forward:
             for item in forward:
                 _check_carried(target, item)
-            token, done = pending.add(target, forward, recording.options.buffer, mark=bool(anchored))
+            token, done = pending.add(target, forward)
             if not internals.runs_in_order(internals.default_graph()):  # so only what is used gets run
                 for index, item in items.items():
                     source = results[index] if item.value is None else item.value
@@ -84,6 +84,8 @@ class Tapper:
         for index in anchored:
             _gradients.Tapes.any_gradient_tapped = True
             item = items[index]
+            if target is not None:
+                write.prepare_gradient(target, tf.as_dtype(leaves[index].value.dtype))
             gradient = Item(
                 item.spec.gradient(),
                 item.form,
@@ -105,7 +107,7 @@ class Tapper:
             if tf.executing_eagerly():
                 self._now(self.placement().homes[0].replica, [item])
             else:
-                pending.add(current_target(self.placement()), [item], None)
+                pending.add(current_target(self.placement()), [item])
 
     def follow_scale(self, scaled_loss: Any, scale: Any) -> Any:
         """`scaled_loss`, such that a backward pass through it first tells the host its scale."""
@@ -174,17 +176,17 @@ class Tapper:
             step = steps.number(steps.finished.get(replica, 0))
             items = [item for item in items if recording.gates.is_open(item.rule, steps.mode, step)]
         if items:
-            recording.calls.hand(steps, replica, *_as_firing(items))
+            payload = _payload(items)
+            recording.calls.hand(steps, replica, payload.group, payload.tensors)
         recording.problems.raise_pending()
 
     def _from_dataset(self, items: list[Item]) -> None:
-        """A dataset's threads would race for a buffer, so each firing goes to Python."""
+        """A dataset's threads belong to no call of ours, so each write goes to Python."""
         when = items[0].when
         unwanted = [Item(item.spec, item.form, Role.UNWANTED) for item in items]
 
         def send(items: list[Item]) -> Any:
-            firing, tensors = _as_firing(items)
-            return doorbell.ring(firing, None, tensors)
+            return host_callback.hand_over(_payload(items))
 
         for item in items:
             self._recording.expected.advance(item.spec.name, Stage.RAN)
@@ -195,7 +197,6 @@ class Tapper:
 
     def _backward(self, item: Item, target: Target | None, replica: int) -> Callable[[Any], list[Any]]:
         """What writes `item` in a backward pass, with the gradient as its value if it has none."""
-        buffer_size = self._recording.options.buffer
 
         def receive(gradient: Any) -> list[Any]:
             recording = _active.recording
@@ -207,7 +208,7 @@ class Tapper:
                 if recording is not None:
                     recording.tapper._now(replica, [filled])
             elif target is not None and kind is not Pass.VECTORIZED:
-                return pending.add(target, [filled], buffer_size)[1]
+                return pending.add(target, [filled])[1]
             elif item.role is Role.GRADIENT:
                 note(Trace(missed={item.spec.name: _VECTORIZED}))
             return []
@@ -219,15 +220,14 @@ def _signal(role: Role, value: Any) -> Item:
     return Item(Spec(role.name), Form(), role, tf.cast(value, tf.float32))
 
 
-def _as_firing(items: list[Item]) -> tuple[Firing, list[Any]]:
+def _payload(items: list[Item]) -> Payload:
     with internals.stop_recording():
         return lay_out(items)
 
 
 def _check_carried(target: Target, item: Item) -> None:
-    if item.is_text and not target.calls_python:
-        where = "under XLA" if target.compiled else "on a ParameterServerStrategy's workers"
+    if item.is_text and target.compiled:
         raise TypeError(
-            f"The tap {item.spec.name!r} holds strings, which can't be recorded {where}. Tap their ids or hashes, "
+            f"The tap {item.spec.name!r} holds strings, which can't be recorded under XLA. Tap their ids or hashes, "
             f"or leave this tap out with exclude={item.spec.name!r}."
         )

@@ -17,7 +17,7 @@ from capture._patches import Patches
 from capture._record import ABSENT
 from capture._runtime.expected import Stage
 from capture._tap import tap_spec
-from capture._tf.device.site import Role
+from capture._tf.device.layout import Role
 
 if TYPE_CHECKING:
     from capture._recording import Recording

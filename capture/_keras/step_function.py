@@ -12,7 +12,7 @@ import tensorflow as tf
 from capture._keras import internals
 from capture._overrides import held
 from capture._patches import unconverted
-from capture._tf.device import pending, write
+from capture._tf.device import epilogue, pending
 from capture._tf.device.target import current_target
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ class StepFunction:
             placement = recording.tapper.placement()
             if not tf.executing_eagerly():
                 pending.flush_all()
-                write.tick(current_target(placement))
+                epilogue.tick(current_target(placement))
             elif (steps := recording.clock.current()) is not None:
                 steps.finish(placement.homes[0].replica, 1)
         return result

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Container, Iterable
 
 import numpy as np
 
@@ -38,7 +38,7 @@ class Suspects:
         self._skipped: deque[tuple[str, int]] = deque(maxlen=4096)
 
     def settle(
-        self, blocks: list[Block], skipped: Iterable[tuple[str, int]], is_running: Callable[[str, int], bool]
+        self, blocks: list[Block], skipped: Iterable[tuple[str, int]], unfinished: Container[tuple[str, int]]
     ) -> tuple[list[Block], Record | None]:
         """The blocks, new or held, that can go on, and the earliest record in them that is at fault."""
         self._skipped.extend(skipped)
@@ -48,7 +48,7 @@ class Suspects:
             steps = [(MODES[mode], step) for mode, step in block.keys[["mode", "step"]].tolist()]
             flags = block.keys["nonfinite"]
             flags[(flags == NonFinite.FOUND) & [step in excused for step in steps]] = NonFinite.SKIPPED
-            running = np.array([is_running(*step) for step in steps])
+            running = np.array([step in unfinished for step in steps])
             if running.any():
                 self.held.append(block.take(np.flatnonzero(running)))
                 block = block.take(np.flatnonzero(~running))

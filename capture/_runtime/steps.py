@@ -82,8 +82,8 @@ class Clock:
             if steps.mode == "train" and count:
                 self.train_step = steps.first + count - 1
 
-    def is_running(self, mode: str, step: int) -> bool:
-        return any(s.mode == mode and s.first <= step < s.first + s.planned for s in self._running[:])
+    def running(self) -> list[Steps]:
+        return self._running[:]
 
     @contextlib.contextmanager
     def resumed(self, steps: Steps | None) -> Iterator[None]:

@@ -9,21 +9,34 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python.client import session as v1_session
 from tensorflow.python.distribute import tpu_util
 from tensorflow.python.distribute.coordinator import cluster_coordinator
 from tensorflow.python.eager import context, record
-from tensorflow.python.eager.polymorphic_function import concrete_function, function_context
+from tensorflow.python.eager.polymorphic_function import (
+    concrete_function,
+    function_context,
+    polymorphic_function,
+)
 from tensorflow.python.framework import auto_control_deps
-from tensorflow.python.ops import cond_v2, control_flow_util, control_flow_util_v2, while_v2
+from tensorflow.python.ops import cond_v2, control_flow_util, control_flow_util_v2, gen_resource_variable_ops
 from tensorflow.python.saved_model import save_context
 
 from capture._patches import Patches
+from capture._record import Array
 
+Tensor: TypeAlias = tf.Tensor
+Graph: TypeAlias = tf.Graph
+
+assign = gen_resource_variable_ops.assign_variable_op
+assign_add = gen_resource_variable_ops.assign_add_variable_op
+read = gen_resource_variable_ops.read_variable_op
+variadic_reduce = gen_xla_ops.xla_variadic_reduce_v2
 dynamic_update_slice = gen_xla_ops.xla_dynamic_update_slice
 stop_recording = record.stop_recording
 default_graph = tf.compat.v1.get_default_graph
@@ -83,6 +96,78 @@ def in_xla() -> bool:
     return bool(control_flow_util.GraphOrParentsInXlaContext(default_graph()))
 
 
+def compiled_region() -> tuple[Graph, bool]:
+    """The graph that has all of the compiled code being traced, and whether it has other code too, as on a TPU."""
+    for graph in enclosing(default_graph()):
+        region = control_flow_util.GetContainingXLAContext(graph._get_control_flow_context())
+        if region is not None and type(region).__name__ != "XLAControlFlowContext":
+            outer = getattr(graph, "outer_graph", None)
+            nested = outer is not None and control_flow_util.GraphOrParentsInXlaContext(outer)
+            if not nested and control_flow_util.GetContainingXLAContext(region.outer_context) is None:
+                return graph, True
+    return outermost(default_graph()), False
+
+
+@contextlib.contextmanager
+def outside_callees_xla_context() -> Iterator[None]:
+    """While it calls a `jit_compile=True` function, TensorFlow marks the caller's graph as compiled too."""
+    graph = default_graph()
+    current = graph._get_control_flow_context()
+    if hasattr(current, "_capture_for_call"):
+        graph._set_control_flow_context(current.outer_context)
+    try:
+        yield
+    finally:
+        graph._set_control_flow_context(current)
+
+
+def is_outermost_compiled(graph: Graph) -> bool:
+    """Whether this is the body of a `jit_compile=True` function that uncompiled code calls, so XLA sees its shapes."""
+    if getattr(graph, "is_control_flow_graph", False) or getattr(graph, "name", "").startswith("__backward_"):
+        return False
+    outer = getattr(graph, "outer_graph", None)
+    if outer is None:
+        return True
+    context = outer._get_control_flow_context()
+    if hasattr(context, "_capture_for_call"):
+        return True
+    return not control_flow_util.GraphOrParentsInXlaContext(outer)
+
+
+def captured_by(placeholder: Tensor) -> Tensor | None:
+    """The tensor of an outer graph that a placeholder stands for, if it is no argument."""
+    return next(
+        (outer for outer, inner in getattr(placeholder.graph, "captures", ()) if inner is placeholder), None
+    )
+
+
+def differentiated_graph() -> Graph | None:
+    """The graph of the function whose backward function is being traced, if there is one."""
+    if not getattr(outermost(default_graph()), "name", "").startswith("__backward_"):
+        return None
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name in ("_backprop_function", "_build_functions_for_outputs"):
+            return frame.f_locals["self"]._func_graph
+        frame = frame.f_back
+    return None
+
+
+def is_local(device: str) -> bool:
+    """Whether the device is in this process."""
+    spec = tf.DeviceSpec.from_string(device)
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        return spec.job in (None, "localhost")
+    own = tf.DeviceSpec.from_string(context.context().host_address_space())
+    return bool((spec.job, spec.task) == (own.job, own.task))
+
+
+def wait_if_async() -> None:
+    """With asynchronous execution turned on, a call returns before the host has done its part."""
+    if context.context().is_async():
+        context.context().executor.wait()
+
+
 def may_have_freed_variables(error: Any) -> bool:
     """XLA takes the memory of the variables that it updates, and doesn't give it back if it then fails to run."""
     harmless = (tf.errors.OutOfRangeError, tf.errors.InvalidArgumentError, tf.errors.CancelledError)
@@ -116,6 +201,11 @@ def outermost(graph: Any) -> Any:
 
 def is_loop_body(graph: Any) -> bool:
     return isinstance(graph, control_flow_util_v2.WhileBodyFuncGraph)
+
+
+def is_gradient_body(graph: Graph) -> bool:
+    """Whether it is the gradient of a branch or of a loop's body."""
+    return hasattr(graph, "_forward_graph")
 
 
 def runs_in_order(graph: Any) -> bool:
@@ -170,18 +260,15 @@ def keep_v1_loops_in_order(graph: Any) -> None:
         _run_next_loop_in_order(body.outer_graph)
 
 
-def keep_backward_pass_in_order(graph: Any) -> bool:
+def keep_backward_pass_in_order(graph: Any) -> None:
     """Orders the writes of the backward function that TensorFlow builds for a tape outside a `tf.function`.
 
-    Returns whether `graph` is part of one. Nothing else orders its branches, loops and calls.
+    Nothing else orders its branches, loops and calls.
     """
     graphs = list(enclosing(graph))
-    if not getattr(graphs[-1], "name", "").startswith("__backward_"):
-        return False
-    for one in graphs:
+    for one in graphs if getattr(graphs[-1], "name", "").startswith("__backward_") else ():
         if not runs_in_order(one) and "chained" not in notes(one):
             _chain_writes(one)
-    return True
 
 
 def _chain_writes(graph: Any) -> None:
@@ -211,21 +298,26 @@ def _run_next_loop_in_order(graph: Any) -> None:
 
 
 def new_handle(dtype: Any, shape: Sequence[int | None]) -> Any:
-    """A variable with no `tf.Variable`, so that no checkpoint, model, strategy or tape ever sees it."""
-    return tf.raw_ops.VarHandleOp(dtype=dtype, shape=shape, shared_name=_resource_name())
+    name = context.anonymous_name() if tf.executing_eagerly() else default_graph().unique_name("resource")
+    return tf.raw_ops.VarHandleOp(dtype=dtype, shape=shape, shared_name=name)
 
 
-def new_mutex() -> Any:
-    return tf.raw_ops.MutexV2(shared_name=_resource_name())
+def as_array(tensor: Tensor) -> Array:
+    """An eager tensor's elements. Unlike `numpy()`, it copies none that are on the host already."""
+    array = tensor._numpy()
+    return array if isinstance(array, np.ndarray) else np.asarray(array, tensor.dtype.as_numpy_dtype)
 
 
-def _resource_name() -> Any:
-    return context.anonymous_name() if tf.executing_eagerly() else default_graph().unique_name("resource")
+@contextlib.contextmanager
+def own_ops() -> Iterator[None]:
+    """Ops that are no part of the user's model, which no tape, debugger or listing is to see."""
+    with stop_recording(), without_op_callbacks(), tf.name_scope("capture"):
+        yield
 
 
 @contextlib.contextmanager
 def without_op_callbacks() -> Iterator[None]:
-    """Hides ops from `enable_check_numerics` and Debugger V2, to which many a word in a buffer looks like a NaN."""
+    """Hides ops from `enable_check_numerics` and Debugger V2, which would take our padding for the user's NaN."""
     callbacks = context.context().op_callbacks  # this thread's
     hidden = callbacks[:]
     callbacks.clear()
@@ -235,34 +327,55 @@ def without_op_callbacks() -> Iterator[None]:
         callbacks[:0] = hidden
 
 
-def with_padding(vector: Any) -> Any:
-    """Under XLA, a vector whose length may depend on the data as one of the most that it can be."""
+def with_padding(vector: Tensor) -> Tensor:
+    """Under XLA, a vector whose length depends on the data as one of the most that it can be."""
     padded = gen_xla_ops.xla_remove_dynamic_dimension_size(vector, 0)
     padded.set_shape([None])
     return padded
 
 
+def lowered_cond(condition: Tensor, then: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
+    """A `cond` whose branches may span devices, whatever control flow the user has chosen."""
+    return _set_lowering(cond_v2.cond_v2(condition, then, otherwise), lower=True)
+
+
 def run_if(
-    condition: Any, then: Callable[[], object], otherwise: Callable[[], object], *, lower: bool
-) -> Any:
-    """A `cond` for its effects, whatever control flow the user has chosen. Returns a tensor that awaits it."""
-    done = op = cond_v2.cond_v2(condition, _finished(then), _finished(otherwise))
-    while op.op.type == "Identity":
-        op = op.op.inputs[0]
-    op.op._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=lower))
-    return done
+    condition: Tensor, then: Callable[[], object], otherwise: Callable[[], object], *, lower: bool
+) -> Tensor:
+    """A `cond` for its effects. Returns a tensor that awaits it.
+
+    Unless it is lowered to switches it is one op on one device, to which all that it uses is copied every time.
+    """
+    return _set_lowering(cond_v2.cond_v2(condition, _finished(then), _finished(otherwise)), lower=lower)
 
 
-def run_once_if(condition: Any, then: Callable[[], object]) -> Any:
-    """As `run_if`, for XLA, which copies a variable that a `cond` writes but updates one in place in a loop."""
-    body = _finished(then)
-    return while_v2.while_loop(lambda go: go, lambda _: [body()], [condition], parallel_iterations=1)[0]
+def _set_lowering(result: Tensor, *, lower: bool) -> Tensor:
+    op = result.op
+    while op.type == "Identity":
+        op = op.inputs[0].op
+    op._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=lower))
+    op._set_attr("_XlaCompile", tf.compat.v1.AttrValue(b=False))  # auto-clustering would fix a gate's shape
+    return result
+
+
+def switch_case(index: Tensor, branches: Sequence[Callable[[], Tensor]]) -> Tensor:
+    """If XLA knows `index` as it compiles, it keeps only that branch. A `cond` would keep both."""
+    return cond_v2.indexed_case(index, branches, lower_using_switch_merge=False)
+
+
+def compile_unless_empty(gate: Tensor, then: Callable[[], object]) -> Tensor:
+    """Under XLA, effects that are left out of the program that is compiled for an empty `gate`."""
+    return switch_case(tf.size(gate, tf.int32), [_finished(lambda: None), _finished(then)])
 
 
 def _finished(effects: Callable[[], object]) -> Callable[[], Any]:
     def branch() -> Any:
         effects()
-        with tf.control_dependencies([op for op in default_graph().get_operations() if op._is_stateful]):
+        graph = default_graph()
+        stateful = [op for op in graph.get_operations() if op._is_stateful]
+        if not runs_in_order(graph):  # then nothing else keeps them from being pruned
+            graph.control_outputs.extend(stateful)
+        with tf.control_dependencies(stateful):
             return tf.identity(False)
 
     return branch
@@ -274,7 +387,7 @@ def reachable(handle: Any) -> Any:
     The gradient of a loop or branch may only use what its forward graph was given.
     """
     graphs = list(enclosing(default_graph()))
-    gradients = [graph for graph in graphs if hasattr(graph, "_forward_graph")]
+    gradients = list(filter(is_gradient_body, graphs))
     if gradients:
         _take_handles_directly(gradients[-1].outer_graph)
         return next((t for t in gradients[0]._forward_graph.inputs if _origin(t) is handle), handle)
@@ -362,9 +475,32 @@ def hook_trace_ends(patches: Patches, finish: Callable[[Any], None]) -> None:
                 _put_call_time_inputs_last(manager._graph)
         finally:
             original(manager, kind, *error)
+        if kind is None and not tf.executing_eagerly():
+            _detach_results_from_own_ops(manager)
 
     patches.wrap(auto_control_deps.AutomaticControlDependencies, "__enter__", enter)
     patches.wrap(auto_control_deps.AutomaticControlDependencies, "__exit__", leave)
+
+
+def _detach_results_from_own_ops(manager: Any) -> None:
+    """TensorFlow makes a function's results depend on all its effects, and an edge from a host to a GPU waits for it.
+
+    Ours run all the same, as control outputs. A v1 graph that inlines the function may prune those.
+    """
+    graph = manager._graph
+    trace_is_plain = not getattr(graph, "is_control_flow_graph", False) and graph.building_function
+    if not trace_is_plain or not tf.compat.v1.executing_eagerly_outside_functions():
+        return
+    for join in {op for result in manager._returned_tensors for op in result.op.control_inputs}:
+        others = [op for op in join.control_inputs if not is_own(op)]
+        if join.type == "NoOp" and len(others) < len(join.control_inputs):
+            join._remove_all_control_inputs()
+            join._add_control_inputs(others)
+
+
+def is_own(op: tf.Operation) -> bool:
+    """Whether the op was made under `own_ops`."""
+    return any(part.rstrip("_0123456789") == "capture" for part in op.name.split("/")[:-1])
 
 
 def _put_call_time_inputs_last(graph: Any) -> None:
@@ -390,6 +526,18 @@ def hook_trace_keys(patches: Patches, current: Callable[[], Pass]) -> None:
         return key._replace(scope_type=(scope_type, kind, compiled))
 
     patches.set(function_context, "make_function_context", make)
+
+
+def hook_xla_contexts(patches: Patches) -> None:
+    """Lets `outside_callees_xla_context` tell a context that is around a call from one around a function's body."""
+    original = polymorphic_function.OptionalXlaContext.__enter__
+
+    def enter(self: Any) -> None:
+        if self.xla_context is not None and sys._getframe(1).f_code.co_name == "__call__":
+            self.xla_context._capture_for_call = True
+        original(self)
+
+    patches.set(polymorphic_function.OptionalXlaContext, "__enter__", enter)
 
 
 def hook_tapes(patches: Patches, started: Callable[[Any], None]) -> None:

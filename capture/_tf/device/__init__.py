@@ -1,1 +1,1 @@
-"""The part of a tap that runs on the device: what is traced, and the buffer that it writes to."""
+"""What a tap traces, and the resources that it writes to."""

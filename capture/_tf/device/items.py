@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from capture._sampling import Gate, Rule
 from capture._spec import Form, Spec
-from capture._tf.device import reduce, values
-from capture._tf.device.site import Anchor, Bundle, Entry, Firing, Role
+from capture._tf.device import histograms, summaries, values
+from capture._tf.device.dynamic_shapes import depends_on_data
+from capture._tf.device.layout import Anchor, Bundle, Entry, Kind, Part, Role, WriteGroup
+from capture._tf.device.target import Target
+from capture._tf.internals import Tensor
 
 
 @dataclass(frozen=True)
@@ -22,12 +26,13 @@ class Item:
     spec: Spec
     form: Form
     role: Role
-    value: Any = None
-    minus: Any = None  # subtracted from `value`, on recorded steps only
-    when: Any = None  # a scalar bool tensor
+    value: Any = None  # a tensor, or one of `values.COMPOSITES`
+    minus: Tensor | None = None  # subtracted from `value`, on recorded steps only
+    when: Tensor | None = None  # a scalar bool
     anchor: Anchor | None = None
-    token: Any = None
+    token: Tensor | None = None
     bundle: Bundle | None = None
+    dtype: str | None = None  # of the record, where `value` stands for it in another
 
     @property
     def rule(self) -> Rule:
@@ -39,28 +44,59 @@ class Item:
         return self.value is not None and self.value.dtype == tf.string
 
 
-def lay_out(
-    items: Sequence[Item], *, reduced: bool = False, compiled: bool = False
-) -> tuple[Firing, list[Any]]:
-    """The items' entries, and the tensors that those describe."""
-    valued = [item for item in items if item.value is not None]
-    pieces = [
-        values.take_apart(
-            item.spec, item.value if item.minus is None else item.value - item.minus, item.form.examples
-        )
-        for item in valued
-    ]
-    summaries = iter(reduce.summaries([own[0] for _, own in pieces], compiled) if reduced else ())
-    entries, tensors, remaining = [], [], iter(pieces)
-    for item in items:
-        entry = Entry(item.spec, item.form, item.role, anchor=item.anchor)
+class Payload(NamedTuple):
+    """What one write holds."""
+
+    group: WriteGroup
+    tensors: list[Tensor]
+    parts: tuple[Part, ...]
+
+
+def lay_out(items: Sequence[Item], target: Target | None = None, *, reduced: bool = False) -> Payload:
+    """The items as plain tensors. With `reduced`, which needs a `target`, statistics stand for their values."""
+    tensors: list[Tensor] = []
+    tokens: dict[int, int] = {}
+    devices: dict[int, str | None] = {}  # by entry, where its value is worked on
+
+    def add(*new: Tensor) -> tuple[int, ...]:
+        tensors.extend(new)
+        return tuple(range(len(tensors) - len(new), len(tensors)))
+
+    entries = []
+    for index, item in enumerate(items):
+        entry = Entry(item.spec, item.form, item.role, item.anchor)
         if item.value is not None:
-            kind, own = next(remaining)
-            if reduced:
-                own += [next(summaries), *([reduce.histogram(own[0])] if item.form.histogram else [])]
-            own += [] if item.token is None else [item.token]
-            described = {"dtype": item.value.dtype.name, "tensors": len(own), "token": item.token is not None}
-            entry = dataclasses.replace(entry, kind=kind, reduced=reduced, **described)
-            tensors += own
+            devices[index] = None if target is None else target.device_for(values.elements(item.value))
+            with tf.device(devices[index]) if target else contextlib.nullcontext():
+                value = item.value if item.minus is None else item.value - item.minus
+                kind, own = values.take_apart(value, item.form.examples)
+            entry = dataclasses.replace(
+                entry, kind=kind, dtype=item.dtype or item.value.dtype.name, values=add(*own)
+            )
+        if item.token is not None:
+            if id(item.token) not in tokens:
+                (tokens[id(item.token)],) = add(item.token)
+            entry = dataclasses.replace(entry, token=tokens[id(item.token)])
         entries.append(entry)
-    return Firing(tuple(entries), next((item.bundle for item in items if item.bundle), None)), tensors
+
+    compiled = target is not None and target.compiled
+    dynamic = {index for index, tensor in enumerate(tensors) if compiled and depends_on_data(tensor)}
+    shape_only: set[int] = set()
+    if reduced and target is not None:
+        elements = {index: tensors[entries[index].values[0]] for index in devices}
+        for chosen, matrix in summaries.summarize(elements, devices, target):
+            (place,) = add(matrix)
+            for row, index in enumerate(chosen):
+                entry, histogram = entries[index], None
+                if entry.form.histogram:
+                    with tf.device(devices[index]):
+                        (histogram,) = add(histograms.count(elements[index], compiled=target.compiled))
+                entries[index] = dataclasses.replace(entry, summary=(place, row), histogram=histogram)
+                shape_only.update(entry.values[:2] if entry.kind is Kind.SPARSE else entry.values)
+
+    group = WriteGroup(tuple(entries), next((item.bundle for item in items if item.bundle), None))
+    parts = tuple(
+        Part.of(tensor, shape_only=index in shape_only, dynamic=index in dynamic)
+        for index, tensor in enumerate(tensors)
+    )
+    return Payload(group, tensors, parts)

@@ -1,82 +1,68 @@
 """Collects the taps of a graph, so that they share one gate and one write.
 
-A tap then costs the step about one op, and a step that is not recorded costs one `cond` in all. The taps are
-written when their graph's trace ends, or before anything else that writes, which keeps program order.
+The taps are written when their graph's trace ends, or before anything else that writes, which keeps program order.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
 
 from capture._tf import internals
-from capture._tf.device import values, write
+from capture._tf.device import epilogue, write
 from capture._tf.device.items import Item
+from capture._tf.device.layout import Role
 from capture._tf.device.target import Target
-
-#: A write first joins most of its values, so this bounds the memory that it takes beside the buffer.
-LARGEST_GROUP = 8 << 20
+from capture._tf.device.trace import Trace, note
+from capture._tf.internals import Graph, Tensor
 
 
 @dataclass
 class _Waiting:
-    largest: int
     items: list[Item] = field(default_factory=list)
-    position: Any = None
+    token: Tensor | None = None
 
 
-def add(
-    target: Target, items: list[Item], buffer_size: int | None, *, mark: bool = False
-) -> tuple[Any, list[Any]]:
+def add(target: Target, items: list[Item]) -> tuple[Tensor | None, list[Tensor]]:
     """Has the items written.
 
-    Returns, with `mark`, a position in the buffer that is at or before theirs and after that of any earlier run
-    of this graph; and the tensors that must run for the write, if it has been traced already.
+    Returns the token that their gradients must carry, if any is tapped; and the tensors that must run for the
+    write, if it has been traced already.
     """
     graph = internals.default_graph()
-    # A write that finds no room is lost whole, so a small buffer gets small writes.
-    largest = (
-        LARGEST_GROUP if buffer_size is None or target.calls_python else min(LARGEST_GROUP, buffer_size // 4)
-    )
-    if internals.will_announce_end(graph):
-        _flush_outer()
-        waiting = _waiting(graph).setdefault(target, _Waiting(largest))
-        waiting.items += items
-        if mark and waiting.position is None:
-            waiting.position = write.position(target)
-        return waiting.position, []
+    deferred = internals.will_announce_end(graph)
+    _flush_outer()
+    if not deferred:
+        flush(graph)
+        if not internals.runs_in_order(graph):
+            internals.keep_v1_loops_in_order(graph)
+    epilogue.follow_region(graph)
+    waiting = _waiting(graph).setdefault(target, _Waiting()) if deferred else _Waiting()
+    for item in items:
+        followed = item.anchor is not None and item.role is not Role.GRADIENT
+        if followed and waiting.token is None:
+            waiting.token = write.token(target)
+        waiting.items.append(dataclasses.replace(item, token=waiting.token) if followed else item)
 
-    flush_all()
-    if not internals.runs_in_order(graph):
-        internals.keep_v1_loops_in_order(graph)
-    position = write.position(target) if mark else None
-    done = [] if position is None else [position]
-    for group in _groups(items, largest):
+    done: list[Tensor] = []
+    for group in () if deferred else _groups(waiting.items):
         with tf.control_dependencies(done):
             done = write.write(target, group)
-    return position, done
+    return waiting.token, done
 
 
-def flush(graph: Any) -> list[Any]:
+def flush(graph: Graph) -> list[Tensor]:
     """Writes what is waiting in `graph`, which is the default graph. Returns tensors that await that."""
-    return [
-        done
-        for target, waiting in internals.notes(graph).pop("waiting", {}).items()
-        for group in _groups(waiting.items, waiting.largest)
-        for done in write.write(target, group)
-    ]
-
-
-def _flush_outer() -> None:
-    """Writes what is waiting around the branch or loop being traced, whose own op doesn't exist yet."""
-    for graph in reversed(list(internals.enclosing(internals.default_graph()))[1:]):
-        if _waiting(graph):
-            with graph.as_default():
-                flush(graph)
+    done = epilogue.follow_region(graph)
+    for target, waiting in internals.notes(graph).pop("waiting", {}).items():
+        for group in _groups(waiting.items):
+            done += write.write(target, group)
+    return done
 
 
 def flush_all() -> None:
@@ -84,22 +70,48 @@ def flush_all() -> None:
     flush(internals.default_graph())
 
 
-def _waiting(graph: Any) -> dict[Target, _Waiting]:
+def call(trace: Trace, captures: list[Tensor], run: Callable[[list[Tensor]], Any]) -> Any:
+    """Traces `run(captures)`, the call of a function that has taps."""
+    graph = internals.default_graph()
+    with internals.outside_callees_xla_context():
+        flush_all()
+    note(trace)
+    internals.keep_backward_pass_in_order(graph)
+    ours = {id(handle) for resource in trace.resources for handle in resource.handles}
+    before = len(graph.get_operations()) if trace.epilogue and not internals.runs_in_order(graph) else None
+    result = run([internals.reachable(capture) if id(capture) in ours else capture for capture in captures])
+    if trace.epilogue is None:
+        return result
+    with internals.outside_callees_xla_context():
+        if before is None:
+            epilogue.follow_call(trace.epilogue)
+            return result
+        # Such a graph runs only what is used, and in no order of its own.
+        with tf.control_dependencies(graph.get_operations()[before:]):
+            done = epilogue.follow_call(trace.epilogue)
+        with tf.control_dependencies(done):
+            if isinstance(result, tf.Operation):
+                return tf.group(result)
+            return tf.nest.map_structure(
+                lambda tensor: tensor if tensor is None else tf.identity(tensor),
+                result,
+                expand_composites=True,
+            )
+
+
+def _flush_outer() -> None:
+    """Writes what is waiting around the branch or loop being traced, whose own op doesn't exist yet."""
+    for graph in reversed(list(internals.enclosing(internals.default_graph()))[1:]):
+        with graph.as_default():
+            flush(graph)
+
+
+def _waiting(graph: Graph) -> dict[Target, _Waiting]:
     return internals.notes(graph).setdefault("waiting", {})  # type: ignore[no-any-return]
 
 
-def _groups(items: list[Item], largest: int) -> Iterator[list[Item]]:
+def _groups(items: list[Item]) -> Iterator[list[Item]]:
     def alike(item: Item) -> tuple[Any, ...]:
         return item.rule, item.form.stats, id(item.when), item.bundle, item.is_text and item.bundle is None
 
-    for _, run in itertools.groupby(items, alike):
-        group: list[Item] = []
-        total = 0
-        for item in run:
-            size = 0 if item.form.stats and not item.form.sampled else values.known_bytes(item.value)
-            if group and total + size > largest and item.bundle is None:
-                yield group
-                group, total = [], 0
-            group.append(item)
-            total += size
-        yield group
+    return (list(group) for _, group in itertools.groupby(items, alike))

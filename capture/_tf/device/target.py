@@ -2,38 +2,55 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
 from capture._tf import internals
-from capture._tf.device.variables import Cell, Variables, variables_for
+from capture._tf.device.buffer import DeviceBuffer
+from capture._tf.device.host_queue import HostQueue, host_of
+from capture._tf.device.variables import Variable, outside_traces
+from capture._tf.internals import Tensor
 
 
 @dataclass(frozen=True)
 class Target:
-    buffers: tuple[Variables, ...]  # several only on a TPU
-    compiled: bool
+    """One replica's, or on a TPU those of all cores."""
+
+    queues: tuple[HostQueue, ...]
+    buffers: tuple[DeviceBuffer, ...]  # none outside XLA
+    device: str  # where the replica computes
     replicated: bool
-    dispatched: bool
+    dispatched: bool  # a coordinator chooses the machine, so the trace must name none
+
+    @property
+    def compiled(self) -> bool:
+        return bool(self.buffers)
 
     @property
     def calls_python(self) -> bool:
-        return not (self.compiled or self.dispatched)
+        return not (self.compiled or self.dispatched) and internals.is_local(self.queues[0].device)
 
-    @property
-    def device(self) -> str | None:
-        return self.buffers[0].device if self.calls_python else None
+    def host(self, queue: HostQueue) -> str:
+        return host_of("") if self.dispatched else queue.device
 
-    @property
-    def in_v1_graph(self) -> bool:
-        return self.buffers[0].graph is not None
+    def device_for(self, tensor: Tensor) -> str | None:
+        """Where to work on a tensor, so that only the result crosses to the host."""
+        if self.compiled:
+            return None
+        if tensor.dtype in (tf.int32, tf.string):  # TensorFlow keeps these in the host's memory
+            return self.host(self.queues[0])
+        return None if self.dispatched else tensor.device or self.device
 
-    def handle(self, cells: list[Cell]) -> Any:
-        """The handle by which the trace reaches one of these cells, which are one for each buffer."""
-        handles = [cell.handle for cell in cells]
+    def handle(self, choose: Callable[[DeviceBuffer], Variable]) -> Tensor:
+        """The handle by which compiled code reaches a variable of its own buffer."""
+        handles = [choose(buffer).handle for buffer in self.buffers]
         return internals.reachable(internals.tpu_handle(handles) if self.replicated else handles[0])
+
+    def read(self, choose: Callable[[DeviceBuffer], Variable]) -> Tensor:
+        return choose(self.buffers[0]).traced(self.handle(choose))
 
 
 def current_target(placement: Any) -> Target:
@@ -41,8 +58,31 @@ def current_target(placement: Any) -> Target:
     compiled = placement.replicated or internals.in_xla()
     known: dict[Any, Target] = internals.notes(internals.default_graph()).setdefault("targets", {})
     if (placement, compiled) not in known:
-        # A GPU scatters floats but not int32, and a TPU may flush the floats that it moves.
-        word = tf.int32 if placement.replicated else tf.float32
-        buffers = tuple(variables_for(home.replica, home.device, word) for home in placement.homes)
-        known[placement, compiled] = Target(buffers, compiled, placement.replicated, placement.dispatched)
+        homes = [(home.replica, _full_name(home.device)) for home in placement.homes]
+        queues = tuple(_shared(HostQueue, replica, host_of(device)) for replica, device in homes)
+        buffers = tuple(_shared(DeviceBuffer, *home) for home in homes) if compiled else ()
+        known[placement, compiled] = Target(
+            queues, buffers, homes[0][1], placement.replicated, placement.dispatched
+        )
     return known[placement, compiled]
+
+
+def _full_name(device: str | None) -> str:
+    with outside_traces(device):
+        return str(internals.new_handle(tf.float32, ()).device)
+
+
+_eager: dict[tuple[Any, ...], Any] = {}
+
+
+def _shared(kind: type[HostQueue | DeviceBuffer], replica: int, device: str) -> Any:
+    """The one that all traces use for this replica on this device."""
+    with outside_traces(device):
+        if tf.executing_eagerly():
+            known, context = _eager, internals.eager_context_id()
+        else:
+            known, context = internals.notes(internals.default_graph()).setdefault("resources", {}), 0
+        key = (kind, replica, device, context)
+        if key not in known or known[key].invalidated:
+            known[key] = kind(replica)
+        return known[key]

@@ -4,94 +4,110 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
-
-import tensorflow as tf
+from typing import Any, NamedTuple
 
 from capture._sampling import Rule
 from capture._spec import Form, Spec
 from capture._tf import internals
-from capture._tf.device.site import Entry, Site
-from capture._tf.device.variables import Variables
-from capture._tf.device.words import PAGE_BYTES
+from capture._tf.device.buffer import Carrier, DeviceBuffer
+from capture._tf.device.host_queue import HostQueue
+from capture._tf.device.layout import Entry, WriteLayout
+from capture._tf.device.target import Target
 
 _KEY = "trace"
-_GUESS = 256  # for an unknown axis or loop, when the inputs give no hint
+
+
+class Term(NamedTuple):
+    """A size that is known while tracing, and what multiplies it at run time."""
+
+    elements: int
+    batches: int  # unknown first axes
+    others: int  # other unknown axes
+
+
+class Demand(NamedTuple):
+    """One op that writes to a buffer."""
+
+    carrier: Carrier
+    terms: tuple[Term, ...]
+    loops: int = 0  # around it
 
 
 @dataclass
-class Use:
-    """What a graph does with one buffer."""
-
+class BufferUsage:
     rules: set[Rule] = field(default_factory=set)
-    sites: set[Site] = field(default_factory=set)
-    #: Bytes written, by how many unknown batch axes and how many other unknown axes and loops multiply them.
-    demand: Counter[tuple[int, int]] = field(default_factory=Counter)
-    #: The taps of one call, in order, or `None` if that is only known at run time.
-    reaches: list[Entry] | None = field(default_factory=list)
-    #: The pages that one call writes under each rule, or `None` if that is only known at run time.
-    fixed: Counter[Rule] | None = field(default_factory=Counter)
-    ticks: bool = False  # it runs several steps in one call
-    lossy: bool = False  # it can't call Python to empty a full buffer
-    compiled: bool = False
-    callbacks: bool = False
+    demands: Counter[Demand] = field(default_factory=Counter)
 
-    def guess_pages(self, inputs: Sequence[Any]) -> int:
-        """The pages that one step may write, with unknown axes and loops as long as the inputs' axes."""
-        if len(self.demand) == 1:
-            return self.demand[0, 0] // PAGE_BYTES
-        shapes = [tuple(tensor.shape) for tensor in inputs if tensor.dtype not in (tf.resource, tf.variant)]
-        batch = max((shape[0] for shape in shapes if shape), default=_GUESS)
-        other = max((extent for shape in shapes for extent in shape[1:]), default=_GUESS)
-        total = 0
-        for (batches, others), size in self.demand.items():
-            total += size * batch**batches * other ** max(others - self.ticks, 0)  # less the loop over steps
-        return total // PAGE_BYTES
 
-    def absorb(self, other: Use, *, loops: int, conditional: bool) -> None:
-        self.rules |= other.rules
-        self.sites |= other.sites
-        for (batches, others), size in other.demand.items():
-            self.demand[batches, others + loops] += size
-        if conditional or other.reaches is None:
-            self.reaches = None
-        elif self.reaches is not None:
-            self.reaches += other.reaches
-        if conditional or other.fixed is None:
-            self.fixed = None
-        elif self.fixed is not None:
-            self.fixed += other.fixed
-        self.ticks |= other.ticks
-        self.lossy |= other.lossy
-        self.compiled |= other.compiled
-        self.callbacks |= other.callbacks
+@dataclass
+class Epilogue:
+    """What compiled code leaves to be done outside XLA each time that it has run."""
+
+    rules: dict[Target, set[Rule]] = field(default_factory=dict)  # of its writes
+    ticks: list[Target] = field(default_factory=list)  # one for each step that it ends
+    #: The compiled code is a region of this graph, as on a TPU, and not the whole of its function.
+    inline: bool = False
 
 
 @dataclass(eq=False)
 class Trace:
-    uses: dict[Variables, Use] = field(default_factory=dict)
+    queues: dict[HostQueue, set[Rule]] = field(default_factory=dict)
+    buffers: dict[DeviceBuffer, BufferUsage] = field(default_factory=dict)
+    layouts: set[WriteLayout] = field(default_factory=set)
     #: The taps that it records, and in what form.
     taps: dict[Spec, Form] = field(default_factory=dict)
+    #: By replica, the taps of one call in order, or `None` if that is only known at run time.
+    reaches: dict[int, list[Entry] | None] = field(default_factory=dict)
     #: The taps that it reached and left out, each with the cause and the fix.
     missed: dict[str, str] = field(default_factory=dict)
+    ticks: bool = False  # it counts its steps on the clocks of its queues
+    callbacks: bool = False
+    #: Left to whoever calls this graph. It is no part of what `absorb` takes.
+    epilogue: Epilogue | None = None
+
+    @property
+    def resources(self) -> list[HostQueue | DeviceBuffer]:
+        return [*self.queues, *self.buffers]
+
+    def absorb(self, other: Trace, *, loops: int, certain: bool) -> None:
+        """Takes in a trace that runs inside this one: exactly once if `certain`."""
+        for queue, rules in other.queues.items():
+            self.queues.setdefault(queue, set()).update(rules)
+        for buffer, usage in other.buffers.items():
+            own = self.buffers.setdefault(buffer, BufferUsage())
+            own.rules |= usage.rules
+            for demand, times in usage.demands.items():
+                own.demands[demand._replace(loops=demand.loops + loops)] += times
+        for replica, entries in other.reaches.items():
+            earlier = self.reaches.setdefault(replica, [])
+            if certain and earlier is not None and entries is not None:
+                earlier += entries
+            else:
+                self.reaches[replica] = None
+        self.layouts |= other.layouts
+        self.taps.update(other.taps)
+        self.missed.update(other.missed)
+        self.ticks |= other.ticks
+        self.callbacks |= other.callbacks
 
 
 def trace_of(graph: Any) -> Trace | None:
     return internals.notes(graph).get(_KEY)
 
 
+def own_trace(graph: Any) -> Trace:
+    """The graph's trace, which is made if it has none."""
+    trace: Trace = internals.notes(graph).setdefault(_KEY, Trace())
+    return trace
+
+
 def note(addition: Trace) -> None:
     """Adds to the trace of the graph being built and of those around it."""
     loops = 0
     for depth, graph in enumerate(internals.enclosing(internals.default_graph())):
-        trace = internals.notes(graph).setdefault(_KEY, Trace())
-        trace.taps.update(addition.taps)
-        trace.missed.update(addition.missed)
         certain = depth == 0 and internals.runs_in_order(graph)  # or TensorFlow may prune the write
-        for variables, use in addition.uses.items():
-            trace.uses.setdefault(variables, Use()).absorb(use, loops=loops, conditional=not certain)
+        own_trace(graph).absorb(addition, loops=loops, certain=certain)
         loops += internals.is_loop_body(graph)
 
 
@@ -117,9 +133,7 @@ def adopt_missed(graph: Any) -> None:
     note_seen(graph)
     for inner in list(_untapped):
         if internals.calls(graph, inner):
-            internals.notes(graph).setdefault(_KEY, Trace()).missed.update(
-                internals.notes(inner)[_KEY].missed
-            )
+            own_trace(graph).missed.update(own_trace(inner).missed)
 
 
 _untapped: weakref.WeakSet[Any] = weakref.WeakSet()

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from capture._spec import HIGHEST_RANK, Spec
-from capture._tf.device.site import Kind
+from capture._tf.device.layout import Kind
 
 LARGEST_RECORD = 2 << 30
+_LIKELY_EXTENT = 32  # of an unknown axis
 COMPOSITES = (tf.RaggedTensor, tf.SparseTensor, tf.IndexedSlices)
 
 
@@ -57,7 +60,26 @@ def is_variable(value: Any) -> bool:
     return isinstance(value, tf.Variable) or (hasattr(value, "assign") and hasattr(value, "__tf_tensor__"))
 
 
-def take_apart(spec: Spec, value: Any, examples: int | None) -> tuple[Kind, list[Any]]:
+def in_common_dtype(value: Any) -> Any:
+    """The same numbers in a dtype that can be bitcast and can enter a `cond`, unlike float8, int4 and qint16."""
+    dtype = value.dtype
+    if not isinstance(value, tf.Tensor):
+        return value
+    if dtype.is_quantized:
+        return tf.bitcast(value, tf.as_dtype(dtype.name.removeprefix("q")))
+    if dtype.size == 1 and dtype not in (tf.bool, tf.int8, tf.uint8):
+        return tf.cast(value, tf.float32 if dtype.is_floating else tf.int8)
+    return value
+
+
+def elements(value: Any) -> Any:
+    """The tensor that holds the elements of a snapshot."""
+    if isinstance(value, tf.Tensor):
+        return value
+    return value.flat_values if isinstance(value, tf.RaggedTensor) else value.values
+
+
+def take_apart(value: Any, examples: int | None) -> tuple[Kind, list[Any]]:
     """The tensors of a snapshot, elements first, cut to its first `examples`."""
     if isinstance(value, tf.IndexedSlices):  # rows of a weight, not examples
         dense_shape = value.dense_shape
@@ -82,7 +104,12 @@ def take_apart(spec: Spec, value: Any, examples: int | None) -> tuple[Kind, list
     return Kind.DENSE, [value]
 
 
-def known_bytes(value: Any) -> int:
+def likely_size(shape: Sequence[int | None] | None) -> int:
+    """A guess at the number of elements, where a trace must choose by size."""
+    return math.prod(_LIKELY_EXTENT if n is None else n for n in ((None,) * 3 if shape is None else shape))
+
+
+def _known_bytes(value: Any) -> int:
     """The size of a snapshot, with each unknown axis taken as 1."""
     if not isinstance(value, tf.Tensor) or value.dtype == tf.string:
         return 0
@@ -93,7 +120,7 @@ def known_bytes(value: Any) -> int:
 
 
 def check_size(spec: Spec, value: Any, examples: int | None) -> None:
-    size = known_bytes(value)
+    size = _known_bytes(value)
     if size > LARGEST_RECORD and examples and value.shape[0]:
         size = size // value.shape[0] * examples
     if size > LARGEST_RECORD:

@@ -1,1 +1,1 @@
-"""The part of a session that runs on the host: from drained buffers to blocks for the transport."""
+"""What the host does for traced taps: sets their gates, and drains their records into blocks."""

@@ -1,4 +1,4 @@
-"""A numbered pile as blocks of records."""
+"""A numbered batch of writes as blocks of records."""
 
 from __future__ import annotations
 
@@ -14,27 +14,26 @@ from capture import _statistics
 from capture._record import KEYS, Array, Block, Ragged, Sparse
 from capture._sampling import Sampling
 from capture._spec import Form
-from capture._tf.device import reduce
-from capture._tf.device.site import Entry, Kind, Role
-from capture._tf.host.piles import FIRING, Pile
+from capture._store.dtypes import numpy_dtype
+from capture._tf.device import histograms, summaries
+from capture._tf.device.layout import Entry, Kind, Role
+from capture._tf.host.batches import WRITE, WriteBatch
 
 
-def blocks_of(pile: Pile, worker: int, replica: int) -> Iterator[tuple[Entry, Block]]:
-    entries = pile.firing.entries
-    firings = np.array(pile.firings, FIRING)
-    keys = _keys(pile, firings)
+def blocks_of(batch: WriteBatch, worker: int, replica: int) -> Iterator[tuple[Entry, Block]]:
+    entries = batch.group.entries
+    writes = np.array(batch.writes, WRITE)
+    keys = _keys(batch, writes)
     keys["worker"], keys["replica"] = worker, replica
-    recorded, loss_scale = keys["seq"] >= 0, firings["loss_scale"]
+    recorded, loss_scale = keys["seq"] >= 0, writes["loss_scale"]
     if not recorded.any():
         return
 
-    tensors = pile.tensors()
+    tensors = batch.tensors()
     for index, (entry, count) in enumerate(zip(entries, recorded.sum(axis=1).tolist(), strict=True)):
         if count:
-            rows: Any = slice(None) if count == len(firings) else recorded[index]
-            arrays = [
-                array[rows] for array in tensors[pile.starts[index] : pile.starts[index + 1] - entry.token]
-            ]
+            rows: Any = slice(None) if count == len(writes) else recorded[index]
+            arrays = {place: _rows(tensors[place], rows) for place in entry.tensors}
             scale = loss_scale[rows] if entry.role is Role.GRADIENT and loss_scale.any() else None
             for block in _blocks(entry, keys[index, rows], arrays, scale):
                 yield entry, block
@@ -65,21 +64,30 @@ def in_form(block: Block, form: Form, sampling: Sampling) -> list[Block]:
     return [reduced, block.take(np.flatnonzero(sampled))] if sampled.any() else [reduced]
 
 
-def _keys(pile: Pile, firings: Array) -> Array:
-    """The keys of each entry in each firing."""
-    entries = len(pile.firing.entries)
-    keys = np.zeros((entries, len(firings)), KEYS)
+def _keys(batch: WriteBatch, writes: Array) -> Array:
+    """The keys of each entry in each write."""
+    entries = len(batch.group.entries)
+    keys = np.zeros((entries, len(writes)), KEYS)
     for name in ("mode", "step", "epoch", "train_step", "time"):
-        keys[name] = firings[name]
-    keys["seq"] = firings["seq"] + np.arange(entries)[:, None]
-    if pile.irregular:
-        numbers = np.array(pile.numbers, np.int64).reshape(-1, entries, 3).T
+        keys[name] = writes[name]
+    keys["seq"] = writes["seq"] + np.arange(entries)[:, None]
+    if batch.irregular:
+        numbers = np.array(batch.numbers, np.int64).reshape(-1, entries, 3).T
         for name, column in zip(("step", "call", "seq"), numbers, strict=True):
-            keys[name][:, pile.irregular] = column
+            keys[name][:, batch.irregular] = column
     return keys
 
 
-def _blocks(entry: Entry, keys: Array, arrays: list[Array], loss_scale: Array | None) -> Iterator[Block]:
+def _rows(array: Array, rows: Any) -> Array:
+    if isinstance(rows, slice) or any(array.strides):
+        return array[rows]  # type: ignore[no-any-return]
+    return array[: np.count_nonzero(rows)]  # it stands only for a shape, which may be huge
+
+
+def _blocks(
+    entry: Entry, keys: Array, tensors: dict[int, Array], loss_scale: Array | None
+) -> Iterator[Block]:
+    arrays = [tensors[place] for place in entry.values]
     elements, dtype = arrays[0], entry.dtype
     scale = np.ones(len(keys)) if loss_scale is None else np.where(loss_scale, loss_scale, 1)
     if loss_scale is not None and elements.itemsize < 4:
@@ -90,11 +98,14 @@ def _blocks(entry: Entry, keys: Array, arrays: list[Array], loss_scale: Array | 
     )
     block = Block(entry.spec.name, keys, dtype, shape, dims=dims)
 
-    if entry.reduced:
-        histograms = reduce.finish_histograms(arrays.pop(), scale) if entry.form.histogram else None
-        stats = reduce.finish(arrays.pop(), math.prod(shape), scale)
-        block = dataclasses.replace(block, stats=stats, histograms=histograms)
+    if entry.summary is not None:
+        place, row = entry.summary
+        stats = summaries.finish(tensors[place][:, row], math.prod(shape), scale)
+        counts = None if entry.histogram is None else histograms.finish(tensors[entry.histogram], scale)
+        block = dataclasses.replace(block, stats=stats, histograms=counts)
     else:
+        if entry.dtype != "string":  # it may have come in a wider one
+            elements = elements.astype(numpy_dtype(entry.dtype), copy=False)
         if loss_scale is not None:
             with np.errstate(all="ignore"):
                 elements = elements.astype(dtype) / scale.astype(dtype).reshape(-1, *[1] * len(shape))

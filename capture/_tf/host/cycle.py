@@ -1,14 +1,17 @@
-"""What the host does around each call of a graph that has taps: sets the gates before, notes the writes after.
+"""What the host does around each call of a graph that has taps: sets the gates before, and tells the drain.
 
-Every step pays for this, with caches that the step has just emptied, so it makes few calls of Python.
+Nothing here waits for the device. Every step pays for it, with caches that the step has just emptied, so it makes
+few calls of Python.
 """
 
 from __future__ import annotations
 
 import contextlib
 import enum
+import itertools
+import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -18,23 +21,22 @@ from capture._runtime.expected import Stage
 from capture._runtime.steps import Steps
 from capture._sampling import Gate, Rule
 from capture._tf import internals
-from capture._tf.device.trace import Trace, Use
-from capture._tf.host.buffer import Buffer
-from capture._tf.host.drain import Addressed
-from capture._tf.host.gates import shut
-from capture._tf.host.stream import Missed, Written
-from capture._tf.internals import Pass
+from capture._tf.device.buffer import DeviceBuffer
+from capture._tf.device.host_queue import HostQueue
+from capture._tf.device.trace import Trace
+from capture._tf.host.buffer_reader import BufferReader
+from capture._tf.host.events import BufferShare, Call, Moment, Outcome
+from capture._tf.host.gates import Plans, shut
+from capture._tf.host.sizing import Estimate
+from capture._tf.internals import Pass, Tensor
 
 if TYPE_CHECKING:
     from capture._recording import Recording
 
-#: A buffer that a call has to itself, and what the call does with it.
-Loan = tuple[Buffer, Use]
+_FREED = "a compiled function failed, and XLA may have freed the buffer."
 
-_CUT_SHORT = (
-    "their step raised an error before they were written. To see the values that led to it, run that step "
-    "eagerly, with run_eagerly=True or tf.config.run_functions_eagerly(True)."
-)
+_NO_LOCK = contextlib.nullcontext()
+_call_ids = itertools.count(1)
 
 
 class Place(enum.Enum):
@@ -46,13 +48,24 @@ class Place(enum.Enum):
 
 
 @dataclass
+class _Replica:
+    """What one replica does in a trace."""
+
+    rules: set[Rule] = field(default_factory=set)
+    queues: list[HostQueue] = field(default_factory=list)
+    buffers: list[DeviceBuffer] = field(default_factory=list)
+
+
+@dataclass
 class _Seen:
     """What this session has learnt of one trace."""
 
-    pages: int = 0  # the most that one call has written to one buffer
-    plan_length: int = 1
-    sites: int = 0
-    missed: dict[str, str] = field(default_factory=dict)
+    replicas: dict[int, _Replica]
+    estimates: dict[DeviceBuffer, Estimate]
+    names: set[str]  # of all that it reaches
+    layouts: int  # above the largest id
+    missed: dict[str, str]
+    size: tuple[int, int]  # its layouts and missed taps, which grow with a v1 graph
 
 
 class Cycle:
@@ -62,32 +75,48 @@ class Cycle:
         self._v1_runs = 0
 
     def run(
-        self, trace: Trace, loans: list[Loan], inputs: Sequence[Any], call: Callable[[], Any], place: Place
+        self,
+        trace: Trace,
+        readers: Mapping[Any, Any],
+        inputs: Sequence[Tensor],
+        run: Callable[[], Any],
+        place: Place,
     ) -> Any:
+        """`readers` has the one that the call may use for each queue and buffer of the trace."""
         seen = self._seen.get(trace) or self._first_sight(trace)
         steps = self._recording.clock.current()
         if seen.missed and self._is_real():
             self._count_missed(seen, steps)
-        writing = []
-        for loan in loans:
-            if self._prepare(*loan, seen, steps, inputs):
-                writing.append(loan)
+        calls: list[Call] = []
+        outcome = Outcome.ENDED_EARLY
         try:
-            result = call()
+            with self._gates.lock if steps is None else _NO_LOCK:
+                for replica in seen.replicas:
+                    self._prepare(trace, seen, replica, readers, steps, inputs, place, calls)
+            result = run()
+            if calls or trace.ticks:
+                internals.wait_if_async()
+            outcome = Outcome.ENDED_EARLY if place is Place.V1_SESSION else Outcome.RETURNED
+            return result
         except tf.errors.OpError as error:
-            self._salvage(error, writing, loans, trace, seen, steps, place)
+            outcome = self._after_error(error, trace, readers, place)
             raise
-        except BaseException:
-            self._settle(writing, trace, seen, steps, place)
-            raise
-        if writing:
-            self._settle(writing, trace, seen, steps, place, finished=True)
-        return result
+        finally:
+            try:
+                if calls:
+                    self._finish(trace, calls, outcome, steps, place)
+            finally:
+                if (trace.ticks or trace.epilogue) and outcome is not Outcome.CANCELLED:
+                    self._count_steps(trace, readers, None if place is Place.REMOTE else steps, outcome)
 
     @contextlib.contextmanager
     def in_v1_run(self, trace: Trace) -> Iterator[None]:
-        self._seen.pop(trace, None)  # the graph may have grown
         with self._drain.lock:
+            seen = self._seen.get(trace)
+            if seen is not None and (
+                seen.size != (len(trace.layouts), len(trace.missed))
+            ):  # the graph has grown
+                del self._seen[trace]
             self._v1_runs += 1
         try:
             yield
@@ -100,14 +129,28 @@ class Cycle:
 
     def _first_sight(self, trace: Trace) -> _Seen:
         recording = self._recording
-        seen = self._seen[trace] = _Seen()
-        seen.sites = 1 + max((site.id for use in trace.uses.values() for site in use.sites), default=0)
-        seen.missed = {name: cause for name, cause in trace.missed.items() if self._drain.wants(name)}
-        in_v1 = any(variables.graph is not None for variables in trace.uses)
+        replicas: dict[int, _Replica] = {}
+        for queue, rules in trace.queues.items():
+            replica = replicas.setdefault(queue.replica, _Replica())
+            replica.queues.append(queue)
+            replica.rules |= rules
+        for buffer, usage in trace.buffers.items():
+            replica = replicas.setdefault(buffer.replica, _Replica())
+            replica.buffers.append(buffer)
+            replica.rules |= usage.rules
+        seen = self._seen[trace] = _Seen(
+            replicas,
+            {buffer: Estimate(usage.demands, ticks=trace.ticks) for buffer, usage in trace.buffers.items()},
+            {entry.spec.name for layout in trace.layouts for entry in layout.group.entries},
+            1 + max((layout.id for layout in trace.layouts), default=0),
+            {name: cause for name, cause in trace.missed.items() if self._drain.wants(name)},
+            (len(trace.layouts), len(trace.missed)),
+        )
+        in_v1 = any(queue.graph is not None for queue in trace.queues)
         for name in trace.missed:
             recording.expected.advance(name, Stage.TRACED)
-        for use in trace.uses.values():
-            self._gates.rules |= use.rules
+        for replica in replicas.values():
+            self._gates.rules |= replica.rules
         for spec, traced in trace.taps.items():
             recording.expected.advance(spec.name, Stage.IN_V1_GRAPH if in_v1 else Stage.RAN)
             wanted = spec.form(recording.options)
@@ -125,102 +168,139 @@ class Cycle:
                 self._drain.lose({name: 1 for name, its in seen.missed.items() if its == cause}, cause)
 
     def _prepare(
-        self, buffer: Buffer, use: Use, seen: _Seen, steps: Steps | None, inputs: Sequence[Any]
-    ) -> bool:
-        """Readies a buffer for a call, and returns whether the call may change it."""
-        buffer.steps, buffer.offset, planned = steps, 0, 1
-        if steps is None:
-            plans = self._gates.outside_steps(use, buffer) if self._is_real() else shut(use)
-            due = any(map(any, plans.values()))
-        else:
-            buffer.offset = steps.finished.get(buffer.variables.replica, 0)
-            if use.ticks:
-                planned = steps.planned
-                # Each length of plan makes XLA compile again, so it only grows, in leaps.
-                seen.plan_length = max(seen.plan_length, 1 << (planned - 1).bit_length())
-            plans = self._gates.in_steps(use, steps, buffer.offset, seen.plan_length)
-            due = any(map(any, plans.values()))
-            if due and not self._is_real():
-                plans, due = shut(use), False
-
-        if (due or not buffer.capacity) and use.sites:
-            pages = max(seen.pages, use.guess_pages(inputs) * planned) if use.lossy else seen.pages
-            capacity, used = buffer.wanted_capacity(pages), buffer.head - buffer.base
-            if capacity != buffer.capacity or (used and used + 2 * pages > capacity):
-                self._empty(buffer, capacity)
-            buffer.count_misses_of(seen.sites)
-        buffer.set_gates(plans)
-        return due or use.ticks
-
-    def _settle(
         self,
-        writing: list[Loan],
         trace: Trace,
         seen: _Seen,
+        number: int,
+        readers: Mapping[Any, Any],
         steps: Steps | None,
+        inputs: Sequence[Tensor],
         place: Place,
-        *,
-        finished: bool = False,
+        calls: list[Call],
+    ) -> None:
+        """Readies one replica's queues and buffers, and adds to `calls` if it will record anything."""
+        replica, offset, reached = seen.replicas[number], 0, None
+        stream = self._drain.stream(readers[(replica.queues or replica.buffers)[0]].worker, number)
+        if steps is not None:
+            offset = steps.finished.get(number, 0)
+            plans = self._gates.in_steps(replica.rules, steps, offset, steps.planned if trace.ticks else 1)
+            if any(map(any, plans.values())) and not self._is_real():
+                plans = shut(replica.rules)
+        elif self._is_real():
+            plans, reached = self._gates.outside_steps(
+                replica.rules, stream, trace.reaches.get(number), seen.names
+            )
+        else:
+            plans = shut(replica.rules)
+        due = any(map(any, plans.values()))
+
+        # The runs of a v1 Session share its queue, so their elements can't be told apart.
+        call_id = next(_call_ids) if due and place is not Place.V1_SESSION else 0
+        queues = [readers[queue] for queue in replica.queues]
+        for queue in queues:
+            queue.set_gates(plans)
+            if call_id or trace.ticks:
+                queue.start_call(call_id)
+        shares = {}
+        for buffer in replica.buffers:
+            reader, own = readers[buffer], {rule: plans[rule] for rule in trace.buffers[buffer].rules}
+            share = self._prepare_buffer(reader, own, seen.estimates[buffer], seen.layouts, inputs, place)
+            if share is not None:
+                shares[buffer] = share
+        if due:
+            moment = Moment(steps, offset, self._recording.clock.train_step, 0.0)
+            calls.append(Call(moment, call_id, trace, queues, shares, reached))
+            stream.events.append(calls[-1])
+
+    def _prepare_buffer(
+        self,
+        reader: BufferReader,
+        plans: Plans,
+        estimate: Estimate,
+        layouts: int,
+        inputs: Sequence[Tensor],
+        place: Place,
+    ) -> BufferShare | None:
+        recorded = sum(map(any, zip(*plans.values(), strict=True)))
+        reader.set_gates(plans)
+        # The program for steps that record nothing is compiled for the arrays' shapes too, so they are set at once.
+        if not recorded and estimate in reader.sized_for:
+            return None
+        needs = estimate.needs(inputs)
+        reader.sized_for.add(estimate)
+        if not reader.fits(needs, max(recorded, 1), layouts):
+            if place is not Place.V1_SESSION:
+                self._hand_over(reader)
+                reader.start_over(needs, max(recorded, 1), layouts)
+            else:
+                with self._drain.lock:  # all that earlier runs wrote has been drained
+                    if self._v1_runs == 1 or not reader.written:  # or another thread's run may be writing
+                        reader.start_over(needs, max(recorded, 1), layouts)
+        if not recorded:
+            return None
+        reader.count(needs, recorded)
+        return BufferShare(reader, reader.segment, estimate, recorded)
+
+    def _hand_over(self, reader: BufferReader) -> None:
+        if reader.written:
+            self._drain.wait(lambda seconds: reader.room.acquire(timeout=seconds))
+            reader.hand_over()
+            self._drain.wake()
+
+    def _after_error(self, error: Any, trace: Trace, readers: Mapping[Any, Any], place: Place) -> Outcome:
+        if place is Place.REMOTE:  # the coordinator runs it again, or ends the job
+            return Outcome.CANCELLED
+        if trace.buffers and internals.may_have_freed_variables(error):
+            for buffer in trace.buffers:
+                readers[buffer].resource.invalidate()
+                readers[buffer].segment.lose(_FREED)
+            return Outcome.CANCELLED if trace.epilogue else Outcome.FAILED
+        failed = place is Place.LOCAL and not isinstance(error, tf.errors.OutOfRangeError)
+        return Outcome.FAILED if failed else Outcome.ENDED_EARLY
+
+    def _finish(
+        self, trace: Trace, calls: list[Call], outcome: Outcome, steps: Steps | None, place: Place
     ) -> None:
         drain = self._drain
         # Remote workers and v1 Sessions can vanish, so nothing is left on them.
-        at_once = drain.prompt or place is not Place.LOCAL
-        events: list[Addressed] = []
-        full = []
-        for buffer, use in writing:
-            before, worker, replica = buffer.head, buffer.worker, buffer.variables.replica
-            # Where the trace tells how much was written, the host doesn't ask the device.
-            known = finished and use.fixed is not None and buffer.count_on(use.fixed)
-            ticks, lost, missed = (0, 0, []) if known else buffer.catch_up()
-            moment = drain.moment(steps, buffer.offset)
-            if buffer.head > buffer.drained:
-                events.append((worker, replica, Written(moment, buffer, buffer.head, buffer.base, trace)))
-            for site, times in missed:
-                events.append((worker, replica, Missed(moment, site, times)))
-            if ticks and steps is not None and place is not Place.REMOTE:
-                steps.finish(replica, ticks)
-            seen.pages = max(seen.pages, buffer.head - before + lost)
-            if use.callbacks or missed or (steps is None and self._gates.could_skip(use)):
-                at_once = True
-            if buffer.head - buffer.base >= buffer.full > 0:
-                full.append(buffer)
-        if at_once or full:
-            drain.run(*events, rewind=full if place is not Place.V1_SESSION else ())
-        else:
-            drain.add(*events)
-        for buffer in full if place is Place.V1_SESSION else ():
-            self._empty(buffer, buffer.capacity)
+        at_once = trace.callbacks or place is not Place.LOCAL or (drain.prompt and steps is None)
+        shares = [share for call in calls for share in call.buffers.values()]
+        unmeasured = [s.estimate for s in shares if not s.estimate.exact and not s.estimate.measured]
+        try:
+            if outcome is Outcome.RETURNED and trace.epilogue is not None:
+                for share in shares:
+                    share.reader.advance_stamp()
+        finally:
+            now = time.time()
+            for call in calls:
+                call.moment.time, call.outcome = now, outcome
+        if outcome is Outcome.CANCELLED:
+            return
+        if place is not Place.V1_SESSION:
+            urgent = at_once or drain.each_step or unmeasured or outcome is not Outcome.RETURNED
+            if urgent or any(share.reader.is_due() for share in shares):
+                for share in shares:
+                    if not share.reader.resource.invalidated:
+                        self._hand_over(share.reader)
+        if at_once:
+            drain.run(force=place is not Place.REMOTE)
+        elif unmeasured:
+            # It has just been compiled, so the device is idle. If the guess was too low, only this call loses records.
+            drain.wait_for(calls)
+        for estimate in unmeasured:
+            estimate.measured = True
 
-    def _salvage(
-        self,
-        error: Any,
-        writing: list[Loan],
-        loans: list[Loan],
-        trace: Trace,
-        seen: _Seen,
-        steps: Steps | None,
-        place: Place,
+    def _count_steps(
+        self, trace: Trace, readers: Mapping[Any, Any], steps: Steps | None, outcome: Outcome
     ) -> None:
-        """Keeps what a failed call wrote, and counts what it didn't get to."""
-        if place is Place.REMOTE:  # the coordinator runs it again, or ends the job
-            return
-        if any(use.compiled for _, use in loans) and internals.may_have_freed_variables(error):
-            for buffer, _ in loans:
-                self._drain.abandon(buffer)
-            return
-        self._drain.run()
-        before = self._drain.recorded.copy()
-        self._settle(writing, trace, seen, steps, place)
-        self._drain.run()
-        if writing and place is Place.LOCAL and not isinstance(error, tf.errors.OutOfRangeError):
-            names = {spec.name for spec in trace.taps if self._drain.wants(spec.name)}
-            if unwritten := {name: 1 for name in names if self._drain.recorded[name] == before[name]}:
-                self._drain.lose(unwritten, _CUT_SHORT)
-
-    def _empty(self, buffer: Buffer, capacity: int) -> None:
-        with self._drain.lock:
-            if self._v1_runs > 1 and buffer.capacity:  # another thread's run may be writing
-                return
-            if buffer.head > buffer.drained:
-                self._drain.run()
-            buffer.rewind(capacity)
+        """Tells `steps` how many of them the call finished. That count is in the host's memory."""
+        if trace.ticks:
+            for buffer in trace.buffers:
+                readers[buffer].forget_gates()
+            for queue in trace.queues if steps is not None else ():
+                if ticks := readers[queue].ticks():
+                    steps.finish(queue.replica, ticks)  # type: ignore[union-attr]
+        elif trace.epilogue is not None and steps is not None and outcome is Outcome.RETURNED:
+            for target in trace.epilogue.ticks:
+                for queue in target.queues:
+                    steps.finish(queue.replica, 1)

@@ -1,39 +1,35 @@
-"""Moves what the replicas have written to the transport."""
+"""Moves what the replicas have written to the transport, in a thread of its own."""
 
 from __future__ import annotations
 
-import bdb
-import copy
-import dataclasses
 import functools
 import threading
 import time
-import traceback
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from capture._errors import CaptureError
 from capture._options import Options
 from capture._record import Block, Record
 from capture._runtime import nonfinite
 from capture._runtime.flight import Flight
 from capture._runtime.notices import Notices
 from capture._runtime.problems import Problems
-from capture._runtime.steps import Clock, Steps
+from capture._runtime.steps import Clock
 from capture._spec import Spec
-from capture._tf.device.site import Bundle
+from capture._tf.device.host_queue import CAPACITY
 from capture._tf.host.blocks import blocks_of, in_form
-from capture._tf.host.buffer import Buffer
-from capture._tf.host.stream import Event, Handed, Moment, Stream, Written
+from capture._tf.host.callbacks import Callbacks
+from capture._tf.host.events import Call, Event, Handed
+from capture._tf.host.sizing import DRAIN_BYTES
+from capture._tf.host.stream import Drained, Stream
 from capture._transports.protocol import Transport
 
-#: A worker, a replica, and what happened there.
-Addressed = tuple[int, int, Event]
-
-_FULL = (
-    'the buffer was full, and a step that is compiled or runs on a remote worker can\'t empty it. buffer="auto" '
-    'grows after such a step, up to 1 GiB. Pass a larger buffer=, or record less with examples= or keep="stats".'
-)
+#: How often the thread looks at the queues, which can't tell it that they are filling.
+_POLL_SECONDS = 0.025
+#: Places in a queue that are worth draining.
+_DRAIN_PLACES = 64
+#: Eager code waits while the drain is this far behind. Each tap also counts for what Python's objects take.
+_MOST_EAGER_BYTES, _EAGER_TAP_BYTES = 64 << 20, 4 << 10
 
 
 class Drain:
@@ -41,10 +37,12 @@ class Drain:
         self, options: Options, transport: Transport, clock: Clock, problems: Problems, workers: int
     ) -> None:
         self.sampling = options.sampling
-        #: Held while events are added or drained.
+        #: Held while anything is drained. The training thread adds events without it.
         self.lock = threading.RLock()
-        #: Whether each step must be drained as it ends, so that the step at fault is the last, and is in hand.
-        self.prompt = options.on_nonfinite == "raise" or options.flight is not None
+        #: Whether training waits for each step to be drained, so that the step at fault is the last.
+        self.prompt = options.on_nonfinite == "raise"
+        #: Whether each step leaves the device as it ends.
+        self.each_step = self.prompt or options.flight is not None
         #: The records of each tap so far, lost ones too.
         self.recorded: Counter[str] = Counter()
         self.unwanted: set[str] = set()
@@ -60,62 +58,62 @@ class Drain:
         self._allowed = functools.cache(
             lambda name: any(s.matches(name, None) for s in options.allow_nonfinite)
         )
+        self._callbacks = Callbacks(problems, options.on_error)
+        self._progress = threading.Condition()  # guards the next two
+        self._eager_bytes = 0
+        self._stopping = False
+        self._woken, self._urged = threading.Event(), False
+        self._thread = threading.Thread(target=self._serve, name="capture-drain", daemon=True)
 
-    @property
-    def holding(self) -> bool:
-        return bool(self._suspects.held)
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Ends the thread. What it has left waits for `run`."""
+        self._stopping = True
+        self.wake()
+        if self._thread.is_alive():
+            self._thread.join()
 
     def stream(self, worker: int, replica: int) -> Stream:
         key = (worker, replica)
         return self._streams.get(key) or self._streams.setdefault(key, Stream(self.wants))
 
-    def moment(self, steps: Steps | None, offset: int) -> Moment:
-        return Moment(steps, offset, self._clock.train_step, time.time())
-
-    def add(self, *events: Addressed) -> None:
-        with self.lock:
-            for worker, replica, event in events:
-                self.stream(worker, replica).events.append(event)
+    def add_eager(self, stream: Stream, event: Handed) -> None:
+        with self._progress:
+            self._eager_bytes += event.nbytes + _EAGER_TAP_BYTES
+            stream.events.append(event)
+        if self._eager_bytes >= DRAIN_BYTES:
+            self.wake()
+        if self._eager_bytes > _MOST_EAGER_BYTES + event.nbytes:
+            self._wait_until(lambda: self._eager_bytes <= _MOST_EAGER_BYTES)
 
     def lose(self, counts: Mapping[str, int], cause: str) -> None:
-        self.recorded.update(counts)
+        with self._progress:
+            self.recorded.update(counts)
         self._transport.lose(counts)
         self._problems.lost(counts, cause)
 
-    def abandon(self, buffer: Buffer) -> None:
-        """Gives up a buffer that can no longer be read."""
-        with self.lock:
-            buffer.variables.ruin()
-            stream = self.stream(buffer.worker, buffer.variables.replica)
-            gone = [event for event in stream.events if isinstance(event, Written) and event.buffer is buffer]
-            stream.events = [event for event in stream.events if not any(event is other for other in gone)]
-            self._write_off(gone, "a compiled function failed, and XLA may have freed the buffer.")
+    def wake(self) -> None:
+        self._woken.set()
 
-    def run(self, *events: Addressed, everything: bool = False, rewind: Sequence[Buffer] = ()) -> None:
-        """Adds the events and drains every stream, so that their callbacks run in this thread.
+    def wait(self, attempt: Callable[[float], bool]) -> None:
+        """Backpressure: repeats `attempt(seconds to wait)` until the drain's progress lets it succeed."""
+        while not attempt(_POLL_SECONDS) and not self._stopping:
+            self._urged = True
+            self.wake()
 
-        With `everything` it holds nothing back, not even the flight recorder's steps. The buffers to `rewind`
-        are the caller's own.
+    def wait_for(self, calls: Sequence[Call]) -> None:
+        """Returns once the calls have been numbered, though their records may not be sent yet."""
+        self._wait_until(lambda: all(call.drained for call in calls))
+
+    def run(self, *, force: bool = True, everything: bool = False) -> None:
+        """Drains in this thread, and runs the callbacks that are due.
+
+        With `everything` it holds nothing back, not even the flight recorder's steps.
         """
-        calls: dict[tuple[Bundle, int, int], dict[str, Record]] = {}
-        with self.lock:
-            self.add(*events)
-            blocks, suspects, skipped = self._collect(calls)
-            for buffer in rewind:  # before the writer wakes, and takes the interpreter for a while
-                buffer.rewind()
-            if suspects or skipped or self.holding:
-                is_running = (lambda *_: False) if everything else self._clock.is_running
-                settled, first = self._suspects.settle(suspects, skipped, is_running)
-                blocks += settled
-                if first is not None and not self._alarmed:
-                    self._raise_alarm(first)
-            if self._flight:
-                blocks = self._flight.hold(blocks) + (self._flight.release() if everything else [])
-            if blocks:
-                self._transport.send(blocks)
-        # Outside the lock, since a callback may sit in a debugger.
-        for (bundle, *_), records in sorted(calls.items(), key=lambda call: _order(call[1])):
-            self._call_back(bundle, records)
+        self._drain(force=force, everything=everything)
+        self._callbacks.run()  # outside the lock, since one may sit in a debugger
 
     def alert_peers(self, mode: str, step: int) -> None:
         """Has the other workers' flight recorders write, unless one of them has asked for that first."""
@@ -131,49 +129,100 @@ class Drain:
                     self._flight.alarm(*alarm)
                 self._heard |= alarms
 
-    def _collect(
-        self, calls: dict[tuple[Bundle, int, int], dict[str, Record]]
-    ) -> tuple[list[Block], list[Block], list[tuple[str, int]]]:
-        finite: list[Block] = []
-        suspects: list[Block] = []
-        skipped = []
-        for (worker, replica), stream in list(self._streams.items()):
-            if not stream.events:
-                continue
-            waiting = stream.events
-            try:
-                drained = stream.drain(self.sampling)
-            except Exception as error:  # a device that has failed, for one
-                self._write_off(waiting, f"they could not be read back from the device ({error!r}).")
-                continue
-            skipped += drained.skipped
-            self.unwanted |= drained.unwanted
-            if drained.lost:
-                self.lose(drained.lost, _FULL)
-            for pile in drained.piles.values():
-                for entry, whole in blocks_of(pile, worker, replica):
-                    self.recorded[whole.name] += len(whole)
-                    if pile.firing.bundle is not None:
-                        for row in range(len(whole)):
-                            call = calls.setdefault((pile.firing.bundle, id(pile), row), {})
-                            call[whole.name] = whole.record(row, self._transport.attempt)
-                    for block in in_form(whole, entry.spec.form(self._options), self.sampling):
-                        (suspects if nonfinite.flag(block, self._allows(entry.spec)) else finite).append(
-                            block
-                        )
-        return finite, suspects, skipped
+    def _wait_until(self, done: Callable[[], bool]) -> None:
+        def attempt(seconds: float) -> bool:
+            with self._progress:
+                return self._progress.wait_for(done, seconds)
 
-    def _write_off(self, events: Sequence[Event], cause: str) -> None:
-        """Counts one record for each tap of each event, since their true number is lost with them."""
+        self.wait(attempt)
+
+    def _serve(self) -> None:
+        # The transport has the other half of `flush_every`.
+        interval = self._options.flush_every / 2
+        deadline, behind = time.monotonic() + interval, False
+        while not self._stopping:
+            woken = behind or self._woken.wait(min(_POLL_SECONDS, interval))
+            self._woken.clear()
+            urged, self._urged = self._urged, False
+            if late := time.monotonic() >= deadline:
+                deadline = time.monotonic() + interval
+            try:
+                places = self._fullest_queue()
+                behind = places >= CAPACITY // 2
+                if woken or late or places >= _DRAIN_PLACES or self.each_step or self._suspects.held:
+                    self._drain(force=late or urged or behind)
+            except Exception as error:
+                behind = False
+                self._problems.report(("drain", type(error).__name__), error, self._options.on_error)
+
+    def _fullest_queue(self) -> int:
+        queues = {queue for event in self._waiting() if isinstance(event, Call) for queue in event.queues}
+        return max((queue.size_if_reachable() for queue in queues), default=0)
+
+    def _waiting(self) -> list[Event]:
+        return [event for stream in list(self._streams.values()) for event in stream.events.copy()]
+
+    def _drain(self, *, force: bool, everything: bool = False) -> None:
+        with self.lock:
+            blocks: list[Block] = []
+            suspects: list[Block] = []
+            skipped: list[tuple[str, int]] = []
+            # All at one moment, so that no replica gets ahead of another in the flight recorder.
+            waiting = [
+                (key, stream, stream.ready(force=force)) for key, stream in list(self._streams.items())
+            ]
+            for (worker, replica), stream, events in waiting:
+                if events:
+                    drained = stream.drain(events, self.sampling, force=force)
+                    self._account(drained)
+                    skipped += drained.tally.skipped
+                    self._decode(drained, worker, replica, blocks, suspects)
+            if suspects or skipped or self._suspects.held:
+                unfinished = set() if everything else self._unfinished_steps()
+                settled, first = self._suspects.settle(suspects, skipped, unfinished)
+                blocks += settled
+                if first is not None and not self._alarmed:
+                    self._raise_alarm(first)
+            if self._flight:
+                blocks = self._flight.hold(blocks) + (self._flight.release() if everything else [])
+            if blocks:
+                self._transport.send(blocks)
+
+    def _account(self, drained: Drained) -> None:
+        self.unwanted |= drained.tally.unwanted
+        for cause, counts in drained.lost.items():
+            if counts:
+                self.lose(counts, cause)
+        with self._progress:
+            for event in drained.finished:
+                if isinstance(event, Handed):
+                    self._eager_bytes -= event.nbytes + _EAGER_TAP_BYTES
+                else:
+                    event.drained = True
+            self._progress.notify_all()
+
+    def _decode(
+        self, drained: Drained, worker: int, replica: int, finite: list[Block], suspects: list[Block]
+    ) -> None:
         counts: Counter[str] = Counter()
-        for event in events:
-            if isinstance(event, Written):
-                event.buffer.drained = max(event.buffer.drained, event.head)
-                counts.update(spec.name for spec in (event.trace.taps if event.trace else ()))
-            elif isinstance(event, Handed):
-                counts.update(entry.spec.name for entry in event.firing.entries)
-        if events:
-            self.lose(counts or {"(unknown)": 1}, cause)
+        for batch in drained.batches.values():
+            pairs = list(blocks_of(batch, worker, replica))
+            if batch.group.bundle is not None:
+                self._callbacks.add(
+                    batch.group.bundle, [block for _, block in pairs], self._transport.attempt
+                )
+            for entry, whole in pairs:
+                counts[whole.name] += len(whole)
+                for block in in_form(whole, entry.spec.form(self._options), self.sampling):
+                    (suspects if nonfinite.flag(block, self._allows(entry.spec)) else finite).append(block)
+        with self._progress:
+            self.recorded.update(counts)
+
+    def _unfinished_steps(self) -> set[tuple[str, int]]:
+        """The modes and numbers of the steps that are running, or whose writes are not all drained."""
+        running = self._clock.running()
+        steps = {*running, *(event.moment.steps for event in self._waiting())}
+        return {(one.mode, one.number(n)) for one in steps if one is not None for n in range(one.planned)}
 
     def _allows(self, spec: Spec) -> bool:
         return spec.allow_nonfinite or self._allowed(spec.name)
@@ -185,24 +234,3 @@ class Drain:
             self.alert_peers(first.mode, first.step)
         error = nonfinite.describe(first, self._transport.path, self._options.flight)
         self._problems.report("nonfinite", error, self._options.on_nonfinite)
-
-    def _call_back(self, bundle: Bundle, records: dict[str, Record]) -> None:
-        # Copies, so that the callback can't change what is being stored.
-        value = bundle.assemble({name: copy.deepcopy(record.value) for name, record in records.items()})
-        try:
-            bundle.callback(dataclasses.replace(next(iter(records.values())), name=bundle.name, value=value))
-        except (bdb.BdbQuit, KeyboardInterrupt, SystemExit) as stop:
-            self._problems.defer(stop)
-        except Exception as cause:
-            error = CaptureError(
-                f"The callback of the tap {bundle.name!r} raised {cause!r}. Its records are still stored. "
-                'Mend the callback, or pass on_error="raise" to see the traceback.'
-            )
-            # A note, since TensorFlow strips the cause from errors that pass through it.
-            error.add_note("".join(traceback.format_exception(cause)))
-            self._problems.report(("callback", bundle.name), error, self._options.on_error)
-
-
-def _order(records: dict[str, Record]) -> tuple[float, int, int]:
-    first = next(iter(records.values()))
-    return first.time, first.replica, first.seq

@@ -1,240 +1,211 @@
-"""All that one replica does, in program order: gives each record its step, call and seq."""
+"""All that one replica does, in program order: from its queues, its buffers and its eager code."""
 
 from __future__ import annotations
 
-import bisect
-import weakref
-from collections import Counter
-from collections.abc import Callable, Sequence
+import contextlib
+import itertools
+import math
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
+import tensorflow as tf
 
-from capture._record import ABSENT, MODES, Array
-from capture._runtime.steps import Steps
+from capture._record import Array
 from capture._sampling import Sampling
-from capture._tf.device.site import SITES, Anchor, Entry, Firing, Role, Site
-from capture._tf.device.trace import Trace
-from capture._tf.device.words import PAGE
-from capture._tf.host.buffer import Buffer
-from capture._tf.host.piles import PagePile, Pile, TensorPile
+from capture._tf import internals
+from capture._tf.device.epilogue import Marker
+from capture._tf.device.layout import Role, WriteGroup, WriteLayout
+from capture._tf.host.batches import ArrayBatch, WriteBatch
+from capture._tf.host.events import BufferShare, Call, Event, Handed, Outcome
+from capture._tf.host.numbering import Numbering, Tally
+from capture._tf.host.queue_reader import Element, QueueReader
+from capture._tf.host.segment import Batches, SegmentLost
+from capture._tf.host.sizing import Need
 
-_MODES = {mode: index for index, mode in enumerate(MODES)}
-_NO_RECORD = (0, 0, -1)
-_REMEMBERED = 8192  # forward records per tap that a gradient can still be matched to, outside any step
+#: Tensors that are this large on average are not stacked, since the copy would cost more than their blocks do.
+_LARGE_BYTES = 256 << 10
 
-
-class Moment(NamedTuple):
-    """When something was written."""
-
-    steps: Steps | None
-    offset: int  # how many of `steps` had finished before the call
-    train_step: int
-    time: float
-
-
-class Written(NamedTuple):
-    """A buffer now holds the pages up to `head`."""
-
-    moment: Moment
-    buffer: Buffer
-    head: int
-    base: int
-    trace: Trace | None  # keeps the sites of those pages alive
-
-
-class Spilled(NamedTuple):
-    moment: Moment
-    pages: Array
-    position: int
-
-
-class Handed(NamedTuple):
-    moment: Moment
-    firing: Firing
-    tensors: Sequence[Any]
-    position: int
-
-
-class Missed(NamedTuple):
-    moment: Moment
-    site: Site
-    times: int
-
-
-Event = Written | Spilled | Handed | Missed
+_FULL = (
+    'the buffer was full, and a compiled step can\'t empty it. buffer="auto" grows after such a step, up to 1 GiB. '
+    'Pass a larger buffer=, or record less with examples= or keep="stats".'
+)
+_CUT_SHORT = (
+    "their step raised an error before they were written. To see the values that led to it, run that step "
+    "eagerly, with run_eagerly=True or tf.config.run_functions_eagerly(True)."
+)
+_STRAY = (
+    "they were written outside any call that the session saw, as by a concrete function inside a dataset or inside a "
+    "function that was traced between sessions. Make the outer function again, inside the session."
+)
 
 
 @dataclass
 class Drained:
-    piles: dict[Any, Pile] = field(default_factory=dict)
-    lost: Counter[str] = field(default_factory=Counter)
-    #: The steps that the loss scaler skipped, with their modes.
-    skipped: list[tuple[str, int]] = field(default_factory=list)
-    #: Taps that were reached with a false `when`.
-    unwanted: set[str] = field(default_factory=set)
-
-
-@dataclass
-class _Forwards:
-    """The forward records of one anchor."""
-
-    calls: object  # the step that they belong to
-    positions: list[int] = field(default_factory=list)
-    numbers: list[tuple[int, int]] = field(default_factory=list)
+    sampling: Sampling
+    batches: Batches = field(default_factory=dict)
+    tally: Tally = field(default_factory=Tally)
+    #: Records that are gone, by cause.
+    lost: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    #: The events that are done with.
+    finished: list[Event] = field(default_factory=list)
 
 
 class Stream:
     def __init__(self, wants: Callable[[str], bool]) -> None:
-        self.events: list[Event] = []
-        #: How often each tap has been reached outside any step.
-        self.reached: dict[str, int] = {}
+        #: Any thread may append to it.
+        self.events: deque[Event] = deque()
+        self.numbering = Numbering(wants)
         self._wants = wants
-        self._seq = 0
-        self._loss_scale = 0.0  # 0: there is none
-        self._forwards: weakref.WeakKeyDictionary[Anchor, _Forwards] = weakref.WeakKeyDictionary()
 
-    def drain(self, sampling: Sampling) -> Drained:
-        """Fetches, parses and numbers all that has happened since the last drain."""
-        events, self.events = self.events, []
-        drained = Drained()
-        ends = {event.buffer: event for event in events if isinstance(event, Written)}
-        fetched = {
-            buffer: (buffer.drained, _words(buffer.rows(buffer.drained - last.base, last.head - last.base)))
-            for buffer, last in ends.items()
-            if last.head > buffer.drained
-        }
+    def ready(self, *, force: bool) -> list[Event]:
+        """The events that can be drained now. Without `force` they end before the first call that is running."""
+        return list(itertools.takewhile(lambda event: force or not _is_running(event), self.events.copy()))
+
+    def drain(self, events: Sequence[Event], sampling: Sampling, *, force: bool) -> Drained:
+        """Fetches and numbers the events. Without `force` it stops at a segment that has not ended."""
+        drained = Drained(sampling)
         for event in events:
-            if isinstance(event, Written):
-                if event.head > event.buffer.drained:
-                    origin, words = fetched[event.buffer]
-                    start, stop = event.buffer.drained - origin, event.head - origin
-                    self._walk(words, start, stop, origin, event.moment, sampling, drained)
-                    event.buffer.drained = event.head
-            elif isinstance(event, Spilled):
-                self._walk(_words(event.pages), 0, 1, event.position, event.moment, sampling, drained)
-            elif isinstance(event, Handed):
-                key = (event.firing, *(tuple(tensor.shape) for tensor in event.tensors))
-                pile: Any = drained.piles.get(key) or drained.piles.setdefault(key, TensorPile(event.firing))
-                pile.rows.append(event.tensors)
-                self._number(pile, event.moment, 0, event.position, sampling, drained)
-            else:
-                self._count_lost(event, sampling, drained)
+            running = _is_running(event)
+            try:
+                ready = self._read(event, drained, force)
+            except Exception as error:  # a device or a worker that has failed, for one
+                ready = True
+                if not running:
+                    self._write_off(event, error, drained)
+            if not ready:
+                break
+            if not running:
+                drained.finished.append(event)
+        for event in drained.finished:
+            self.events.remove(event)
+        drained.lost[_FULL] = drained.tally.lost
         return drained
 
-    def _walk(
-        self,
-        words: Array,
-        row: int,
-        stop: int,
-        origin: int,
-        moment: Moment,
-        sampling: Sampling,
-        drained: Drained,
-    ) -> None:
-        ints = words.data
-        while row < stop:
-            place = row * PAGE
-            site = SITES[ints[place]]
-            header = ints[place + 2 : place + site.header_size]
-            key = (site, id(words), header.tobytes())
-            pile: Any = drained.piles.get(key) or drained.piles.setdefault(key, PagePile(site, header, words))
-            pile.places.append(place)
-            self._number(pile, moment, ints[place + 1], origin + row, sampling, drained)
-            row += pile.pages
+    def _read(self, event: Event, drained: Drained, force: bool) -> bool:
+        """Returns whether it got to the end of what the event has so far."""
+        if isinstance(event, Handed):
+            batch = _add(event.group, list(map(internals.as_array, event.tensors)), drained.batches)
+            self.numbering.number(batch, event.moment, 0, None, drained.sampling, drained.tally)
+            return True
+        outcome = event.outcome
+        if outcome is Outcome.CANCELLED:
+            self._discard(event)
+            return True
+        if outcome is Outcome.RUNNING:
+            event.moment.time = time.time()
+        for queue in event.queues:
+            if not self._read_queue(event, queue, drained, force, running=outcome is Outcome.RUNNING):
+                return False
+        if outcome is Outcome.RUNNING:
+            return True
+        for share in event.buffers.values():
+            if outcome is not Outcome.RETURNED:  # the stamps and the markers may be out of step
+                if not share.segment.fetch(peek=force):
+                    return False
+                share.reader.next_stamp = share.segment.stamp
+                self._take(event, share, share.segment.stamp, 0, drained)
+            elif event.trace.epilogue is not None and not self._read_run(event, share, 0, drained, force):
+                return False
+            share.estimate.learn(
+                {c: Need(-(-n.rows // share.steps), n.largest) for c, n in share.needs.items()}
+            )
+        if outcome is Outcome.FAILED:
+            written = {entry.spec.name for layout in event.written for entry in layout.group.entries}
+            drained.lost[_CUT_SHORT].update(self._names(event) - written)
+        return True
+
+    def _read_queue(
+        self, call: Call, queue: QueueReader, drained: Drained, force: bool, running: bool
+    ) -> bool:
+        for element in _elements(queue, call.id, running=running):
+            layout = element.layout
+            if element.call < call.id:
+                drained.lost[_STRAY].update(_recorded_names(layout.group))
+            elif not isinstance(layout, Marker):
+                self._number(
+                    call, layout, _add(layout.group, element.arrays, drained.batches), element.tick, drained
+                )
+            elif not self._read_run(call, call.buffers[layout.buffer], element.tick, drained, force):
+                return False
+        return True
+
+    def _read_run(self, call: Call, share: BufferShare, tick: int, drained: Drained, force: bool) -> bool:
+        """Reads the next run of compiled code, and returns whether it could."""
+        segment, stamp, running = share.segment, share.reader.next_stamp, call.outcome is Outcome.RUNNING
+        if segment.ended or segment.stamp <= stamp:
+            current = segment.fetch(peek=force)
+            if segment.stamp <= stamp and (running or not current):
+                return False
+        share.reader.next_stamp += 1
+        self._take(call, share, stamp, tick, drained)
+        return True
+
+    def _take(self, call: Call, share: BufferShare, stamp: int, tick: int, drained: Drained) -> None:
+        for layout, batch in share.segment.take(stamp, drained.batches, share.needs):
+            self._number(call, layout, batch, tick, drained)
+        for layout, batch in share.segment.take_misses(drained.batches, share.needs):
+            self._number(call, layout, batch, tick, drained)
 
     def _number(
-        self, pile: Pile, moment: Moment, tick: int, position: int, sampling: Sampling, drained: Drained
+        self, call: Call, layout: WriteLayout, batch: WriteBatch, tick: int, drained: Drained
     ) -> None:
-        steps = moment.steps
-        if steps is None:
-            mode, step, epoch, train_step, counts = "other", 0, ABSENT, moment.train_step, self.reached
-        else:
-            mode, step, epoch = steps.mode, steps.number(moment.offset + tick), steps.epoch
-            train_step = step if mode == "train" else steps.train_step
-            counts = steps.calls.setdefault((self, step), {})
-        pile.firings.append((_MODES[mode], step, self._seq, epoch, train_step, moment.time, self._loss_scale))
+        call.written.add(layout)
+        self.numbering.number(batch, call.moment, tick, call.reached, drained.sampling, drained.tally)
 
-        # The usual firing takes no Python for each of its records.
-        firsts = pile.firing.firsts
-        if (
-            steps is not None
-            and firsts
-            and counts.keys().isdisjoint(firsts)
-            and all(map(self._wants, firsts))
-        ):
-            counts.update(firsts)
-            self._seq += len(firsts)
+    def _write_off(self, event: Event, error: Exception, drained: Drained) -> None:
+        """Counts one record for each tap, since their true number is lost with them."""
+        known = isinstance(error, SegmentLost)
+        cause = str(error) if known else f"they could not be read back from the device ({error!r})."
+        if isinstance(event, Handed):
+            drained.lost[cause].update(_recorded_names(event.group))
             return
+        drained.lost[cause].update(self._names(event))
+        self._discard(event)
 
-        pile.irregular.append(len(pile.firings) - 1)
-        numbers, wants = pile.numbers, self._wants
-        for index, entry in enumerate(pile.firing.entries):
-            role, name = entry.role, entry.spec.name
-            if role is Role.VALUE or role is Role.UNKEPT or (role is Role.UNWANTED and steps is None):
-                count = counts.get(name, 0)
-                counts[name] = count + 1
-                found = (count, 0) if steps is None else (step, count)
-                if entry.anchor is not None:
-                    self._remember(entry.anchor, counts, position, found)
-            elif role is Role.GRADIENT:
-                token = pile.scalar(pile.starts[index + 1] - 1) if entry.token else None
-                found = self._recall(entry, counts, token, position, None if steps is None else step)
+    def _discard(self, call: Call) -> None:
+        """Lets go of what the call left, so that nothing waits for it or takes it for another's."""
+        for queue in call.queues:
+            with contextlib.suppress(tf.errors.OpError):
+                deque(_elements(queue, call.id, running=False), maxlen=0)
+        for share in call.buffers.values():
+            with contextlib.suppress(SegmentLost, tf.errors.OpError):
+                share.segment.fetch(peek=False)
 
-            # In a step the gates have chosen already.
-            if (role is Role.VALUE or role is Role.GRADIENT) and wants(name):
-                if steps is not None or sampling.allows(entry.form.rule(entry.spec.every), mode, found[0]):
-                    numbers += (*found, self._seq)
-                    self._seq += 1
-                    continue
-            elif role is Role.UNWANTED:
-                drained.unwanted.add(name)
-            elif role is Role.LOSS_SCALE:
-                self._loss_scale = pile.scalar(pile.starts[index])
-            elif role is Role.SKIPPED and steps is not None and pile.scalar(pile.starts[index]):
-                drained.skipped.append((mode, step))
-            numbers += _NO_RECORD
-
-    def _remember(self, anchor: Anchor, counts: object, position: int, found: tuple[int, int]) -> None:
-        forwards = self._forwards.get(anchor)
-        if forwards is None or forwards.calls is not counts:
-            forwards = self._forwards[anchor] = _Forwards(counts)
-        elif counts is self.reached and len(forwards.positions) >= 2 * _REMEMBERED:
-            del forwards.positions[:_REMEMBERED], forwards.numbers[:_REMEMBERED]
-        forwards.positions.append(position)
-        forwards.numbers.append(found)
-
-    def _recall(
-        self, entry: Entry, counts: dict[str, int], token: int | None, position: int, step: int | None
-    ) -> tuple[int, int]:
-        """The step and call of the forward record that a gradient belongs to."""
-        assert entry.anchor is not None
-        forwards = self._forwards.get(entry.anchor)
-        if forwards is not None and forwards.calls is counts:
-            # The token has only the low bits of a position, which is no later than this one.
-            earliest = 0 if token is None else position - (position - token) % (1 << 32)
-            return forwards.numbers[
-                min(bisect.bisect_left(forwards.positions, earliest), len(forwards.numbers) - 1)
-            ]
-        # The pass was a recomputation, and those run in the reverse order of the forward passes.
-        reached = max(counts.get(entry.anchor.name, 0), 1)
-        if step is None:
-            return reached - 1, 0
-        earlier = counts.get(entry.spec.name, 0)
-        counts[entry.spec.name] = earlier + 1
-        return step, (reached - 1 - earlier) % reached
-
-    def _count_lost(self, event: Missed, sampling: Sampling, drained: Drained) -> None:
-        for entry in event.site.firing.entries * event.times:
-            name, due = entry.spec.name, True
-            if event.moment.steps is None and entry.role in (Role.VALUE, Role.UNKEPT, Role.UNWANTED):
-                step = self.reached.get(name, 0)
-                self.reached[name] = step + 1
-                due = sampling.allows(entry.form.rule(entry.spec.every), "other", step)
-            if due and entry.role in (Role.VALUE, Role.GRADIENT) and self._wants(name):
-                drained.lost[name] += 1
+    def _names(self, call: Call) -> set[str]:
+        return {spec.name for spec in call.trace.taps if self._wants(spec.name)}
 
 
-def _words(pages: Array) -> Array:
-    return pages.reshape(-1).view(np.int32)
+def _is_running(event: Event) -> bool:
+    return isinstance(event, Call) and event.outcome is Outcome.RUNNING
+
+
+def _elements(queue: QueueReader, call: int, *, running: bool) -> Iterator[Element]:
+    """Those up to this call's last. Each leaves the backlog only when the next is asked for."""
+    backlog, left = (
+        queue.backlog,
+        queue.size() if running else math.inf,
+    )  # a running call may never stop adding
+    while True:
+        while not backlog:
+            if left <= 0 or not (freed := queue.pull()):
+                return
+            left -= freed
+        if backlog[0].call > call:
+            return
+        yield backlog[0]
+        backlog.popleft()
+
+
+def _add(group: WriteGroup, arrays: Sequence[Array], batches: Batches) -> WriteBatch:
+    size = sum(array.nbytes for array in arrays if any(array.strides))
+    key = (group, *(array.shape for array in arrays)) if size <= _LARGE_BYTES * len(arrays) else object()
+    batch: Any = batches.get(key) or batches.setdefault(key, ArrayBatch(group))
+    batch.rows.append(arrays)
+    return batch  # type: ignore[no-any-return]
+
+
+def _recorded_names(group: WriteGroup) -> Iterable[str]:
+    return (entry.spec.name for entry in group.entries if entry.role in (Role.VALUE, Role.GRADIENT))

@@ -1,0 +1,97 @@
+"""Tells which tensors may have a shape that depends on the data, as that of `tf.boolean_mask` does.
+
+XLA knows every other shape as it compiles, also where the trace has `None`. These need an op that TensorFlow's MLIR
+bridge for TPUs rejects, so only they get it. In doubt the answer is yes, which is always safe to act on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+import tensorflow as tf
+
+from capture._tf import internals
+from capture._tf.internals import Tensor
+
+_DATA_SHAPED = ("Where", "Unique", "DynamicPartition", "NonMaxSuppression", "ListDiff", "XlaSetDynamic")
+_CALLS = ("If", "Case", "While", "PartitionedCall", "TPUReplicatedInput")  # what they hold is not looked into
+_OF_SHAPE = {"Const", "Shape", "ShapeN", "Size", "Rank", "VariableShape"}
+#: Integer arguments of ops that are elements, and never sizes.
+_ELEMENTS = {
+    *(
+        "x",
+        "y",
+        "a",
+        "b",
+        "t",
+        "e",
+        "input",
+        "tensor",
+        "value",
+        "values",
+        "params",
+        "data",
+        "updates",
+        "item",
+    ),
+    *("index", "indices", "segment_ids", "labels", "targets", "seed", "key", "counter", "alg"),
+}
+
+#: A tensor's own answer, or else the tensors any of which gives it a yes.
+_Rule = Callable[[Tensor], bool | Iterable[Tensor]]
+
+
+def depends_on_data(tensor: Tensor) -> bool:
+    return _search(tensor, _shape_rule)
+
+
+def _shape_rule(tensor: Tensor) -> bool | Iterable[Tensor]:
+    op, unknown = tensor.op, not tensor.shape.is_fully_defined()
+    if op.type.startswith(_DATA_SHAPED) or (unknown and op.type.endswith(_CALLS)):
+        return True
+    if op.type == "Placeholder":
+        if internals.is_outermost_compiled(op.graph):
+            return False
+        outer = internals.captured_by(tensor)
+        # The gradient of a branch gets what the branch computed from a `cond`, which may change its shape.
+        if outer is None or (unknown and internals.is_gradient_body(op.graph)):
+            return unknown
+        return [outer]
+    arguments = op.op_def.input_arg
+    for argument, given in zip(arguments, op.inputs, strict=True) if len(arguments) == len(op.inputs) else ():
+        sizes = given.dtype.is_integer and argument.name not in _ELEMENTS and not op.type.endswith(_CALLS)
+        if sizes and _search(given, _value_rule):
+            return True
+    return [given for given in op.inputs if given.dtype != tf.resource]
+
+
+def _value_rule(tensor: Tensor) -> bool | Iterable[Tensor]:
+    """Whether it is computed from anything but constants and shapes."""
+    op = tensor.op
+    if op.type in _OF_SHAPE:
+        return False
+    if op.type == "Placeholder":
+        outer = internals.captured_by(tensor)
+        return True if outer is None else [outer]
+    return True if op.op_def.is_stateful or not op.inputs else op.inputs
+
+
+def _search(start: Tensor, rule: _Rule) -> bool:
+    """Depth first, with no recursion since graphs are deep. Each graph remembers the answers for its tensors."""
+
+    def answers(tensor: Tensor) -> dict[str, bool]:
+        return internals.notes(tensor.graph).setdefault(rule.__name__, {})  # type: ignore[no-any-return]
+
+    path: list[tuple[Tensor, list[Tensor] | None]] = [(start, None)]
+    while path:
+        tensor, sources = path.pop()
+        known = answers(tensor)
+        if sources is not None:
+            known[tensor.name] = any(answers(source)[source.name] for source in sources)
+        elif tensor.name not in known:
+            found = rule(tensor)
+            known[tensor.name] = found is True
+            if not isinstance(found, bool):
+                sources = [source for source in found if tf.is_symbolic_tensor(source)]
+                path += [(tensor, sources), *((source, None) for source in sources)]
+    return answers(start)[start.name]

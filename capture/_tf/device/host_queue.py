@@ -1,0 +1,128 @@
+"""Where one replica's records go outside XLA: a queue in the memory of its host.
+
+It outlives a session, empty and with its gates shut, because a function traced in one session records in the next.
+"""
+
+from __future__ import annotations
+
+import functools
+import uuid
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from capture._record import Array
+from capture._sampling import Rule
+from capture._tf import internals
+from capture._tf.device.variables import HostOp, Session, Variable, outside_traces
+from capture._tf.internals import Tensor
+
+#: The clock's fields. The host sets CALL before a call; the graph counts its finished steps in TICK, and in
+#: TOKENS the runs of graphs whose gradients are tapped.
+CALL, TICK, TOKENS = range(3)
+CLOCK = 3
+
+#: A write takes one place in the queue, and one more for each of these in its tensors.
+PLACE_BYTES = 256 << 10
+#: With this many places taken, a write waits for the drain.
+CAPACITY = 1024
+#: In place of a layout's id, for an element that only takes a place.
+FILLER = -1
+
+_COMPONENTS = [tf.int32, tf.int32, tf.variant]  # the clock, a layout's id, and its tensors in an optional
+
+
+class HostQueue:
+    """Make one under `outside_traces`, on a CPU."""
+
+    invalidated = False  # unlike a buffer, it survives a step that fails
+
+    def __init__(self, replica: int) -> None:
+        self.replica = replica
+        self.graph = None if tf.executing_eagerly() else internals.default_graph()
+        self.handle = tf.raw_ops.FIFOQueueV2(
+            component_types=_COMPONENTS,
+            shapes=[[CLOCK], [], []],
+            capacity=CAPACITY,
+            shared_name=f"capture_{uuid.uuid4().hex}",
+        )
+        self.device: str = self.handle.device
+        self.clock = Variable(tf.int32, (CLOCK,))
+        #: For each rule, whether each step of the running call is recorded.
+        self.gates: dict[Rule, Variable] = {}
+        self.size = HostOp(lambda: tf.raw_ops.QueueSizeV2(handle=self.handle))
+        if self.graph is None:
+            self.clock.assign(None, np.zeros(CLOCK, np.int32))
+        else:  # a Session can't return optionals, so they wait here to be unwrapped
+            self._optionals = internals.new_handle(tf.variant, [None])
+            self._dequeue = HostOp(self._dequeue_and_keep, tf.int32)
+            self._unwrap: dict[tuple[tf.DType, ...], HostOp] = {}
+
+    @property
+    def handles(self) -> list[Tensor]:
+        return [self.handle, self.clock.handle, *(gate.handle for gate in self.gates.values())]
+
+    def gate(self, rule: Rule) -> Variable:
+        if rule not in self.gates:
+            with outside_traces(self.device):
+                gate = Variable(tf.bool, (None,))
+                if self.graph is None:
+                    gate.assign(None, [False])
+                self.gates[rule] = gate
+        return self.gates[rule]
+
+    def expect(self, dtypes: tuple[tf.DType, ...]) -> None:
+        """Gets ready to unwrap tensors of these dtypes."""
+        if self.graph is not None and dtypes not in self._unwrap:
+            with outside_traces(self.device):
+                self._unwrap[dtypes] = HostOp(functools.partial(self._unwrap_kept, dtypes), tf.int32)
+
+    def dequeue(self, session: Session | None, count: int) -> tuple[Array, Array, Sequence[Tensor | int]]:
+        """The clocks and layout ids of the oldest elements, and what `unwrap` takes to give their tensors."""
+        if session is not None:
+            clocks, ids = self._dequeue(session, count)
+            return clocks, ids, range(count)
+        clocks, ids, optionals = self._dequeue_many(count)
+        with tf.device(self.device):
+            return clocks.numpy(), ids.numpy(), tf.raw_ops.Unpack(value=optionals, num=count)
+
+    def unwrap(
+        self, session: Session | None, element: Tensor | int, dtypes: tuple[tf.DType, ...]
+    ) -> list[Array]:
+        """The tensors of an element from the latest `dequeue`. Call it with `device` in scope."""
+        if session is not None:
+            arrays = self._unwrap[dtypes](session, element)
+            return [np.asarray(a, dtype.as_numpy_dtype) for a, dtype in zip(arrays, dtypes, strict=True)]
+        return list(map(internals.as_array, _unwrap(element, dtypes)))
+
+    def twin(self, device: str) -> HostQueue:
+        with outside_traces(host_of(device)):
+            return HostQueue(self.replica)
+
+    def stand_ins(self, twin: HostQueue) -> dict[int, Tensor]:
+        """The twin's handles, by the `id` of those they replace in a call."""
+        pairs = [(self.handle, twin.handle), (self.clock.handle, twin.clock.handle)]
+        pairs += [(gate.handle, twin.gate(rule).handle) for rule, gate in list(self.gates.items())]
+        return {id(ours): theirs for ours, theirs in pairs}
+
+    def _dequeue_many(self, count: Tensor | int) -> list[Tensor]:
+        return list(tf.raw_ops.QueueDequeueManyV2(handle=self.handle, n=count, component_types=_COMPONENTS))
+
+    def _dequeue_and_keep(self, count: Tensor) -> list[Tensor]:
+        *numbers, optionals = self._dequeue_many(count)
+        with tf.control_dependencies([internals.assign(self._optionals, optionals)]):
+            return list(map(tf.identity, numbers))
+
+    def _unwrap_kept(self, dtypes: tuple[tf.DType, ...], index: Tensor) -> list[Tensor]:
+        return _unwrap(tf.gather(internals.read(self._optionals, tf.variant), index), dtypes)
+
+
+def host_of(device: str) -> str:
+    """The CPU of the machine that has this device."""
+    return str(tf.DeviceSpec.from_string(device).replace(device_type="CPU", device_index=0).to_string())
+
+
+def _unwrap(optional: Tensor, dtypes: tuple[tf.DType, ...]) -> list[Tensor]:
+    unknown = [None] * len(dtypes)
+    return list(tf.raw_ops.OptionalGetValue(optional=optional, output_types=dtypes, output_shapes=unknown))

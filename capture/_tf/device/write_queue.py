@@ -1,0 +1,184 @@
+"""The ops that write a group of taps outside XLA.
+
+They run on the host and take the tensors as they are, so the executor copies each from its device once, while the
+step goes on. No op joins or casts them, which leaves nothing for a graph rewrite to change.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from capture._sampling import Rule
+from capture._tf import internals
+from capture._tf.device import host_callback
+from capture._tf.device.host_queue import CAPACITY, CLOCK, FILLER, PLACE_BYTES, TICK, TOKENS, HostQueue
+from capture._tf.device.items import Item, Payload, lay_out
+from capture._tf.device.layout import WriteLayout, shape_vectors
+from capture._tf.device.target import Target
+from capture._tf.device.trace import Trace
+from capture._tf.device.variables import Variable
+from capture._tf.internals import Tensor
+
+_STRING_BYTES = 64  # a guess, for each element
+_V1_VARIABLE_DTYPES = (tf.bool, tf.int32, tf.int64, tf.float16, tf.float32, tf.float64, tf.complex64)
+
+
+@dataclass(frozen=True, eq=False)
+class QueueLayout(WriteLayout):
+    #: Of the tensors that are sent: those that have elements, then one with the unknown shapes of the others.
+    dtypes: tuple[tf.DType, ...]
+
+    @functools.cached_property
+    def reduced(self) -> bool:
+        return any(part.shape_only for part in self.parts)
+
+    @functools.cached_property
+    def sends_shapes(self) -> bool:
+        return any(part.shape_only and part.shape_words for part in self.parts)
+
+
+def write(target: Target, items: Sequence[Item], rule: Rule, reduced: bool) -> tuple[Tensor, Trace]:
+    """Returns a tensor that awaits the write, and what it needs of the host."""
+    (queue,) = target.queues
+    layouts: list[WriteLayout] = []
+
+    def wanted() -> None:
+        with tf.device(None):
+            payload = lay_out(items, target, reduced=reduced)
+        layout, sent = _send(target, payload)
+        layouts.append(layout)
+        if payload.group.bundle is not None and target.calls_python:
+            with tf.control_dependencies([sent]):
+                host_callback.run_callbacks()
+
+    def unwanted() -> None:
+        if (group := layouts[0].group.unwanted).entries:
+            layouts.append(_send(target, Payload(group, [], ()))[0])
+
+    when = items[0].when
+    effects = wanted if when is None else lambda: _run_if(target, queue, when, wanted, unwanted)
+    done = on_recorded_steps(target, queue, [rule], effects)
+    return done, Trace(queues={queue: {rule}}, layouts={*layouts})
+
+
+def token(target: Target) -> Tensor:
+    """Differs for each run of the graph being built."""
+    (queue,) = target.queues
+
+    def count() -> Tensor:
+        with tf.control_dependencies([advance(queue, TOKENS)]):
+            return read_clock(queue)
+
+    with on_host(target, queue):
+        if queue.graph is None:
+            return count()
+        return tf.cond(_are_set_up([queue.clock]), count, lambda: tf.zeros(CLOCK, tf.int32))
+
+
+def on_recorded_steps(
+    target: Target, queue: HostQueue, rules: Collection[Rule], effects: Callable[[], object]
+) -> Tensor:
+    """Runs `effects` on the steps that the host has opened for any of the rules."""
+
+    def check() -> Tensor:
+        return _run_if(target, queue, is_open(queue, rules), effects)
+
+    with on_host(target, queue):
+        if queue.graph is None:
+            return check()
+        return _run_if(target, queue, _are_set_up(map(queue.gate, rules)), check)
+
+
+def is_open(queue: HostQueue, rules: Iterable[Rule], *, offset: int = 0) -> Tensor:
+    """Whether any of the rules records the running step, or the one `offset` after it."""
+    step = tf.unstack(read_clock(queue))[TICK]
+    step = step + offset if offset else step
+    plans = [gate.traced(internals.reachable(gate.handle)) for gate in map(queue.gate, rules)]
+    return functools.reduce(
+        tf.logical_or, [tf.gather(plan, step % tf.size(plan, tf.int32)) for plan in plans]
+    )
+
+
+def enqueue(queue: HostQueue, layout: WriteLayout, tensors: Sequence[Tensor] = ()) -> tf.Operation:
+    optional = tf.raw_ops.OptionalFromValue(components=tensors) if tensors else tf.raw_ops.OptionalNone()
+    components = [read_clock(queue), tf.constant(layout.id), optional]
+    return tf.raw_ops.QueueEnqueueV2(handle=internals.reachable(queue.handle), components=components)
+
+
+def read_clock(queue: HostQueue) -> Tensor:
+    return queue.clock.traced(internals.reachable(queue.clock.handle))
+
+
+def advance(queue: HostQueue, field: int) -> tf.Operation:
+    step = tf.constant([int(index == field) for index in range(CLOCK)])
+    return internals.assign_add(internals.reachable(queue.clock.handle), step)
+
+
+@contextlib.contextmanager
+def on_host(target: Target, queue: HostQueue) -> Iterator[None]:
+    with tf.device(None), tf.device(target.host(queue)):
+        yield
+
+
+def _run_if(
+    target: Target,
+    queue: HostQueue,
+    condition: Tensor,
+    then: Callable[[], object],
+    otherwise: Callable[[], object] = lambda: None,
+) -> Tensor:
+    # Ops with no device go where their `cond` is, and a coordinator's trace can't name the worker's GPU.
+    with tf.device(None), tf.device(None if target.dispatched else queue.device):
+        return internals.run_if(condition, then, otherwise, lower=True)
+
+
+def _are_set_up(variables: Iterable[Variable]) -> Tensor:
+    """Outside a session nothing initializes a v1 graph's variables."""
+    each = [tf.raw_ops.VarIsInitializedOp(resource=internals.reachable(v.handle)) for v in variables]
+    return functools.reduce(tf.logical_and, each)
+
+
+def _send(target: Target, payload: Payload) -> tuple[QueueLayout, tf.Operation]:
+    (queue,) = target.queues
+    pairs = list(zip(payload.tensors, payload.parts, strict=True))
+    sent = [tensor for tensor, part in pairs if not part.shape_only]
+    with on_host(target, queue):
+        shapes = shape_vectors([tensor for tensor, part in pairs if part.shape_only], target.device_for)
+        if queue.graph is not None:  # a v1 variable is changed in place, whoever else holds its value
+            sent = [tf.raw_ops.DeepCopy(x=t) if t.dtype in _V1_VARIABLE_DTYPES else t for t in sent]
+        sent += [tf.concat(shapes, 0)] if shapes else []
+        layout = QueueLayout(payload.group, payload.parts, tuple(tensor.dtype.base_dtype for tensor in sent))
+        if sent:
+            queue.expect(layout.dtypes)
+        done = enqueue(queue, layout, sent)
+        with tf.control_dependencies([done]):
+            return layout, _take_places(queue, sent) or done
+
+
+def _take_places(queue: HostQueue, tensors: Sequence[Tensor]) -> tf.Operation | None:
+    """Makes the queue's capacity a bound on its bytes. Two writes always fit, however large they are."""
+    known, unknown = 0, []
+    for tensor in tensors:
+        each = _STRING_BYTES if tensor.dtype == tf.string else tensor.dtype.size
+        if tensor.shape.is_fully_defined():
+            known += tensor.shape.num_elements() * each
+        else:
+            unknown.append((tf.size(tensor, tf.int64), each))
+    if not unknown and known < PLACE_BYTES:
+        return None
+    size = tf.constant(known, tf.int64)
+    if unknown:
+        sizes, widths = zip(*unknown, strict=True)
+        size += tf.reduce_sum(tf.stack(sizes) * tf.constant(widths, tf.int64))
+    count = tf.cast(tf.minimum(size // PLACE_BYTES, CAPACITY // 2 - 1), tf.int32)
+    fillers = [
+        tf.zeros([count, CLOCK], tf.int32),
+        tf.fill([count], FILLER),
+        tf.fill([count], tf.raw_ops.OptionalNone()),
+    ]
+    return tf.raw_ops.QueueEnqueueManyV2(handle=internals.reachable(queue.handle), components=fillers)

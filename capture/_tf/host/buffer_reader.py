@@ -1,0 +1,151 @@
+"""The host's side of one buffer, for as long as a session is open.
+
+The training thread never reads the device. When a buffer has probably filled, it takes the arrays by reference, as
+a segment for the drain, and gives the buffer new ones.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from capture._sampling import Rule
+from capture._tf.device.buffer import MISSES, ROW, Carrier, DeviceBuffer
+from capture._tf.device.variables import Session
+from capture._tf.host.segment import Segment, Snapshot
+from capture._tf.host.sizing import DRAIN_BYTES, Estimate, Need, Size, rows_in, size_for
+
+#: Segments that may be waiting to leave the device. With two, one can be copied while the next step runs.
+_MOST_WAITING = 2
+#: A segment this old is handed over however little it holds, since reading one in place makes XLA copy it.
+_OLDEST_SECONDS = 0.1
+
+#: Buffers begin with stamps that are far apart, so that their tokens differ.
+_first_stamps = itertools.cycle(range(0, 1 << 31, 1 << 21))
+
+
+class BufferReader:
+    """Only the thread that holds `busy` makes calls that write to it, or changes its variables."""
+
+    def __init__(self, buffer: DeviceBuffer, worker: int, session: Session | None, limit: int | None) -> None:
+        self.resource, self.worker = buffer, worker
+        self.busy = threading.Lock()
+        #: Taken for each segment that is handed over, and given back once that has left the device.
+        self.room = threading.Semaphore(_MOST_WAITING)
+        #: The stamp of the first run of compiled code that the drain has yet to number.
+        self.next_stamp = next(_first_stamps)
+        #: The traces whose needs its arrays have been sized for.
+        self.sized_for: weakref.WeakSet[Estimate] = weakref.WeakSet()
+        self._session, self._limit = session, limit
+        self._gates: dict[Rule, bool] = {}
+        self._sizes: dict[Carrier, Size] = {}
+        self._zeros = np.zeros(0, np.uint32)  # what the cursor starts from
+        self._used: Counter[Carrier] = Counter()  # an estimate
+        self._fitting: object = None
+        self._handed_over = -_OLDEST_SECONDS
+        self._lock = threading.Lock()
+        self.segment = Segment(self._peek)
+        buffer.stamp.assign(session, np.array([self.next_stamp], np.uint32))
+
+    @property
+    def written(self) -> bool:
+        return bool(self._used)
+
+    def set_gates(self, plans: Mapping[Rule, tuple[bool, ...]]) -> None:
+        for rule, plan in plans.items():
+            if self._gates.get(rule) != plan[0]:
+                self.resource.gate(rule).allocate(self._session, [int(plan[0])])
+                self._gates[rule] = plan[0]
+
+    def forget_gates(self) -> None:
+        """After a call that changed them from step to step."""
+        self._gates.clear()
+
+    def advance_stamp(self) -> None:
+        self.resource.advance_stamp(self._session)
+
+    def fits(self, needs: dict[Carrier, Need], steps: int, layouts: int) -> bool:
+        """Whether a call of this many recorded steps has room, and needs no array to be larger."""
+        if self._fitting != (needs, steps, layouts):
+            if self._sizes_for(needs, steps) != self._sizes or len(self._zeros) < MISSES + 2 * layouts:
+                return False
+            self._fitting = (needs, steps, layouts)
+        for carrier, need in needs.items():
+            used, capacity, rows = self._used[carrier], self._sizes[carrier].capacity, need.rows * steps
+            if used and (used + rows > capacity if need.exact else 4 * used + 2 * rows > capacity):
+                return False
+        return True
+
+    def count(self, needs: dict[Carrier, Need], steps: int) -> None:
+        """Notes what a call is about to write."""
+        for carrier, need in needs.items():
+            self._used[carrier] += need.rows * steps
+
+    def is_due(self) -> bool:
+        """Whether the present segment is worth handing over."""
+        if time.monotonic() - self._handed_over > _OLDEST_SECONDS:
+            return True
+        return any(rows >= rows_in(DRAIN_BYTES, carrier) for carrier, rows in self._used.items())
+
+    def hand_over(self) -> None:
+        """Ends the present segment, which keeps the arrays. The caller has taken `room` for it."""
+        with self._lock:
+            self.segment.end(self._snapshot(), self.room.release)
+            self._begin_segment(self._sizes)
+        self._handed_over = time.monotonic()
+
+    def start_over(self, needs: dict[Carrier, Need], steps: int, layouts: int) -> None:
+        """Empties the buffer, and gives it the size for such a call. All that it holds must have been drained."""
+        with self._lock:
+            if len(self._zeros) < MISSES + 2 * layouts:
+                self._zeros = np.zeros(ROW * (8 + 8 * layouts // ROW), np.uint32)
+                if self._session is None:  # kept on the device, since a copy to a GPU waits for the GPU
+                    with tf.device(self.resource.device):
+                        self._zeros = tf.identity(self._zeros)
+            sizes = self._sizes_for(needs, steps)
+            if sizes != self._sizes:
+                self._fitting = None
+            self._begin_segment(sizes)
+
+    def release(self) -> None:
+        """Frees the arrays and shuts the gates, so that the traces that use it record nothing from now on."""
+        if not self.resource.invalidated:
+            self.set_gates(dict.fromkeys(self.resource.gates, (False,)))
+            for array in self.resource.arrays.values():
+                array.allocate(self._session, 0, 1)
+
+    def _sizes_for(self, needs: dict[Carrier, Need], steps: int) -> dict[Carrier, Size]:
+        sizes = dict.fromkeys(self.resource.arrays, Size(0, 1)) | self._sizes
+        for carrier, need in needs.items():
+            sizes[carrier] = size_for(carrier, need, steps, sizes[carrier], self._limit)
+        return sizes
+
+    def _begin_segment(self, sizes: dict[Carrier, Size]) -> None:
+        for carrier, size in sizes.items():
+            array = self.resource.arrays[carrier]
+            if size != self._sizes.get(carrier):
+                array.allocate(self._session, *size)
+            elif self.segment.ended and size.capacity:
+                array.rows.allocate(self._session, [sum(size), ROW])
+        self.resource.cursor.assign(self._session, self._zeros)
+        self._sizes, self._used, self.segment = sizes, Counter(), Segment(self._peek)
+
+    def _peek(self, segment: Segment) -> Snapshot | None:
+        """The buffer as it is now, unless that segment has just ended."""
+        with self._lock:
+            return self._snapshot() if segment is self.segment else None
+
+    def _snapshot(self) -> Snapshot:
+        # In this order, a call that is running can only have added to what the stamp and the cursor tell of.
+        buffer, session = self.resource, self._session
+        stamp, cursor = (variable.snapshot(session) for variable in (buffer.stamp, buffer.cursor))
+        sizes = {carrier: size for carrier, size in self._sizes.items() if size.capacity}
+        arrays = {carrier: buffer.arrays[carrier].rows.snapshot(session) for carrier in sizes}
+        return Snapshot(stamp, cursor, arrays, self._sizes)

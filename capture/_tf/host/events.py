@@ -1,0 +1,75 @@
+"""What the training thread tells the drain. It adds these and goes on."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from capture._runtime.steps import Steps
+from capture._tf.device.buffer import Carrier, DeviceBuffer
+from capture._tf.device.layout import WriteGroup, WriteLayout
+from capture._tf.device.trace import Trace
+from capture._tf.host.buffer_reader import BufferReader
+from capture._tf.host.queue_reader import QueueReader
+from capture._tf.host.segment import Segment
+from capture._tf.host.sizing import Estimate, Need
+from capture._tf.internals import Tensor
+
+
+@dataclass(slots=True)
+class Moment:
+    """When something was written."""
+
+    steps: Steps | None
+    offset: int  # how many of `steps` had finished before it
+    train_step: int
+    time: float
+
+
+@dataclass(eq=False, slots=True)
+class Handed:
+    """Eager tensors."""
+
+    moment: Moment
+    group: WriteGroup
+    tensors: Sequence[Tensor]
+    nbytes: int
+
+
+class Outcome(enum.Enum):
+    RUNNING = enum.auto()
+    RETURNED = enum.auto()
+    ENDED_EARLY = enum.auto()  # as when the data runs out; or it was a v1 run, which skips unused work
+    FAILED = enum.auto()  # so the taps that it didn't write are lost
+    CANCELLED = enum.auto()  # what it wrote doesn't count
+
+
+@dataclass(eq=False, slots=True)
+class BufferShare:
+    """One call's part in a segment."""
+
+    reader: BufferReader
+    segment: Segment
+    estimate: Estimate
+    steps: int  # that it records
+    needs: dict[Carrier, Need] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """One replica's part in a call of a graph that records something. It is added before the call begins."""
+
+    moment: Moment
+    id: int
+    trace: Trace  # keeps the layouts of its writes alive
+    queues: list[QueueReader]
+    buffers: dict[DeviceBuffer, BufferShare]  # by the buffer that the trace names
+    #: Outside steps, how often each tap had been reached before, if that was known beforehand.
+    reached: dict[str, int] | None
+    outcome: Outcome = Outcome.RUNNING
+    written: set[WriteLayout] = field(default_factory=set)
+    drained: bool = False
+
+
+Event = Handed | Call

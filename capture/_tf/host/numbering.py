@@ -1,0 +1,133 @@
+"""Gives each of one replica's records its step, call and seq."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from capture._record import ABSENT, MODES
+from capture._sampling import Sampling
+from capture._tf.device.layout import Anchor, Entry, Role
+from capture._tf.host.batches import WriteBatch
+from capture._tf.host.events import Moment
+
+_MODES = {mode: index for index, mode in enumerate(MODES)}
+_NO_RECORD = (0, 0, -1)
+_REMEMBERED = 8192  # forward records per tap that a gradient can still be matched to, outside any step
+
+
+@dataclass
+class Tally:
+    """What writes told that is no record."""
+
+    #: Records that found no room.
+    lost: Counter[str] = field(default_factory=Counter)
+    #: The steps that the loss scaler skipped, with their modes.
+    skipped: list[tuple[str, int]] = field(default_factory=list)
+    #: Taps that were reached with a false `when`.
+    unwanted: set[str] = field(default_factory=set)
+
+
+@dataclass
+class _Forwards:
+    """The step and call of one anchor's forward records, by token."""
+
+    counts: object  # stands for the step that they belong to
+    numbers: dict[bytes, tuple[int, int]] = field(default_factory=dict)
+
+
+class Numbering:
+    def __init__(self, wants: Callable[[str], bool]) -> None:
+        #: How often each tap has been reached outside any step, for those that `Gates` can't count beforehand.
+        self.reached: dict[str, int] = {}
+        self._wants = wants
+        self._seq = 0
+        self._loss_scale = 0.0  # 0: there is none
+        self._forwards: weakref.WeakKeyDictionary[Anchor, _Forwards] = weakref.WeakKeyDictionary()
+
+    def number(
+        self,
+        batch: WriteBatch,
+        moment: Moment,
+        tick: int,
+        reached: dict[str, int] | None,
+        sampling: Sampling,
+        tally: Tally,
+    ) -> None:
+        """Numbers the latest write of the batch."""
+        steps = moment.steps
+        if steps is None:
+            mode, step, epoch, train_step = "other", 0, ABSENT, moment.train_step
+            counts = self.reached if reached is None else reached
+        else:
+            mode, step, epoch = steps.mode, steps.number(moment.offset + tick), steps.epoch
+            train_step = step if mode == "train" else steps.train_step
+            counts = steps.calls.setdefault((self, step), {})
+        batch.writes.append((_MODES[mode], step, self._seq, epoch, train_step, moment.time, self._loss_scale))
+
+        # The usual write takes no Python for each of its records.
+        firsts, wants = batch.group.firsts, self._wants
+        usual = steps is not None and firsts and not batch.lost
+        if usual and counts.keys().isdisjoint(firsts) and all(map(wants, firsts)):
+            counts.update(firsts)
+            self._seq += len(firsts)
+            return
+
+        batch.irregular.append(len(batch.writes) - 1)
+        numbers = batch.numbers
+        for index, entry in enumerate(batch.group.entries):
+            role, name, lost = entry.role, entry.spec.name, index in batch.lost
+            token = b"" if entry.token is None or lost else batch.latest(entry.token).tobytes()
+            if role is Role.VALUE or role is Role.UNKEPT or (role is Role.UNWANTED and steps is None):
+                count = counts.get(name, 0)
+                counts[name] = count + 1
+                found = (count, 0) if steps is None else (step, count)
+                if entry.anchor is not None:
+                    self._remember(entry.anchor, counts, token, found)
+            elif role is Role.GRADIENT:
+                found = self._recall(entry, counts, token, None if steps is None else step)
+
+            if (role is Role.VALUE or role is Role.GRADIENT) and wants(name):
+                # In a step the gates have chosen already.
+                if steps is not None or sampling.allows(entry.form.rule(entry.spec.every), mode, found[0]):
+                    # A gradient is of no use if the scale in it is unknown.
+                    if lost or (role is Role.GRADIENT and self._loss_scale < 0):
+                        tally.lost[name] += 1
+                    else:
+                        numbers += (*found, self._seq)
+                        self._seq += 1
+                        continue
+            elif role is Role.UNWANTED:
+                tally.unwanted.add(name)
+            elif role is Role.LOSS_SCALE:
+                self._loss_scale = -1.0 if lost else batch.latest(entry.values[0]).item()
+            elif role is Role.SKIPPED and steps is not None and not lost and batch.latest(entry.values[0]):
+                tally.skipped.append((mode, step))
+            numbers += _NO_RECORD
+
+    def _remember(self, anchor: Anchor, counts: object, token: bytes, found: tuple[int, int]) -> None:
+        forwards = self._forwards.get(anchor)
+        if forwards is None or forwards.counts is not counts:
+            forwards = self._forwards[anchor] = _Forwards(counts)
+        elif counts is self.reached and len(forwards.numbers) >= 2 * _REMEMBERED:
+            forwards.numbers = dict(itertools.islice(forwards.numbers.items(), _REMEMBERED, None))
+        forwards.numbers[token] = found
+
+    def _recall(
+        self, entry: Entry, counts: dict[str, int], token: bytes, step: int | None
+    ) -> tuple[int, int]:
+        """The step and call of the forward record that a gradient belongs to."""
+        assert entry.anchor is not None
+        forwards = self._forwards.get(entry.anchor)
+        if forwards is not None and forwards.counts is counts:
+            return forwards.numbers.get(token) or next(reversed(forwards.numbers.values()))
+        # The pass was a recomputation, and those run in the reverse order of the forward passes.
+        reached = max(counts.get(entry.anchor.name, 0), 1)
+        if step is None:
+            return reached - 1, 0
+        earlier = counts.get(entry.spec.name, 0)
+        counts[entry.spec.name] = earlier + 1
+        return step, (reached - 1 - earlier) % reached

@@ -1,0 +1,248 @@
+"""What compiled code has written to a buffer since it was last empty: fetched, and taken apart by its log."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from capture._record import Array
+from capture._tf.device import packing
+from capture._tf.device.buffer import MISSES, ROW, Carrier
+from capture._tf.device.layout import LAYOUTS, Shape, WriteGroup
+from capture._tf.device.packing import LAYOUT, SHAPES, STAMP, WANTED, BufferLayout
+from capture._tf.host.batches import ArrayBatch, WriteBatch
+from capture._tf.host.sizing import Need, Size
+
+_ALL = 1 << 30  # rows
+_SMALLEST_VIEW = 1 << 20  # bytes; less is copied, so that it doesn't keep a whole array alive
+
+#: The batches of one drain, by what their writes have in common.
+Batches = dict[Any, WriteBatch]
+
+
+class Snapshot(NamedTuple):
+    """A buffer's variables at one moment. Each gives its first rows."""
+
+    stamp: Callable[[int], Array]
+    cursor: Callable[[int], Array]
+    arrays: dict[Carrier, Callable[[int], Array]]
+    sizes: dict[Carrier, Size]
+
+
+class _Contents(NamedTuple):
+    stamp: int
+    cursor: list[int]
+    arrays: dict[Carrier, Array]  # flat
+    sizes: dict[Carrier, Size]
+
+
+class _Extents:
+    """Where the tensors of a write with these shapes lie, counted from the head of each array."""
+
+    def __init__(self, layout: BufferLayout, numbers: Array, sizes: dict[Carrier, Size]) -> None:
+        remaining = iter(numbers.tolist())
+        self.shapes: list[Shape] = [part.read_shape(remaining) for part in layout.parts]
+        #: For each run, its first row and the row after its last. A run that is too large takes none.
+        self.spans: list[tuple[int, float]] = []
+        #: The rows by which each head moves, and those that were needed.
+        self.taken: Counter[Carrier] = Counter()
+        self.needs: dict[Carrier, Need] = {Carrier.LOG: Need(layout.header_rows, layout.header_rows)}
+        for carrier, parts in layout.runs:
+            sized = (packing.packed_size(layout.parts[i], math.prod(self.shapes[i])) for i in parts)
+            rows, start = packing.whole_rows(sum(sized)), self.taken[carrier]
+            written = rows <= sizes[carrier].spare
+            self.spans.append((start, start + rows if written else math.inf))
+            self.taken[carrier] += rows * written
+            total, largest, _ = self.needs.get(carrier, Need())
+            self.needs[carrier] = Need(total + rows, max(largest, rows))
+
+
+class BufferBatch(WriteBatch):
+    """Writes that lie in fetched arrays."""
+
+    def __init__(
+        self, layout: BufferLayout, extents: _Extents, kept: tuple[bool, ...], contents: _Contents
+    ) -> None:
+        gone = {index for run, fits in zip(layout.runs, kept, strict=True) if not fits for index in run.parts}
+        entries = enumerate(layout.group.entries)
+        super().__init__(
+            layout.group, frozenset(n for n, entry in entries if gone.intersection(entry.tensors))
+        )
+        self._layout, self._extents, self._kept, self._arrays = layout, extents, kept, contents.arrays
+        #: For each write, the head of each array.
+        self.heads: list[tuple[int, ...]] = []
+        self._latest: tuple[int, dict[int, Array]] = (0, {})
+
+    def latest(self, tensor: int) -> Array:
+        if self._latest[0] != len(self.heads):
+            self._latest = len(self.heads), {}
+        known = self._latest[1]
+        if tensor not in known:
+            known.update(self._unpack(self.heads[-1:], tensor))
+        return known[tensor][0]  # type: ignore[no-any-return]
+
+    def tensors(self) -> list[Array]:
+        found = dict(self._unpack(self.heads, None))
+        return [
+            found[index] if index in found else part.placeholder((len(self.heads), *shape))
+            for index, (part, shape) in enumerate(zip(self._layout.parts, self._extents.shapes, strict=True))
+        ]
+
+    def _unpack(self, heads: list[tuple[int, ...]], only: int | None) -> Iterator[tuple[int, Array]]:
+        layout, extents = self._layout, self._extents
+        for (carrier, parts), (start, stop), kept in zip(layout.runs, extents.spans, self._kept, strict=True):
+            if not kept or (only is not None and only not in parts):
+                continue
+            starts = [(head[carrier] + start) * ROW for head in heads]
+            elements, offset = _slices(self._arrays[carrier], starts, int(stop - start) * ROW), 0
+            for index in parts:
+                part, shape = layout.parts[index], extents.shapes[index]
+                if only in (None, index):
+                    yield index, packing.unpack(elements[:, offset:], part, shape)
+                offset += packing.packed_size(part, math.prod(shape))
+
+
+def _slices(flat: Array, starts: list[int], length: int) -> Array:
+    """A row for each start. Evenly spaced ones, as steps that are alike give, are not copied."""
+    stride = starts[1] - starts[0] if len(starts) > 1 else length
+    if length and starts == list(range(starts[0], starts[-1] + 1, stride)):
+        size = flat.itemsize
+        return np.ndarray((len(starts), length), flat.dtype, flat, starts[0] * size, (stride * size, size))
+    return np.stack([flat[start : start + length] for start in starts])
+
+
+class SegmentLost(Exception):
+    """Its arrays can no longer be read. The message is the cause."""
+
+
+class Segment:
+    """The training thread ends it. All else is the drain's."""
+
+    def __init__(self, peek: Callable[[Segment], Snapshot | None]) -> None:
+        self.ended = False
+        #: It has ended, and all of it has been fetched.
+        self.whole = False
+        self._peek = peek
+        self._final: tuple[Snapshot, Callable[[], None]] | None = None
+        self._contents: _Contents | None = None
+        self._lost: str | None = None
+        self._heads = [0] * len(Carrier)  # as far as it has been read
+        self._extents: dict[tuple[BufferLayout, bytes], _Extents] = {}
+        self._misses: Counter[int] = Counter()  # those of the cursor that have been reported
+
+    def end(self, snapshot: Snapshot, fetched: Callable[[], None]) -> None:
+        self._final, self.ended = (snapshot, fetched), True
+
+    def lose(self, cause: str) -> None:
+        self._lost = cause
+
+    @property
+    def stamp(self) -> int:
+        """The runs of compiled code before this one are whole in what has been fetched."""
+        return -1 if self._contents is None else self._contents.stamp
+
+    def fetch(self, *, peek: bool) -> bool:
+        """Brings an ended segment to the host, or with `peek` any. Returns whether it is up to date."""
+        if self._lost is not None:
+            raise SegmentLost(self._lost)
+        if not self.ended and peek and (snapshot := self._peek(self)) is not None:
+            self._contents = _fetched(snapshot, copy=True)
+            return True
+        if self._final is not None:
+            (snapshot, fetched), self._final = self._final, None
+            self._lost = "they could not be read back from the device."
+            try:
+                self._contents, self._lost = _fetched(snapshot, copy=False), None
+            finally:
+                del snapshot
+                fetched()
+            self.whole = True
+        return self.whole
+
+    def take(
+        self, stamp: int, batches: Batches, needs: dict[Carrier, Need]
+    ) -> Iterator[tuple[BufferLayout, WriteBatch]]:
+        """Adds each unread write up to this stamp to its batch, and to `needs`, and gives that batch."""
+        contents, heads = self._contents, self._heads
+        assert contents is not None
+        log, sizes = contents.arrays[Carrier.LOG].view(np.int32), contents.sizes
+        while (place := heads[Carrier.LOG] * ROW) < len(log):
+            number, its_stamp, wanted = (log.data[place + field] for field in (LAYOUT, STAMP, WANTED))
+            layout = LAYOUTS.get(number)
+            if its_stamp > stamp:
+                return
+            if not isinstance(layout, BufferLayout):
+                raise SegmentLost("a function that no session saw being traced wrote to their buffer.")
+            if place + layout.header_rows * ROW > len(log):  # it began in the last rows, and counts as a miss
+                heads[Carrier.LOG] = len(log) // ROW
+                return
+            shapes = log[place + SHAPES : place + layout.header_size]
+            key = (layout, shapes.tobytes())
+            extents = self._extents.get(key) or self._extents.setdefault(key, _Extents(layout, shapes, sizes))
+            for carrier, need in extents.needs.items():
+                rows, largest, _ = needs.get(carrier, Need())
+                needs[carrier] = Need(rows + need.rows, max(largest, need.largest))
+            heads[Carrier.LOG] += layout.header_rows
+            if not wanted:
+                yield layout, empty_write(layout.group.unwanted, batches)
+                continue
+            kept = tuple(
+                heads[run.carrier] + stop <= sizes[run.carrier].capacity
+                for run, (_, stop) in zip(layout.runs, extents.spans, strict=True)
+            )
+            alike = (extents, kept, id(contents))
+            batch: Any = batches.get(alike) or batches.setdefault(
+                alike, BufferBatch(layout, extents, kept, contents)
+            )
+            batch.heads.append(tuple(heads))
+            for carrier, rows in extents.taken.items():
+                heads[carrier] += rows
+            yield layout, batch
+
+    def take_misses(
+        self, batches: Batches, needs: dict[Carrier, Need]
+    ) -> Iterator[tuple[BufferLayout, WriteBatch]]:
+        """As `take`, for the writes after the log had filled. Only their number is known."""
+        contents = self._contents
+        if contents is None or self._heads[Carrier.LOG] * ROW < len(contents.arrays[Carrier.LOG]):
+            return
+        if contents.cursor[Carrier.LOG] <= contents.sizes[Carrier.LOG].capacity:
+            return
+        misses = Counter(dict(enumerate(contents.cursor[MISSES:])))
+        for place, times in (misses - self._misses).items():
+            layout, wanted = LAYOUTS[place // 2], place % 2
+            assert isinstance(layout, BufferLayout)
+            for _ in range(times):
+                yield (
+                    layout,
+                    empty_write(
+                        layout.group if wanted else layout.group.unwanted, batches, lost=bool(wanted)
+                    ),
+                )
+        self._misses = misses
+        for carrier, need in needs.items():
+            needs[carrier] = need._replace(rows=max(need.rows, contents.cursor[carrier]))
+
+
+def empty_write(group: WriteGroup, batches: Batches, *, lost: bool = False) -> WriteBatch:
+    """The batch of writes that have no tensors, with one more."""
+    entries = frozenset(range(len(group.entries) if lost else 0))
+    batch: Any = batches.get((id(group), lost)) or batches.setdefault(
+        (id(group), lost), ArrayBatch(group, entries)
+    )
+    batch.rows.append(())
+    return batch  # type: ignore[no-any-return]
+
+
+def _fetched(snapshot: Snapshot, *, copy: bool) -> _Contents:
+    stamp, cursor = int(snapshot.stamp(1)[0]), snapshot.cursor(_ALL).tolist()
+    arrays = {carrier: np.zeros(0, carrier.dtype) for carrier in snapshot.sizes}
+    for carrier, first_rows in snapshot.arrays.items():
+        if rows := min(cursor[carrier], snapshot.sizes[carrier].capacity):
+            flat = first_rows(rows).reshape(-1)
+            arrays[carrier] = flat.copy() if copy or flat.nbytes < _SMALLEST_VIEW else flat
+    return _Contents(stamp, cursor, arrays, snapshot.sizes)
