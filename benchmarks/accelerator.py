@@ -24,6 +24,8 @@ from tensorflow.compiler.xla.service import hlo_pb2  # noqa: E402
 
 import capture  # noqa: E402
 
+tf.get_logger().setLevel("ERROR")  # it takes each model's step for a retrace of the last
+
 
 def dense():
     """8 layers of 1024 x 1024, on a batch of 1024."""

@@ -350,17 +350,25 @@ def run_if(
 
 
 def _set_lowering(result: Tensor, *, lower: bool) -> Tensor:
+    # Auto-clustering would fix a gate's shape.
+    return _with_attributes(result, _lower_using_switch_merge=lower, _XlaCompile=False)
+
+
+def _with_attributes(result: Tensor, **attributes: bool) -> Tensor:
+    """Sets them on the control flow op that made `result`."""
     op = result.op
     while op.type == "Identity":
         op = op.inputs[0].op
-    op._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=lower))
-    op._set_attr("_XlaCompile", tf.compat.v1.AttrValue(b=False))  # auto-clustering would fix a gate's shape
+    for name, value in attributes.items():
+        op._set_attr(name, tf.compat.v1.AttrValue(b=value))
     return result
 
 
 def switch_case(index: Tensor, branches: Sequence[Callable[[], Tensor]]) -> Tensor:
     """If XLA knows `index` as it compiles, it keeps only that branch. A `cond` would keep both."""
-    return cond_v2.indexed_case(index, branches, lower_using_switch_merge=False)
+    result = cond_v2.indexed_case(index, branches, lower_using_switch_merge=False)
+    # To learn whether a tensor that a branch uses is constant, XLA would interpret the whole model, for many minutes.
+    return _with_attributes(result, _xla_propagate_compile_time_consts=False)
 
 
 def compile_unless_empty(gate: Tensor, then: Callable[[], object]) -> Tensor:

@@ -103,31 +103,60 @@ def test_calls_and_trace_keys_are_hooked(patches):
     assert [captures[0] is w.handle for _, _, captures in calls] == [True] * 3
 
 
-@pytest.mark.parametrize("jit", [False, True])
-def test_effects_run_only_if_asked(jit):
+@pytest.mark.parametrize("way", ["lowered", "whole", "xla"])
+def test_effects_run_only_if_asked(way):
     handle = internals.new_handle(tf.float32, [])
-    tf.raw_ops.AssignVariableOp(resource=handle, value=0.0)
+    internals.assign(handle, 0.0)
 
-    @tf.function(jit_compile=jit, autograph=False)
-    def function(go):
+    @tf.function(jit_compile=way == "xla", autograph=False, input_signature=[tf.TensorSpec([None])])
+    def function(gate):
         def add():
-            tf.raw_ops.AssignAddVariableOp(resource=internals.reachable(handle), value=1.0)
+            internals.assign_add(internals.reachable(handle), 1.0)
 
-        internals.run_once_if(go, add) if jit else internals.run_if(go, add, lambda: None, lower=False)
+        if way == "xla":
+            internals.compile_unless_empty(gate, add)
+        else:
+            internals.run_if(tf.size(gate) > 0, add, lambda: None, lower=way == "lowered")
 
-    for go in (True, False, True):
-        function(tf.constant(go))
-    assert tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32) == 2
+    for length in (1, 0, 1):
+        function(tf.zeros(length))
+    assert internals.as_array(internals.read(handle, tf.float32)) == 2
 
 
 def test_xla_ops():
+    add = tf.function(lambda a, b: [a + b]).get_concrete_function(ONE, ONE)
+
     @tf.function(jit_compile=True)
     def function(x):
         padded = internals.with_padding(tf.boolean_mask(x, x > 1))
-        return internals.dynamic_update_slice(tf.zeros(5), padded, [1]), tf.size(padded)
+        total = internals.variadic_reduce([x], [tf.constant(0.0)], [0], add)
+        return internals.dynamic_update_slice(tf.zeros(5), padded, [1]), tf.size(padded), total
 
-    written, size = function(tf.constant([2.0, 1.0, 3.0]))
-    assert (written.numpy()[:3].tolist(), size) == ([0, 2, 3], 3)
+    written, size, total = function(tf.constant([2.0, 1.0, 3.0]))
+    assert (written.numpy()[:3].tolist(), size, total) == ([0, 2, 3], 3, [6])
+
+
+def test_a_compiled_function_is_told_from_its_caller(patches):
+    seen = []
+
+    def around(run, function, *arguments):
+        with internals.outside_callees_xla_context():
+            seen.append((internals.in_xla(), internals.differentiated_graph()))
+        return run(function, *arguments)
+
+    def body(x):
+        seen.append(internals.is_outermost_compiled(internals.default_graph()))
+        return x * 2
+
+    inner = tf.function(body, jit_compile=True, autograph=False)
+    middle = tf.function(lambda x: inner(body(x)), jit_compile=True, autograph=False)
+    outer = tf.function(lambda x: middle(x), autograph=False)
+    internals.hook_xla_contexts(patches)
+    internals.hook_calls(patches, around)
+    traced = outer.get_concrete_function(ONE)
+    assert seen == [True, False, (True, None), (False, None)]
+    tf.function(lambda x: tf.gradients(traced(x), x), autograph=False).get_concrete_function(ONE)
+    assert traced.graph in [graph for _, graph in seen[4:]]
 
 
 def test_tapes_are_hooked(patches):

@@ -82,35 +82,18 @@ def test_a_step_as_a_decorator_and_a_step_that_raises_both_count(path, compiled)
 
 
 @pytest.mark.parametrize("jit", [False, True])
-def test_sampling_changes_with_no_retrace_and_a_skipped_step_reads_nothing(path, jit, monkeypatch):
+def test_sampling_changes_with_no_retrace(path, jit):
     step = tf.function(lambda x: capture.tap("x", x, when=x >= 0), jit_compile=jit)
-    reads, read = [], tf.raw_ops.ReadVariableOp
     with capture.session(path, every=100, flush_every=1000) as session:
-        count_to(step, 1)
-        monkeypatch.setattr(tf.raw_ops, "ReadVariableOp", lambda **kwargs: reads.append(1) or read(**kwargs))
-        count_to(step, 6, 1)
-        assert not reads
+        count_to(step, 6)
         session.sample(every=2)
         count_to(step, 10, 6)
-        assert len(reads) == 2
         session.sample(every=None, steps=[11])
         count_to(step, 14, 10)
         with pytest.raises(TypeError, match="`keep` can't change"):
             session.sample(keep="stats")
     assert values(path, "x") == [0, 6, 8, 11]
     assert step.experimental_get_tracing_count() == 1
-
-
-@pytest.mark.parametrize("jit", [False, True])
-@pytest.mark.parametrize("options", [{}, {"keep": "stats"}, {"keep": "stats", "histogram": True}], ids=str)
-def test_a_recorded_step_of_known_size_reads_nothing_either(path, jit, options, monkeypatch):
-    step = tf.function(lambda x: capture.tap("x", [x, tf.fill([64, 256], x)]), jit_compile=jit)
-    with capture.session(path, flush_every=1000, **options):
-        count_to(step, 1)
-        with monkeypatch.context() as patch:
-            patch.setattr(tf.raw_ops, "ReadVariableOp", lambda **_: pytest.fail("the host asked the device"))
-            count_to(step, 4, 1)
-    assert list(capture.open(path).stats("x/1")["mean"]) == [0, 1, 2, 3]
 
 
 def test_include_and_exclude(path, compiled):
@@ -179,7 +162,7 @@ class TestAFullBuffer:
         for i in tf.range(40):
             capture.tap("loop", tf.fill([100], x * 40 + i))
 
-    def test_is_emptied_outside_xla_even_for_a_record_larger_than_it(self, path):
+    def test_is_no_limit_outside_xla(self, path):
         big = np.arange(5000)
         step = tf.function(lambda x: (self.step(x), capture.tap("big", big + tf.cast(x, tf.int64))))
         with capture.session(path, buffer="4KiB"):

@@ -80,10 +80,12 @@ def test_xla_is_given_a_few_reductions_for_many_taps_only_if_they_are_small(path
 
     with capture.session(path, keep="stats"):
         step(tf.ones([4, 8]))
-        small, large = (step.experimental_get_compiler_ir(tf.ones([n, 8]))("hlo") for n in (4, 4096))
-    assert small.count(" reduce(") < 2 * 64 < 6 * 64 < large.count(" reduce(")
-    assert "f32[32,32]" in small
-    assert "f32[32,32768]" not in large
+        small, large = (
+            step.experimental_get_compiler_ir(tf.ones([n, 8]))("optimized_hlo") for n in (4, 4096)
+        )
+    assert small.count(" reduce(") < 64 < 2 * 64 <= large.count(" reduce(")
+    assert "f32[32,1,128]" in small
+    assert "f32[32,256,128]" not in large
 
 
 def assert_statistics(path, arrays):

@@ -84,13 +84,15 @@ def test_fit_and_predict(path, keras, strategy, steps_per_execution):
     )
 
 
-def test_each_buffer_is_on_its_replicas_device(path):
+def test_each_buffer_is_on_its_replicas_device_and_the_queues_are_on_the_host(path):
     strategy = STRATEGIES["mirrored"]()
-    step = tf.function(lambda: strategy.run(lambda: capture.tap("x", tf.ones(2))))
+    compiled = tf.function(lambda: capture.tap("x", tf.ones(2)), jit_compile=True)
+    step = tf.function(lambda: strategy.run(compiled))
     with capture.session(path):
         step()
     devices = {tensor.device for tensor in step.get_concrete_function().captured_inputs}
-    assert devices == set(strategy.extended.worker_devices)
+    assert devices == {*strategy.extended.worker_devices, "/job:localhost/replica:0/task:0/device:CPU:0"}
+    assert [record.replica for record in records(path, "x")] == [0, 1, 2]
 
 
 def test_xla_on_a_device_that_is_not_the_first(path):

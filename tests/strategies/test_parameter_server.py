@@ -53,3 +53,11 @@ def test_keras_fit(runs, steps_per_execution):
 
 def test_a_compiled_step_on_a_remote_device_is_drained(runs):
     assert_close(values(runs / "remote", "x"), [np.full(500, n) for n in range(30)])
+
+
+@pytest.mark.parametrize("way", ["eager-worker", "dispatched"])
+def test_callbacks_strings_and_large_taps_on_another_machine(runs, way):
+    for step in range(2):
+        assert values(runs / way, "text", step=step) == [str(step).encode()]
+        assert_close(values(runs / way, "large", step=step), [np.full(1 << 20, step)])
+        assert values(runs / way, "i", step=step) == list(range(1100))

@@ -5,6 +5,7 @@ import types
 import numpy as np
 import pytest
 import tensorflow as tf
+from graphs import with_callees
 from stored import assert_close, records
 from tensorflow.python.framework import kernels
 
@@ -67,11 +68,16 @@ def test_the_step_traces_through_replication_with_only_ops_that_xla_compiles(pat
     assert all([outside[id(tensor)].device for tensor in op.inputs] == CORES for op in handles)
 
     definition = graph.as_graph_def()
-    used = {node.op for node in definition.node if "_tpu_replicate" in node.attr}
-    used |= {node.op for function in definition.library.function for node in function.node_def}
+    on_cores = [node for node in definition.node if "_tpu_replicate" in node.attr]
+    used = {node.op for node in with_callees(on_cores, definition.library)}
+    on_host = with_callees([node for node in definition.node if node not in on_cores], definition.library)
+    assert [node.op for node in on_host].count("QueueEnqueueV2") == len(
+        CORES
+    )  # each tells of its core's writes
     tf.function(tf.identity, jit_compile=True)(1.0)  # registers XLA's kernels
     compiled = {k.op for k in kernels.get_all_registered_kernels().kernel if k.device_type == "XLA_CPU_JIT"}
     assert "XlaDynamicUpdateSlice" in used
+    assert "XlaRemoveDynamicDimensionSize" not in used
     assert used - compiled <= {"TPUReplicateMetadata"}
 
 

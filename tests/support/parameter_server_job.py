@@ -89,3 +89,28 @@ with capture.session(folder / "remote", buffer="16KiB"), tf.device("/job:worker/
         remote(tf.constant(number))
     handles = remote.get_concrete_function(tf.constant(0)).captured_inputs
     assert {handle.device for handle in handles} == {"/job:worker/replica:0/task:1/device:CPU:0"}
+
+
+def awkward(x):
+    """A callback, a string, and more than a queue holds."""
+    capture.tap("x", x, callback=lambda record: called_back.append(record.value.item()))
+    capture.tap("text", tf.strings.as_string(x))
+    capture.tap("large", tf.fill([1 << 20], x))
+    for i in tf.range(1100):
+        capture.tap("i", i)
+    return x
+
+
+called_back.clear()
+with capture.session(folder / "eager-worker", buffer="16KiB"), tf.device("/job:worker/task:0/device:CPU:0"):
+    remote = tf.function(awkward)
+    for number in range(2):
+        with capture.step():
+            remote(tf.constant(number))
+        assert called_back == list(range(number + 1))
+with capture.session(folder / "dispatched", buffer="16KiB"):
+    dispatched = tf.function(lambda x: strategy.run(awkward, (x,)))
+    for number in range(2):
+        with capture.step():
+            coordinator.schedule(dispatched, (tf.constant(number),))
+assert sorted(called_back) == [0, 0, 1, 1]

@@ -9,7 +9,6 @@ import itertools
 import math
 import threading
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -148,15 +147,13 @@ class Part:
 
 def shape_vectors(tensors: Sequence[Tensor], device_for: Callable[[Tensor], str | None]) -> list[Tensor]:
     """An int32 vector for each of the tensors whose shape is known only at run time."""
-    unknown = [tensor for tensor in tensors if not tensor.shape.is_fully_defined()]
-    groups = defaultdict(list)
-    for tensor in unknown:
-        groups[tensor.dtype, device_for(tensor)].append(tensor)
-    shapes: dict[int, Tensor] = {}
-    for (_, device), alike in groups.items():
-        with tf.device(device):  # or the elements would be copied only to have their shape read
-            shapes.update(zip(map(id, alike), tf.shape_n(alike, tf.int32), strict=True))
-    return [shapes[id(t)] if t.shape.rank is not None else _with_rank(shapes[id(t)]) for t in unknown]
+    shapes = []
+    # One op each. With `ShapeN`, `auto_mixed_precision` would round all the tensors if it had rounded one.
+    for tensor in (tensor for tensor in tensors if not tensor.shape.is_fully_defined()):
+        with tf.device(device_for(tensor)):  # or the elements would be copied only to have their shape read
+            shape = tf.raw_ops.Shape(input=tensor)
+        shapes.append(shape if tensor.shape.rank is not None else _with_rank(shape))
+    return shapes
 
 
 def _with_rank(shape: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -34,42 +35,45 @@ def of_vector(x: Tensor) -> Moments:
     def reduce(*pairs: tuple[str, Tensor]) -> list[Tensor]:
         return [reductions[how](operand, -1) for how, operand in pairs]
 
-    length = tf.maximum(tf.cast(tf.size(x, tf.int64), x.dtype), 1)
-    return _two_passes(x, tf.constant(0, x.dtype), length, reduce, tf.int64)
+    return _two_passes(x, tf.maximum(tf.cast(tf.size(x, tf.int64), x.dtype), 1), reduce, tf.int64)
 
 
 def of_rows(rows: Tensor) -> Moments:
-    """Under XLA, of all the elements along the last two axes.
+    """Under XLA, along the last axis. Each pass is one kernel.
 
-    Each pass is one kernel, and so is merging the rows. Short rows keep the sums accurate where XLA adds their
-    elements one after another, as it does on a CPU.
+    Rows must be short, since XLA may add their elements one after another, as it does on a CPU.
     """
-    first = rows[..., 0]
-    pivot = tf.where(tf.math.is_finite(first), first, tf.zeros_like(first))
-    each = _two_passes(rows, pivot, tf.constant(rows.shape[-1], rows.dtype), _reduce_together, tf.int32)
-    nothing = Moments(np.inf, -np.inf, _scale_steps(rows.dtype)[0] * _scale_steps(rows.dtype)[1], *[0] * 6)
-    return Moments(*_reduce_last_axis(each, nothing, _merge))
+    return _two_passes(rows, tf.constant(rows.shape[-1], rows.dtype), _reduce_together, tf.int32)
+
+
+def of_nothing(dtype: tf.DType) -> Moments:
+    """Merging with these changes nothing."""
+    return Moments(np.inf, -np.inf, math.prod(_scale_steps(dtype)), *[0] * 6)
+
+
+def merged(each: Moments) -> Moments:
+    """Under XLA, of all the sets of numbers along the last axis together."""
+    return Moments(*_reduce_last_axis(each, of_nothing(each.low.dtype), _merge))
 
 
 def _two_passes(
-    x: Tensor, pivot: Tensor, length: Tensor, reduce: Callable[..., list[Tensor]], count_dtype: tf.DType
+    x: Tensor, length: Tensor, reduce: Callable[..., list[Tensor]], count_dtype: tf.DType
 ) -> Moments:
-    """Along the last axis. The mean is first guessed from the distances to `pivot`."""
     finite = tf.math.is_finite(x)
 
     def if_finite(value: Tensor, otherwise: float = 0) -> Tensor:
         return tf.where(finite, value, tf.constant(otherwise, x.dtype))
 
-    share = 1 / length  # so that the sum can't overflow
-    low, high, distance, count = reduce(
+    low, high, share, count = reduce(
         ("min", if_finite(x, np.inf)),
         ("max", if_finite(x, -np.inf)),
-        ("sum", if_finite(x * share - pivot[..., None] * share)),
+        ("sum", if_finite(x * (1 / length))),  # so that it can't overflow
         ("sum", tf.cast(finite, count_dtype)),
     )
     divisor = tf.maximum(tf.cast(count, x.dtype), 1)
     scale = _scale(tf.maximum(-low, high))
-    guess = tf.minimum(tf.maximum(pivot + distance * (length / divisor), low), high)
+    # Where rounding spoils the sum, the spread is so small that the extremes are near the mean.
+    guess = tf.minimum(tf.maximum(share * (length / divisor), low), high)
     centre = tf.where(tf.math.is_finite(guess), guess * scale, tf.zeros_like(guess))
     deviations = if_finite(x * scale[..., None] - centre[..., None])
     total, squares, nans, nonzero = reduce(

@@ -6,6 +6,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -152,19 +153,39 @@ def _row_length(tensor: Tensor) -> int:
 
 
 def _each_compiled(tensors: Sequence[Tensor], settings: Sequence[tuple[int, bool]]) -> Tensor:
-    each = [call(_one_compiled, [t], *own, inline=True) for t, own in zip(tensors, settings, strict=True)]
-    *found, sizes, padding = (tf.stack(column) for column in zip(*each, strict=True))
-    return _summaries(Moments(*found), sizes, padding)
+    """Each tensor is reduced row by row, and one kernel then merges the rows of each."""
+    each = [call(_of_rows, [t], *own, inline=True) for t, own in zip(tensors, settings, strict=True)]
+    rows, sizes, padding = zip(*each, strict=True)
+    # From shapes. To learn a number that a function returns, XLA would interpret all of that function.
+    longest = tf.reduce_max(tf.stack(tf.shape_n(rows, tf.int32))[:, 1])
+    stacked = tf.stack([_lengthen(rows[0].dtype).get_concrete_function()(own, longest) for own in rows], 1)
+    columns = tf.unstack(stacked, len(Moments._fields))
+    found = Moments(*columns[:6], *(tf.cast(column, tf.int32) for column in columns[6:]))
+    return _summaries(moments.merged(found), tf.stack(sizes), tf.stack(padding))
 
 
-def _one_compiled(vectors: list[Tensor], row_length: int, dynamic: bool) -> list[Tensor]:
+def _of_rows(vectors: list[Tensor], row_length: int, dynamic: bool) -> list[Tensor]:
+    """A matrix with a column of moments for each row, the vector's size, and its padding."""
     x = as_real(vectors[0])
     size, nan = tf.size(x, tf.int32), tf.constant(np.nan, x.dtype)
     if dynamic:
         x = internals.with_padding(x)
         x = tf.where(tf.range(tf.size(x, tf.int32)) < size, x, nan)
     x = tf.pad(x, [[0, -tf.size(x, tf.int32) % row_length]], constant_values=nan)
-    return [*moments.of_rows(tf.reshape(x, [-1, row_length])), size, tf.size(x, tf.int32) - size]
+    columns = tf.stack(
+        [tf.cast(field, x.dtype) for field in moments.of_rows(tf.reshape(x, [-1, row_length]))]
+    )
+    return [columns, size, tf.size(x, tf.int32) - size]
+
+
+@functools.cache
+def _lengthen(dtype: tf.DType) -> Any:
+    def lengthen(columns: Tensor, length: Tensor) -> Tensor:
+        nothing = tf.constant(moments.of_nothing(dtype), dtype)[:, None]
+        return tf.concat([columns, tf.tile(nothing, [1, length - tf.shape(columns, tf.int32)[1]])], 1)
+
+    signature = [tf.TensorSpec([len(Moments._fields), None], dtype), tf.TensorSpec([], tf.int32)]
+    return tf.function(lengthen, input_signature=signature, autograph=False)
 
 
 def _joined_if_small(vectors: list[Tensor]) -> Tensor:
@@ -187,4 +208,4 @@ def _joined(vectors: list[Tensor]) -> Tensor:
     columns = tf.range((tf.reduce_max(sizes) + ROW - 1) // ROW * ROW)
     places = tf.where(columns < sizes[:, None], 1 + tf.cumsum(sizes, exclusive=True)[:, None] + columns, 0)
     rows = tf.reshape(tf.gather(joined, places), [len(vectors), tf.size(columns, tf.int32) // ROW, ROW])
-    return _summaries(moments.of_rows(rows), sizes, tf.size(columns, tf.int32) - sizes)
+    return _summaries(moments.merged(moments.of_rows(rows)), sizes, tf.size(columns, tf.int32) - sizes)
