@@ -49,7 +49,9 @@ def launch(
         path: The run's folder on this machine, or its URL.
         args: Further arguments of `fn`. Like `fn` and its result, they are pickled.
         workers: The number of processes.
-        gpus_per_worker: The GPUs that each of them gets.
+        gpus_per_worker: The GPUs that each of them gets. It sees no others, and so none by default. If
+            TensorFlow finds fewer, the job fails with a `RuntimeError`. With several workers or GPUs,
+            memory growth is on, since the strategy initializes TensorFlow before `fn` could turn it on.
         resources_per_worker: Other Ray resources for each, such as `{"CPU": 8}`. The default is one CPU.
         retries: How often to restart all workers after a failure. Each restart resumes the run.
         address: The Ray cluster's `host:port`. By default, the one that this process is connected to, that
@@ -65,13 +67,14 @@ def launch(
             f"args must be a tuple, not a {type(args).__name__}. For one argument, pass (value,)."
         )
     workers, retries = whole("workers", workers, least=1), whole("retries", retries, least=0)
-    resources = _resources(whole("gpus_per_worker", gpus_per_worker, least=0), resources_per_worker or {})
+    gpus = whole("gpus_per_worker", gpus_per_worker, least=0)
+    resources = _resources(gpus, resources_per_worker or {})
     if taken := sorted({"worker", "job"} & set(options)):
         raise TypeError(f"launch sets `{taken[0]}` for each worker itself. Leave it out.")
     if path is None:
         raise TypeError("launch needs a path, so that all workers write one run. Give a folder or a URL.")
     work = functools.partial(
-        _work, fn, tuple(args), _free_path(path, _options.parse(options)), workers, options
+        _work, fn, tuple(args), _free_path(path, _options.parse(options)), workers, gpus, options
     )
 
     _siblings.load("strategies")
@@ -104,11 +107,13 @@ def _work(
     args: tuple[Any, ...],
     path: str,
     workers: int,
+    gpus: int,
     options: dict[str, Any],
     start: Start,
 ) -> Any:
     from strategies import _ray_train
 
+    _ray_train.require_gpus(gpus)  # before the session, which may overwrite a run
     # A first start that was refused the path has begun nothing, so no retry appends to someone else's run.
     session = capture.session(path, **{**options, "if_exists": "resume"} if start.again else options)
     with contextlib.ExitStack() as after_failure:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import signal
+import socket
 import threading
 import traceback
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,9 @@ GROWTH_WAITS = 15
 
 _CHANGE_DIRECTORY = "RAY_CHDIR_TO_TRIAL_DIR"
 _LEGACY_KERAS = "TF_USE_LEGACY_KERAS"
+_MEMORY_GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
+# Without this, Ray shows all of a node's GPUs to a worker that asked for none.
+_HIDE_UNASSIGNED_GPUS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1"}
 
 
 class WorkerTraceback(Exception):
@@ -125,7 +129,9 @@ def run(
     """The result of `work` on each worker, in rank order. Raises what the first worker to fail raised."""
     from ray.train.tensorflow import TensorflowTrainer
 
-    environment = {**environment, _LEGACY_KERAS: os.environ.get(_LEGACY_KERAS, "0")}
+    environment = {**environment, **_HIDE_UNASSIGNED_GPUS, _LEGACY_KERAS: os.environ.get(_LEGACY_KERAS, "0")}
+    if _MEMORY_GROWTH in os.environ:
+        environment[_MEMORY_GROWTH] = os.environ[_MEMORY_GROWTH]
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     mailbox: Any = ray.remote(_Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
     trainer = TensorflowTrainer(
@@ -159,15 +165,57 @@ def run(
         ray.kill(mailbox)
 
 
+def require_gpus(assigned: int) -> None:
+    """Raises unless TensorFlow finds the GPUs that Ray gave this worker. It would silently use the CPU."""
+    import tensorflow as tf
+
+    found = len(tf.config.list_physical_devices("GPU"))
+    if found >= assigned:
+        return
+    if found:
+        fix = "Check that `nvidia-smi` on that node lists as many working GPUs as Ray was told of (`--num-gpus`)."
+    elif not tf.test.is_built_with_gpu_support():
+        fix = 'That node has a TensorFlow built without GPU support. Install "tensorflow[and-cuda]" there.'
+    else:
+        fix = (
+            'Check that `nvidia-smi` works on that node, that "tensorflow[and-cuda]" is installed, and that the '
+            "driver's libraries are on LD_LIBRARY_PATH (on GKE, /usr/local/nvidia/lib64)."
+        )
+    raise RuntimeError(
+        f"Ray gave a worker on {socket.gethostname()} {assigned} GPU(s), but TensorFlow finds {found} there "
+        f"(CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES')!r}). {fix} "
+        f"To train {'on fewer' if found else 'on CPUs'}, pass gpus_per_worker={found}."
+    )
+
+
 def worker_strategy(workers: int) -> Any:
     """The strategy for a worker that Ray Train has set up. Its GPUs are the only ones that it can see."""
     import tensorflow as tf
 
-    if workers > 1:
-        return tf.distribute.MultiWorkerMirroredStrategy()
-    if len(tf.config.get_visible_devices("GPU")) > 1:
-        return tf.distribute.MirroredStrategy()
-    return tf.distribute.get_strategy()
+    if workers == 1 and len(tf.config.get_visible_devices("GPU")) <= 1:
+        return tf.distribute.get_strategy()
+    _enable_memory_growth()
+    return tf.distribute.MultiWorkerMirroredStrategy() if workers > 1 else tf.distribute.MirroredStrategy()
+
+
+def _enable_memory_growth() -> None:
+    """Lets the user's function call `set_memory_growth(gpu, True)`, though a strategy comes before it.
+
+    Making a strategy initializes TensorFlow, which from then on accepts only the setting that it already has.
+    The user's modules have been imported by now, and what they chose stands.
+    """
+    import tensorflow as tf
+
+    if any(
+        tf.config.experimental.get_memory_growth(gpu) is not None
+        or tf.config.get_logical_device_configuration(gpu)
+        for gpu in tf.config.get_visible_devices("GPU")
+    ):
+        return
+    # Hidden GPUs too, since the usual call loops over all physical ones.
+    for gpu in tf.config.list_physical_devices("GPU"):
+        with suppress(RuntimeError, ValueError):  # a module has run an op, or has split a hidden GPU
+            tf.config.experimental.set_memory_growth(gpu, True)
 
 
 def _work_and_report(work: bytes, mailbox: Any, environment: Mapping[str, str]) -> None:

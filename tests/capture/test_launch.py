@@ -10,13 +10,14 @@ import ray
 import ray_driver
 import two_nodes
 from ports import free_ports
-from ray_fixtures import offline_environment
+from ray_fixtures import GPU_IDS, offline_environment
 from ray_writers import eventually, stored_steps
 from s3_fixtures import KEY, REGION, SECRET
 from synthetic import writing
 from worker_checks import assert_exercised, assert_flight, assert_resumed
 
 import capture
+from capture import _launch
 from capture._transports import ray_cluster as connecting
 
 
@@ -27,7 +28,22 @@ def nothing(strategy):
 def test_four_workers_record_every_example_once_with_the_callers_keras_3(ray_cluster, tmp_path):
     results, connected, interruptible = ray_driver.run("four_workers", tmp_path, ray_cluster.environment)
     assert_exercised(capture.open(tmp_path / "run"), results, workers=4, keras="keras")
+    assert [result["visible_gpus"] for result in results] == [""] * 4, "they asked for none of the node's 4"
     assert (connected, interruptible) == (False, True)
+
+
+@pytest.mark.slow
+def test_two_workers_see_their_own_gpus_and_can_set_memory_growth(ray_cluster, tmp_path):
+    environment = {**ray_cluster.environment, "TF_FORCE_GPU_ALLOW_GROWTH": "false"}
+    results = ray_driver.run("two_workers_with_gpus", tmp_path, environment)
+    assert sorted(gpu for result in results for gpu in result.pop("ids")) == GPU_IDS
+    expected = {
+        "strategy": "CollectiveAllReduceStrategy",
+        "growth": [True, True],
+        "sum": 2,
+        "forced": "false",
+    }
+    assert results == [expected] * 2
 
 
 @pytest.mark.slow
@@ -50,6 +66,12 @@ def test_an_existing_run_is_refused_before_ray_is_reached(tmp_path):
         old.tap("old", 1.0)
     with pytest.raises(FileExistsError, match="already a run"):
         capture.launch(nothing, tmp_path / "run", retries=1, address=f"127.0.0.1:{free_ports(1)[0]}")
+
+
+def test_a_worker_that_lacks_its_gpus_fails_before_it_touches_the_run(path):
+    with pytest.raises(RuntimeError, match=r"99 GPU\(s\), but TensorFlow finds"):
+        _launch._work(nothing, (), str(path), workers=1, gpus=99, options={}, start=None)
+    assert not path.exists()
 
 
 @pytest.mark.slow
@@ -108,7 +130,7 @@ def test_two_nodes_that_share_no_disk_write_one_run(tmp_path_factory):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"workers": 2, "gpus_per_worker": 4}, r"2 worker\(s\) with 1 CPU and 4 GPU each.* 8 CPU and 0 GPU"),
+        ({"workers": 2, "gpus_per_worker": 4}, r"2 worker\(s\) with 1 CPU and 4 GPU each.* 8 CPU and 4 GPU"),
         ({"workers": 3, "resources_per_worker": {"CPU": 3}}, "room for 2"),
     ],
 )

@@ -1,4 +1,9 @@
+import subprocess
+import sys
+
+import pytest
 from shell import ROOT, as_typed, commands
+from synthetic import writing
 
 import capture
 
@@ -11,3 +16,15 @@ def test_the_job_runs_on_one_machine_as_the_docs_say(ray_cluster, tmp_path):
     run = capture.open(tmp_path / "runs" / "first")
     assert run.complete
     assert run.rows("hidden").shape == (3 * 2048, 64)
+
+
+@pytest.mark.slow
+def test_the_job_fails_without_the_gpus_that_it_was_given_and_overwrites_nothing(ray_cluster, path):
+    with writing(path) as old:
+        old.tap("old", 1.0)
+    command = [sys.executable, ROOT / "deploy/train.py", path, "--gpus-per-worker=2", "--if-exists=overwrite"]
+    job = subprocess.run(command, env=ray_cluster.environment, capture_output=True, text=True, timeout=900)
+    assert job.returncode == 1
+    assert "2 GPU(s), but TensorFlow finds 0" in job.stderr
+    assert "tensorflow[and-cuda]" in job.stderr
+    assert capture.open(path).taps == ["old"]

@@ -14,6 +14,7 @@ import traceback
 import warnings
 from pathlib import Path
 
+import fake_gpus
 import psutil
 import ray
 import ray_writers
@@ -46,6 +47,25 @@ def four_workers(folder):
     os.chdir(folder)
     results = capture.launch(worker_jobs.exercise, "run", workers=4)
     return results, ray.is_initialized(), signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def two_workers_with_gpus(folder):
+    def set_memory_growth(strategy, _):
+        import tensorflow as tf
+
+        gpus = tf.config.list_physical_devices("GPU")
+        for gpu in gpus:
+            tf.config.experimental.set_memory_growth(gpu, True)
+        return {
+            "ids": os.environ["CUDA_VISIBLE_DEVICES"].split(","),
+            "strategy": type(strategy).__name__,
+            "growth": [tf.config.experimental.get_memory_growth(gpu) for gpu in gpus],
+            "sum": int(strategy.reduce("SUM", strategy.run(tf.constant, (1,)), axis=None)),
+            "forced": os.environ["TF_FORCE_GPU_ALLOW_GROWTH"],
+        }
+
+    args = (fake_gpus.InWorker(),)
+    return capture.launch(set_memory_growth, folder / "run", args=args, workers=2, gpus_per_worker=2)
 
 
 def two_workers_in_a_bucket(folder, url, storage_options):

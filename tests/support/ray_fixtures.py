@@ -17,6 +17,9 @@ import pytest
 
 SUPPORT = Path(__file__).resolve().parent
 
+#: The cluster's GPUs. No machine has these, so TensorFlow finds none of them wherever the tests run.
+GPU_IDS = ["100", "101", "102", "103"]
+
 SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # read at import: Ray then uses the loopback address only
@@ -30,7 +33,7 @@ import os, sys, ray
 answer = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)
 context = ray.init(
-    address="local", num_cpus=8, num_gpus=0, include_dashboard=False, log_to_driver=False,
+    address="local", num_cpus=8, num_gpus=4, include_dashboard=False, log_to_driver=False,
     object_store_memory=2**30, _temp_dir=sys.argv[1],
 )
 print(context.address_info["gcs_address"], file=answer, flush=True)
@@ -70,7 +73,7 @@ def offline_environment(home: Path) -> dict[str, str]:
 
 @contextmanager
 def running_cluster() -> Iterator[RayCluster]:
-    """A head node in a process of its own, with 8 nominal CPUs and no GPU."""
+    """A head node in a process of its own, with 8 nominal CPUs and 4 GPUs that don't exist."""
     # Not under pytest's folders: the path of a Unix socket has at most 107 bytes.
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as folder:
         environment = offline_environment(Path(folder, "home"))
@@ -79,7 +82,7 @@ def running_cluster() -> Iterator[RayCluster]:
             log.open("w") as errors,
             subprocess.Popen(
                 [sys.executable, "-c", _HEAD, folder],
-                env=environment,
+                env={**environment, "CUDA_VISIBLE_DEVICES": ",".join(GPU_IDS)},
                 cwd=folder,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

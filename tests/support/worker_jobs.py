@@ -98,6 +98,7 @@ def exercise(strategy, compile_options=None):
     ways = ("graph", "xla") if len(local_replicas(strategy)) == 1 else ("graph",)
     return {
         "pid": os.getpid(),
+        "visible_gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),
         "keras": tf.keras.Model.__module__.split(".")[0],
         "strategy": type(strategy).__name__,
         "replicas": local_replicas(strategy),
