@@ -40,7 +40,10 @@ class Files(Protocol):
         """A seekable file that pyarrow can read."""
 
     def write(self, key: str, data: Any, *, exclusive: bool = False) -> None:
-        """Makes or replaces a file atomically. With `exclusive`, an existing one is a `FileExistsError`."""
+        """Makes or replaces a file atomically. With `exclusive`, an existing one is a `FileExistsError`.
+
+        Exclusive `data` must differ between callers: a bucket recognizes its own write by the content.
+        """
 
     def write_all(self, writes: Iterable[Write]) -> None:
         """Writes in any order. After a failure, any of the files may exist."""

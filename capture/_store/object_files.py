@@ -8,10 +8,11 @@ import io
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import obstore.exceptions
 import obstore.store
@@ -19,14 +20,19 @@ import obstore.store
 from capture._errors import StoreError
 from capture._store.files import Write
 
+Result = TypeVar("Result")
+
 _PARALLEL = 8
 _READ_AHEAD = 1 << 20
-# Rides out throttling and a short outage. Requests time out after 30 s, so every call ends.
+# For throttling, server errors and failed connections. The window covers all that fails before the 30 s timeout.
 _RETRIES = {
     "max_retries": 10,
-    "retry_timeout": timedelta(seconds=15),
+    "retry_timeout": timedelta(seconds=30),
     "backoff": {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=3), "base": 2},
 }
+# For requests that hang or are cut off. A longer `retry_timeout` would not do: obstore never repeats a conditional
+# put, a delete or a half-read listing after a timeout. Three timeouts of 30 s fit well within `stall_timeout`.
+_RESEND_PAUSES = (0.1, 1.0)  # seconds
 _ENDPOINT_OPTIONS = ("endpoint", "endpoint_url", "aws_endpoint", "aws_endpoint_url", "base_url")
 
 
@@ -55,6 +61,7 @@ class ObjectFiles:
                 f"Can't set up {self.path}: {_brief(error)}. `storage_options` takes the keyword arguments "
                 f"of obstore.store.{kind.__name__}."
             ) from None
+        self._pauses = _RESEND_PAUSES[: (config["retry_config"] or {}).get("max_retries")]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ObjectFiles, (self.path, self._options)
@@ -63,23 +70,33 @@ class ObjectFiles:
         """A bucket has no folders."""
 
     def read(self, key: str) -> bytes:
-        with self._trying("read", key):
-            return bytes(self._store.get(key).bytes())
+        return self._request("read", key, lambda: bytes(self._store.get(key).bytes()))
 
     def open(self, key: str) -> Any:
-        with self._trying("read", key):
-            return _Ranges(self, key, self._store.head(key)["size"])
+        return _Ranges(self, key, self._request("read", key, lambda: self._store.head(key)["size"]))
 
     def read_range(self, key: str, start: int, stop: int) -> bytes:
-        with self._trying("read", key):
-            return bytes(self._store.get_range(key, start=start, end=stop))
+        return bytes(self._request("read", key, lambda: self._store.get_range(key, start=start, end=stop)))
 
     def write(self, key: str, data: Any, *, exclusive: bool = False) -> None:
-        with self._trying("write", key):
-            try:
-                self._store.put(key, bytes(data), mode="create" if exclusive else None, use_multipart=False)
-            except NotImplementedError:  # conditional_put="disabled", for a server that lacks it
-                self._store.put(key, bytes(data), use_multipart=False)
+        content = bytes(data)
+        if not exclusive:
+            self._request("write", key, lambda: self._store.put(key, content, use_multipart=False))
+        elif not self._request("write", key, lambda: self._create(key, content)):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), f"{self.path}/{key}")
+
+    def _create(self, key: str, content: bytes) -> bool:
+        """Makes an object unless there is one, and says whether it now holds `content`."""
+        try:
+            self._store.put(key, content, mode="create", use_multipart=False)
+        except NotImplementedError:  # conditional_put="disabled", for a server that lacks it
+            self._store.put(key, content, use_multipart=False)
+        except (obstore.exceptions.AlreadyExistsError, obstore.exceptions.GenericError):
+            # The put may have been applied and its answer lost. A retry is then refused by our own object.
+            with contextlib.suppress(FileNotFoundError):
+                return bytes(self._store.get(key).bytes()) == content
+            raise
+        return True
 
     def write_all(self, writes: Iterable[Write]) -> None:
         def put(write: Write) -> None:
@@ -95,21 +112,19 @@ class ObjectFiles:
                 list(results)
 
     def names(self, folder: str) -> list[str]:
-        with self._trying("list", folder):
-            found = self._store.list_with_delimiter(folder or None)
+        found = self._request("list", folder, lambda: self._store.list_with_delimiter(folder or None))
         keys = [*found["common_prefixes"], *(item["path"] for item in found["objects"])]
         return sorted({key.rstrip("/").rpartition("/")[2] for key in keys} - {""})
 
     def walk(self, folder: str) -> list[str]:
-        with self._trying("list", folder):
-            return sorted(item["path"] for item in self._store.list(folder).collect())
+        found = self._request("list", folder, lambda: self._store.list(folder).collect())
+        return sorted(item["path"] for item in found)
 
     def delete(self, keys: Sequence[str]) -> None:
         if not keys:
             return
         try:
-            with self._trying("delete", keys[0]):
-                self._store.delete(list(keys))
+            self._request("delete", keys[0], lambda: self._store.delete(list(keys)))
         except FileNotFoundError:  # Google's storage stops at a missing file
             for key in keys if len(keys) > 1 else ():
                 self.delete([key])
@@ -117,13 +132,18 @@ class ObjectFiles:
     def delete_folder(self, folder: str) -> None:
         self.delete(self.walk(folder))
 
-    @contextlib.contextmanager
-    def _trying(self, verb: str, key: str) -> Iterator[None]:
+    def _request(self, verb: str, key: str, send: Callable[[], Result]) -> Result:
+        """Calls `send`, which must be safe to repeat, and raises its failure as `Files` promises."""
         place = f"{self.path}/{key}".rstrip("/")
         try:
-            yield
-        except obstore.exceptions.AlreadyExistsError:
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), place) from None
+            for pause in self._pauses:
+                try:
+                    return send()
+                except obstore.exceptions.BaseError as error:
+                    if not _worth_resending(error):
+                        raise
+                time.sleep(pause)
+            return send()
         except (obstore.exceptions.BaseError, OSError, ValueError) as error:
             if isinstance(error, FileNotFoundError) and verb in ("read", "delete"):
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), place) from None
@@ -162,6 +182,15 @@ class _Ranges(io.RawIOBase):
             self._start, self._held = start, self._files.read_range(self._key, start, end)
         self._position = stop
         return self._held[start - self._start : stop - self._start]
+
+
+def _worth_resending(error: Exception) -> bool:
+    if isinstance(error, obstore.exceptions.AlreadyExistsError):
+        return True  # this is also how obstore raises S3's 409: another request for the key is under way
+    # obstore names the kind of failure only in its message, and older versions call a reset Unknown.
+    # It has already retried a failure to connect.
+    unanswered = re.search(r"HttpError \{\s*kind: (Timeout|Interrupted|Unknown)\b", str(error))
+    return bool(unanswered) and not re.search(r"Error\(\s*Connect,", str(error))
 
 
 def _brief(error: Exception) -> str:
