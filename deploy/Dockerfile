@@ -2,9 +2,10 @@
 #   docker build -f deploy/Dockerfile -t REGISTRY/tf-capture .
 FROM python:3.11-slim-bookworm
 
-# KubeRay's health probes call wget; the cluster launcher copies files with rsync.
+# KubeRay's health probes call wget; Ray's autoscaler sets up the workers from the head's container,
+# with ssh and rsync.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends procps rsync wget \
+    && apt-get install -y --no-install-recommends openssh-client procps rsync wget \
     && rm -rf /var/lib/apt/lists/*
 
 # The CUDA libraries come as wheels, so a node needs only NVIDIA's driver. For CPUs, pass TENSORFLOW=tensorflow.
@@ -25,4 +26,6 @@ USER 1000
 WORKDIR /home/ray
 COPY deploy/train.py /home/ray/train.py
 
+# GKE mounts NVIDIA's driver here and doesn't tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility RAY_USAGE_STATS_ENABLED=0

@@ -1,4 +1,4 @@
-# A Ray cluster on Google Cloud: a head, and 2 workers of 4 L4 GPUs each. Set the project and the image, then:
+# A Ray cluster on Google Cloud: a head, and 2 workers of 4 L4 GPUs each. Replace PROJECT and REGISTRY, then:
 #   ray up deploy/cluster-gpu.yaml
 #   ray exec deploy/cluster-gpu.yaml 'python ~/train.py gs://BUCKET/runs/first --workers 2 --gpus-per-worker 4'
 cluster_name: capture-gpu
@@ -39,6 +39,10 @@ available_node_types:
     node_config:
       machineType: g2-standard-48
       disks: *disks
+      # Ray gives its service account only to the head, and the workers write to the bucket.
+      serviceAccounts:
+        - email: ray-autoscaler-sa-v1@PROJECT.iam.gserviceaccount.com
+          scopes: [https://www.googleapis.com/auth/cloud-platform]
       metadata:
         items:
           - { key: install-nvidia-driver, value: "True" }

@@ -1,4 +1,4 @@
-# A Ray cluster on Google Cloud: a head, and one TPU VM of 4 chips. Set the project, then from the repository's root:
+# A Ray cluster on Google Cloud: a head, and one TPU VM of 4 chips. Replace PROJECT, then from the repository's root:
 #   python -m build --wheel
 #   ray up deploy/cluster-tpu.yaml
 #   ray exec deploy/cluster-tpu.yaml 'python ~/train.py gs://BUCKET/runs/first --tpu-chips 4'
@@ -34,6 +34,10 @@ available_node_types:
     node_config:
       acceleratorType: v5litepod-4
       runtimeVersion: v2-alpha-tpuv5-lite
+      # Ray gives its service account only to the head, and the workers write to the bucket.
+      serviceAccounts:
+        - email: ray-autoscaler-sa-v1@PROJECT.iam.gserviceaccount.com
+          scopes: [https://www.googleapis.com/auth/cloud-platform]
 
 file_mounts:
   ~/wheels: dist
@@ -54,7 +58,7 @@ head_setup_commands:
 worker_setup_commands:
   - python3 -m uv pip uninstall --python ~/env tensorflow
   - >-
-    python3 -m uv pip install --python ~/env tensorflow-tpu
+    python3 -m uv pip install --python ~/env tensorflow-tpu==2.20.0
     --find-links https://storage.googleapis.com/libtpu-tf-releases/index.html
   - >-
     grep -q TPU_NAME ~/.bashrc ||

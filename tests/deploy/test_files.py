@@ -77,3 +77,35 @@ def test_the_image_copies_files_that_exist_and_has_the_clusters_ray():
     spec = load("rayjob.yaml")["spec"]
     assert ["deploy/train.py", spec["entrypoint"].split()[1]] in copies
     assert f"ARG RAY_VERSION={spec['rayClusterSpec']['rayVersion']}\n" in dockerfile
+
+
+def test_the_image_has_the_autoscalers_programs_and_finds_gkes_driver():
+    dockerfile = (DEPLOY / "Dockerfile").read_text()
+    assert {"openssh-client", "rsync"} <= set(re.search(r"apt-get install (.*)", dockerfile)[1].split())
+    assert "/usr/local/nvidia/lib64" in re.search(r"(?m)^ENV LD_LIBRARY_PATH=(\S+)", dockerfile)[1].split(":")
+
+
+@pytest.mark.parametrize("kind", ["gpu", "tpu"])
+def test_the_workers_get_the_service_account_that_ray_makes_for_the_head(kind):
+    import ray
+
+    # Importing this module would need Google's client libraries.
+    source = (Path(ray.__file__).parent / "autoscaler/_private/gcp/config.py").read_text()
+    names = {}
+    for line in re.findall(
+        r"(?m)^(?:VERSION|RAY|DEFAULT_SERVICE_ACCOUNT_ID|\w+_EMAIL_TEMPLATE) = .*", source
+    ):
+        exec(line, names)
+    config = load(f"cluster-{kind}.yaml")
+    email = names["SERVICE_ACCOUNT_EMAIL_TEMPLATE"].format(
+        account_id=names["DEFAULT_SERVICE_ACCOUNT_ID"], project_id=config["provider"]["project_id"]
+    )
+    accounts = config["available_node_types"][kind]["node_config"]["serviceAccounts"]
+    assert accounts == [{"email": email, "scopes": ["https://www.googleapis.com/auth/cloud-platform"]}]
+
+
+def test_the_tpu_cluster_pins_the_tensorflow_that_the_docs_name():
+    (pin,) = re.findall(
+        r"tensorflow-tpu==[\d.]+", " ".join(load("cluster-tpu.yaml")["worker_setup_commands"])
+    )
+    assert f"`{pin}`" in (ROOT / "docs/deploy.md").read_text()
