@@ -102,20 +102,24 @@ class Record:
     stats: dict[str, float] | None = None
 
 
+class Unstacked(list[Array]):
+    """Dense values of one dtype and shape that are so large that stacking them would cost more than a loop."""
+
+
 @dataclass(frozen=True, eq=False)
 class Block:
     """Records of one tap that share a dtype and a shape, so that no stage loops over records.
 
-    It has either `values` or `stats`. Dense `values` is `(len(keys), *shape)`, and may be a read-only,
-    strided view of a drained buffer in which each record is contiguous. For a `Sparse`, `shape` is its dense
-    shape; for a `Ragged`, that of its flat values.
+    It has either `values` or `stats`. Dense `values` is `Unstacked`, or else `(len(keys), *shape)`, and may then be a
+    read-only, strided view of a drained buffer in which each record is contiguous. For a `Sparse`, `shape` is its
+    dense shape; for a `Ragged`, that of its flat values.
     """
 
     name: str
     keys: Array
     dtype: str  # as TensorFlow names it: "float32", "bfloat16", "string"
     shape: tuple[int, ...]
-    values: Array | Sequence[Ragged] | Sequence[Sparse] | None = None
+    values: Array | Unstacked | Sequence[Ragged] | Sequence[Sparse] | None = None
     stats: Array | None = None  # of `_statistics.STATS`
     histograms: Array | None = None  # `(len(keys), _statistics.BINS)`, beside `stats`
     dims: tuple[str, ...] | None = None
@@ -129,6 +133,8 @@ class Block:
         arrays = [a for a in (self.keys, self.stats, self.histograms) if a is not None]
         if isinstance(self.values, np.ndarray):
             arrays.append(self.values)
+        elif isinstance(self.values, Unstacked):
+            arrays += self.values
         else:
             for value in self.values or ():
                 arrays += [
@@ -141,7 +147,9 @@ class Block:
         """A copy that holds the records at these positions."""
         values: Any = self.values
         if values is not None:
-            values = values[rows] if isinstance(values, np.ndarray) else [values[row] for row in rows]
+            values = (
+                values[rows] if isinstance(values, np.ndarray) else type(values)(values[row] for row in rows)
+            )
         return replace(
             self,
             keys=self.keys[rows],

@@ -1,6 +1,6 @@
 """What the statistics and histograms of a record mean, computed with NumPy.
 
-`_device.reduce` computes the same on the device.
+`_tf.device.summaries` and `histograms` compute the same on the device.
 """
 
 from __future__ import annotations

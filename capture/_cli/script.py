@@ -59,7 +59,7 @@ _SESSION_FLAGS: dict[str, dict[str, Any]] = {
     "histogram": {"action": "store_const", "const": True, "help": "with --keep stats, keep histograms too"},
     "examples": {**_COUNT, "help": "keep only the first N examples of each value"},
     "via": {"choices": ("auto", "local", "ray"), "help": "write from a thread, or through Ray actors"},
-    "buffer": {"metavar": "SIZE", "help": "device memory for each replica, such as 256MiB"},
+    "buffer": {"metavar": "SIZE", "help": "what a compiled step may record on each replica, such as 256MiB"},
     "if_exists": {"choices": ("error", "resume", "overwrite"), "help": "what to do if the run exists"},
     "start_step": {**_COUNT, "help": "the number of the first training step"},
     "flush_every": {**_SECONDS, "help": "how soon a finished step can be read"},

@@ -23,9 +23,8 @@ def flag(block: Block, allowed: bool) -> bool:
             return False
         bad = _nonfinite(block.values).reshape(len(block), -1).any(axis=1)
     else:
-        bad = np.array(
-            [not _surely_finite(v.values) and _nonfinite(v.values).any() for v in block.values or ()]
-        )
+        each = map(elements, block.values or ())
+        bad = np.array([not _surely_finite(values) and _nonfinite(values).any() for values in each])
     block.keys["nonfinite"][bad] = NonFinite.ALLOWED if allowed else NonFinite.FOUND
     return not allowed and bool(bad.any())
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from capture._record import Block, Ragged, Sparse
+from capture._record import Block, Ragged, Sparse, Unstacked
 from capture._statistics import elements
 from capture._store import index, layout
 from capture._store.arrays import Arrays
@@ -121,6 +121,13 @@ class Writer:
         values = block.values
         if values is None:
             self._pending.add(block, "stats")
+        elif isinstance(
+            values, Unstacked
+        ):  # an array takes them one after another, so the first tells the place
+            places = [
+                self._arrays.append(block.name, block.dtype, value[None], block.dims) for value in values
+            ]
+            self._pending.add(block, "dense", None, places[0])
         elif isinstance(values, np.ndarray) and block.dtype != "string":
             if (
                 values.shape != (len(block), *block.shape)

@@ -162,10 +162,13 @@ def is_local(device: str) -> bool:
     return bool((spec.job, spec.task) == (own.job, own.task))
 
 
-def wait_if_async() -> None:
-    """With asynchronous execution turned on, a call returns before the host has done its part."""
-    if context.context().is_async():
-        context.context().executor.wait()
+def is_async() -> bool:
+    """Whether this thread's calls return before the host has done its part of them."""
+    return bool(context.context().is_async())
+
+
+def wait_for_calls() -> None:
+    context.context().executor.wait()
 
 
 def may_have_freed_variables(error: Any) -> bool:
@@ -300,6 +303,11 @@ def _run_next_loop_in_order(graph: Any) -> None:
 def new_handle(dtype: Any, shape: Sequence[int | None]) -> Any:
     name = context.anonymous_name() if tf.executing_eagerly() else default_graph().unique_name("resource")
     return tf.raw_ops.VarHandleOp(dtype=dtype, shape=shape, shared_name=name)
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    """An eager tensor's shape, several times sooner than its `shape` gives it."""
+    return tensor._shape_tuple()  # type: ignore[no-any-return]
 
 
 def as_array(tensor: Tensor) -> Array:

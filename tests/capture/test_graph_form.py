@@ -34,9 +34,10 @@ def placed(path, options):
 
     with tf.device(DEVICE), capture.session(path, **options), context.collect_graphs() as _:
         step(tf.identity(np.ones((3, 100), "float32")))
-        graphs = max(context.context().export_run_metadata().function_graphs, key=lambda f: f.ByteSize())
+        found = context.context().export_run_metadata().function_graphs
+    (graphs,) = (one for one in found if any(node.op == "Cos" for node in one.pre_optimization_graph.node))
     device, host = (
-        next(graph for graph in graphs.partition_graphs if graph.node[-1].device.endswith(name))
+        next(graph for graph in graphs.partition_graphs if any(n.device.endswith(name) for n in graph.node))
         for name in (DEVICE, "CPU:0")
     )
     return device, host, step.get_concrete_function().graph.as_graph_def().library

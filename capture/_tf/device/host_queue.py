@@ -18,19 +18,21 @@ from capture._tf import internals
 from capture._tf.device.variables import HostOp, Session, Variable, outside_traces
 from capture._tf.internals import Tensor
 
-#: The clock's fields. The host sets CALL before a call; the graph counts its finished steps in TICK, and in
-#: TOKENS the runs of graphs whose gradients are tapped.
-CALL, TICK, TOKENS = range(3)
-CLOCK = 3
+#: The clock's fields: the steps that the running call has finished, and the runs of graphs whose gradients are tapped.
+TICK, TOKENS = range(2)
+CLOCK = 2
+#: An element's header is the clock, and then the ids of the call and of the layout.
+CALL, LAYOUT = CLOCK, CLOCK + 1
+HEADER = CLOCK + 2
 
 #: A write takes one place in the queue, and one more for each of these in its tensors.
 PLACE_BYTES = 256 << 10
 #: With this many places taken, a write waits for the drain.
 CAPACITY = 1024
-#: In place of a layout's id, for an element that only takes a place.
+#: In each field of the header, for an element that only takes a place.
 FILLER = -1
 
-_COMPONENTS = [tf.int32, tf.int32, tf.variant]  # the clock, a layout's id, and its tensors in an optional
+_COMPONENTS = [tf.int32, tf.variant]  # a header, and the tensors in an optional
 
 
 class HostQueue:
@@ -43,17 +45,20 @@ class HostQueue:
         self.graph = None if tf.executing_eagerly() else internals.default_graph()
         self.handle = tf.raw_ops.FIFOQueueV2(
             component_types=_COMPONENTS,
-            shapes=[[CLOCK], [], []],
+            shapes=[[HEADER], []],
             capacity=CAPACITY,
             shared_name=f"capture_{uuid.uuid4().hex}",
         )
         self.device: str = self.handle.device
         self.clock = Variable(tf.int32, (CLOCK,))
+        #: The id of the running call.
+        self.call = Variable(tf.int32, (1,))
         #: For each rule, whether each step of the running call is recorded.
         self.gates: dict[Rule, Variable] = {}
         self.size = HostOp(lambda: tf.raw_ops.QueueSizeV2(handle=self.handle))
         if self.graph is None:
             self.clock.assign(None, np.zeros(CLOCK, np.int32))
+            self.call.assign(None, [0])
         else:  # a Session can't return optionals, so they wait here to be unwrapped
             self._optionals = internals.new_handle(tf.variant, [None])
             self._dequeue = HostOp(self._dequeue_and_keep, tf.int32)
@@ -61,7 +66,12 @@ class HostQueue:
 
     @property
     def handles(self) -> list[Tensor]:
-        return [self.handle, self.clock.handle, *(gate.handle for gate in self.gates.values())]
+        return [
+            self.handle,
+            self.clock.handle,
+            self.call.handle,
+            *(gate.handle for gate in self.gates.values()),
+        ]
 
     def gate(self, rule: Rule) -> Variable:
         if rule not in self.gates:
@@ -78,14 +88,13 @@ class HostQueue:
             with outside_traces(self.device):
                 self._unwrap[dtypes] = HostOp(functools.partial(self._unwrap_kept, dtypes), tf.int32)
 
-    def dequeue(self, session: Session | None, count: int) -> tuple[Array, Array, Sequence[Tensor | int]]:
-        """The clocks and layout ids of the oldest elements, and what `unwrap` takes to give their tensors."""
+    def dequeue(self, session: Session | None, count: int) -> tuple[Array, Sequence[Tensor | int]]:
+        """The headers of the oldest elements, and what `unwrap` takes to give their tensors."""
         if session is not None:
-            clocks, ids = self._dequeue(session, count)
-            return clocks, ids, range(count)
-        clocks, ids, optionals = self._dequeue_many(count)
+            return self._dequeue(session, count), range(count)
+        headers, optionals = self._dequeue_many(count)
         with tf.device(self.device):
-            return clocks.numpy(), ids.numpy(), tf.raw_ops.Unpack(value=optionals, num=count)
+            return headers.numpy(), tf.raw_ops.Unpack(value=optionals, num=count)
 
     def unwrap(
         self, session: Session | None, element: Tensor | int, dtypes: tuple[tf.DType, ...]
@@ -102,17 +111,17 @@ class HostQueue:
 
     def stand_ins(self, twin: HostQueue) -> dict[int, Tensor]:
         """The twin's handles, by the `id` of those they replace in a call."""
-        pairs = [(self.handle, twin.handle), (self.clock.handle, twin.clock.handle)]
+        pairs = list(zip(self.handles[:3], twin.handles, strict=False))
         pairs += [(gate.handle, twin.gate(rule).handle) for rule, gate in list(self.gates.items())]
         return {id(ours): theirs for ours, theirs in pairs}
 
     def _dequeue_many(self, count: Tensor | int) -> list[Tensor]:
         return list(tf.raw_ops.QueueDequeueManyV2(handle=self.handle, n=count, component_types=_COMPONENTS))
 
-    def _dequeue_and_keep(self, count: Tensor) -> list[Tensor]:
-        *numbers, optionals = self._dequeue_many(count)
+    def _dequeue_and_keep(self, count: Tensor) -> Tensor:
+        headers, optionals = self._dequeue_many(count)
         with tf.control_dependencies([internals.assign(self._optionals, optionals)]):
-            return list(map(tf.identity, numbers))
+            return tf.identity(headers)
 
     def _unwrap_kept(self, dtypes: tuple[tf.DType, ...], index: Tensor) -> list[Tensor]:
         return _unwrap(tf.gather(internals.read(self._optionals, tf.variant), index), dtypes)

@@ -38,6 +38,8 @@ class Demand(NamedTuple):
 class BufferUsage:
     rules: set[Rule] = field(default_factory=set)
     demands: Counter[Demand] = field(default_factory=Counter)
+    #: The writes of one call under each rule, or `None` if only stamps can tell them from the next call's.
+    writes: Counter[Rule] | None = field(default_factory=Counter)
 
 
 @dataclass
@@ -77,6 +79,8 @@ class Trace:
         for buffer, usage in other.buffers.items():
             own = self.buffers.setdefault(buffer, BufferUsage())
             own.rules |= usage.rules
+            known = certain and own.writes is not None and usage.writes is not None
+            own.writes = own.writes + usage.writes if known else None  # type: ignore[operator]
             for demand, times in usage.demands.items():
                 own.demands[demand._replace(loops=demand.loops + loops)] += times
         for replica, entries in other.reaches.items():

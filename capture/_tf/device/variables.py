@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
+import numpy as np
 import tensorflow as tf
 
 from capture._record import Array
 from capture._tf import internals
 from capture._tf.internals import Tensor
+
+_ALIGNMENT = 64  # bytes, which TensorFlow wants of a tensor
 
 
 class Session(Protocol):
@@ -47,14 +51,26 @@ class Variable:
         self.allocate = HostOp(functools.partial(_allocate, handle, dtype), tf.int32)
         self._read_rows = HostOp(lambda rows: _first_rows(internals.read(handle, dtype), rows), tf.int32)
 
-    def snapshot(self, session: Session | None) -> Callable[[int], Array]:
+    def snapshot(
+        self, session: Session | None, unused: Callable[[Tensor], object] | None = None
+    ) -> Callable[[int], Array]:
         """A function that gives its first rows on the host. Only that function waits for the device.
 
-        Outside a v1 Session it holds the present value by reference, whatever is assigned later.
+        Outside a v1 Session it holds the present value by reference, whatever is assigned later. `unused` gets that
+        value once nothing looks at the rows any more.
         """
         if session is not None:
             return functools.partial(self._read_rows, session)
-        return functools.partial(_fetch_rows, self.read(None))
+        return functools.partial(_fetch_rows, self.read(None), unused)
+
+    def share(self) -> Array:
+        """Gives a vector on this process's CPU the memory of a NumPy array, which changes it with no op."""
+        (size,) = self.shape
+        assert size is not None
+        memory = np.zeros(size + _ALIGNMENT, self.dtype.as_numpy_dtype)
+        array = memory[-memory.ctypes.data % _ALIGNMENT // memory.itemsize :][:size]
+        self.assign(None, tf.experimental.dlpack.from_dlpack(array.__dlpack__()))
+        return array
 
     def traced(self, handle: Tensor) -> Tensor:
         """Its value in the graph being built, which reaches it by `handle`."""
@@ -75,13 +91,14 @@ def _first_rows(value: Tensor, rows: Any) -> Tensor:
     return tf.raw_ops.StridedSlice(input=value, begin=[0], end=[rows], strides=[1])
 
 
-def _fetch_rows(value: Tensor, rows: int) -> Array:
+def _fetch_rows(value: Tensor, unused: Callable[[Tensor], object] | None, rows: int) -> Array:
     # A TPU compiles a slice for each length.
     length = 1 << (rows - 1).bit_length() if "TPU" in value.device else rows
-    if length < value.shape[0]:
-        with tf.device(value.device), internals.without_op_callbacks():
-            value = _first_rows(value, length)
-    return internals.as_array(value)[:rows]
+    with tf.device(value.device), internals.without_op_callbacks():
+        array = internals.as_array(_first_rows(value, length) if length < value.shape[0] else value)
+    if unused is not None:
+        weakref.finalize(array, unused, value)
+    return array[:rows]
 
 
 @contextlib.contextmanager

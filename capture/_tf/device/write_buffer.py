@@ -27,7 +27,8 @@ def write(target: Target, items: Sequence[Item], rule: Rule, reduced: bool) -> t
     layouts: list[BufferLayout] = []
     gate = target.read(lambda buffer: buffer.gate(rule))
     done = internals.compile_unless_empty(gate, lambda: layouts.append(_append(target, items, reduced)))
-    usage = BufferUsage({rule}, Counter(_demands(layouts[0])))
+    tokens = any(item.token is not None for item in items)  # which need a new stamp for each call
+    usage = BufferUsage({rule}, Counter(_demands(layouts[0])), None if tokens else Counter([rule]))
     return done, Trace(buffers=dict.fromkeys(target.buffers, usage), layouts={*layouts})
 
 

@@ -16,7 +16,16 @@ import tensorflow as tf
 from capture._sampling import Rule
 from capture._tf import internals
 from capture._tf.device import host_callback
-from capture._tf.device.host_queue import CAPACITY, CLOCK, FILLER, PLACE_BYTES, TICK, TOKENS, HostQueue
+from capture._tf.device.host_queue import (
+    CAPACITY,
+    CLOCK,
+    FILLER,
+    HEADER,
+    PLACE_BYTES,
+    TICK,
+    TOKENS,
+    HostQueue,
+)
 from capture._tf.device.items import Item, Payload, lay_out
 from capture._tf.device.layout import WriteLayout, shape_vectors
 from capture._tf.device.target import Target
@@ -106,7 +115,8 @@ def is_open(queue: HostQueue, rules: Iterable[Rule], *, offset: int = 0) -> Tens
 
 def enqueue(queue: HostQueue, layout: WriteLayout, tensors: Sequence[Tensor] = ()) -> tf.Operation:
     optional = tf.raw_ops.OptionalFromValue(components=tensors) if tensors else tf.raw_ops.OptionalNone()
-    components = [read_clock(queue), tf.constant(layout.id), optional]
+    call = queue.call.traced(internals.reachable(queue.call.handle))
+    components = [tf.concat([read_clock(queue), call, [layout.id]], 0), optional]
     return tf.raw_ops.QueueEnqueueV2(handle=internals.reachable(queue.handle), components=components)
 
 
@@ -176,9 +186,5 @@ def _take_places(queue: HostQueue, tensors: Sequence[Tensor]) -> tf.Operation | 
         sizes, widths = zip(*unknown, strict=True)
         size += tf.reduce_sum(tf.stack(sizes) * tf.constant(widths, tf.int64))
     count = tf.cast(tf.minimum(size // PLACE_BYTES, CAPACITY // 2 - 1), tf.int32)
-    fillers = [
-        tf.zeros([count, CLOCK], tf.int32),
-        tf.fill([count], FILLER),
-        tf.fill([count], tf.raw_ops.OptionalNone()),
-    ]
+    fillers = [tf.fill([count, HEADER], FILLER), tf.fill([count], tf.raw_ops.OptionalNone())]
     return tf.raw_ops.QueueEnqueueManyV2(handle=internals.reachable(queue.handle), components=fillers)

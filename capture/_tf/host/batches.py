@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import abc
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
-from capture._record import Array
+from capture._record import Array, Unstacked
 from capture._tf.device.layout import WriteGroup
 
 WRITE = np.dtype(
     [(name, "i8") for name in ("mode", "step", "seq", "epoch", "train_step")]
     + [("time", "f8"), ("loss_scale", "f8")]
 )
+#: One tensor of all the writes of a batch.
+Column = Array | Unstacked
+
+_LARGE = 32 << 10  # bytes, from which a tensor is not copied
 
 
 class WriteBatch(abc.ABC):
@@ -33,8 +38,8 @@ class WriteBatch(abc.ABC):
         """One tensor of the latest write."""
 
     @abc.abstractmethod
-    def tensors(self) -> list[Array]:
-        """Each tensor of all the writes, stacked."""
+    def tensors(self) -> Sequence[Column]:
+        """Each tensor of all the writes."""
 
 
 class ArrayBatch(WriteBatch):
@@ -47,18 +52,38 @@ class ArrayBatch(WriteBatch):
     def latest(self, tensor: int) -> Array:
         return self.rows[-1][tensor]
 
-    def tensors(self) -> list[Array]:
-        return [_stacked(column) for column in zip(*self.rows, strict=True)]
+    def tensors(self) -> list[Column]:
+        if len(self.rows) == 1:
+            return [_unquantized(array[None]) for array in self.rows[0]]
+        # One allocation, which malloc keeps for the next drain. Many smaller ones came as new pages each time.
+        sizes = [
+            -(-len(self.rows) * a.nbytes // 16) * 16 * (_is_plain(a) and a.nbytes < _LARGE)
+            for a in self.rows[0]
+        ]
+        memory, ends = np.empty(sum(sizes), np.uint8), itertools.accumulate(sizes)
+        columns = zip(zip(*self.rows, strict=True), sizes, ends, strict=True)
+        return [_stacked(arrays, memory[end - size : end]) for arrays, size, end in columns]
 
 
-def _stacked(arrays: Sequence[Array]) -> Array:
-    first = arrays[0]
-    if len(arrays) == 1:
-        stacked = first[None]
-    elif first.size > 1 and not any(first.strides):  # it stands only for a shape
-        stacked = np.broadcast_to(first, (len(arrays), *first.shape))
-    else:
-        stacked = np.stack(arrays)
-    return (
-        stacked.view(stacked.dtype[0]) if stacked.dtype.names else stacked
-    )  # quantized types are structured
+def stands_for_shape(array: Array) -> bool:
+    return array.size > 1 and not any(array.strides)
+
+
+def _is_plain(array: Array) -> bool:
+    return array.dtype != object and not stands_for_shape(array)
+
+
+def _stacked(arrays: Sequence[Array], memory: Array) -> Column:
+    first, shape = arrays[0], (len(arrays), *arrays[0].shape)
+    if stands_for_shape(first):
+        return np.broadcast_to(first, shape)
+    if first.dtype == object or not first.ndim:
+        return _unquantized(np.stack(arrays))
+    if first.nbytes >= _LARGE:
+        return Unstacked(map(_unquantized, arrays))
+    out = memory[: len(arrays) * first.nbytes].view(first.dtype).reshape(shape[0] * shape[1], *shape[2:])
+    return _unquantized(np.concatenate(arrays, out=out).reshape(shape))
+
+
+def _unquantized(array: Array) -> Array:
+    return array.view(array.dtype[0]) if array.dtype.names else array  # quantized types are structured

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from capture import _statistics
-from capture._record import KEYS, Array, Block, Ragged, Sparse
+from capture._record import KEYS, Array, Block, Ragged, Sparse, Unstacked
 from capture._sampling import Sampling
 from capture._spec import Form
 from capture._store.dtypes import numpy_dtype
 from capture._tf.device import histograms, summaries
 from capture._tf.device.layout import Entry, Kind, Role
-from capture._tf.host.batches import WRITE, WriteBatch
+from capture._tf.host.batches import WRITE, Column, WriteBatch, stands_for_shape
 
 
 def blocks_of(batch: WriteBatch, worker: int, replica: int) -> Iterator[tuple[Entry, Block]]:
@@ -51,7 +51,7 @@ def in_form(block: Block, form: Form, sampling: Sampling) -> list[Block]:
     arrays = (
         [rest.values]
         if isinstance(rest.values, np.ndarray)
-        else [value.values[None] for value in rest.values]
+        else [_statistics.elements(value)[None] for value in rest.values]
     )
     reduced = dataclasses.replace(
         rest,
@@ -78,25 +78,32 @@ def _keys(batch: WriteBatch, writes: Array) -> Array:
     return keys
 
 
-def _rows(array: Array, rows: Any) -> Array:
-    if isinstance(rows, slice) or any(array.strides):
+def _rows(array: Column, rows: Any) -> Column:
+    if isinstance(array, Unstacked):
+        return array if isinstance(rows, slice) else Unstacked(itertools.compress(array, rows))
+    if isinstance(rows, slice) or not stands_for_shape(array):
         return array[rows]  # type: ignore[no-any-return]
-    return array[: np.count_nonzero(rows)]  # it stands only for a shape, which may be huge
+    return array[: np.count_nonzero(rows)]  # indexing would give it memory
 
 
 def _blocks(
-    entry: Entry, keys: Array, tensors: dict[int, Array], loss_scale: Array | None
+    entry: Entry, keys: Array, columns: dict[int, Column], loss_scale: Array | None
 ) -> Iterator[Block]:
+    first = columns[entry.values[0]]
+    unchanged = entry.kind is Kind.DENSE and loss_scale is None
+    if isinstance(first, Unstacked) and unchanged and first[0].dtype == numpy_dtype(entry.dtype):
+        yield Block(
+            entry.spec.name, keys, entry.dtype, first[0].shape, first, dims=_dims(entry, first[0].shape)
+        )
+        return
+    tensors = {place: np.asarray(column) for place, column in columns.items()}
     arrays = [tensors[place] for place in entry.values]
     elements, dtype = arrays[0], entry.dtype
     scale = np.ones(len(keys)) if loss_scale is None else np.where(loss_scale, loss_scale, 1)
     if loss_scale is not None and elements.itemsize < 4:
         dtype = "float32"  # small gradients would vanish in half precision, which is why they were scaled
     shape = elements.shape[1:]
-    dims = (
-        entry.spec.dims if entry.kind is not Kind.DENSE or len(entry.spec.dims or ()) == len(shape) else None
-    )
-    block = Block(entry.spec.name, keys, dtype, shape, dims=dims)
+    block = Block(entry.spec.name, keys, dtype, shape, dims=_dims(entry, shape))
 
     if entry.summary is not None:
         place, row = entry.summary
@@ -117,6 +124,11 @@ def _blocks(
     dense_shapes = [tuple(row) for row in arrays[2].tolist()]
     for dense_shape, rows in itertools.groupby(range(len(keys)), dense_shapes.__getitem__):
         yield dataclasses.replace(block.take(np.fromiter(rows, int)), shape=dense_shape)
+
+
+def _dims(entry: Entry, shape: tuple[int, ...]) -> tuple[str, ...] | None:
+    dims = entry.spec.dims
+    return dims if entry.kind is not Kind.DENSE or len(dims or ()) == len(shape) else None
 
 
 def _values(kind: Kind, arrays: list[Array]) -> Any:

@@ -9,8 +9,7 @@ from __future__ import annotations
 import itertools
 import threading
 import time
-import weakref
-from collections import Counter
+from collections import deque
 from collections.abc import Mapping
 
 import numpy as np
@@ -20,12 +19,13 @@ from capture._sampling import Rule
 from capture._tf.device.buffer import MISSES, ROW, Carrier, DeviceBuffer
 from capture._tf.device.variables import Session
 from capture._tf.host.segment import Segment, Snapshot
-from capture._tf.host.sizing import DRAIN_BYTES, Estimate, Need, Size, rows_in, size_for
+from capture._tf.host.sizing import DRAIN_ROWS, Need, Size, size_for
+from capture._tf.internals import Tensor
 
 #: Segments that may be waiting to leave the device. With two, one can be copied while the next step runs.
 _MOST_WAITING = 2
 #: A segment this old is handed over however little it holds, since reading one in place makes XLA copy it.
-_OLDEST_SECONDS = 0.1
+_OLDEST_SECONDS = 0.25
 
 #: Buffers begin with stamps that are far apart, so that their tokens differ.
 _first_stamps = itertools.cycle(range(0, 1 << 31, 1 << 21))
@@ -41,13 +41,14 @@ class BufferReader:
         self.room = threading.Semaphore(_MOST_WAITING)
         #: The stamp of the first run of compiled code that the drain has yet to number.
         self.next_stamp = next(_first_stamps)
-        #: The traces whose needs its arrays have been sized for.
-        self.sized_for: weakref.WeakSet[Estimate] = weakref.WeakSet()
         self._session, self._limit = session, limit
         self._gates: dict[Rule, bool] = {}
         self._sizes: dict[Carrier, Size] = {}
         self._zeros = np.zeros(0, np.uint32)  # what the cursor starts from
-        self._used: Counter[Carrier] = Counter()  # an estimate
+        self._used: dict[Carrier, int] = {}  # an estimate
+        self._full = False
+        #: Arrays whose records have been stored. A GPU's allocator keeps its own, but on a CPU new pages are slow.
+        self._unused: dict[Carrier, deque[Tensor]] = {}
         self._fitting: object = None
         self._handed_over = -_OLDEST_SECONDS
         self._lock = threading.Lock()
@@ -60,8 +61,8 @@ class BufferReader:
 
     def set_gates(self, plans: Mapping[Rule, tuple[bool, ...]]) -> None:
         for rule, plan in plans.items():
-            if self._gates.get(rule) != plan[0]:
-                self.resource.gate(rule).allocate(self._session, [int(plan[0])])
+            if self._gates.get(rule) != plan[0] and rule in self.resource.gates:
+                self.resource.gates[rule].allocate(self._session, [int(plan[0])])
                 self._gates[rule] = plan[0]
 
     def forget_gates(self) -> None:
@@ -78,28 +79,33 @@ class BufferReader:
                 return False
             self._fitting = (needs, steps, layouts)
         for carrier, need in needs.items():
-            used, capacity, rows = self._used[carrier], self._sizes[carrier].capacity, need.rows * steps
-            if used and (used + rows > capacity if need.exact else 4 * used + 2 * rows > capacity):
+            used, capacity, rows = (
+                self._used.get(carrier, 0),
+                self._sizes[carrier].capacity,
+                need.rows * steps,
+            )
+            if used and (used + rows > capacity if need.exact else 2 * (used + rows) > capacity):
                 return False
         return True
 
     def count(self, needs: dict[Carrier, Need], steps: int) -> None:
         """Notes what a call is about to write."""
         for carrier, need in needs.items():
-            self._used[carrier] += need.rows * steps
+            used = self._used[carrier] = self._used.get(carrier, 0) + need.rows * steps
+            self._full |= used >= DRAIN_ROWS[carrier]
 
     def is_due(self) -> bool:
         """Whether the present segment is worth handing over."""
-        if time.monotonic() - self._handed_over > _OLDEST_SECONDS:
-            return True
-        return any(rows >= rows_in(DRAIN_BYTES, carrier) for carrier, rows in self._used.items())
+        return self._full or time.monotonic() - self._handed_over > _OLDEST_SECONDS
 
-    def hand_over(self) -> None:
+    def hand_over(self) -> Segment:
         """Ends the present segment, which keeps the arrays. The caller has taken `room` for it."""
         with self._lock:
-            self.segment.end(self._snapshot(), self.room.release)
+            ended = self.segment
+            ended.end(self._snapshot(reuse="CPU" in self.resource.device), self.room.release)
             self._begin_segment(self._sizes)
         self._handed_over = time.monotonic()
+        return ended
 
     def start_over(self, needs: dict[Carrier, Need], steps: int, layouts: int) -> None:
         """Empties the buffer, and gives it the size for such a call. All that it holds must have been drained."""
@@ -116,6 +122,7 @@ class BufferReader:
 
     def release(self) -> None:
         """Frees the arrays and shuts the gates, so that the traces that use it record nothing from now on."""
+        self._unused = {carrier: deque(maxlen=0) for carrier in self._unused}
         if not self.resource.invalidated:
             self.set_gates(dict.fromkeys(self.resource.gates, (False,)))
             for array in self.resource.arrays.values():
@@ -132,20 +139,29 @@ class BufferReader:
             array = self.resource.arrays[carrier]
             if size != self._sizes.get(carrier):
                 array.allocate(self._session, *size)
+                self._unused[carrier] = deque(maxlen=_MOST_WAITING)
+            elif self.segment.ended and self._unused[carrier]:
+                array.rows.assign(None, self._unused[carrier].pop())
             elif self.segment.ended and size.capacity:
                 array.rows.allocate(self._session, [sum(size), ROW])
         self.resource.cursor.assign(self._session, self._zeros)
-        self._sizes, self._used, self.segment = sizes, Counter(), Segment(self._peek)
+        self._sizes, self._used, self.segment = sizes, {}, Segment(self._peek)
+        self._full = False
 
     def _peek(self, segment: Segment) -> Snapshot | None:
         """The buffer as it is now, unless that segment has just ended."""
         with self._lock:
             return self._snapshot() if segment is self.segment else None
 
-    def _snapshot(self) -> Snapshot:
+    def _snapshot(self, *, reuse: bool = False) -> Snapshot:
         # In this order, a call that is running can only have added to what the stamp and the cursor tell of.
         buffer, session = self.resource, self._session
         stamp, cursor = (variable.snapshot(session) for variable in (buffer.stamp, buffer.cursor))
         sizes = {carrier: size for carrier, size in self._sizes.items() if size.capacity}
-        arrays = {carrier: buffer.arrays[carrier].rows.snapshot(session) for carrier in sizes}
+        arrays = {
+            carrier: buffer.arrays[carrier].rows.snapshot(
+                session, self._unused[carrier].append if reuse else None
+            )
+            for carrier in sizes
+        }
         return Snapshot(stamp, cursor, arrays, self._sizes)

@@ -28,6 +28,7 @@ from capture._tf.host.buffer_reader import BufferReader
 from capture._tf.host.events import BufferShare, Call, Moment, Outcome
 from capture._tf.host.gates import Plans, shut
 from capture._tf.host.sizing import Estimate
+from capture._tf.host.stream import Stream
 from capture._tf.internals import Pass, Tensor
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ class Place(enum.Enum):
 class _Replica:
     """What one replica does in a trace."""
 
+    number: int
     rules: set[Rule] = field(default_factory=set)
     queues: list[HostQueue] = field(default_factory=list)
     buffers: list[DeviceBuffer] = field(default_factory=list)
@@ -60,12 +62,13 @@ class _Replica:
 class _Seen:
     """What this session has learnt of one trace."""
 
-    replicas: dict[int, _Replica]
+    replicas: list[_Replica]
     estimates: dict[DeviceBuffer, Estimate]
     names: set[str]  # of all that it reaches
     layouts: int  # above the largest id
     missed: dict[str, str]
     size: tuple[int, int]  # its layouts and missed taps, which grow with a v1 graph
+    is_async: bool
 
 
 class Cycle:
@@ -92,10 +95,13 @@ class Cycle:
         try:
             with self._gates.lock if steps is None else _NO_LOCK:
                 for replica in seen.replicas:
-                    self._prepare(trace, seen, replica, readers, steps, inputs, place, calls)
+                    if (
+                        call := self._prepare(trace, seen, replica, readers, steps, inputs, place)
+                    ) is not None:
+                        calls.append(call)
             result = run()
-            if calls or trace.ticks:
-                internals.wait_if_async()
+            if calls and (seen.is_async or place is Place.REMOTE):
+                internals.wait_for_calls()
             outcome = Outcome.ENDED_EARLY if place is Place.V1_SESSION else Outcome.RETURNED
             return result
         except tf.errors.OpError as error:
@@ -106,16 +112,16 @@ class Cycle:
                 if calls:
                     self._finish(trace, calls, outcome, steps, place)
             finally:
-                if (trace.ticks or trace.epilogue) and outcome is not Outcome.CANCELLED:
+                if (
+                    trace.ticks or (trace.epilogue and trace.epilogue.ticks)
+                ) and outcome is not Outcome.CANCELLED:
                     self._count_steps(trace, readers, None if place is Place.REMOTE else steps, outcome)
 
     @contextlib.contextmanager
     def in_v1_run(self, trace: Trace) -> Iterator[None]:
         with self._drain.lock:
             seen = self._seen.get(trace)
-            if seen is not None and (
-                seen.size != (len(trace.layouts), len(trace.missed))
-            ):  # the graph has grown
+            if seen is not None and seen.size != (len(trace.layouts), len(trace.missed)):
                 del self._seen[trace]
             self._v1_runs += 1
         try:
@@ -131,20 +137,21 @@ class Cycle:
         recording = self._recording
         replicas: dict[int, _Replica] = {}
         for queue, rules in trace.queues.items():
-            replica = replicas.setdefault(queue.replica, _Replica())
+            replica = replicas.setdefault(queue.replica, _Replica(queue.replica))
             replica.queues.append(queue)
             replica.rules |= rules
         for buffer, usage in trace.buffers.items():
-            replica = replicas.setdefault(buffer.replica, _Replica())
+            replica = replicas.setdefault(buffer.replica, _Replica(buffer.replica))
             replica.buffers.append(buffer)
             replica.rules |= usage.rules
         seen = self._seen[trace] = _Seen(
-            replicas,
+            list(replicas.values()),
             {buffer: Estimate(usage.demands, ticks=trace.ticks) for buffer, usage in trace.buffers.items()},
             {entry.spec.name for layout in trace.layouts for entry in layout.group.entries},
             1 + max((layout.id for layout in trace.layouts), default=0),
             {name: cause for name, cause in trace.missed.items() if self._drain.wants(name)},
             (len(trace.layouts), len(trace.missed)),
+            internals.is_async(),
         )
         in_v1 = any(queue.graph is not None for queue in trace.queues)
         for name in trace.missed:
@@ -171,81 +178,90 @@ class Cycle:
         self,
         trace: Trace,
         seen: _Seen,
-        number: int,
+        replica: _Replica,
         readers: Mapping[Any, Any],
         steps: Steps | None,
         inputs: Sequence[Tensor],
         place: Place,
-        calls: list[Call],
-    ) -> None:
-        """Readies one replica's queues and buffers, and adds to `calls` if it will record anything."""
-        replica, offset, reached = seen.replicas[number], 0, None
-        stream = self._drain.stream(readers[(replica.queues or replica.buffers)[0]].worker, number)
+    ) -> Call | None:
+        """Readies one replica's queues and buffers. Returns its part in the call, if it will record anything."""
+        offset, reached = 0, None
         if steps is not None:
-            offset = steps.finished.get(number, 0)
+            offset = steps.finished.get(replica.number, 0)
             plans = self._gates.in_steps(replica.rules, steps, offset, steps.planned if trace.ticks else 1)
-            if any(map(any, plans.values())) and not self._is_real():
-                plans = shut(replica.rules)
+            due = any(map(any, plans.values()))
+            if due and not self._is_real():
+                plans, due = shut(replica.rules), False
         elif self._is_real():
+            reaches = trace.reaches.get(replica.number)
             plans, reached = self._gates.outside_steps(
-                replica.rules, stream, trace.reaches.get(number), seen.names
+                replica.rules, self._stream(replica, readers), reaches, seen.names
             )
+            due = any(map(any, plans.values()))
         else:
-            plans = shut(replica.rules)
-        due = any(map(any, plans.values()))
+            plans, due = shut(replica.rules), False
 
         # The runs of a v1 Session share its queue, so their elements can't be told apart.
         call_id = next(_call_ids) if due and place is not Place.V1_SESSION else 0
-        queues = [readers[queue] for queue in replica.queues]
-        for queue in queues:
-            queue.set_gates(plans)
-            if call_id or trace.ticks:
-                queue.start_call(call_id)
-        shares = {}
+        queues, shares = [], {}
+        for queue in replica.queues:
+            reader = readers[queue]
+            reader.set_gates(plans)
+            if call_id:
+                reader.start_call(call_id)
+            queues.append(reader)
         for buffer in replica.buffers:
-            reader, own = readers[buffer], {rule: plans[rule] for rule in trace.buffers[buffer].rules}
-            share = self._prepare_buffer(reader, own, seen.estimates[buffer], seen.layouts, inputs, place)
-            if share is not None:
-                shares[buffer] = share
-        if due:
-            moment = Moment(steps, offset, self._recording.clock.train_step, 0.0)
-            calls.append(Call(moment, call_id, trace, queues, shares, reached))
-            stream.events.append(calls[-1])
+            reader, estimate = readers[buffer], seen.estimates[buffer]
+            reader.set_gates(plans)
+            # The program for steps that record nothing is compiled for the arrays' shapes too, so they are set at once.
+            if due or reader not in estimate.sized:
+                share = self._prepare_buffer(trace, buffer, reader, plans, seen, inputs, place)
+                if share is not None:
+                    shares[buffer] = share
+        if not due:
+            return None
+        moment = Moment(steps, offset, self._recording.clock.train_step, 0.0)
+        call = Call(moment, call_id, trace, queues, shares, reached)
+        self._stream(replica, readers).events.append(call)
+        return call
+
+    def _stream(self, replica: _Replica, readers: Mapping[Any, Any]) -> Stream:
+        return self._drain.stream(readers[(replica.queues or replica.buffers)[0]].worker, replica.number)
 
     def _prepare_buffer(
         self,
+        trace: Trace,
+        buffer: DeviceBuffer,
         reader: BufferReader,
         plans: Plans,
-        estimate: Estimate,
-        layouts: int,
+        seen: _Seen,
         inputs: Sequence[Tensor],
         place: Place,
     ) -> BufferShare | None:
-        recorded = sum(map(any, zip(*plans.values(), strict=True)))
-        reader.set_gates(plans)
-        # The program for steps that record nothing is compiled for the arrays' shapes too, so they are set at once.
-        if not recorded and estimate in reader.sized_for:
-            return None
-        needs = estimate.needs(inputs)
-        reader.sized_for.add(estimate)
-        if not reader.fits(needs, max(recorded, 1), layouts):
+        usage, estimate = trace.buffers[buffer], seen.estimates[buffer]
+        recorded = sum(map(any, zip(*map(plans.get, usage.rules), strict=True)))
+        needs, room = estimate.needs(inputs), recorded or 1
+        estimate.sized.add(reader)
+        if not reader.fits(needs, room, seen.layouts):
             if place is not Place.V1_SESSION:
                 self._hand_over(reader)
-                reader.start_over(needs, max(recorded, 1), layouts)
+                reader.start_over(needs, room, seen.layouts)
             else:
                 with self._drain.lock:  # all that earlier runs wrote has been drained
                     if self._v1_runs == 1 or not reader.written:  # or another thread's run may be writing
-                        reader.start_over(needs, max(recorded, 1), layouts)
+                        reader.start_over(needs, room, seen.layouts)
         if not recorded:
             return None
         reader.count(needs, recorded)
-        return BufferShare(reader, reader.segment, estimate, recorded)
+        writes = None
+        if trace.epilogue is not None and usage.writes is not None:
+            writes = sum([count for rule, count in usage.writes.items() if plans[rule][0]])
+        return BufferShare(reader, reader.segment, estimate, recorded, writes)
 
     def _hand_over(self, reader: BufferReader) -> None:
         if reader.written:
             self._drain.wait(lambda seconds: reader.room.acquire(timeout=seconds))
-            reader.hand_over()
-            self._drain.wake()
+            self._drain.fetch_soon(reader.hand_over())
 
     def _after_error(self, error: Any, trace: Trace, readers: Mapping[Any, Any], place: Place) -> Outcome:
         if place is Place.REMOTE:  # the coordinator runs it again, or ends the job
@@ -264,11 +280,12 @@ class Cycle:
         drain = self._drain
         # Remote workers and v1 Sessions can vanish, so nothing is left on them.
         at_once = trace.callbacks or place is not Place.LOCAL or (drain.prompt and steps is None)
-        shares = [share for call in calls for share in call.buffers.values()]
-        unmeasured = [s.estimate for s in shares if not s.estimate.exact and not s.estimate.measured]
+        shares: list[BufferShare] = []
         try:
-            if outcome is Outcome.RETURNED and trace.epilogue is not None:
-                for share in shares:
+            for call in calls:
+                shares += call.buffers.values()
+            for share in shares if outcome is Outcome.RETURNED and trace.epilogue is not None else ():
+                if share.writes is None:
                     share.reader.advance_stamp()
         finally:
             now = time.time()
@@ -276,19 +293,19 @@ class Cycle:
                 call.moment.time, call.outcome = now, outcome
         if outcome is Outcome.CANCELLED:
             return
-        if place is not Place.V1_SESSION:
-            urgent = at_once or drain.each_step or unmeasured or outcome is not Outcome.RETURNED
-            if urgent or any(share.reader.is_due() for share in shares):
-                for share in shares:
-                    if not share.reader.resource.invalidated:
-                        self._hand_over(share.reader)
+        unmeasured, due = False, at_once or drain.each_step or outcome is not Outcome.RETURNED
+        for share in shares:
+            unmeasured |= not share.estimate.trusted
+            due = due or unmeasured or share.reader.is_due()
+            share.estimate.trusted = True
+        for share in shares if due and place is not Place.V1_SESSION else ():
+            if not share.reader.resource.invalidated:
+                self._hand_over(share.reader)
         if at_once:
             drain.run(force=place is not Place.REMOTE)
         elif unmeasured:
-            # It has just been compiled, so the device is idle. If the guess was too low, only this call loses records.
+            # It has just been compiled, which took far longer. If the guess was too low, only this call loses records.
             drain.wait_for(calls)
-        for estimate in unmeasured:
-            estimate.measured = True
 
     def _count_steps(
         self, trace: Trace, readers: Mapping[Any, Any], steps: Steps | None, outcome: Outcome
@@ -297,9 +314,9 @@ class Cycle:
         if trace.ticks:
             for buffer in trace.buffers:
                 readers[buffer].forget_gates()
-            for queue in trace.queues if steps is not None else ():
-                if ticks := readers[queue].ticks():
-                    steps.finish(queue.replica, ticks)  # type: ignore[union-attr]
+            for queue in trace.queues:
+                if (ticks := readers[queue].take_ticks()) and steps is not None:
+                    steps.finish(queue.replica, ticks)
         elif trace.epilogue is not None and steps is not None and outcome is Outcome.RETURNED:
             for target in trace.epilogue.ticks:
                 for queue in target.queues:

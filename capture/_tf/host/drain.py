@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 
 from capture._options import Options
@@ -20,6 +21,7 @@ from capture._tf.device.host_queue import CAPACITY
 from capture._tf.host.blocks import blocks_of, in_form
 from capture._tf.host.callbacks import Callbacks
 from capture._tf.host.events import Call, Event, Handed
+from capture._tf.host.segment import Segment, SegmentLost
 from capture._tf.host.sizing import DRAIN_BYTES
 from capture._tf.host.stream import Drained, Stream
 from capture._transports.protocol import Transport
@@ -27,7 +29,7 @@ from capture._transports.protocol import Transport
 #: How often the thread looks at the queues, which can't tell it that they are filling.
 _POLL_SECONDS = 0.025
 #: Places in a queue that are worth draining.
-_DRAIN_PLACES = 64
+_DRAIN_PLACES = 32
 #: Eager code waits while the drain is this far behind. Each tap also counts for what Python's objects take.
 _MOST_EAGER_BYTES, _EAGER_TAP_BYTES = 64 << 20, 4 << 10
 
@@ -58,6 +60,7 @@ class Drain:
         self._allowed = functools.cache(
             lambda name: any(s.matches(name, None) for s in options.allow_nonfinite)
         )
+        self._segments: deque[Segment] = deque()  # that have ended, and are still on their devices
         self._callbacks = Callbacks(problems, options.on_error)
         self._progress = threading.Condition()  # guards the next two
         self._eager_bytes = 0
@@ -93,6 +96,10 @@ class Drain:
             self.recorded.update(counts)
         self._transport.lose(counts)
         self._problems.lost(counts, cause)
+
+    def fetch_soon(self, segment: Segment) -> None:
+        self._segments.append(segment)
+        self.wake()
 
     def wake(self) -> None:
         self._woken.set()
@@ -164,6 +171,11 @@ class Drain:
 
     def _drain(self, *, force: bool, everything: bool = False) -> None:
         with self.lock:
+            while self._segments:
+                with contextlib.suppress(
+                    SegmentLost
+                ):  # the calls that wrote to it will count their records as lost
+                    self._segments.popleft().fetch(peek=None)
             blocks: list[Block] = []
             suspects: list[Block] = []
             skipped: list[tuple[str, int]] = []

@@ -27,6 +27,14 @@ class Moment:
     time: float
 
 
+class Outcome(enum.Enum):
+    RUNNING = enum.auto()
+    RETURNED = enum.auto()
+    ENDED_EARLY = enum.auto()  # as when the data runs out; or it was a v1 run, which skips unused work
+    FAILED = enum.auto()  # so the taps that it didn't write are lost
+    CANCELLED = enum.auto()  # what it wrote doesn't count
+
+
 @dataclass(eq=False, slots=True)
 class Handed:
     """Eager tensors."""
@@ -35,14 +43,8 @@ class Handed:
     group: WriteGroup
     tensors: Sequence[Tensor]
     nbytes: int
-
-
-class Outcome(enum.Enum):
-    RUNNING = enum.auto()
-    RETURNED = enum.auto()
-    ENDED_EARLY = enum.auto()  # as when the data runs out; or it was a v1 run, which skips unused work
-    FAILED = enum.auto()  # so the taps that it didn't write are lost
-    CANCELLED = enum.auto()  # what it wrote doesn't count
+    outcome: Outcome = Outcome.RETURNED
+    unreadable: str | None = None  # why, if it is
 
 
 @dataclass(eq=False, slots=True)
@@ -53,6 +55,7 @@ class BufferShare:
     segment: Segment
     estimate: Estimate
     steps: int  # that it records
+    writes: int | None  # if they are known beforehand; else they end where the stamp changes
     needs: dict[Carrier, Need] = field(default_factory=dict)
 
 
@@ -69,6 +72,7 @@ class Call:
     reached: dict[str, int] | None
     outcome: Outcome = Outcome.RUNNING
     written: set[WriteLayout] = field(default_factory=set)
+    unreadable: str | None = None
     drained: bool = False
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections import deque
 from collections.abc import Mapping
@@ -12,13 +13,16 @@ import tensorflow as tf
 
 from capture._record import Array
 from capture._sampling import Rule
-from capture._tf.device.host_queue import CALL, CLOCK, TICK, HostQueue
+from capture._tf import internals
+from capture._tf.device.host_queue import CALL, LAYOUT, TICK, HostQueue
 from capture._tf.device.layout import LAYOUTS, WriteLayout
 from capture._tf.device.variables import Session
 from capture._tf.device.write_queue import QueueLayout
 from capture._tf.internals import Tensor
 
 _MOST = 256  # elements in one dequeue
+#: Queues begin with tokens that are far apart, since a backward pass may use a twin of its forward pass's queue.
+_first_tokens = itertools.cycle(range(0, 1 << 31, 1 << 21))
 
 
 class Element(NamedTuple):
@@ -38,7 +42,10 @@ class QueueReader:
         self._plans: dict[Rule, tuple[bool, ...]] = {}
         #: Taken from the queue, and not yet numbered.
         self.backlog: deque[Element] = deque()
-        self.start_call(0)
+        queue.clock.assign(session, np.array([0, next(_first_tokens)], np.int32))
+        queue.call.assign(session, [0])
+        # An op just after a step costs as much as all the rest that the host does for it.
+        self._call = queue.call.share() if session is None and internals.is_local(queue.device) else None
 
     def set_gates(self, plans: Mapping[Rule, tuple[bool, ...]]) -> None:
         for rule, plan in plans.items():
@@ -47,13 +54,17 @@ class QueueReader:
                 self._plans[rule] = plan
 
     def start_call(self, call: int) -> None:
-        clock = np.zeros(CLOCK, np.int32)
-        clock[CALL] = call
-        self.resource.clock.assign(self._session, clock)
+        if self._call is None:
+            self.resource.call.assign(self._session, [call])
+        else:
+            self._call[0] = call
 
-    def ticks(self) -> int:
-        """The steps that the latest call finished."""
-        return int(np.asarray(self.resource.clock.read(self._session))[TICK])
+    def take_ticks(self) -> int:
+        """The steps that the latest call finished. The next call counts from 0."""
+        clock = np.array(self.resource.clock.read(self._session))
+        ticks, clock[TICK] = int(clock[TICK]), 0
+        self.resource.clock.assign(self._session, clock)
+        return ticks
 
     def size(self) -> int:
         return int(self.resource.size(self._session))
@@ -69,12 +80,12 @@ class QueueReader:
         """Moves some of the queue's elements to the backlog. Returns how many places that freed."""
         count = min(self.size(), _MOST)
         if count:
-            clocks, ids, optionals = self.resource.dequeue(self._session, count)
+            headers, optionals = self.resource.dequeue(self._session, count)
             with tf.device(self.resource.device):
-                for clock, number, optional in zip(clocks.tolist(), ids.tolist(), optionals, strict=True):
-                    if (layout := LAYOUTS.get(number)) is not None:
+                for header, optional in zip(headers.tolist(), optionals, strict=True):
+                    if (layout := LAYOUTS.get(header[LAYOUT])) is not None:
                         arrays = self._arrays(layout, optional) if isinstance(layout, QueueLayout) else []
-                        self.backlog.append(Element(clock[CALL], clock[TICK], layout, arrays))
+                        self.backlog.append(Element(header[CALL], header[TICK], layout, arrays))
         return count
 
     def release(self) -> None:

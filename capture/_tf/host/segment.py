@@ -119,6 +119,10 @@ class SegmentLost(Exception):
     """Its arrays can no longer be read. The message is the cause."""
 
 
+def unreadable(error: Exception) -> str:
+    return f"they could not be read back from the device ({error!r})."
+
+
 class Segment:
     """The training thread ends it. All else is the drain's."""
 
@@ -129,6 +133,7 @@ class Segment:
         self._peek = peek
         self._final: tuple[Snapshot, Callable[[], None]] | None = None
         self._contents: _Contents | None = None
+        self._peeked: object | None = None
         self._lost: str | None = None
         self._heads = [0] * len(Carrier)  # as far as it has been read
         self._extents: dict[tuple[BufferLayout, bytes], _Extents] = {}
@@ -145,18 +150,26 @@ class Segment:
         """The runs of compiled code before this one are whole in what has been fetched."""
         return -1 if self._contents is None else self._contents.stamp
 
-    def fetch(self, *, peek: bool) -> bool:
-        """Brings an ended segment to the host, or with `peek` any. Returns whether it is up to date."""
+    def fetch(self, *, peek: object | None) -> bool:
+        """Brings an ended segment to the host, or with `peek` any. Returns whether it is up to date.
+
+        It peeks only once for the same object.
+        """
         if self._lost is not None:
             raise SegmentLost(self._lost)
-        if not self.ended and peek and (snapshot := self._peek(self)) is not None:
-            self._contents = _fetched(snapshot, copy=True)
-            return True
+        if not self.ended and peek:
+            if self._peeked is peek:
+                return True
+            if (snapshot := self._peek(self)) is not None:
+                self._contents, self._peeked = _fetched(snapshot, copy=True), peek
+                return True
         if self._final is not None:
             (snapshot, fetched), self._final = self._final, None
-            self._lost = "they could not be read back from the device."
             try:
-                self._contents, self._lost = _fetched(snapshot, copy=False), None
+                self._contents = _fetched(snapshot, copy=False)
+            except Exception as error:  # a device that has failed, for one
+                self._lost = unreadable(error)
+                raise SegmentLost(self._lost) from None
             finally:
                 del snapshot
                 fetched()

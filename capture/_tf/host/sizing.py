@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from capture._tf import internals
 from capture._tf.device.buffer import ROW, Carrier
 from capture._tf.device.packing import whole_rows
 from capture._tf.device.trace import Demand
 from capture._tf.internals import Tensor
 
 #: An array that holds this much is handed to the drain.
-DRAIN_BYTES = 4 << 20
+DRAIN_BYTES = 8 << 20
 #: For `buffer="auto"`: the least for writes whose size is only guessed, and the most for any.
 _LEAST_BYTES, _MOST_BYTES = 16 << 20, 1 << 30
 _GUESS = 256  # for an unknown axis or loop, when the inputs give no hint
@@ -34,10 +35,10 @@ class Size(NamedTuple):
 
 
 def rows_in(nbytes: int, carrier: Carrier) -> int:
-    return nbytes // (ROW * _ITEMSIZES[carrier])
+    return nbytes // (ROW * carrier.dtype.itemsize)
 
 
-_ITEMSIZES = [carrier.dtype.itemsize for carrier in Carrier]
+DRAIN_ROWS = [rows_in(DRAIN_BYTES, carrier) for carrier in Carrier]
 
 
 class Estimate:
@@ -47,22 +48,28 @@ class Estimate:
         # The loop over steps is not part of a step.
         self._demands = [(one._replace(loops=max(one.loops - ticks, 0)), n) for one, n in demands.items()]
         self.exact = all(_is_exact(demand) for demand, _ in self._demands)
-        self.measured = False
+        #: It needs no guess, or a call has been measured.
+        self.trusted = self.exact
+        #: The readers whose arrays have been sized for it.
+        self.sized: set[object] = set()
         self._seen: dict[Carrier, Need] = {}
         self._cached: tuple[object, dict[Carrier, Need]] = (None, {})
 
     def needs(self, inputs: Sequence[Tensor]) -> dict[Carrier, Need]:
-        shapes = [] if self.exact else [t.shape for t in inputs if t.dtype not in (tf.resource, tf.variant)]
-        key = (shapes, self._seen)
+        key = (() if self.exact else tuple(map(internals.shape_of, inputs)), self._seen)
         if key != self._cached[0]:
+            shapes = [t.shape for t in inputs if t.dtype not in (tf.resource, tf.variant)]
             batch = max((shape[0] for shape in shapes if shape.rank), default=_GUESS)
             other = max((extent for shape in shapes for extent in shape[1:]), default=_GUESS)
             self._cached = key, _larger(self._guess(batch, other), self._seen)
         return self._cached[1]
 
-    def learn(self, written: dict[Carrier, Need]) -> None:
-        """Takes what one step wrote, or would have with room."""
-        self._seen = _larger(self._seen, written)
+    def learn(self, written: dict[Carrier, Need], steps: int) -> None:
+        """Takes what this many steps wrote, or would have with room."""
+        if not self.exact:
+            each = {carrier: Need(-(-need.rows // steps), need.largest) for carrier, need in written.items()}
+            if (seen := _larger(self._seen, each)) != self._seen:
+                self._seen = seen
 
     def _guess(self, batch: int, other: int) -> dict[Carrier, Need]:
         """With unknown axes and loops as long as the inputs' axes."""
@@ -81,11 +88,11 @@ def size_for(carrier: Carrier, need: Need, steps: int, present: Size, limit: int
     chosen = limit is not None and carrier is not Carrier.LOG  # headers don't count against it
     most = rows_in(limit if limit is not None and chosen else _MOST_BYTES, carrier)
     if need.exact:
-        wanted = Size(rows + rows_in(DRAIN_BYTES, carrier), need.largest)
+        wanted = Size(rows + DRAIN_ROWS[carrier], need.largest)
     elif chosen:
         wanted = Size(most, most)
     else:
-        capacity = max(least, rows + rows // 2 + rows_in(DRAIN_BYTES, carrier))
+        capacity = max(least, rows + rows // 2 + DRAIN_ROWS[carrier])
         wanted = Size(capacity, need.largest if carrier is Carrier.LOG else max(least, 2 * need.largest))
     # Each new size makes XLA compile again, so it grows in leaps.
     return Size(

@@ -22,11 +22,7 @@ from capture._tf.host.batches import ArrayBatch, WriteBatch
 from capture._tf.host.events import BufferShare, Call, Event, Handed, Outcome
 from capture._tf.host.numbering import Numbering, Tally
 from capture._tf.host.queue_reader import Element, QueueReader
-from capture._tf.host.segment import Batches, SegmentLost
-from capture._tf.host.sizing import Need
-
-#: Tensors that are this large on average are not stacked, since the copy would cost more than their blocks do.
-_LARGE_BYTES = 256 << 10
+from capture._tf.host.segment import Batches, SegmentLost, unreadable
 
 _FULL = (
     'the buffer was full, and a compiled step can\'t empty it. buffer="auto" grows after such a step, up to 1 GiB. '
@@ -45,6 +41,7 @@ _STRAY = (
 @dataclass
 class Drained:
     sampling: Sampling
+    peek: object | None  # if segments that have not ended may be read, what stands for this drain
     batches: Batches = field(default_factory=dict)
     tally: Tally = field(default_factory=Tally)
     #: Records that are gone, by cause.
@@ -60,91 +57,98 @@ class Stream:
         self.numbering = Numbering(wants)
         self._wants = wants
 
-    def ready(self, *, force: bool) -> list[Event]:
-        """The events that can be drained now. Without `force` they end before the first call that is running."""
-        return list(itertools.takewhile(lambda event: force or not _is_running(event), self.events.copy()))
+    def ready(self, *, force: bool) -> list[tuple[Event, Outcome]]:
+        """The events that can be drained now. Without `force` they end before the first call that is running.
 
-    def drain(self, events: Sequence[Event], sampling: Sampling, *, force: bool) -> Drained:
+        Each comes with its present outcome: only of a call that has ended by now will a fetch have everything.
+        """
+        pairs = ((event, event.outcome) for event in self.events.copy())
+        return list(itertools.takewhile(lambda pair: force or pair[1] is not Outcome.RUNNING, pairs))
+
+    def drain(self, events: Sequence[tuple[Event, Outcome]], sampling: Sampling, *, force: bool) -> Drained:
         """Fetches and numbers the events. Without `force` it stops at a segment that has not ended."""
-        drained = Drained(sampling)
-        for event in events:
-            running = _is_running(event)
+        drained = Drained(sampling, object() if force else None)
+        for event, outcome in events:
             try:
-                ready = self._read(event, drained, force)
+                if isinstance(event, Handed):
+                    batch = _add(event.group, list(map(internals.as_array, event.tensors)), drained.batches)
+                    self.numbering.number(batch, event.moment, 0, None, sampling, drained.tally)
+                elif event.unreadable or outcome is Outcome.CANCELLED:
+                    _discard(event, outcome)
+                elif not self._read(event, outcome, drained):
+                    break
             except Exception as error:  # a device or a worker that has failed, for one
-                ready = True
-                if not running:
-                    self._write_off(event, error, drained)
-            if not ready:
-                break
-            if not running:
+                event.unreadable = str(error) if isinstance(error, SegmentLost) else unreadable(error)
+                if isinstance(event, Call):
+                    _discard(event, outcome)
+            if outcome is not Outcome.RUNNING:
                 drained.finished.append(event)
+                if event.unreadable and outcome is not Outcome.CANCELLED:
+                    # One record for each tap, since their true number is lost with them.
+                    drained.lost[event.unreadable].update(self._names(event))
         for event in drained.finished:
             self.events.remove(event)
         drained.lost[_FULL] = drained.tally.lost
         return drained
 
-    def _read(self, event: Event, drained: Drained, force: bool) -> bool:
-        """Returns whether it got to the end of what the event has so far."""
-        if isinstance(event, Handed):
-            batch = _add(event.group, list(map(internals.as_array, event.tensors)), drained.batches)
-            self.numbering.number(batch, event.moment, 0, None, drained.sampling, drained.tally)
-            return True
-        outcome = event.outcome
-        if outcome is Outcome.CANCELLED:
-            self._discard(event)
-            return True
-        if outcome is Outcome.RUNNING:
-            event.moment.time = time.time()
-        for queue in event.queues:
-            if not self._read_queue(event, queue, drained, force, running=outcome is Outcome.RUNNING):
-                return False
-        if outcome is Outcome.RUNNING:
-            return True
-        for share in event.buffers.values():
-            if outcome is not Outcome.RETURNED:  # the stamps and the markers may be out of step
-                if not share.segment.fetch(peek=force):
+    def _read(self, call: Call, outcome: Outcome, drained: Drained) -> bool:
+        """Returns whether it got to the end of what the call has written so far."""
+        running = outcome is Outcome.RUNNING
+        if running:
+            call.moment.time = time.time()
+        for queue in call.queues:
+            for element in _elements(queue, call.id, running=running):
+                layout, tick = element.layout, element.tick
+                if element.call < call.id:
+                    drained.lost[_STRAY].update(_recorded_names(layout.group))
+                elif not isinstance(layout, Marker):
+                    self._number(
+                        call, layout, _add(layout.group, element.arrays, drained.batches), tick, drained
+                    )
+                elif not self._read_run(call, call.buffers[layout.buffer], tick, drained, running=running):
                     return False
+        if running:
+            return True
+
+        direct = call.trace.epilogue is not None  # the host called compiled code, so there are no markers
+        shares = call.buffers.values()
+        if (direct or outcome is not Outcome.RETURNED) and not all(
+            s.segment.fetch(peek=drained.peek) for s in shares
+        ):
+            return False
+        for share in shares:
+            if (
+                outcome is not Outcome.RETURNED
+            ):  # stamps and markers may be out of step, so all that is left is its
                 share.reader.next_stamp = share.segment.stamp
-                self._take(event, share, share.segment.stamp, 0, drained)
-            elif event.trace.epilogue is not None and not self._read_run(event, share, 0, drained, force):
-                return False
-            share.estimate.learn(
-                {c: Need(-(-n.rows // share.steps), n.largest) for c, n in share.needs.items()}
-            )
+                self._take(call, share, share.segment.stamp, 0, drained)
+            elif share.writes is not None:
+                self._take(call, share, share.reader.next_stamp, 0, drained, share.writes)
+            elif direct:
+                self._read_run(call, share, 0, drained, running=False)
+            share.estimate.learn(share.needs, share.steps)
         if outcome is Outcome.FAILED:
-            written = {entry.spec.name for layout in event.written for entry in layout.group.entries}
-            drained.lost[_CUT_SHORT].update(self._names(event) - written)
+            written = {entry.spec.name for layout in call.written for entry in layout.group.entries}
+            drained.lost[_CUT_SHORT].update(self._names(call) - written)
         return True
 
-    def _read_queue(
-        self, call: Call, queue: QueueReader, drained: Drained, force: bool, running: bool
+    def _read_run(
+        self, call: Call, share: BufferShare, tick: int, drained: Drained, *, running: bool
     ) -> bool:
-        for element in _elements(queue, call.id, running=running):
-            layout = element.layout
-            if element.call < call.id:
-                drained.lost[_STRAY].update(_recorded_names(layout.group))
-            elif not isinstance(layout, Marker):
-                self._number(
-                    call, layout, _add(layout.group, element.arrays, drained.batches), element.tick, drained
-                )
-            elif not self._read_run(call, call.buffers[layout.buffer], element.tick, drained, force):
-                return False
-        return True
-
-    def _read_run(self, call: Call, share: BufferShare, tick: int, drained: Drained, force: bool) -> bool:
         """Reads the next run of compiled code, and returns whether it could."""
-        segment, stamp, running = share.segment, share.reader.next_stamp, call.outcome is Outcome.RUNNING
+        segment, stamp = share.segment, share.reader.next_stamp
         if segment.ended or segment.stamp <= stamp:
-            current = segment.fetch(peek=force)
+            current = segment.fetch(peek=drained.peek)
             if segment.stamp <= stamp and (running or not current):
                 return False
         share.reader.next_stamp += 1
         self._take(call, share, stamp, tick, drained)
         return True
 
-    def _take(self, call: Call, share: BufferShare, stamp: int, tick: int, drained: Drained) -> None:
-        for layout, batch in share.segment.take(stamp, drained.batches, share.needs):
+    def _take(
+        self, call: Call, share: BufferShare, stamp: int, tick: int, drained: Drained, most: int | None = None
+    ) -> None:
+        for layout, batch in itertools.islice(share.segment.take(stamp, drained.batches, share.needs), most):
             self._number(call, layout, batch, tick, drained)
         for layout, batch in share.segment.take_misses(drained.batches, share.needs):
             self._number(call, layout, batch, tick, drained)
@@ -155,39 +159,24 @@ class Stream:
         call.written.add(layout)
         self.numbering.number(batch, call.moment, tick, call.reached, drained.sampling, drained.tally)
 
-    def _write_off(self, event: Event, error: Exception, drained: Drained) -> None:
-        """Counts one record for each tap, since their true number is lost with them."""
-        known = isinstance(error, SegmentLost)
-        cause = str(error) if known else f"they could not be read back from the device ({error!r})."
-        if isinstance(event, Handed):
-            drained.lost[cause].update(_recorded_names(event.group))
-            return
-        drained.lost[cause].update(self._names(event))
-        self._discard(event)
-
-    def _discard(self, call: Call) -> None:
-        """Lets go of what the call left, so that nothing waits for it or takes it for another's."""
-        for queue in call.queues:
-            with contextlib.suppress(tf.errors.OpError):
-                deque(_elements(queue, call.id, running=False), maxlen=0)
-        for share in call.buffers.values():
-            with contextlib.suppress(SegmentLost, tf.errors.OpError):
-                share.segment.fetch(peek=False)
-
-    def _names(self, call: Call) -> set[str]:
-        return {spec.name for spec in call.trace.taps if self._wants(spec.name)}
+    def _names(self, event: Event) -> set[str]:
+        names = (
+            _recorded_names(event.group) if isinstance(event, Handed) else (s.name for s in event.trace.taps)
+        )
+        return set(filter(self._wants, names))
 
 
-def _is_running(event: Event) -> bool:
-    return isinstance(event, Call) and event.outcome is Outcome.RUNNING
+def _discard(call: Call, outcome: Outcome) -> None:
+    """Empties the call's queues, so that it doesn't wait for room and no other call is given its elements."""
+    for queue in call.queues:
+        with contextlib.suppress(RuntimeError, tf.errors.OpError):
+            deque(_elements(queue, call.id, running=outcome is Outcome.RUNNING), maxlen=0)
 
 
 def _elements(queue: QueueReader, call: int, *, running: bool) -> Iterator[Element]:
     """Those up to this call's last. Each leaves the backlog only when the next is asked for."""
-    backlog, left = (
-        queue.backlog,
-        queue.size() if running else math.inf,
-    )  # a running call may never stop adding
+    backlog = queue.backlog
+    left = queue.size() if running else math.inf  # a running call may never stop adding
     while True:
         while not backlog:
             if left <= 0 or not (freed := queue.pull()):
@@ -200,8 +189,7 @@ def _elements(queue: QueueReader, call: int, *, running: bool) -> Iterator[Eleme
 
 
 def _add(group: WriteGroup, arrays: Sequence[Array], batches: Batches) -> WriteBatch:
-    size = sum(array.nbytes for array in arrays if any(array.strides))
-    key = (group, *(array.shape for array in arrays)) if size <= _LARGE_BYTES * len(arrays) else object()
+    key = (group, *[array.shape for array in arrays])
     batch: Any = batches.get(key) or batches.setdefault(key, ArrayBatch(group))
     batch.rows.append(arrays)
     return batch  # type: ignore[no-any-return]
