@@ -1,5 +1,7 @@
 """The shell commands in the docs run as they are written, except those that need a cloud or a TPU."""
 
+import re
+
 import numpy as np
 from shell import ROOT, as_typed, commands
 from synthetic import writing
@@ -51,4 +53,5 @@ def test_recording_a_script_and_its_report(tmp_path):
 def test_the_accelerator_check(tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     on_any_machine, _on_a_tpu = commands("docs/strategies.md")
-    assert as_typed(on_any_machine, tmp_path).count("Exact on") == 2
+    printed = as_typed(on_any_machine.partition("#")[0] + " --steps 3 --rounds 1", tmp_path)
+    assert printed.count("Exact on") == len(re.findall(r"all values +[+-]\d+%", printed)) == 2

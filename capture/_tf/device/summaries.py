@@ -27,7 +27,8 @@ _EXACT = 1 << 24  # float32 counts exactly up to here; larger counts travel as t
 #: Between these, the squares of values and of their differences, and the sums of those, stay in float32's range.
 _SMALLEST_PLAIN, _LARGEST_PLAIN = 1e-10, 1e15
 _SMALL = 4096  # elements, up to which a kernel costs more to start than to run
-_LONGEST_ROW = 1024
+#: Elements in a row, and rows in the first of two merges. Rounding errors grow with the length of a sum.
+_LONGEST_ROW, _MERGED = 1024, 128
 
 
 def summarize(
@@ -153,15 +154,16 @@ def _row_length(tensor: Tensor) -> int:
 
 
 def _each_compiled(tensors: Sequence[Tensor], settings: Sequence[tuple[int, bool]]) -> Tensor:
-    """Each tensor is reduced row by row, and one kernel then merges the rows of each."""
+    """Each tensor is reduced row by row, and two kernels then merge the rows of each."""
     each = [call(_of_rows, [t], *own, inline=True) for t, own in zip(tensors, settings, strict=True)]
     rows, sizes, padding = zip(*each, strict=True)
     # From shapes. To learn a number that a function returns, XLA would interpret all of that function.
     longest = tf.reduce_max(tf.stack(tf.shape_n(rows, tf.int32))[:, 1])
+    longest += -longest % _MERGED
     stacked = tf.stack([_lengthen(rows[0].dtype).get_concrete_function()(own, longest) for own in rows], 1)
-    columns = tf.unstack(stacked, len(Moments._fields))
+    columns = tf.unstack(tf.reshape(stacked, [len(Moments._fields), len(rows), longest // _MERGED, _MERGED]))
     found = Moments(*columns[:6], *(tf.cast(column, tf.int32) for column in columns[6:]))
-    return _summaries(moments.merged(found), tf.stack(sizes), tf.stack(padding))
+    return _summaries(moments.merged(moments.merged(found)), tf.stack(sizes), tf.stack(padding))
 
 
 def _of_rows(vectors: list[Tensor], row_length: int, dynamic: bool) -> list[Tensor]:

@@ -27,12 +27,14 @@ from capture._tf.device.host_queue import (
     HostQueue,
 )
 from capture._tf.device.items import Item, Payload, lay_out
-from capture._tf.device.layout import WriteLayout, shape_vectors
+from capture._tf.device.layout import WriteGroup, WriteLayout, shape_vectors
 from capture._tf.device.target import Target
 from capture._tf.device.trace import Trace
 from capture._tf.device.variables import Variable
 from capture._tf.internals import Tensor
 
+#: In one element. The time that TensorFlow takes to optimize an optional grows with the cube of its tensors.
+_MOST_TAPS = 32
 _STRING_BYTES = 64  # a guess, for each element
 _V1_VARIABLE_DTYPES = (tf.bool, tf.int32, tf.int64, tf.float16, tf.float32, tf.float64, tf.complex64)
 
@@ -57,17 +59,18 @@ def write(target: Target, items: Sequence[Item], rule: Rule, reduced: bool) -> t
     layouts: list[WriteLayout] = []
 
     def wanted() -> None:
+        most = len(items) if items[0].bundle else _MOST_TAPS
         with tf.device(None):
-            payload = lay_out(items, target, reduced=reduced)
-        layout, sent = _send(target, payload)
-        layouts.append(layout)
-        if payload.group.bundle is not None and target.calls_python:
-            with tf.control_dependencies([sent]):
+            payloads = [
+                lay_out(items[n : n + most], target, reduced=reduced) for n in range(0, len(items), most)
+            ]
+        with tf.control_dependencies([_send(target, payloads, layouts)]):
+            if items[0].bundle and target.calls_python:
                 host_callback.run_callbacks()
 
     def unwanted() -> None:
-        if (group := layouts[0].group.unwanted).entries:
-            layouts.append(_send(target, Payload(group, [], ()))[0])
+        if entries := tuple(entry for layout in layouts for entry in layout.group.unwanted.entries):
+            _send(target, [Payload(WriteGroup(entries), [], ())], layouts)
 
     when = items[0].when
     effects = wanted if when is None else lambda: _run_if(target, queue, when, wanted, unwanted)
@@ -153,21 +156,34 @@ def _are_set_up(variables: Iterable[Variable]) -> Tensor:
     return functools.reduce(tf.logical_and, each)
 
 
-def _send(target: Target, payload: Payload) -> tuple[QueueLayout, tf.Operation]:
+def _send(target: Target, payloads: Sequence[Payload], layouts: list[WriteLayout]) -> tf.Operation:
+    """Enqueues each payload in turn, and adds its layout to `layouts`."""
     (queue,) = target.queues
+    done: list[tf.Operation] = []
+    everything = []
+    with on_host(target, queue):
+        for payload in payloads:
+            sent = _sent(target, payload)
+            layout = QueueLayout(
+                payload.group, payload.parts, tuple(tensor.dtype.base_dtype for tensor in sent)
+            )
+            if sent:
+                queue.expect(layout.dtypes)
+            with tf.control_dependencies(done):
+                done = [enqueue(queue, layout, sent)]
+            layouts.append(layout)
+            everything += sent
+        with tf.control_dependencies(done):
+            return _take_places(queue, everything) or done[0]
+
+
+def _sent(target: Target, payload: Payload) -> list[Tensor]:
     pairs = list(zip(payload.tensors, payload.parts, strict=True))
     sent = [tensor for tensor, part in pairs if not part.shape_only]
-    with on_host(target, queue):
-        shapes = shape_vectors([tensor for tensor, part in pairs if part.shape_only], target.device_for)
-        if queue.graph is not None:  # a v1 variable is changed in place, whoever else holds its value
-            sent = [tf.raw_ops.DeepCopy(x=t) if t.dtype in _V1_VARIABLE_DTYPES else t for t in sent]
-        sent += [tf.concat(shapes, 0)] if shapes else []
-        layout = QueueLayout(payload.group, payload.parts, tuple(tensor.dtype.base_dtype for tensor in sent))
-        if sent:
-            queue.expect(layout.dtypes)
-        done = enqueue(queue, layout, sent)
-        with tf.control_dependencies([done]):
-            return layout, _take_places(queue, sent) or done
+    if target.queues[0].graph is not None:  # a v1 variable is changed in place, whoever else holds its value
+        sent = [tf.raw_ops.DeepCopy(x=t) if t.dtype in _V1_VARIABLE_DTYPES else t for t in sent]
+    shapes = shape_vectors([tensor for tensor, part in pairs if part.shape_only], target.device_for)
+    return [*sent, tf.concat(shapes, 0)] if shapes else sent
 
 
 def _take_places(queue: HostQueue, tensors: Sequence[Tensor]) -> tf.Operation | None:
@@ -185,6 +201,6 @@ def _take_places(queue: HostQueue, tensors: Sequence[Tensor]) -> tf.Operation | 
     if unknown:
         sizes, widths = zip(*unknown, strict=True)
         size += tf.reduce_sum(tf.stack(sizes) * tf.constant(widths, tf.int64))
-    count = tf.cast(tf.minimum(size // PLACE_BYTES, CAPACITY // 2 - 1), tf.int32)
+    count = tf.cast(tf.minimum(size // PLACE_BYTES, CAPACITY // 3), tf.int32)
     fillers = [tf.fill([count, HEADER], FILLER), tf.fill([count], tf.raw_ops.OptionalNone())]
     return tf.raw_ops.QueueEnqueueManyV2(handle=internals.reachable(queue.handle), components=fillers)
