@@ -6,7 +6,7 @@ import enum
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,28 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 MODES = ("train", "eval", "predict", "other")
+
+#: What a tap holds, as the code that made it knows. A name is only a label, so nothing is judged by it.
+TapRole = Literal[
+    "tap",  # any tensor that was given to `capture.tap` or matched by `capture.watch_ops`
+    "tap_grad",
+    "input",
+    "output",
+    "output_grad",
+    "preactivation",
+    "state",  # a recurrent layer's first state, which is its output
+    "cell_state",  # any further one
+    "attention",
+    "weight",  # a variable that an optimizer may train, even if its layer is frozen
+    "non_trainable",  # one that none does, such as a moving mean or a seed
+    "weight_grad",
+    "update",
+    "x",
+    "y",
+    "sample_weight",
+    "y_pred",
+    "loss",
+]
 
 #: Stands for `None` in the `epoch` and `train_step` columns of `KEYS`.
 ABSENT = -1
@@ -29,6 +51,7 @@ KEYS = np.dtype(
         ("worker", "i4"),
         ("replica", "i4"),
         ("call", "i4"),
+        ("backward", "i4"),
         ("mode", "i1"),
         ("nonfinite", "i1"),
     ],
@@ -84,7 +107,8 @@ class Record:
     """One firing of one tap on one replica.
 
     `value` is a NumPy array (of `bytes` objects for strings), a `Ragged` or a `Sparse`. Where only statistics
-    were kept it is `None` and `stats` holds them.
+    were kept it is `None` and `stats` holds them. `backward` counts the gradients of one forward record from 0,
+    and is 0 for any other record.
     """
 
     name: str
@@ -100,6 +124,7 @@ class Record:
     time: float
     train_step: int | None
     stats: dict[str, float] | None = None
+    backward: int = 0
 
 
 class Unstacked(list[Array]):
@@ -123,6 +148,7 @@ class Block:
     stats: Array | None = None  # of `_statistics.STATS`
     histograms: Array | None = None  # `(len(keys), _statistics.BINS)`, beside `stats`
     dims: tuple[str, ...] | None = None
+    role: TapRole | None = None
 
     def __len__(self) -> int:
         return len(self.keys)
