@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
+import os
+import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
@@ -16,12 +21,17 @@ from capture._selectors import Selector, nearest, selectors
 from capture._spec import Spec, parse_spec
 from capture._tap import tap_spec
 from capture._tf import internals
+from capture._tf.computation import Computation
 from capture._tf.device import values
+from capture._tf.device.trace import Trace, note
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from capture._recording import Recording
+
+
+_STRINGS = "they are strings, which can't be recorded under XLA. Leave them out with exclude=."
 
 
 def tensors(target: Any, /, *args: Any, **kwargs: Any) -> pd.DataFrame:
@@ -59,7 +69,12 @@ def watch_ops(target: Any, names: Any, prefix: str = "", **tap_options: Any) -> 
         raise ValueError(
             "capture.watch_ops can't record gradients, since it leaves the graph as it is. Use capture.tap."
         )
-    watch = _Watch(selectors("names", names), prefix, spec)
+    chosen = selectors("names", names)
+    if not chosen:
+        raise ValueError('`names` is empty. Give at least one glob or regex, such as "*".')
+    if not isinstance(prefix, str):
+        raise TypeError(f"`prefix` must be a string, not {prefix!r}.")
+    watch = _Watch(chosen, prefix, dataclasses.replace(spec, watch=(id(target), id(spec.callback))))
     if _active.recording is not None:
         _active.recording.op_watches.add(target, watch)
     elif not disabled():
@@ -74,6 +89,7 @@ class _Watch:
     prefix: str
     spec: Spec
     names: list[str] = field(default_factory=list)
+    mark: object = field(default_factory=object)
 
     def matches(self, graph: Any) -> Iterator[tuple[Spec, Any]]:
         for tensor in _tensors(graph):
@@ -97,10 +113,38 @@ class _Watch:
                 )
 
 
+class _FunctionTaps:
+    """The `TapSource` of one watched `tf.function`."""
+
+    always = False
+
+    def __init__(self, tracing: weakref.WeakKeyDictionary[Any, list[_Watch]]) -> None:
+        self.watches: list[_Watch] = []
+        self._tracing = tracing
+
+    def is_lacking(self, function: Any, trace: Trace) -> bool:
+        return any(watch.mark not in trace.marks for watch in self.watches)
+
+    def body(self, function: Any) -> Callable[..., Any]:
+        @functools.wraps(function.python_function)
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            self._tracing[internals.default_graph()] = self.watches
+            return function.python_function(*args, **kwargs)
+
+        # Or AutoGraph might take it for a library's and not follow it, or look for the source of a lambda.
+        del traced.__module__
+        traced.__name__ = traced.__name__.strip("<>")
+        return traced
+
+    def states(self, function: Any, computation: Computation) -> list[contextlib.nullcontext[None]]:
+        return [contextlib.nullcontext()]
+
+
 class OpWatches:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
-        self._functions: dict[int, list[_Watch]] = {}
+        self.marks: set[object] = set()
+        self._functions: dict[Any, _FunctionTaps] = {}
         self._tracing: weakref.WeakKeyDictionary[Any, list[_Watch]] = weakref.WeakKeyDictionary()
         #: For each v1 graph, its watched ops, each with what records it.
         self._writes: weakref.WeakKeyDictionary[Any, list[tuple[Any, Any]]] = weakref.WeakKeyDictionary()
@@ -108,17 +152,12 @@ class OpWatches:
 
     def add(self, target: Any, watch: _Watch) -> None:
         if isinstance(target, tf.types.experimental.PolymorphicFunction):
-            watches = self._functions.setdefault(id(target), [])
-            watches.append(watch)
+            taps = self._functions.setdefault(target, _FunctionTaps(self._tracing))
+            taps.watches.append(watch)
+            self.marks.add(watch.mark)
+            self._recording.marks.add(watch.mark)
             self._recording.expected.complaints.append(watch.complaints)
-
-            @functools.wraps(target.python_function)
-            def traced(*args: Any, **kwargs: Any) -> Any:
-                self._tracing[internals.default_graph()] = watches
-                return target.python_function(*args, **kwargs)
-
-            del traced.__module__  # or AutoGraph might take it for a library's, and not follow it
-            internals.retrace(target, traced, self._recording.patches)
+            self._recording.retraces.follow(target, taps)
             return
         graph = _graph(target)
         found = list(watch.matches(graph))
@@ -131,10 +170,14 @@ class OpWatches:
     def finish_trace(self, graph: Any) -> None:
         """Taps what matches in a watched function, or in one of its branches or loops."""
         root = internals.outermost(graph)
-        for watch in self._tracing.get(root, ()):
+        for watch in () if internals.in_loop_condition(graph) else self._tracing.get(root, ()):
             for spec, tensor in list(watch.matches(graph)):
-                tap_spec(spec, tensor)
+                if tensor.dtype == tf.string and internals.in_xla():
+                    note(Trace(missed={spec.name: _STRINGS}))
+                else:
+                    tap_spec(spec, _before_identities(tensor))
             if graph is root:
+                note(Trace(marks={watch.mark}))
                 watch.check()
 
     def targets(self, graph: Any, fetches: list[Any], feeds: list[Any]) -> list[Any]:
@@ -157,6 +200,13 @@ def _graph(target: Any) -> Any:
             "Wrap a plain function in tf.function."
         )
     return target
+
+
+def _before_identities(tensor: Any) -> Any:
+    """A function's results are identities that wait for all of its effects, so no write can wait for them."""
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor
 
 
 def _tensors(graph: Any) -> Iterator[Any]:
@@ -193,8 +243,9 @@ def _ancestors(ends: list[Any], stop: list[Any]) -> set[Any]:
 
 def _source(op: Any) -> str | None:
     """The innermost line outside TensorFlow, Keras and `capture` among those that made the op."""
-    libraries = ("/tensorflow/", "/keras/", "/tf_keras/", "/capture/_", "<")
+    packages = (sys.modules.get(name) for name in ("tensorflow", "keras", "tf_keras", "capture"))
+    libraries = ("<", *(f"{Path(package.__file__ or '<').parent}{os.sep}" for package in packages if package))
     for frame in reversed(list(op.traceback or ())):
-        if not any(library in frame.filename.replace("\\", "/") for library in libraries):
+        if not frame.filename.startswith(libraries):
             return f"{frame.filename}:{frame.lineno}"
     return None

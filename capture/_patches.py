@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import CellType
 from typing import Any, TypeVar
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -40,6 +41,11 @@ class Patches:
             return around(original, *args, **kwargs)
 
         self.set(owner, name, wrapper)
+
+    def fill(self, cell: CellType, value: Any) -> None:
+        """Replaces a variable of a closure."""
+        self.on_restore(functools.partial(setattr, cell, "cell_contents", cell.cell_contents))
+        cell.cell_contents = value
 
     def on_restore(self, undo: Callable[[], object]) -> None:
         self._undo.append(undo)

@@ -21,6 +21,7 @@ from capture._keras.hooks import KerasHooks
 from capture._options import Options
 from capture._patches import Patches
 from capture._record import ABSENT
+from capture._runtime import forks
 from capture._runtime.expected import Expected
 from capture._runtime.problems import Problems, listing
 from capture._runtime.signals import Shield
@@ -32,6 +33,7 @@ from capture._tf.device.layout import Role
 from capture._tf.host.calls import Calls
 from capture._tf.host.drain import Drain
 from capture._tf.host.gates import Gates
+from capture._tf.host.retracing import Retraces
 from capture._transports.protocol import Destination
 from capture._watch.watchers import Watchers
 
@@ -55,6 +57,15 @@ class Recording:
         self.expected = Expected(options)
         self.shield = Shield()
         self.passes = internals.Passes(keras_internals.witness)
+        #: Stand for this session and for each of its watches, in the traces that they have had a part in.
+        self.marks = {object()}
+        self.retraces = Retraces(self.problems, self.marks)
+        #: This is a copy in a forked child, where the run is none of ours.
+        self.forked = False
+        self._closing = threading.Event()
+        self._threads: list[threading.Thread] = []
+        self._check: Callable[[], None] | None = None
+        self._earlier_datasets = trace.taps_in_earlier_datasets()
         destination = Destination(
             path,
             via=options.via,
@@ -69,7 +80,14 @@ class Recording:
             description=options.describe(),
         )
         self.transport = _transports.connect(destination, self.problems.lost)
-        self.drain = Drain(options, self.transport, self.clock, self.problems, self.workers)
+        try:
+            self._assemble()
+        except BaseException:  # Ctrl-C
+            self.transport.close(clean=False)
+            raise
+
+    def _assemble(self) -> None:
+        self.drain = Drain(self.options, self.transport, self.clock, self.problems, self.workers)
         self.gates = Gates(self.drain)
         self.calls = Calls(self)
         self.tapper = Tapper(self)
@@ -77,12 +95,10 @@ class Recording:
         self.op_watches = OpWatches(self)
         self.watchers = Watchers(self)
         self.keras = KerasHooks(self)
-        self._closing = threading.Event()
-        self._threads: list[threading.Thread] = []
-        self._check: Callable[[], None] | None = None
 
     def open(self) -> None:
         patches, calls, options = self.patches, self.calls, self.options
+        forks.in_children(self._leave, patches)
         internals.hook_calls(patches, calls.function)
         internals.hook_trace_ends(patches, self._finish_trace)
         internals.hook_trace_keys(patches, self.passes.current)
@@ -108,8 +124,13 @@ class Recording:
 
     def end_steps(self, steps: Steps, error: BaseException | None) -> None:
         """Ends what `clock.begin` began: one marked step, or else as many as its replicas report, if any does."""
-        ran = error is None or isinstance(error, CaptureError)  # ours are raised after the step, which counts
-        count = max(steps.finished.values()) if steps.finished else steps.planned * ran
+        if self.forked:
+            return
+        count = max(steps.finished.values(), default=0)
+        if error is None or isinstance(error, CaptureError):  # ours are raised after the step, which counts
+            count = count or steps.planned
+        elif steps.began and not isinstance(error, StopIteration | tf.errors.OutOfRangeError):
+            count = min(count + 1, steps.planned)  # the step that was cut short may have records
         self.clock.end(steps, 1 if steps.marked else count)
         if error is None:
             if self.drain.prompt:
@@ -118,14 +139,14 @@ class Recording:
             self.problems.raise_pending()
 
     def flush(self) -> None:
-        if not self._closing.is_set():
+        if not (self.forked or self._closing.is_set()):
             with self.shield:
                 self.drain.run(everything=True)
                 self.transport.flush()
 
     def close(self, *, clean: bool) -> None:
         """Stores all that is left and undoes every hook, whichever of those steps fails."""
-        if self._closing.is_set():
+        if self.forked or self._closing.is_set():
             return
         with self.shield, contextlib.ExitStack() as last:
             last.callback(lambda: self._finish(clean))
@@ -136,8 +157,17 @@ class Recording:
         if clean:
             if self._check is not None:
                 self._check()
-            for message in self.expected.silences(set(self.drain.recorded), self.drain.unwanted):
+            recorded = set(self.drain.recorded)
+            if self._earlier_datasets:  # one that has been built again since is no cause for complaint
+                earlier = (self._earlier_datasets - recorded) | trace.taps_in_earlier_datasets()
+                self.expected.in_earlier_datasets |= earlier
+            for message in self.expected.silences(recorded, self.drain.unwanted):
                 self.problems.warn(message)
+
+    def _leave(self) -> None:
+        """In a forked child, which has none of the session's threads."""
+        self.forked, _active.recording = True, None
+        self.patches.restore()
 
     def _finish(self, clean: bool) -> None:
         self._closing.set()

@@ -11,6 +11,8 @@ from typing import Any
 import tensorflow as tf
 
 from capture import _active, _options
+from capture._keras.hooks import mend_multi_worker_fit
+from capture._patches import Patches
 from capture._recording import Recording
 
 _opening = threading.Lock()
@@ -24,18 +26,18 @@ class Session:
         self._options = _options.parse(options)
         self._recording: Recording | None = None
         self._entered = False
+        self._dropped: dict[str, int] = {}
+        self._mends = Patches()
 
     @property
     def path(self) -> str | None:
         """The run's folder or URL. Before the session opens, and under `CAPTURE_DISABLE`, it is as given."""
-        if self._recording is not None:
-            return self._recording.transport.path
         return None if self._path is None else os.fspath(self._path)
 
     @property
     def dropped(self) -> dict[str, int]:
         """How many records of each tap have been lost so far. Empty when none has."""
-        return {} if self._recording is None else self._recording.transport.dropped
+        return dict(self._dropped) if self._recording is None else self._recording.transport.dropped
 
     def flush(self) -> None:
         """Returns once all that was recorded can be read, with the steps that `flight` holds."""
@@ -60,7 +62,7 @@ class Session:
                 "of the trace. Open the session with any values_every=."
             )
         changes = {name: getattr(parsed, name) for name in options}
-        if self._recording is None:
+        if self._recording is None or self._recording.forked:
             self._options = dataclasses.replace(self._options, **changes)
             return
         drain = self._recording.drain
@@ -77,33 +79,44 @@ class Session:
             )
         self._entered = True
         if _options.disabled():
+            mend_multi_worker_fit(self._mends)
             return self
-        with _opening:
-            if _active.recording is not None:
-                raise RuntimeError(
-                    f"A session is already recording to {_active.recording.transport.path}, and sessions don't "
-                    "nest. Close it first, or choose among the taps with include= and exclude=."
-                )
-            self._recording = _active.recording = Recording(self._path, self._options)
         try:
+            with _opening:
+                if _active.recording is not None:
+                    raise RuntimeError(
+                        f"A session is already recording to {_active.recording.transport.path}, and sessions "
+                        "don't nest. Close it first, or choose among the taps with include= and exclude=."
+                    )
+                self._recording = _active.recording = Recording(self._path, self._options)
+            self._path = self._recording.transport.path
             self._recording.open()
         except BaseException:
-            self._recording.close(clean=False)
+            self._close(clean=False)
             raise
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if self._recording is None:
+        self._mends.restore()
+        if self._recording is None or self._recording.forked:
             return
         clean = error is None or (isinstance(error, SystemExit) and not error.code)
-        self._recording.close(clean=clean)
         problems = self._recording.problems
+        self._close(clean=clean)
         if clean:
             problems.raise_pending()
         elif error is not None and problems.pending is not None and type(problems.pending) is not kind:
             error.add_note(f"capture also found: {problems.pending}")
+
+    def _close(self, *, clean: bool) -> None:
+        """Also lets go of the recording, which holds the watched models."""
+        if (recording := self._recording) is not None:
+            try:
+                recording.close(clean=clean)
+            finally:
+                self._dropped, self._recording = recording.transport.dropped, None
 
 
 def session(path: str | os.PathLike[str] | None = None, **options: Any) -> Session:

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from capture._options import Options, check, count, flag, one_of
-from capture._record import Record
+from capture._record import Record, TapRole
 from capture._sampling import Every, Gate, Rule, as_every
 
 LONGEST_NAME = 1024
 HIGHEST_RANK = 16
 MOST_TAPS = 65536
+
+#: These have no axis of examples.
+_OF_VARIABLES = ("weight", "non_trainable", "weight_grad", "update")
+_GRADIENT_ROLES: dict[TapRole, TapRole] = {"output": "output_grad", "weight": "weight_grad"}
 
 
 @dataclass(frozen=True)
@@ -25,22 +29,35 @@ class Spec:
     keep: str | None = None
     dims: tuple[str, ...] | None = None
     grad: bool = False
-    callback: Callable[[Record], object] | None = None
+    callback: Callable[[Record], object] | None = field(default=None, compare=False)  # it may have no hash
     examples: int | None = None
     histogram: bool | None = None
     allow_nonfinite: bool = False
+    role: TapRole = "tap"
+    #: For a tap that is not in the user's code, what tells the watch that made it from another.
+    watch: tuple[int, ...] | None = None
+    #: That watch makes a recurrent layer run its cell in place of a fused kernel.
+    unfuses: bool = False
+
+    @property
+    def once_a_step(self) -> bool:
+        return self.watch is not None and self.role in ("weight", "non_trainable")
 
     def named(self, name: str) -> Spec:
         return dataclasses.replace(self, name=_check_name(name))
 
     def gradient(self) -> Spec:
-        return dataclasses.replace(self.named(f"{self.name}/grad"), grad=False, callback=None)
+        role = _GRADIENT_ROLES.get(self.role, "tap_grad")
+        return dataclasses.replace(self.named(f"{self.name}/grad"), grad=False, callback=None, role=role)
 
     def form(self, options: Options) -> Form:
         stats = (self.keep or options.keep) == "stats"
         histogram = options.histogram if self.histogram is None else self.histogram
         sampled = stats and options.values_every is not None
-        return Form(stats, stats and histogram, sampled, self.examples or options.examples)
+        examples = self.examples or options.examples
+        if self.role in _OF_VARIABLES:
+            examples = None if self.watch else self.examples
+        return Form(stats, stats and histogram, sampled, examples)
 
 
 @dataclass(frozen=True)

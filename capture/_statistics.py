@@ -82,7 +82,18 @@ def histograms(values: Array) -> Array:
 
 
 def elements(value: Array | Ragged | Sparse) -> Array:
-    """The elements that a value's statistics cover: of a ragged or sparse value, those that it stores."""
+    """The elements that a value's statistics cover: of a ragged or sparse value, those that it stores.
+
+    The rows of an index that repeats are added up, as an optimizer adds them.
+    """
+    if isinstance(value, Sparse) and value.values.dtype not in (object, bool):
+        unique, places = np.unique(value.indices, axis=0, return_inverse=True)
+        if len(unique) < len(value.indices):
+            rows = value.values
+            sums = np.zeros((len(unique), *rows.shape[1:]), complex if rows.dtype.kind == "c" else float)
+            with np.errstate(all="ignore"):
+                np.add.at(sums, places.reshape(-1), rows.astype(sums.dtype))
+            return sums
     return value if isinstance(value, np.ndarray) else value.values
 
 

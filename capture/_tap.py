@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -67,7 +69,7 @@ def tap_spec(spec: Spec, value: Any, when: Any = None, *, lenient: bool = False,
     if any(map(keras_internals.is_symbolic, (when, *named.values()))):
         return value if lenient else _tap_symbolic(spec, value, named, when)
     when = _condition(spec, when)
-    specs = {name: spec.named(name) for name in named}
+    specs = {name: _with_role(spec.named(name), leaf) for name, leaf in named.items()}
     if lenient:
         named = {name: leaf for name, leaf in named.items() if values.is_recordable(leaf)}
     else:
@@ -81,11 +83,11 @@ def tap_spec(spec: Spec, value: Any, when: Any = None, *, lenient: bool = False,
         return value
     bundle = None
     if spec.callback is not None:
-        outline = _replace(spec.name, value, lambda name, _: None)
+        outline = _replace(spec.name, value, lambda name, _: None, _plain)
         bundle = Bundle(
             spec.name,
             spec.callback,
-            lambda found: _replace(spec.name, outline, lambda name, _: found.get(name)),
+            lambda found: _replace(spec.name, outline, lambda name, _: found.get(name), _plain),
         )
     leaves = [
         Leaf(specs[name], keras_internals.unwrapped(leaf), optional=lenient, **leaf_options)
@@ -96,6 +98,13 @@ def tap_spec(spec: Spec, value: Any, when: Any = None, *, lenient: bool = False,
         leaf.spec.name: new for leaf, new in zip(leaves, results, strict=True) if new is not leaf.value
     }
     return _replace(spec.name, value, changed.get) if changed else value
+
+
+def _with_role(spec: Spec, value: Any) -> Spec:
+    """A variable is known for what it is, whoever taps it."""
+    if spec.role != "tap" or not values.is_variable(value):
+        return spec
+    return dataclasses.replace(spec, role="weight" if value.trainable else "non_trainable")
 
 
 def _tap_symbolic(spec: Spec, value: Any, named: dict[str, Any], when: Any) -> Any:
@@ -147,14 +156,34 @@ def _named(name: str, value: Any, seen: set[str] | None = None) -> Iterator[tupl
             yield from _named(f"{name}/{key}", child, seen)
 
 
-def _replace(name: str, value: Any, new: Callable[[str, Any], Any]) -> Any:
+def _same_type(value: Any, children: dict[Any, Any]) -> Any:
+    if isinstance(value, MutableMapping | list):
+        same = copy.copy(value)  # a subclass may have attributes, and any constructor
+        for key, child in children.items():
+            same[key] = child
+        return same
+    if hasattr(value, "_fields"):
+        return value._make(children.values())
+    return type(value)(children if isinstance(value, Mapping) else children.values())
+
+
+def _plain(value: Any, children: dict[Any, Any]) -> Any:
+    """For a callback, which gets arrays where a subclass may insist on tensors."""
+    if isinstance(value, Mapping):
+        return OrderedDict(children) if isinstance(value, OrderedDict) else children
+    if hasattr(value, "_fields"):
+        return value._make(children.values())
+    return (tuple if isinstance(value, tuple) else list)(children.values())
+
+
+def _replace(
+    name: str,
+    value: Any,
+    new: Callable[[str, Any], Any],
+    rebuild: Callable[[Any, dict[Any, Any]], Any] = _same_type,
+) -> Any:
     """The same structure, with `new(name, leaf)` for each leaf."""
     children = _children(value)
     if children is None:
         return new(name, value)
-    replaced = {key: _replace(f"{name}/{key}", child, new) for key, child in children}
-    if isinstance(value, Mapping):
-        return OrderedDict(replaced) if isinstance(value, OrderedDict) else replaced
-    if hasattr(value, "_fields"):
-        return type(value)(**replaced)
-    return (tuple if isinstance(value, tuple) else list)(replaced.values())
+    return rebuild(value, {key: _replace(f"{name}/{key}", child, new, rebuild) for key, child in children})

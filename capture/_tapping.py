@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _EXCLUDED = (
     "it is in a function that an earlier session traced with that tap excluded. Make the tf.function again."
 )
+_CONDITION = "it is in the condition of a loop, where XLA allows no write. Tap it in the loop's body."
 _VECTORIZED = (
     "it is inside tf.vectorized_map or a jacobian, which can't write to a buffer. "
     "Tap the result, or use tf.map_fn."
@@ -60,6 +61,9 @@ class Tapper:
             return results
         if not eager and kind is Pass.VECTORIZED:
             note(Trace(missed={item.spec.name: _VECTORIZED for item in items.values()}))
+            return results
+        if not eager and internals.in_loop_condition(internals.default_graph()) and internals.in_xla():
+            note(Trace(missed={item.spec.name: _CONDITION for item in items.values()}))
             return results
         if not eager and kind is Pass.DATASET:
             self._from_dataset(list(items.values()))
@@ -136,7 +140,9 @@ class Tapper:
             differentiable = value.dtype.is_floating or value.dtype.is_complex
             kept = not leaf.gradient_only and self._wanted(spec, leaf.optional)
             followed = spec.grad and differentiable and not isinstance(value, tf.IndexedSlices)
-            followed = followed and self._wanted(spec.gradient(), False, gradient=True)
+            # A loss need not use all the outputs of a watched layer.
+            one_of_several = leaf.optional and len(leaves) > 1
+            followed = followed and self._wanted(spec.gradient(), one_of_several, gradient=True)
             if not kept and not followed:
                 continue
             if not form.stats:

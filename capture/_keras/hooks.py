@@ -27,15 +27,21 @@ class _Here(threading.local):
     applying = False
 
 
+def mend_multi_worker_fit(patches: Patches) -> None:
+    """A program that needs this must also run when recording is turned off."""
+    when_imported("keras", functools.partial(internals.mend_multi_worker_fit, patches), patches)
+
+
 class KerasHooks:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
-        self._models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._functions: weakref.WeakSet[StepFunction] = weakref.WeakSet()
         self._searched: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._here = _Here()
 
     def install(self, patches: Patches) -> None:
         patches.on_restore(self._give_functions_back)
+        mend_multi_worker_fit(patches)
         for name in internals.LINES:
             when_imported(name, functools.partial(self._install, name, patches), patches)
 
@@ -43,7 +49,6 @@ class KerasHooks:
         line = internals.line(name)
         if line is None:
             return
-        internals.mend_multi_worker_fit(line, patches)
         for phase in PHASES:
             patches.wrap(
                 line.trainer, f"make_{phase}_function", functools.partial(self._make_function, phase)
@@ -62,17 +67,14 @@ class KerasHooks:
         current = getattr(model, f"{phase}_function")
         if isinstance(current, StepFunction) and not force:
             return current
-        self._models[id(model)] = model
-        return StepFunction(self._recording, model, phase, make, None if force else current)
+        make(model, force=force)
+        function = StepFunction(self._recording, model, phase)
+        self._functions.add(function)
+        return function
 
     def _give_functions_back(self) -> None:
-        for model in list(self._models.values()):
-            for phase in PHASES:
-                current = getattr(model, f"{phase}_function")
-                if isinstance(current, StepFunction):
-                    setattr(model, f"{phase}_function", current.before)
-                    if phase == "train" and hasattr(model, "train_tf_function"):
-                        model.train_tf_function = current.before
+        for function in list(self._functions):
+            function.restore()
 
     def _fit(self, fit: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         self._recording.watchers.fitting(model)

@@ -12,7 +12,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import CodeType, FrameType
+from types import CellType, CodeType, FrameType
 from typing import Any
 
 import tensorflow as tf
@@ -92,12 +92,10 @@ def line_of(thing: Any) -> Line | None:
     return next((one for one in lines() if isinstance(thing, (one.api.layers.Layer, one.symbolic))), None)
 
 
-def mend_multi_worker_fit(line: Line, patches: Patches) -> None:
-    if not line.is_legacy:
-        for owner, name, value in multi_worker.replacements(
-            sys.modules[line.trainer.__module__], line.trainer
-        ):
-            patches.set(owner, name, value)
+def mend_multi_worker_fit(patches: Patches) -> None:
+    if (keras := line("keras")) is not None:
+        for replacement in multi_worker.replacements(sys.modules[keras.trainer.__module__], keras.trainer):
+            patches.set(*replacement)
 
 
 # Why a layer is running
@@ -108,15 +106,14 @@ _IDLE_FUNCTIONS = {
 }
 
 
-def witness(code: CodeType) -> Witness | None:
+def witness(module: str, code: CodeType) -> Witness | None:
     """How to tell, from a frame of this code, that Keras runs a layer for something other than its result."""
     if code is attention_scores.__code__:
         return lambda _: Pass.IDLE
-    path = code.co_filename.replace("\\", "/")
-    _, inside, module = path.rpartition("keras/src/")
-    if not inside:
+    package, _, inner = module.partition(".src.")
+    if package not in LINES:
         return None
-    if code.co_name in _IDLE_FUNCTIONS or module.startswith(("export/", "saving/")):
+    if code.co_name in _IDLE_FUNCTIONS or inner.startswith(("export.", "saving.")):
         return lambda _: Pass.IDLE
     return (
         _rnn_pass
@@ -162,11 +159,48 @@ def sublayers(layer: Any) -> list[Any]:
     return list(layer._flatten_layers(include_self=False, recursive=False))
 
 
+def family(layer: Any) -> list[Any]:
+    """The layer, and those inside it at any depth."""
+    return list(layer._flatten_layers())
+
+
 def own_variables(layer: Any) -> list[Any]:
-    """The weights of the layer itself, without those of its sublayers and metrics."""
+    """The weights and seeds of the layer itself, without those of its sublayers and metrics."""
     if hasattr(layer, "_trainable_weights"):
-        return [*layer._trainable_weights, *layer._non_trainable_weights]
-    return [*layer._trainable_variables, *layer._non_trainable_variables]
+        generator = getattr(getattr(layer, "_random_generator", None), "_generator", None)
+        seeds = [] if generator is None else [generator.state]
+        return [*layer._trainable_weights, *layer._non_trainable_weights, *seeds]
+    seeds = [generator.state for generator in layer._seed_generators]
+    return [*layer._trainable_variables, *layer._non_trainable_variables, *seeds]
+
+
+def trainable_variables(layer: Any) -> list[Any]:
+    """Those of its own that an optimizer trains, or would if nothing were frozen."""
+    if hasattr(layer, "_trainable_weights"):
+        # tf-keras files the weights that a frozen layer makes with the non-trainable ones.
+        unfrozen = [v for v in layer._non_trainable_weights if v.trainable]
+        return [*layer._trainable_weights, *unfrozen]
+    return list(layer._trainable_variables)
+
+
+def freezable_variables(layer: Any) -> list[Any]:
+    """Those that have a `TRAINABLE` flag beside their layer's."""
+    return [] if hasattr(layer, "_trainable_weights") else trainable_variables(layer)
+
+
+#: The attribute behind `trainable`, which unlike that can be set for one layer alone.
+TRAINABLE = "_trainable"
+
+
+def is_trainable(owner: Any) -> bool:
+    return bool(getattr(owner, TRAINABLE))
+
+
+def handle_ids(variable: Any) -> list[int]:
+    """The `id` of its handle on each replica."""
+    inner = unwrapped(variable)
+    copies = getattr(inner, "_values", None) or [inner]
+    return [id(copy._handle) for copy in copies if hasattr(copy, "_handle")]
 
 
 def layers_downstream(model: Any) -> Iterator[Any]:
@@ -205,6 +239,38 @@ def steps_per_call(model: Any) -> tuple[int, bool]:
     steps = 1 if model._steps_per_execution is None else int(model._steps_per_execution.numpy())
     tuned = bool(model.autotune_steps_per_execution)  # by another thread, at any time
     return steps * (1 + tuned), tuned
+
+
+def parts_of_step_function(model: Any, function: Any) -> tuple[list[Any], list[CellType]]:
+    """The `tf.function`s in what `make_train_function` or its kin made, and where Keras 3 holds the step in it."""
+    legacy = hasattr(model, "_trainable_weights")
+    functions, cells, waiting, seen = [], {}, [function], set()
+    while waiting:
+        part = waiting.pop()
+        if id(part) in seen:
+            continue
+        seen.add(id(part))
+        if isinstance(part, tf.types.experimental.PolymorphicFunction):
+            functions.append(part)
+            waiting.append(part.python_function)
+        elif inspect.isfunction(part):
+            for name, cell in zip(part.__code__.co_freevars, part.__closure__ or (), strict=True):
+                if name == "step_function" and not legacy:
+                    cells[id(cell)] = cell
+                else:
+                    with contextlib.suppress(ValueError):  # the cell is empty
+                        waiting.append(cell.cell_contents)
+    return functions, list(cells.values())
+
+
+def has_coordinator(model: Any) -> bool:
+    return getattr(model, "_cluster_coordinator", None) is not None
+
+
+def updates_so_far(model: Any) -> int | None:
+    """The count of the model's optimizer, if it has one that is up to date. Reading it waits for the device."""
+    count = getattr(getattr(model, "optimizer", None), "iterations", None)
+    return None if count is None or has_coordinator(model) else int(count.numpy())
 
 
 def loss_scale(optimizer: Any) -> Any:

@@ -23,7 +23,7 @@ def replacements(trainer_module: Any, trainer_class: Any) -> list[tuple[object, 
     return [(owner, name, mend(getattr(owner, name))) for owner, name, mend in mends if hasattr(owner, name)]
 
 
-def _spans_workers(strategy: Any) -> bool:
+def spans_workers(strategy: Any) -> bool:
     return isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy) and bool(
         strategy.num_replicas_in_sync > len(strategy.extended.worker_devices)
     )
@@ -35,7 +35,7 @@ def _building_from_one_replica(original: Callable[..., None]) -> Callable[..., N
     @functools.wraps(original)
     def build(model: Any, iterator: Any = None, data_batch: Any = None) -> None:
         strategy = model.distribute_strategy
-        if iterator is None or not _spans_workers(strategy):
+        if iterator is None or not spans_workers(strategy):
             return original(model, iterator=iterator, data_batch=data_batch)
         for *_, batches in iterator:
             data_batch = tf.nest.map_structure(
@@ -52,7 +52,7 @@ def _averaging_across_replicas(original: Callable[..., Any]) -> Callable[..., An
 
     @functools.wraps(original)
     def reduce(values: Any, strategy: Any, reduction: str) -> Any:
-        if reduction not in ("auto", "mean") or not _spans_workers(strategy):
+        if reduction not in ("auto", "mean") or not spans_workers(strategy):
             return original(values, strategy, reduction)
         return tf.nest.map_structure(lambda value: strategy.reduce("MEAN", value, axis=None), values)
 
@@ -65,7 +65,7 @@ def _looping_in_python(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def make(model: Any, step_function: Any) -> Any:
         function, steps = original(model, step_function), model.steps_per_execution
-        if steps == 1 or not _spans_workers(model.distribute_strategy):
+        if steps == 1 or not spans_workers(model.distribute_strategy):
             return function
 
         def several(iterator: Any) -> Any:

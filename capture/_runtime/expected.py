@@ -30,6 +30,10 @@ _CAUSES = {
     "picked none of its steps",
 }
 _UNWANTED = "gave no record, because `when` was never true on a recorded step"
+_EARLIER_DATASET = (
+    "gave no record from a tf.data function that was traced before the session opened. `map` traces at once, so "
+    "build the dataset, and any tf.function that it calls, inside the session"
+)
 _NO_GRADIENT = (
     "gave no record, because no gradient flowed into what the tap returned on a recorded step. Use the returned "
     "value, under a tape. Keras's crossentropy losses bypass a softmax or sigmoid, so tap its input there"
@@ -42,6 +46,8 @@ class Expected:
         self._stages: dict[str, Stage] = {}
         self._gradients: set[str] = set()
         self._offered: set[str] = set()
+        #: Taps in `tf.data` functions that were traced with no session open.
+        self.in_earlier_datasets: set[str] = set()
         #: Each tells, from the names that were recorded, what else to complain of.
         self.complaints: list[Callable[[set[str]], Iterator[str]]] = []
 
@@ -76,6 +82,9 @@ class Expected:
                 causes[
                     _UNWANTED if name in unwanted else _NO_GRADIENT if no_gradient else _CAUSES[stage]
                 ].append(name)
+        if names := list(filter(self._options.wants, self.in_earlier_datasets)):
+            causes[_EARLIER_DATASET] = names
+            self._offered.update(names)
         for cause, names in causes.items():
             yield f"The tap{'s' * (len(names) > 1)} {listing(names)} {cause}."
         for option in ("include", "exclude", "allow_nonfinite"):

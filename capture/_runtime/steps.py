@@ -23,6 +23,7 @@ class Steps:
     planned: int = 1  # the most steps that one call may run
     marked: bool = False  # by `capture.step`: all that runs inside is this one step
     outer: Steps | None = None  # those that its thread was in before
+    began: bool = False  # something with taps has run in them
     #: How many of them each replica has finished.
     finished: dict[int, int] = field(default_factory=dict)
     #: The records so far of each tap, by stream and step.

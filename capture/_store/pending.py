@@ -69,7 +69,8 @@ class Pending:
         if block.stats is not None:
             self._stats.add(self.rows, block.stats.astype(STATS, copy=False))
         elif elements is not None and elements.size <= SMALL * count and block.dtype != "string":
-            self.nbytes += self._small[block.dtype, elements.size // count].add(self.rows, elements)
+            dtype = elements.dtype.name if kind == "sparse" else block.dtype  # sums of its rows are wider
+            self.nbytes += self._small[dtype, elements.size // count].add(self.rows, elements)
         if block.histograms is not None:
             self.nbytes += self._histograms.add(self.rows, block.histograms.astype(np.int64, copy=False))
         self.rows += count

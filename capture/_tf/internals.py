@@ -9,11 +9,13 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+from tensorflow.core.function import trace_type
+from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.client import session as v1_session
 from tensorflow.python.distribute import tpu_util
 from tensorflow.python.distribute.coordinator import cluster_coordinator
@@ -22,8 +24,9 @@ from tensorflow.python.eager.polymorphic_function import (
     concrete_function,
     function_context,
     polymorphic_function,
+    tracing_compilation,
 )
-from tensorflow.python.framework import auto_control_deps
+from tensorflow.python.framework import auto_control_deps, func_graph, op_callbacks
 from tensorflow.python.ops import cond_v2, control_flow_util, control_flow_util_v2, gen_resource_variable_ops
 from tensorflow.python.saved_model import save_context
 
@@ -41,6 +44,9 @@ dynamic_update_slice = gen_xla_ops.xla_dynamic_update_slice
 stop_recording = record.stop_recording
 default_graph = tf.compat.v1.get_default_graph
 
+#: The name scope of our ops. A user's layer or scope may well be called "capture".
+OWN_SCOPE = "capture.ops"
+
 
 # What is being traced
 
@@ -57,17 +63,18 @@ class Pass(enum.Enum):
 
 #: Tells the pass from a frame that runs a known function.
 Witness = Callable[[FrameType], Pass]
-_TF_WITNESSES = {
-    ("custom_gradient.py", "inner_recompute_grad"): Pass.RECOMPUTED,
-    ("structured_function.py", "wrapper_helper"): Pass.DATASET,
-    ("control_flow_ops.py", "_pfor_impl"): Pass.VECTORIZED,
+_DATASET_FRAME = ("tensorflow.python.data.ops.structured_function", "wrapper_helper")
+_TF_WITNESSES: dict[tuple[str, str], Witness] = {
+    ("tensorflow.python.ops.custom_gradient", "inner_recompute_grad"): lambda _: Pass.RECOMPUTED,
+    _DATASET_FRAME: lambda frame: Pass.REAL if _traces_loop(frame) else Pass.DATASET,
+    ("tensorflow.python.ops.parallel_for.control_flow_ops", "_pfor_impl"): lambda _: Pass.VECTORIZED,
 }
 
 
 class Passes:
     """Tells the pass from the call stack: neither TensorFlow nor Keras says why it runs a layer."""
 
-    def __init__(self, other_witness: Callable[[CodeType], Witness | None]) -> None:
+    def __init__(self, other_witness: Callable[[str, CodeType], Witness | None]) -> None:
         self._other_witness = other_witness
         self._witnesses: dict[int, tuple[CodeType, Witness | None]] = {}  # hashing a code object is slow
 
@@ -76,7 +83,7 @@ class Passes:
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:
             code = frame.f_code
-            _, witness = self._witnesses.get(id(code)) or self._learn(code)
+            _, witness = self._witnesses.get(id(code)) or self._learn(frame)
             if witness is not None:
                 seen = witness(frame)
                 if seen is Pass.IDLE:
@@ -85,11 +92,55 @@ class Passes:
             frame = frame.f_back
         return Pass.IDLE if save_context.in_save_context() else found
 
-    def _learn(self, code: CodeType) -> tuple[CodeType, Witness | None]:
-        folder, _, file = code.co_filename.replace("\\", "/").rpartition("/")
-        kind = _TF_WITNESSES.get((file, code.co_name)) if "/tensorflow/python/" in folder else None
-        known = self._witnesses[id(code)] = code, (lambda _: kind) if kind else self._other_witness(code)
+    def _learn(self, frame: FrameType) -> tuple[CodeType, Witness | None]:
+        code, place = frame.f_code, _place(frame)
+        known = self._witnesses[id(code)] = (
+            code,
+            _TF_WITNESSES.get(place) or self._other_witness(place[0], code),
+        )
         return known
+
+
+def _place(frame: FrameType) -> tuple[str, str]:
+    """The names of a frame's module and function. A file's path may hold any words."""
+    return str(frame.f_globals.get("__name__")), frame.f_code.co_name
+
+
+def _dataset_frames() -> Iterator[FrameType]:
+    """Those that are tracing a function for `tf.data`, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == _DATASET_FRAME[1] and _place(frame) == _DATASET_FRAME:
+            yield frame
+        frame = frame.f_back
+
+
+def _traces_loop(frame: FrameType) -> bool:
+    """Whether the function is the body of `for x in dataset` or of `dataset.reduce`, inside another function.
+
+    Unlike a stage of a pipeline, that runs in order and within its caller's step.
+    """
+    owner, arguments = frame.f_locals["self"], frame.f_locals["args"]
+    is_body = frame.f_locals["transformation_name"] == "reduce()" or (
+        getattr(owner._func, "__module__", None) == "tensorflow.python.data.ops.dataset_autograph"
+        and owner._func.__name__ == "scan_body"
+    )
+    if not (is_body and arguments and arguments[0].graph.outer_graph.building_function):
+        return False
+    notes(arguments[0].graph)["dataset loop"] = True
+    return True
+
+
+def _is_dataset_loop(graph: Any) -> bool:
+    if "dataset loop" not in notes(graph) and getattr(graph, "name", "").startswith(("scan_", "reduce_")):
+        for frame in _dataset_frames():
+            _traces_loop(frame)
+    return "dataset loop" in notes(graph)
+
+
+def dataset_function() -> object | None:
+    """If a stage of a `tf.data` pipeline is being traced, something that lives as long as its dataset."""
+    return next((frame.f_locals["self"] for frame in _dataset_frames() if not _traces_loop(frame)), None)
 
 
 def in_xla() -> bool:
@@ -191,7 +242,7 @@ def notes(graph: Any) -> dict[str, Any]:
 def enclosing(graph: Any) -> Iterator[Any]:
     """`graph`, then the graphs around it, as far as the function or v1 graph whose body it is part of."""
     yield graph
-    while getattr(graph, "is_control_flow_graph", False):
+    while getattr(graph, "is_control_flow_graph", False) or _is_dataset_loop(graph):
         graph = graph.outer_graph
         yield graph
 
@@ -203,7 +254,11 @@ def outermost(graph: Any) -> Any:
 
 
 def is_loop_body(graph: Any) -> bool:
-    return isinstance(graph, control_flow_util_v2.WhileBodyFuncGraph)
+    return isinstance(graph, control_flow_util_v2.WhileBodyFuncGraph) or _is_dataset_loop(graph)
+
+
+def in_loop_condition(graph: Any) -> bool:
+    return any(isinstance(one, control_flow_util_v2.WhileCondFuncGraph) for one in enclosing(graph))
 
 
 def is_gradient_body(graph: Graph) -> bool:
@@ -319,7 +374,7 @@ def as_array(tensor: Tensor) -> Array:
 @contextlib.contextmanager
 def own_ops() -> Iterator[None]:
     """Ops that are no part of the user's model, which no tape, debugger or listing is to see."""
-    with stop_recording(), without_op_callbacks(), tf.name_scope("capture"):
+    with stop_recording(), without_op_callbacks(), tf.name_scope(OWN_SCOPE):
         yield
 
 
@@ -455,11 +510,37 @@ def copy_function(function: Any, python_function: Callable[..., Any]) -> Any:
     )
 
 
-def retrace(function: Any, python_function: Callable[..., Any], patches: Patches) -> None:
-    """Makes calls of a `tf.function` go to fresh traces of `python_function`, until `patches` is restored."""
-    twin = copy_function(function, python_function)
-    patches.set(function, "_call", twin)
-    patches.set(function, "get_concrete_function", twin.get_concrete_function)
+def traces_of(function: Any) -> list[Any]:
+    """The concrete functions that a `tf.function` has so far."""
+    return list(function._function_cache.values())
+
+
+def is_trace_of(concrete: Any, function: Any) -> bool:
+    return any(concrete is other for other in traces_of(function))
+
+
+def trace_again(concrete: Any, function: Any, python_function: Callable[..., Any]) -> Any:
+    """A concrete function of `python_function` that takes the inputs of `concrete`, which `function` traced."""
+    copy = copy_function(function, python_function)
+    options = copy._generate_scoped_tracing_options(_refuse_variable, None)
+    graph, status = func_graph.FuncGraph(options.name), ag_ctx.Status
+    with ag_ctx.ControlStatusCtx(status.ENABLED if options.autograph else status.DISABLED):
+        return tracing_compilation._create_concrete_function(
+            concrete.function_type, trace_type.InternalTracingContext(), graph, options
+        )
+
+
+def _refuse_variable(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ValueError(
+        "A function makes a variable when it is traced again to add taps, so its model has changed since it was first "
+        "called. Call `compile` again, or make the tf.function again."
+    )
+
+
+def definition(graph: Graph, name: str) -> Any:
+    """The `FunctionDef` of a function that `graph` calls, at any depth."""
+    function = graph._get_function(name)
+    return context.get_function_def(name) if function is None else function.cached_definition
 
 
 # Hooks
@@ -504,7 +585,7 @@ def _detach_results_from_own_ops(manager: Any) -> None:
     Ours run all the same, as control outputs. A v1 graph that inlines the function may prune those.
     """
     graph = manager._graph
-    trace_is_plain = not getattr(graph, "is_control_flow_graph", False) and graph.building_function
+    trace_is_plain = outermost(graph) is graph and graph.building_function
     if not trace_is_plain or not tf.compat.v1.executing_eagerly_outside_functions():
         return
     for join in {op for result in manager._returned_tensors for op in result.op.control_inputs}:
@@ -514,9 +595,9 @@ def _detach_results_from_own_ops(manager: Any) -> None:
             join._add_control_inputs(others)
 
 
-def is_own(op: tf.Operation) -> bool:
-    """Whether the op was made under `own_ops`."""
-    return any(part.rstrip("_0123456789") == "capture" for part in op.name.split("/")[:-1])
+def is_own(op: Any) -> bool:
+    """Whether the op or node was made under `own_ops`."""
+    return any(part.rstrip("_0123456789") == OWN_SCOPE for part in op.name.split("/")[:-1])
 
 
 def _put_call_time_inputs_last(graph: Any) -> None:
@@ -566,6 +647,21 @@ def hook_tapes(patches: Patches, started: Callable[[Any], None]) -> None:
     patches.wrap(tf.GradientTape, "_push_tape", push)
 
 
+def hook_eager_ops(patches: Patches, callback: Callable[..., None]) -> None:
+    """Calls `callback(type, inputs, attributes, outputs, ...)` after each of this thread's ops."""
+    callbacks = context.context().op_callbacks
+    if callback not in callbacks:
+        op_callbacks.add_op_callback(callback)
+
+        def remove() -> None:
+            if callbacks is context.context().op_callbacks:
+                op_callbacks.remove_op_callback(callback)
+            else:  # another thread closes the session
+                callbacks.remove(callback)
+
+        patches.on_restore(remove)
+
+
 def hook_v1_runs(
     patches: Patches,
     around: Callable[[Any, Callable[[], Any]], Any],
@@ -595,16 +691,16 @@ def hook_v1_runs(
 
 def hook_dispatch(
     patches: Patches,
-    scheduled: Callable[[Callable[[], None]], Any],
+    scheduled: Callable[[Callable[[], None], Any], Any],
     running: Callable[[Any, int, str], contextlib.AbstractContextManager[object]],
 ) -> None:
     """Follows a `ClusterCoordinator`'s work from `schedule` to the thread that runs it on a worker.
 
-    What `scheduled(join)` returns there is given to `running(it, worker_index, worker_device)` here.
+    What `scheduled(join, function)` returns there is given to `running(it, worker_index, worker_device)` here.
     """
 
     def put(original: Any, queue: Any, closure: Any, *args: Any, **kwargs: Any) -> Any:
-        closure._capture_ticket = scheduled(queue.wait)
+        closure._capture_ticket = scheduled(queue.wait, getattr(closure, "_concrete_function", None))
         return original(queue, closure, *args, **kwargs)
 
     def execute_on(original: Any, closure: Any, worker: Any) -> Any:

@@ -20,6 +20,8 @@ class Request:
     prefix: str
     options: Spec  # whose name means nothing
     when: Any
+    #: It is for whatever models a script fits, so one that lacks a part of it is no error.
+    lenient: bool = False
 
 
 def parse_request(layers: Any, what: Any, prefix: Any, tap_options: dict[str, Any]) -> Request:

@@ -34,15 +34,15 @@ class _Here(threading.local):
 class Watchers:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
-        self._watchers: list[Watcher] = []
+        self.all: list[Watcher] = []
         self._for_fitted: list[Request] = []
         self._fitted: list[Any] = []
-        self._here, self._weights, self._batches = _Here(), Weights(recording), Batches()
+        self._here, self._weights, self._batches = (
+            _Here(),
+            Weights(recording),
+            Batches(recording.patches, recording.problems.warn),
+        )
         recording.expected.complaints.append(self._complaints)
-
-    @property
-    def count(self) -> int:
-        return len(self._watchers)
 
     def add(self, model: Any, request: Request) -> None:
         line = internals.line_of(model)
@@ -51,21 +51,24 @@ class Watchers:
                 f"capture.watch needs a Keras model or layer on the TensorFlow backend, not a {type(model).__name__}. "
                 "For anything else use capture.tap or capture.watch_ops."
             )
-        watcher = Watcher(line, model, request)
-        taken = {
-            stem: other for other in self._watchers for stems in other.plan.stems.values() for stem in stems
-        }
+        watcher = Watcher(line, model, request, self._recording.problems.warn)
+        taken = {stem: other for other in self.all for stems in other.plan.stems.values() for stem in stems}
         for stem in sorted(set().union(*watcher.plan.stems.values()) & taken.keys()):
             same = taken[stem].model is model
-            raise ValueError(
-                f"{stem!r} is being watched already"
-                + (
-                    ". Watch each thing once, or pass a prefix=."
-                    if same
-                    else ", in another model. Give one a prefix=."
-                )
+            fix = (
+                ". Watch each thing once, or pass a prefix=."
+                if same
+                else ", in another model. Give one a prefix=."
             )
-        self._watchers.append(watcher)
+            if not request.lenient:
+                raise ValueError(f"{stem!r} is being watched already{fix}")
+            self._recording.problems.warn(
+                f"{stem!r} is being watched already, so {model.name!r} gets no second watch."
+            )
+            return
+        self.all.append(watcher)
+        self._recording.marks.add(watcher.mark)
+        self._recording.retraces.reconsider()
 
     def add_for_fitted(self, request: Request) -> None:
         self._for_fitted.append(request)
@@ -75,7 +78,7 @@ class Watchers:
             prefix = f"model_{len(self._fitted)}/" if self._fitted else ""
             self._fitted.append(model)
             for request in self._for_fitted:
-                self.add(model, dataclasses.replace(request, prefix=prefix))
+                self.add(model, dataclasses.replace(request, prefix=prefix, lenient=True))
 
     def install(self, line: Line, patches: Patches) -> None:
         internals.hook_builds(line, patches, self._built)
@@ -88,9 +91,9 @@ class Watchers:
     def keras_step(self, model: Any, data: Any) -> Iterator[Any]:
         """Around one replica's `train_step`, `test_step` or `predict_step`. Gives the data that it is to use."""
         with self._weights.keras_step(), self._batches.keras_step():
-            for watcher in self._watchers:
+            for watcher in self.all:
                 if watcher.model is model:
-                    watcher.refresh()
+                    watcher.follow_changes(model)
                     self._weights.tap(watcher)
                     if "batch" in watcher.request.what:
                         self._batches.begin(watcher, data)
@@ -102,17 +105,23 @@ class Watchers:
     ) -> Any:
         """Around one call of any layer."""
         run: Callable[[], Any] = functools.partial(call, layer, *args, **kwargs)
-        if not self._watchers or any(map(internals.is_symbolic, tf.nest.flatten((args, kwargs)))):
+        if not self.all or any(map(internals.is_symbolic, tf.nest.flatten((args, kwargs)))):
             return run()
         here, first = self._here, args[0] if args else next(iter(kwargs.values()), None)
         if not here.depth:
             self._weights.begin_call()
+            for watcher in self.all:
+                if watcher.settled:
+                    watcher.follow_changes(layer)
         outer_rnn, here.rnn = here.rnn, []
         here.depth += 1
         try:
-            for watcher in self._watchers:
+            for watcher in self.all:
                 run = self._wrapped(watcher, run, layer, first)
-            return run()
+            output = run()
+            if here.depth == 1:
+                self._batches.layer_gave(output)
+            return output
         finally:
             here.depth -= 1
             here.rnn = outer_rnn
@@ -120,8 +129,8 @@ class Watchers:
     @contextlib.contextmanager
     def applying(self, pairs: list[tuple[Any, Any]], loss_scale: Any | None) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for watcher in self._watchers:
-                watcher.refresh()
+            for watcher in self.all:
+                watcher.follow_changes(watcher.model)
                 stack.enter_context(watcher.applying(pairs, loss_scale))
             yield
 
@@ -131,8 +140,8 @@ class Watchers:
             if id(layer) not in watcher.plan.paths:
                 return run
         self._weights.tap(watcher)
-        if id(layer) in watcher.plan.layers:
-            if "state" in watcher.plan.layers[id(layer)][1]:
+        if id(layer) in watcher.plan.layers or id(layer) in watcher.plan.unfused:
+            if "state" in watcher.plan.layers.get(id(layer), ("", ()))[1]:
                 self._here.rnn.append((watcher, layer))
             run = functools.partial(watcher.call, run, layer, first)
         return functools.partial(self._call_model, watcher, run, first) if layer is watcher.model else run
@@ -142,11 +151,11 @@ class Watchers:
         output = run()
         watcher.refresh(final=True)
         if batch is not None:
-            batch.tap(y_pred=output)
+            batch.predicted(output)
         return output
 
     def _built(self, layer: Any) -> None:
-        for watcher in self._watchers:
+        for watcher in self.all:
             if not watcher.settled and (layer is watcher.model or id(layer) in watcher.plan.paths):
                 watcher.refresh()
                 if self._here.depth:
@@ -167,14 +176,18 @@ class Watchers:
         def around(inner_call: Any, *inner_args: Any, **inner_kwargs: Any) -> Any:
             return self.call(lambda _, *a, **k: inner_call(*a, **k), wrapper.layer, inner_args, inner_kwargs)
 
-        with wrapped(wrapper.layer, "call", around) if self._watchers else contextlib.nullcontext():
+        with wrapped(wrapper.layer, "call", around) if self.all else contextlib.nullcontext():
             return call(wrapper, *args, **kwargs)
 
     def _complaints(self, recorded: set[str]) -> Iterator[str]:
         if self._for_fitted and not self._fitted:
             yield "No model was watched, because none was fitted. Only `Model.fit` is followed."
         starts = {name[:end] for name in recorded for end, c in enumerate(f"{name}/") if c == "/"}
-        for watcher in self._watchers:
+        # The gradient of one of a layer's several outputs counts for the layer.
+        starts |= {
+            f"{name.rpartition('/output/')[0]}/output/grad" for name in recorded if name.endswith("/grad")
+        }
+        for watcher in self.all:
             for (selector, what), stems in watcher.plan.stems.items():
                 named = any(map(self._recording.expected.knows, stems))  # then each tap speaks for itself
                 if not named and not stems & starts and any(map(self._recording.drain.wants, stems)):

@@ -46,14 +46,28 @@ class Weights:
         if "weight" not in watcher.request.what:
             return
         done = self._done()
-        everything = f"/{id(watcher)}"  # stands, among the names, for all of a watcher's
+        everything = f"/{id(watcher.plan)}"  # stands, among the names, for all of a plan's
         new = [] if watcher.settled and everything in done else list(watcher.plan.variables.values())
         if new and self._recording.passes.current() is internals.Pass.REAL:
-            with internals.stop_recording():
-                for name, variable in new:
+            with self._outside_loops(), internals.stop_recording():
+                for name, variable, trained in new:
                     if name not in done:
-                        watcher.tap(name, variable)
-            done.update([everything, *(name for name, _ in new)])
+                        watcher.tap(name, variable, "weight" if trained else "non_trainable")
+            done.update([everything, *(name for name, *_ in new)])
+
+    def _outside_loops(self) -> contextlib.AbstractContextManager[object]:
+        """Where that can't be, the loop writes the weights each time, and the drain keeps the step's first."""
+        graphs = [] if tf.executing_eagerly() else list(internals.enclosing(internals.default_graph()))
+        if self._here.in_keras_step is None and any(map(internals.is_loop_body, graphs)):
+            placement = self._recording.tapper.placement
+            inside = placement(), internals.in_xla()
+            with graphs[-1].as_default():
+                if (
+                    placement(),
+                    internals.in_xla(),
+                ) == inside and not tf.distribute.in_cross_replica_context():
+                    return graphs[-1].as_default()  # type: ignore[no-any-return]
+        return contextlib.nullcontext()
 
     def _done(self) -> set[str]:
         here = self._here

@@ -35,11 +35,12 @@ def placed(path, options):
     with tf.device(DEVICE), capture.session(path, **options), context.collect_graphs() as _:
         step(tf.identity(np.ones((3, 100), "float32")))
         found = context.context().export_run_metadata().function_graphs
-    (graphs,) = (one for one in found if any(node.op == "Cos" for node in one.pre_optimization_graph.node))
+    partitions = [graph for one in found for graph in one.partition_graphs]
     device, host = (
-        next(graph for graph in graphs.partition_graphs if any(n.device.endswith(name) for n in graph.node))
-        for name in (DEVICE, "CPU:0")
+        next(graph for graph in partitions if any(node.op == op for node in graph.node))
+        for op in ("Cos", "QueueEnqueueV2")
     )
+    assert {node.device[-5:] for node in device.node} == {DEVICE}
     return device, host, step.get_concrete_function().graph.as_graph_def().library
 
 

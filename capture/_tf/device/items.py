@@ -84,6 +84,11 @@ def lay_out(items: Sequence[Item], target: Target | None = None, *, reduced: boo
     shape_only: set[int] = set()
     if reduced and target is not None:
         elements = {index: tensors[entries[index].values[0]] for index in devices}
+        for index, entry in enumerate(entries):
+            if entry.kind is Kind.SPARSE and entry.dtype != "bool":
+                with tf.device(devices[index]):
+                    elements[index], repeats = values.sum_repeats(*(tensors[n] for n in entry.values))
+                entries[index] = dataclasses.replace(entry, repeats=add(repeats)[0])
         for chosen, matrix in summaries.summarize(elements, devices, target):
             (place,) = add(matrix)
             for row, index in enumerate(chosen):

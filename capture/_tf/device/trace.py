@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import weakref
 from collections import Counter
 from dataclasses import dataclass, field
@@ -65,6 +66,9 @@ class Trace:
     missed: dict[str, str] = field(default_factory=dict)
     ticks: bool = False  # it counts its steps on the clocks of its queues
     callbacks: bool = False
+    #: Stand for the session that traced a step in it, and for the watches that it had then.
+    marks: set[object] = field(default_factory=set)
+    muted: bool = False  # its gates stay shut
     #: Left to whoever calls this graph. It is no part of what `absorb` takes.
     epilogue: Epilogue | None = None
 
@@ -92,6 +96,7 @@ class Trace:
         self.layouts |= other.layouts
         self.taps.update(other.taps)
         self.missed.update(other.missed)
+        self.marks |= other.marks
         self.ticks |= other.ticks
         self.callbacks |= other.callbacks
 
@@ -121,6 +126,8 @@ def note_traced_without_session(name: str) -> None:
         "it is in a function or graph that was traced before the session opened, and TensorFlow keeps that "
         "trace. Open the session before the first call, or make the tf.function again inside it."
     )
+    if (function := internals.dataset_function()) is not None:
+        _untapped_datasets.setdefault(function, set()).add(name)
     note(Trace(missed={name: cause}))
     _untapped.add(internals.outermost(internals.default_graph()))
 
@@ -140,4 +147,12 @@ def adopt_missed(graph: Any) -> None:
             own_trace(graph).missed.update(own_trace(inner).missed)
 
 
+def taps_in_earlier_datasets() -> set[str]:
+    """The taps in the living datasets that were built with no session open."""
+    if _untapped_datasets:
+        gc.collect()  # a dataset is in a cycle of references
+    return set().union(*_untapped_datasets.values())
+
+
 _untapped: weakref.WeakSet[Any] = weakref.WeakSet()
+_untapped_datasets: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()

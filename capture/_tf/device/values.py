@@ -104,6 +104,28 @@ def take_apart(value: Any, examples: int | None) -> tuple[Kind, list[Any]]:
     return Kind.DENSE, [value]
 
 
+def sum_repeats(rows: Any, indices: Any, dense_shape: Any) -> tuple[Any, Any]:
+    """A sparse value's rows with those of one index added up, and the number of rows that this frees.
+
+    Those are filled with NaN and not cut off, since the host would have to wait for a shape that depends on the data.
+    """
+    extents = tf.cast(dense_shape, tf.int64)[: tf.shape(indices)[1]]
+    keys = tf.reduce_sum(indices * tf.math.cumprod(extents, exclusive=True, reverse=True), 1)
+    order = tf.argsort(keys)
+    keys = tf.gather(keys, order)
+    places, size = tf.range(tf.size(keys)), tf.size(keys)
+    repeated = tf.equal(keys, tf.gather(keys, tf.maximum(places - 1, 0))) & (places > 0)
+    if not rows.dtype.is_complex:
+        rows = tf.cast(rows, tf.float32 if rows.dtype.is_floating and rows.dtype.size <= 4 else tf.float64)
+    repeats = tf.cumsum(tf.cast(repeated, tf.int32))
+    sums = tf.math.unsorted_segment_sum(tf.gather(rows, order), places - repeats, size)
+    freed = tf.math.count_nonzero(repeated)
+    used = tf.reshape(
+        places < size - tf.cast(freed, tf.int32), tf.concat([[size], tf.ones_like(tf.shape(rows)[1:])], 0)
+    )
+    return tf.ensure_shape(tf.where(used, sums, tf.cast(math.nan, rows.dtype)), rows.shape), freed
+
+
 def likely_size(shape: Sequence[int | None] | None) -> int:
     """A guess at the number of elements, where a trace must choose by size."""
     return math.prod(_LIKELY_EXTENT if n is None else n for n in ((None,) * 3 if shape is None else shape))

@@ -104,7 +104,7 @@ def _fetch_rows(value: Tensor, unused: Callable[[Tensor], object] | None, rows: 
 @contextlib.contextmanager
 def outside_traces(device: str | None) -> Iterator[None]:
     """Where resources are made: on `device`, or with `None`, wherever a variable made here would go."""
-    with tf.init_scope(), tf.name_scope("capture/"), contextlib.ExitStack() as stack:
+    with tf.init_scope(), tf.name_scope(f"{internals.OWN_SCOPE}/"), contextlib.ExitStack() as stack:
         if device is not None:
             stack.enter_context(tf.device(None))
             stack.enter_context(tf.device(device or None))

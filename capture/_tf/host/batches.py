@@ -28,8 +28,8 @@ class WriteBatch(abc.ABC):
         self.lost = lost
         #: A row of `WRITE` for each. Its entries are records of that step, with call 0 and consecutive seqs.
         self.writes: list[tuple[int, int, int, int, int, float, float]] = []
-        #: The writes of which that isn't true, and a flat list of their entries' step, call and seq. The seq
-        #: is -1 where the entry is no record.
+        #: The writes of which that isn't true, and a flat list of their entries' step, call, backward and seq.
+        #: The seq is -1 where the entry is no record.
         self.irregular: list[int] = []
         self.numbers: list[int] = []
 

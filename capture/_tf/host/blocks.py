@@ -72,8 +72,8 @@ def _keys(batch: WriteBatch, writes: Array) -> Array:
         keys[name] = writes[name]
     keys["seq"] = writes["seq"] + np.arange(entries)[:, None]
     if batch.irregular:
-        numbers = np.array(batch.numbers, np.int64).reshape(-1, entries, 3).T
-        for name, column in zip(("step", "call", "seq"), numbers, strict=True):
+        numbers = np.array(batch.numbers, np.int64).reshape(-1, entries, 4).T
+        for name, column in zip(("step", "call", "backward", "seq"), numbers, strict=True):
             keys[name][:, batch.irregular] = column
     return keys
 
@@ -89,12 +89,11 @@ def _rows(array: Column, rows: Any) -> Column:
 def _blocks(
     entry: Entry, keys: Array, columns: dict[int, Column], loss_scale: Array | None
 ) -> Iterator[Block]:
-    first = columns[entry.values[0]]
+    name, role, first = entry.spec.name, entry.spec.role, columns[entry.values[0]]
     unchanged = entry.kind is Kind.DENSE and loss_scale is None
     if isinstance(first, Unstacked) and unchanged and first[0].dtype == numpy_dtype(entry.dtype):
-        yield Block(
-            entry.spec.name, keys, entry.dtype, first[0].shape, first, dims=_dims(entry, first[0].shape)
-        )
+        shape = first[0].shape
+        yield Block(name, keys, entry.dtype, shape, first, dims=_dims(entry, shape), role=role)
         return
     tensors = {place: np.asarray(column) for place, column in columns.items()}
     arrays = [tensors[place] for place in entry.values]
@@ -103,11 +102,14 @@ def _blocks(
     if loss_scale is not None and elements.itemsize < 4:
         dtype = "float32"  # small gradients would vanish in half precision, which is why they were scaled
     shape = elements.shape[1:]
-    block = Block(entry.spec.name, keys, dtype, shape, dims=_dims(entry, shape))
+    block = Block(name, keys, dtype, shape, dims=_dims(entry, shape), role=role)
 
     if entry.summary is not None:
         place, row = entry.summary
         stats = summaries.finish(tensors[place][:, row], math.prod(shape), scale)
+        if entry.repeats is not None:
+            for column in ("count", "nans"):
+                stats[column] -= tensors[entry.repeats].astype(np.int64) * math.prod(shape[1:])
         counts = None if entry.histogram is None else histograms.finish(tensors[entry.histogram], scale)
         block = dataclasses.replace(block, stats=stats, histograms=counts)
     else:

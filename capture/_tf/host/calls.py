@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from capture._runtime.steps import Steps
+from capture._tf import internals
 from capture._tf.device import pending
 from capture._tf.device.layout import WriteGroup
-from capture._tf.device.trace import adopt_missed, trace_of
+from capture._tf.device.trace import trace_of
 from capture._tf.host.cycle import Cycle, Place
 from capture._tf.host.events import Handed, Moment
 from capture._tf.host.leases import Leases, Remote
@@ -55,15 +56,17 @@ class Calls:
 
     def function(self, run: Callable[..., Any], function: Any, inputs: list[Any], captures: list[Any]) -> Any:
         """One call of a traced function."""
-        graph = function.graph
-        adopt_missed(graph)
-        trace = trace_of(graph)
+        remote = self._here.remote
+        stand_in, trace, _ = self._recording.retraces.choose(function, may_trace=remote is None)
+        if stand_in is not None:
+            function, captures = stand_in, stand_in.captured_inputs
         if trace is None:
             return run(function, inputs, captures)
         if not tf.executing_eagerly():  # the call of the graph that is being traced will set the gates
+            if trace.missed and internals.dataset_function() is not None:  # whose calls nothing sees
+                self._recording.expected.in_earlier_datasets.update(trace.missed)
             return pending.call(trace, captures, functools.partial(run, function, inputs))
 
-        remote = self._here.remote
         readers: dict[Any, Any] = {}
         with self._recording.shield:
             try:
@@ -106,6 +109,8 @@ class Calls:
         stream = drain.stream(recording.worker, replica)
         if steps is None:
             recording.gates.leave_to_drain(stream, (entry.spec.name for entry in group.entries))
+        else:
+            steps.began = True
         offset = 0 if steps is None else steps.finished.get(replica, 0)
         moment = Moment(steps, offset, recording.clock.train_step, time.time())
         nbytes = sum(tensor.shape.num_elements() * tensor.dtype.size for tensor in tensors)
@@ -114,7 +119,9 @@ class Calls:
             if group.bundle is not None or (drain.prompt and steps is None):
                 drain.run()
 
-    def scheduled(self, join: Callable[[], None]) -> Steps | None:
+    def scheduled(self, join: Callable[[], None], function: Any) -> Steps | None:
+        if function is not None:  # a worker's thread is no place to trace
+            self._recording.retraces.choose(function)
         self._joins.add(join)
         return self._recording.clock.current()
 

@@ -88,7 +88,9 @@ class Cycle:
         """`readers` has the one that the call may use for each queue and buffer of the trace."""
         seen = self._seen.get(trace) or self._first_sight(trace)
         steps = self._recording.clock.current()
-        if seen.missed and self._is_real():
+        if steps is not None:
+            steps.began = True
+        if seen.missed and self._is_real(trace):
             self._count_missed(seen, steps)
         calls: list[Call] = []
         outcome = Outcome.ENDED_EARLY
@@ -130,8 +132,8 @@ class Cycle:
             with self._drain.lock:
                 self._v1_runs -= 1
 
-    def _is_real(self) -> bool:
-        return self._recording.passes.current() is not Pass.IDLE
+    def _is_real(self, trace: Trace) -> bool:
+        return not trace.muted and self._recording.passes.current() is not Pass.IDLE
 
     def _first_sight(self, trace: Trace) -> _Seen:
         recording = self._recording
@@ -190,9 +192,9 @@ class Cycle:
             offset = steps.finished.get(replica.number, 0)
             plans = self._gates.in_steps(replica.rules, steps, offset, steps.planned if trace.ticks else 1)
             due = any(map(any, plans.values()))
-            if due and not self._is_real():
+            if due and not self._is_real(trace):
                 plans, due = shut(replica.rules), False
-        elif self._is_real():
+        elif self._is_real(trace):
             reaches = trace.reaches.get(replica.number)
             plans, reached = self._gates.outside_steps(
                 replica.rules, self._stream(replica, readers), reaches, seen.names

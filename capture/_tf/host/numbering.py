@@ -1,11 +1,11 @@
-"""Gives each of one replica's records its step, call and seq."""
+"""Gives each of one replica's records its step, call, backward pass and seq."""
 
 from __future__ import annotations
 
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from capture._record import ABSENT, MODES
@@ -15,7 +15,7 @@ from capture._tf.host.batches import WriteBatch
 from capture._tf.host.events import Moment
 
 _MODES = {mode: index for index, mode in enumerate(MODES)}
-_NO_RECORD = (0, 0, -1)
+_NO_RECORD = (0, 0, 0, -1)
 _REMEMBERED = 8192  # forward records per tap that a gradient can still be matched to, outside any step
 
 
@@ -33,10 +33,10 @@ class Tally:
 
 @dataclass
 class _Forwards:
-    """The step and call of one anchor's forward records, by token."""
+    """The step and call of one anchor's forward records, and a counter of their gradients, by token."""
 
     counts: object  # stands for the step that they belong to
-    numbers: dict[bytes, tuple[int, int]] = field(default_factory=dict)
+    numbers: dict[bytes, tuple[int, int, Iterator[int]]] = field(default_factory=dict)
 
 
 class Numbering:
@@ -81,12 +81,15 @@ class Numbering:
         for index, entry in enumerate(batch.group.entries):
             role, name, lost = entry.role, entry.spec.name, index in batch.lost
             token = b"" if entry.token is None or lost else batch.latest(entry.token).tobytes()
+            if steps is not None and entry.spec.once_a_step and name in counts:
+                numbers += _NO_RECORD
+                continue
             if role is Role.VALUE or role is Role.UNKEPT or (role is Role.UNWANTED and steps is None):
                 count = counts.get(name, 0)
                 counts[name] = count + 1
-                found = (count, 0) if steps is None else (step, count)
+                found = (count, 0, 0) if steps is None else (step, count, 0)
                 if entry.anchor is not None:
-                    self._remember(entry.anchor, counts, token, found)
+                    self._remember(entry.anchor, counts, token, found[:2])
             elif role is Role.GRADIENT:
                 found = self._recall(entry, counts, token, None if steps is None else step)
 
@@ -114,20 +117,21 @@ class Numbering:
             forwards = self._forwards[anchor] = _Forwards(counts)
         elif counts is self.reached and len(forwards.numbers) >= 2 * _REMEMBERED:
             forwards.numbers = dict(itertools.islice(forwards.numbers.items(), _REMEMBERED, None))
-        forwards.numbers[token] = found
+        forwards.numbers[token] = (*found, itertools.count())
 
     def _recall(
         self, entry: Entry, counts: dict[str, int], token: bytes, step: int | None
-    ) -> tuple[int, int]:
-        """The step and call of the forward record that a gradient belongs to."""
+    ) -> tuple[int, int, int]:
+        """The step and call of the forward record that a gradient belongs to, and the gradients that it had before."""
         assert entry.anchor is not None
         forwards = self._forwards.get(entry.anchor)
         if forwards is not None and forwards.counts is counts:
-            return forwards.numbers.get(token) or next(reversed(forwards.numbers.values()))
+            its_step, call, passes = forwards.numbers.get(token) or next(reversed(forwards.numbers.values()))
+            return its_step, call, next(passes)
         # The pass was a recomputation, and those run in the reverse order of the forward passes.
         reached = max(counts.get(entry.anchor.name, 0), 1)
         if step is None:
-            return reached - 1, 0
+            return reached - 1, 0, 0
         earlier = counts.get(entry.spec.name, 0)
         counts[entry.spec.name] = earlier + 1
-        return step, (reached - 1 - earlier) % reached
+        return step, (reached - 1 - earlier) % reached, earlier // reached

@@ -1,0 +1,97 @@
+"""Which traces of a model's step function lack a session's taps, and the state to trace them again in."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+from capture._keras import internals, multi_worker, symbolic
+from capture._overrides import held
+from capture._tf.computation import Computation
+from capture._tf.device.trace import Trace
+
+if TYPE_CHECKING:
+    from capture._recording import Recording
+
+
+class StepTaps:
+    """The `TapSource` of one model's step function."""
+
+    def __init__(self, recording: Recording, model: Any, *, trains: bool) -> None:
+        self._recording, self._model, self._trains = recording, weakref.ref(model), trains
+        # Collectives are matched by the order in which they were traced, and other workers may watch what we don't.
+        self.always = multi_worker.spans_workers(model.distribute_strategy)
+
+    def is_lacking(self, function: Any, trace: Trace) -> bool:
+        recording, layers = self._recording, internals.family(self._model())
+        used = {*map(id, layers), *map(id, function.captured_inputs)}
+        watches = {watcher.mark for watcher in recording.watchers.all if _shares(watcher.model, used)}
+        if not watches | recording.op_watches.marks <= trace.marks:
+            return True
+        if not trace.marks.isdisjoint(recording.marks):  # it was traced in this session
+            return False
+        in_code = {spec: form for spec, form in trace.taps.items() if not spec.watch}
+        # The taps of a watch that has ended are muted, if no others share their gates.
+        ended = len(in_code) < len(trace.taps) and (bool(in_code) or not tf.executing_eagerly())
+        return (
+            self.always
+            or ended
+            or any(map(recording.drain.wants, trace.missed))
+            or any(spec.form(recording.options) != form for spec, form in in_code.items())
+            or (not trace.marks and any(map(symbolic.recognize, layers)))
+        )
+
+    def body(self, function: Any) -> Callable[..., Any]:
+        return function.python_function  # type: ignore[no-any-return]
+
+    def states(
+        self, function: Any, computation: Computation
+    ) -> list[contextlib.AbstractContextManager[object]]:
+        roots = [self._model(), *(watcher.model for watcher in self._recording.watchers.all)]
+        used = set(map(id, function.captured_inputs))
+        flags = {
+            id(owner): (owner, flag) for root in roots for owner, flag in _trained(root, used, computation)
+        }
+        changes = [(owner, flag) for owner, flag in flags.values() if internals.is_trainable(owner) != flag]
+        states: list[contextlib.AbstractContextManager[object]] = [contextlib.nullcontext()]
+        if changes:
+            states.insert(0 if self._trains else 1, _with_flags(changes))
+        return states
+
+
+def _shares(watched: Any, used: set[int]) -> bool:
+    """Whether a step that uses these layers and handles may run a part of the watched model."""
+    layers = internals.family(watched)
+    variables = [variable for layer in layers for variable in internals.own_variables(layer)]
+    handles = [handle for variable in variables for handle in internals.handle_ids(variable)]
+    return not handles or not used.isdisjoint([*map(id, layers), *handles])
+
+
+def _trained(root: Any, used: set[int], computation: Computation) -> Iterator[tuple[Any, bool]]:
+    """Layers and variables, each with what `trainable` was in the trace, to judge by what the trace writes."""
+    for layer in internals.family(root):
+        handles = {
+            handle
+            for part in internals.family(layer)
+            for variable in internals.own_variables(part)
+            for handle in internals.handle_ids(variable)
+        }
+        if not handles.isdisjoint(used):
+            yield layer, not handles.isdisjoint(computation.writes)
+        for variable in internals.freezable_variables(layer):
+            if not used.isdisjoint(own := internals.handle_ids(variable)):
+                yield variable, not computation.writes.keys().isdisjoint(own)
+
+
+@contextlib.contextmanager
+def _with_flags(flags: list[tuple[Any, bool]]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for owner, flag in flags:
+            stack.enter_context(
+                held(owner, internals.TRAINABLE, {True: lambda _: True, False: lambda _: False}[flag])
+            )
+        yield
