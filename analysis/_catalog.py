@@ -7,6 +7,7 @@ import difflib
 import functools
 import sys
 import threading
+import warnings
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,10 +20,11 @@ import pyarrow as pa
 from analysis import _attempts
 from analysis._columns import numbers, of_text
 from analysis._filters import Filter, Span
-from capture._errors import StoreError
-from capture._store import index, layout, values, workers
+from capture._errors import CaptureWarning, StoreError
+from capture._store import commits, index, layout, values
 from capture._store.files import Files
 from capture._store.index import Footer, IndexFile
+from capture._store.manifest import Inventory
 
 _SCHEMA = pa.schema([*index.LIVE_SCHEMA, ("file", index.TEXT), ("position", pa.int32())])
 _GROUPS_AT_ONCE = 16
@@ -43,6 +45,9 @@ class Query:
     def one_tap(self) -> bool:
         return self.names is not None and len(self.names) == 1
 
+    def takes_attempt(self, attempt: int) -> bool:
+        return "attempt" not in self.filters or self.filters["attempt"].meets(attempt, attempt)
+
     def may_match(self, group: index.Group) -> bool:
         if self.names is not None:
             next_name = bisect.bisect_left(self.names, group.first_name)
@@ -58,15 +63,16 @@ class Catalog:
 
     def __init__(self, files: Files, *, every_attempt: bool, earlier: Catalog | None = None) -> None:
         self.files, self.every_attempt = files, every_attempt
-        self.root = layout.require_root(files)
-        if earlier is not None and earlier.root != self.root:
+        self.inventory: Inventory = Inventory(files, earlier.inventory if earlier else None)
+        if earlier is not None and earlier.inventory.run_id != self.inventory.run_id:
             earlier = None  # the run was overwritten
-        # Read before the index, so that a run that shows as closed shows all its records.
-        self.statuses = self._read_statuses(earlier)
         #: For each writer, its last commit.
-        self.commits: dict[str, int] = {file.writer: file.last for file in index.list_files(files)[0]}
-        # Only a second listing is sure to show every file that is older than one that the first showed.
-        self._list()
+        self.commits = self.inventory.last_commits
+        self._current = self.inventory.index_files
+        self._attempts = {file.attempt for file in self._current}
+        self._warned: bool = bool(
+            earlier and earlier._warned and earlier.inventory.missing == self.inventory.missing
+        )
         keys = {file.key for file in self._current}
         known = earlier._footers if earlier else {}
         self._footers: dict[str, Footer] = {key: known[key] for key in keys & known.keys()}
@@ -76,6 +82,19 @@ class Catalog:
 
     def refreshed(self) -> Catalog:
         return Catalog(self.files, every_attempt=self.every_attempt, earlier=self)
+
+    def require_same_run(self) -> None:
+        root = layout.read_root(self.files)
+        if root is None or layout.run_id(root) != self.inventory.run_id:
+            raise layout.OverwrittenError(self._changed("was overwritten, moved or deleted"))
+
+    def before_reading(self) -> None:
+        """Refuses a run that has been replaced, and warns once of files that it lacks."""
+        self.require_same_run()
+        if self.inventory.missing and not self._warned:
+            self._warned = True
+            message = f"{self.inventory.describe_missing()} The rest is read. Restore them from a copy."
+            warnings.warn(message, CaptureWarning, stacklevel=2)
 
     @functools.cached_property
     def taps(self) -> list[str]:
@@ -98,7 +117,10 @@ class Catalog:
         place = bisect.bisect_left(self.taps, name)
         if self.taps[place : place + 1] == [name]:
             return name
-        if any(name in status.dropped for status in self.statuses):
+        self.require_same_run()
+        if self.inventory.missing:
+            hint = self.inventory.describe_missing()
+        elif any(name in status.dropped for status in self.inventory.statuses):
             hint = "All its records were dropped: see `run.dropped`."
         elif nearest := difflib.get_close_matches(name, self.taps) or [t for t in self.taps if name in t][:3]:
             hint = f"Did you mean {' or '.join(map(repr, nearest))}?"
@@ -121,15 +143,14 @@ class Catalog:
         """The matching rows, in tables of bounded size and in no order."""
         columns = list(dict.fromkeys(columns))
         done = dict(query.after)
+        self._refuse_unknown_replacements(query)
+        self.before_reading()
         for _ in range(_TRIES + len(self.commits)):  # each writer may seal while this runs
             try:
                 wanted = [
                     file
                     for file in self._current
-                    if file.last > done.get(file.writer, -1)
-                    and (
-                        "attempt" not in query.filters or query.filters["attempt"].meets(*[file.attempt] * 2)
-                    )
+                    if file.last > done.get(file.writer, -1) and query.takes_attempt(file.attempt)
                 ]
                 self._fetch_footers(wanted)
                 for file in wanted:
@@ -156,9 +177,7 @@ class Catalog:
         # The file stays open while the caller works, so it can't vanish half read.
         with index.opened(self.files, file.key, self._metadata.get(file.key)) as parquet:
             for start in range(0, len(groups), _GROUPS_AT_ONCE):
-                table = parquet.read_row_groups(
-                    groups[start : start + _GROUPS_AT_ONCE], stored, use_threads=False
-                )
+                table = index.read_columns(parquet, groups[start : start + _GROUPS_AT_ONCE], stored)
                 table = table.combine_chunks()
                 if "mode" in stored:
                     index.check_modes(table)
@@ -172,6 +191,17 @@ class Catalog:
                 if keep.any():
                     table = table.select(columns)
                     yield table if keep.all() else table.filter(keep)
+
+    def _refuse_unknown_replacements(self, query: Query) -> None:
+        if self.every_attempt or query.every_attempt or not self.inventory.missing:
+            return
+        latest = max(self.inventory.attempts_with_missing_records(), default=0)
+        if any(attempt < latest and query.takes_attempt(attempt) for attempt in self._attempts):
+            raise StoreError(
+                f"{self.inventory.describe_missing()} Without them it is not known which earlier records "
+                f"attempt {latest} replaced. Restore them from a copy, or read what is left of every attempt "
+                'with `capture.open(path, attempt="all")`.'
+            )
 
     def _later_steps(self, attempt: int) -> list[_attempts.Steps]:
         with self._lock:
@@ -201,26 +231,18 @@ class Catalog:
         for file in missing:
             self._footer(file)
 
-    def _list(self) -> None:
-        found = index.list_files(self.files)[0]
-        self._current = [file for file in found if file.first <= self.commits.get(file.writer, -1)]
-        self._attempts = {file.attempt for file in self._current}
-
     def _relist(self) -> None:
         """After a file has gone. Sealing puts its rows in another; anything else is an error."""
-        self._list()
-        reached = {file.writer: file.last for file in self._current}
-        if any(reached.get(writer, -1) < last for writer, last in self.commits.items()):
-            raise StoreError(
-                f"Index files of the run at {self.files.path} have gone since it was opened: it was "
-                "overwritten, moved or deleted. Call `run.refresh()`, or open it again."
-            )
+        self.require_same_run()
+        found = self.inventory.list_again()
+        for writer in commits.difference(commits.held_by(self._current), commits.held_by(found)):
+            raise StoreError(self._changed(f"lost files in index/{writer}/ or live/{writer}/"))
+        self._current = found
 
-    def _read_statuses(self, earlier: Catalog | None) -> list[workers.Status]:
-        ended = {(s.attempt, s.worker): s for s in (earlier.statuses if earlier else ()) if s.state != "open"}
-        return [
-            ended.get(key) or workers.read_status(self.files, *key) for key in workers.entered(self.files)
-        ]
+    def _changed(self, how: str) -> str:
+        return (
+            f"The run at {self.files.path} {how} after it was opened. Call `run.refresh()`, or open it again."
+        )
 
     def _keeps_changing(self) -> StoreError:
         return StoreError(

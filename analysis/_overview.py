@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from analysis._catalog import Catalog, Query
+from capture._errors import StoreError
 from capture._record import MODES
 from capture._store.values import parse_shape
 
@@ -31,24 +32,36 @@ def overview(catalog: Catalog, query: Query) -> pd.DataFrame:
 
 
 def as_text(run: Run) -> str:
-    lines = [f"<capture.Run {run.path}: {_summary(run)}>"]
-    lines += [f"  {name if name.isprintable() else ascii(name)}" for name in run.taps[:_SHOWN]]
-    return "\n".join(lines + [f"  and {len(run.taps) - _SHOWN} more"] * (len(run.taps) > _SHOWN))
+    try:
+        lines, taps = [f"<capture.Run {run.path}: {_summary(run)}>"], run._catalog.taps
+    except StoreError as error:
+        return f"<capture.Run: {error}>"
+    lines += [f"  {name if name.isprintable() else ascii(name)}" for name in taps[:_SHOWN]]
+    return "\n".join(lines + [f"  and {len(taps) - _SHOWN} more"] * (len(taps) > _SHOWN))
 
 
 def as_html(run: Run) -> str:
-    table = run.overview(run.taps[:_SHOWN]).to_html(index=False, border=0, escape=True)
+    try:
+        table = run.overview(run.taps[:_SHOWN]).to_html(index=False, border=0, escape=True)
+    except StoreError as error:
+        return f"<p><b>capture.Run</b>: {html.escape(str(error))}</p>"
     more = f"<p>and {len(run.taps) - _SHOWN} more: see <code>run.overview()</code></p>"
     heading = f"<p><b>capture.Run</b> <code>{html.escape(run.path)}</code>: {_summary(run)}</p>"
     return f"<div>{heading}{table}{more * (len(run.taps) > _SHOWN)}</div>"
 
 
 def state(run: Run) -> str:
+    if run._catalog.inventory.missing:
+        return "files are missing"
     return "complete" if run.complete else "ended early" if run.closed else "still open, or crashed"
 
 
 def _summary(run: Run) -> str:
-    parts = [f"{len(run.taps)} tap{'s' * (len(run.taps) != 1)}", state(run)]
+    taps, missing = len(run._catalog.taps), run._catalog.inventory.missing_files()
+    parts = [
+        f"{taps} tap{'s' * (taps != 1)}",
+        state(run) + f" ({'; '.join(missing[:_SHOWN])})" * bool(missing),
+    ]
     parts += [f"{run.attempts} attempts"] * (run.attempts > 1)
     parts += [f"{sum(run.dropped.values())} records dropped"] * bool(run.dropped)
     return ", ".join(parts)

@@ -19,6 +19,7 @@ from analysis._selection import Selection
 from capture._record import Record
 from capture._store.files import Files, open_files
 from capture._store.index import STATISTICS
+from capture._store.manifest import Inventory
 from capture._store.workers import Status
 
 if TYPE_CHECKING:
@@ -52,8 +53,10 @@ def open(
 class Run:
     """The records that a run held when it was opened or last refreshed. `capture.open` makes one.
 
-    Most methods take the filters `step`, `mode`, `epoch`, `replica`, `call`, `worker`, `attempt` and
-    `train_step`. Each is one value, several, or a slice that includes both its ends.
+    Most methods take the filters `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt`
+    and `train_step`. Each is one value, several, or a slice that includes both its ends.
+
+    Once the run is overwritten, its members raise `StoreError` until `refresh` is called.
     """
 
     def __init__(self, files: Files, every_attempt: bool) -> None:
@@ -72,6 +75,7 @@ class Run:
         return self.taps
 
     def __contains__(self, name: object) -> bool:
+        self._catalog.before_reading()
         return name in self._catalog.taps
 
     def __getitem__(self, name: str) -> xr.DataArray:
@@ -88,28 +92,34 @@ class Run:
     @property
     def taps(self) -> list[str]:
         """The names of the taps that have a record, sorted."""
+        self._catalog.before_reading()
         return list(self._catalog.taps)
 
     @property
     def dropped(self) -> dict[str, int]:
         """How many records of each tap were lost, over all workers and attempts."""
-        return dict(sum((Counter(status.dropped) for status in self._catalog.statuses), Counter[str]()))
+        return dict(sum((Counter(status.dropped) for status in self._inventory.statuses), Counter[str]()))
 
     @property
     def complete(self) -> bool:
-        """Whether every worker of the latest attempt closed its session cleanly."""
-        return self.closed and all(status.state == "closed" for status in self._latest)
+        """Whether every worker of the latest attempt closed its session cleanly, and no file is missing."""
+        return (
+            self.closed
+            and not self._catalog.inventory.missing
+            and all(status.state == "closed" for status in self._latest)
+        )
 
     @property
     def closed(self) -> bool:
         """Whether every worker of the latest attempt closed its session, cleanly or on an exception."""
-        ended = sum(status.state != "open" for status in self._latest)
-        return ended >= max((status.workers for status in self._latest), default=1)
+        latest = self._latest
+        ended = sum(status.state != "open" for status in latest)
+        return ended >= max((status.workers for status in latest), default=1)
 
     @property
     def attempts(self) -> int:
         """How many times the job has started."""
-        return max((status.attempt + 1 for status in self._catalog.statuses), default=0)
+        return self._inventory.attempts
 
     @property
     def options(self) -> dict[str, Any]:
@@ -228,8 +238,14 @@ class Run:
 
     @property
     def _latest(self) -> list[Status]:
-        latest = self.attempts - 1
-        return [status for status in self._catalog.statuses if status.attempt == latest]
+        inventory = self._inventory
+        latest = inventory.attempts - 1
+        return [status for status in inventory.statuses if status.attempt == latest]
+
+    @property
+    def _inventory(self) -> Inventory:
+        self._catalog.require_same_run()
+        return self._catalog.inventory
 
     def _query(self, name: Names, where: Mapping[str, Any]) -> Query:
         names = None if name is None else sorted(map(self._catalog.require, _listed(name)))
@@ -252,7 +268,7 @@ class Run:
                     catalog.require(name)
                 return
             deadline = time.monotonic() + timeout
-            self.refresh()
+            self._refresh_same_run()
             while self._catalog.commits == query.after and not self.closed:
                 if time.monotonic() >= deadline:
                     raise TimeoutError(
@@ -260,7 +276,12 @@ class Run:
                         "If its job died, read it with `run.records()`; if it is idle, raise `timeout`."
                     )
                 time.sleep(min(poll, timeout))
-                self.refresh()
+                self._refresh_same_run()
+
+    def _refresh_same_run(self) -> None:
+        fresh = self._catalog.refreshed()
+        self._catalog.require_same_run()
+        self._catalog = fresh
 
 
 def _listed(name: str | Iterable[str]) -> list[str]:

@@ -14,9 +14,9 @@ import pyarrow as pa
 from analysis import _columns
 from analysis._selection import Selection
 from capture._record import Array, Ragged, Sparse
-from capture._statistics import elements
 from capture._store.dtypes import numpy_dtype, stored_dtype
 from capture._store.index import SCHEMA, TEXT
+from capture._store.packing import stored_elements
 
 _NUMBERS = pa.large_list(pa.int64())
 _BATCHES_IN_TASK = 4
@@ -53,7 +53,7 @@ def to_pandas(selection: Selection, name: str) -> pd.DataFrame:
     values, positions = [np.empty(0, dtype)], [np.empty((0, rank), np.int64)]
     for row in range(len(selection)):
         value = value_of(row)
-        items = elements(value)
+        items = stored_elements(value)
         if items.shape not in grids:
             grids[items.shape] = np.indices(items.shape).reshape(items.ndim, items.size).T
         where = grids[items.shape]
@@ -117,7 +117,8 @@ def _batches(selection: Selection, schema: Any) -> Iterator[Any]:
         else:
             values = list(map(selection.reader(), rows.tolist()))
             parts = [
-                np.empty(0, dtype) if v is None else elements(v).reshape(-1).astype(dtype) for v in values
+                np.empty(0, dtype) if v is None else stored_elements(v).reshape(-1).astype(dtype)
+                for v in values
             ]
             flat, sizes = np.concatenate(parts), np.array([len(part) for part in parts])
         columns["value"] = pa.LargeListArray.from_arrays(

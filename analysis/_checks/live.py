@@ -12,6 +12,7 @@ from analysis._checks.rules import RULES, Checks, choose
 from analysis._history import History
 from analysis._opening import as_run
 from capture._errors import CaptureWarning
+from capture._store.layout import OverwrittenError
 
 #: Longer than for a finished run: a warm-up or gradient accumulation looks like a stall until it ends.
 _PATIENCE = 200
@@ -35,7 +36,10 @@ class LiveCheck:
             # The fault that ended an earlier attempt must not stop this one.
             self._history = History(run, where={"attempt": run.attempts - 1})
         history = self._history
-        history.run.refresh()
+        try:
+            history.run._refresh_same_run()
+        except OverwrittenError:
+            return []  # the records are another job's now, and the writer says so
         if not history.update(quiet=True):
             return []
         everything = history.records >= self._checked_records * (1 + _GROWTH)

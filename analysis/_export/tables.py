@@ -19,8 +19,8 @@ from analysis._progress import progress
 from analysis._run import Run
 from analysis._summaries import with_statistics
 from capture._record import Array, Ragged, Sparse
-from capture._statistics import elements
 from capture._store.index import SCHEMA, STATISTICS, TEXT, codes
+from capture._store.packing import stored_elements
 
 _FIELDS = [SCHEMA.field(name) for name in (*_columns.INDEX, *STATISTICS)]
 _SCHEMA = pa.schema([field.with_type(pa.string()) if field.type == TEXT else field for field in _FIELDS])
@@ -80,7 +80,7 @@ def _with_values(run: Run, names: Sequence[str], where: Mapping[str, Any]) -> Se
 
 
 def _positions(value: Any) -> Iterator[Sequence[int]]:
-    items = elements(value)
+    items = stored_elements(value)
     within = list(np.ndindex(items.shape[1:]))
     if isinstance(value, Sparse):
         leading = value.indices.tolist()
@@ -97,7 +97,7 @@ def _positions(value: Any) -> Iterator[Sequence[int]]:
 
 
 def _texts(value: Any) -> list[str]:
-    items = elements(value).reshape(-1)
+    items = stored_elements(value).reshape(-1)
     if items.dtype == object:
         return [_inert(item.decode(errors="backslashreplace")) for item in items]
     return list((items.astype(np.float32) if items.dtype.isbuiltin == 2 else items).astype(str))

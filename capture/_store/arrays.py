@@ -220,6 +220,14 @@ class Arrays:
                     unused = range(-(-array.rows // grid.chunk_rows), -(-rows // grid.chunk_rows))
                     self._files.delete([grid.key(chunk) for chunk in unused])
 
+    def discard(self) -> None:
+        """Deletes the files of the arrays that are not finished, and lets go of their rows."""
+        arrays = [*self._open.values(), *self._ended]
+        self._end(arrays)
+        self._ended, self._pinning, self._flowing = [], set(), set()
+        for array in arrays:
+            self._files.delete_folder(array.path)
+
     def _begin(
         self, name: str, dtype: str, shape: tuple[int, ...], dims: tuple[str, ...] | None
     ) -> GrowingArray:

@@ -33,6 +33,7 @@ SCHEMA = pa.schema(
         ("epoch", pa.int32()),
         ("replica", pa.int32()),
         ("call", pa.int32()),
+        ("backward", pa.int32()),
         ("worker", pa.int32()),
         ("attempt", pa.int32()),
         ("seq", pa.int64()),
@@ -43,6 +44,7 @@ SCHEMA = pa.schema(
         ("dtype", TEXT),
         ("shape", TEXT),
         ("dims", TEXT),
+        ("role", TEXT),
         ("array", TEXT),
         ("start", pa.int64()),
         ("stop", pa.int64()),
@@ -56,6 +58,9 @@ LIVE_SCHEMA = SCHEMA.append(pa.field("split", pa.int64())).append(pa.field("valu
 # Parquet has one binary type, and the files hold no Arrow schema.
 _LIVE_AS_READ = LIVE_SCHEMA.set(LIVE_SCHEMA.get_field_index("value"), pa.field("value", pa.binary()))
 
+#: What the columns that format 1 lacks read as.
+_ADDED = {"backward": 0, "role": None}
+
 GROUP_ROWS = 16_384
 _SORTED_BYTES = 32 << 20  # of rows are sorted by tap at a time
 _TEXT_COLUMNS = [field.name for field in SCHEMA if field.type == TEXT]
@@ -67,6 +72,7 @@ _COMPACT = {
         "epoch",
         "replica",
         "call",
+        "backward",
         "worker",
         "attempt",
         "histogram.list.element",
@@ -151,21 +157,39 @@ def opened(files: Files, key: str, metadata: Any = None) -> Iterator[Any]:
     """A `ParquetFile`. Whatever is wrong with it becomes an error that names it."""
     try:
         with files.open(key) as source:
+            known = metadata is not None
+            metadata = metadata if known else pq.read_metadata(source)
+            absent = _ADDED.keys() - metadata.schema.names
             parquet = pq.ParquetFile(
                 source,
                 metadata=metadata,
-                read_dictionary=_TEXT_COLUMNS,
+                read_dictionary=[name for name in _TEXT_COLUMNS if name not in absent],
                 pre_buffer=False,
                 page_checksum_verification=True,
             )
             schema = _LIVE_AS_READ if key.startswith("live/") else SCHEMA
-            if metadata is None and not _has_columns(parquet.schema_arrow, schema):
+            wanted = pa.schema([field for field in schema if field.name not in absent])
+            if not known and not _has_columns(parquet.schema_arrow, wanted):
                 raise ValueError("it does not have the columns of an index")
             yield parquet
     except (FileNotFoundError, StoreError):
         raise
     except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
         raise layout.damaged(files, key, str(error).strip(" .\n")) from None
+
+
+def read_columns(parquet: Any, groups: Sequence[int], columns: Sequence[str]) -> Any:
+    """Some row groups of a file of either format."""
+    absent = _ADDED.keys() - parquet.metadata.schema.names
+    table = parquet.read_row_groups(
+        groups, [name for name in columns if name not in absent], use_threads=False
+    )
+    for name in absent.intersection(columns):
+        column = pa.repeat(pa.scalar(_ADDED[name], pa.int32()), len(table))
+        if SCHEMA.field(name).type == TEXT:
+            column = pa.DictionaryArray.from_arrays(column, pa.array([], pa.string()))
+        table = table.append_column(name, column)
+    return table
 
 
 def _has_columns(found: Any, wanted: Any) -> bool:

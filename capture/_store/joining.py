@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from capture._errors import StoreError
-from capture._store import index, layout, workers
+from capture._store import index, layout, manifest, workers
 from capture._store.files import Files, new_path, open_files
 from capture._store.sealing import seal_run
 from capture._store.workers import Status, WorkerFiles
@@ -32,6 +32,7 @@ _SHARE = (
 
 @dataclass(frozen=True)
 class Attempt:
+    run_id: str
     number: int
     #: For each mode, the first step after all that earlier attempts recorded.
     next_steps: dict[str, int]
@@ -61,7 +62,7 @@ def join(files: Files, destination: Destination) -> tuple[Attempt, WorkerFiles]:
             _admit(files, destination, attempt)
         except BaseException:
             with contextlib.suppress(OSError):
-                own.report({}, "failed")
+                own.report({}, {}, "failed")
             raise
     return attempt, own
 
@@ -73,14 +74,16 @@ def begin(files: Files, destination: Destination) -> tuple[Attempt, WorkerFiles]
         raise already_exists(files)
     files.create()
     try:
-        if exists and destination.if_exists == "overwrite":
-            for folder in layout.FOLDERS:
-                files.delete_folder(folder)
-        if not exists or destination.if_exists == "overwrite":
-            files.write(layout.METADATA, layout.new_root(), exclusive=not exists)
+        if exists and destination.if_exists == "resume":
+            inventory = manifest.Inventory(files, tolerant=True)
+            attempt, earlier = _next_attempt(inventory), inventory.manifest
+        else:
+            attempt, earlier = _replace_run(files, exists), manifest.Manifest(frozenset(), {})
         files.write(f"values/{layout.METADATA}", layout.group())
-        attempt = _next_attempt(files) if exists else Attempt(0, {})
-        return attempt, enter(files, destination, attempt, exclusive=True)
+        # The status claims the attempt's number. Where we overwrite, it replaces a late one of the old job's.
+        own = enter(files, destination, attempt, exclusive=not exists or destination.if_exists == "resume")
+        manifest.extend(files, attempt.run_id, [*earlier.workers, (attempt.number, 0)], earlier.commits)
+        return attempt, own
     except FileExistsError:
         raise FileExistsError(
             f"Another process began a run at {files.path} at the same moment. Give each job its own path."
@@ -92,8 +95,14 @@ def enter(
 ) -> WorkerFiles:
     """Enters a worker that has learnt its attempt."""
     status = Status(
-        attempt.number, destination.worker, destination.workers, destination.job, destination.description
+        attempt.number,
+        destination.worker,
+        destination.workers,
+        destination.job,
+        destination.description,
+        run_id=attempt.run_id,
     )
+    layout.require_same_run(files, attempt.run_id)
     own = WorkerFiles(files, status)
     own.enter(exclusive=exclusive)
     return own
@@ -103,7 +112,7 @@ def seal_earlier(files: Files, attempt: Attempt) -> None:
     """Seals what crashed attempts left, so that a closed run is plain. It reads as well if this fails."""
     if attempt.number:
         with contextlib.suppress(OSError):
-            seal_run(files, before_attempt=attempt.number)
+            seal_run(manifest.Inventory(files, tolerant=True), before_attempt=attempt.number)
 
 
 def _holds_run(files: Files) -> bool:
@@ -126,15 +135,25 @@ def already_exists(files: Files) -> FileExistsError:
     )
 
 
-def _next_attempt(files: Files) -> Attempt:
-    writers = {file.writer: file.attempt for file in index.list_files(files)[0]}
+def _replace_run(files: Files, exists: bool) -> Attempt:
+    """The new id comes first: it stops a job that is still writing, and disowns all that is not yet deleted."""
+    root = layout.new_root()
+    files.write(layout.METADATA, root, exclusive=not exists)
+    for folder in layout.FOLDERS if exists else ():
+        files.delete_folder(folder)
+    return Attempt(json.loads(root)["attributes"]["capture"]["id"], 0, {})
+
+
+def _next_attempt(inventory: manifest.Inventory) -> Attempt:
+    files = inventory.files
     next_steps: dict[str, int] = {}
-    for writer in writers:
+    for writer in inventory.last_commits:
         footer = index.latest_footer(files, writer)
         for mode, step in footer.next_steps.items() if footer else ():
             next_steps[mode] = max(step, next_steps.get(mode, step))
-    earlier = [*writers.values(), *(attempt for attempt, _ in workers.entered(files))]
-    return Attempt(max(earlier, default=-1) + 1, next_steps, workers.last_notice_of_chief(files))
+    # A status that an overwritten job left is not the run's, but it has taken its name.
+    number = max([inventory.attempts, *(attempt + 1 for attempt, _ in workers.entered(files))])
+    return Attempt(inventory.run_id, number, next_steps, workers.last_notice_of_chief(files))
 
 
 def _admit(files: Files, destination: Destination, attempt: Attempt) -> None:
@@ -148,6 +167,8 @@ def _admit(files: Files, destination: Destination, attempt: Attempt) -> None:
                 answered.add(name)
         missing -= {worker for number, worker in workers.entered(files) if number == attempt.number}
         if not missing:
+            joined = [(attempt.number, worker) for worker in range(destination.workers)]
+            manifest.extend(files, attempt.run_id, joined, {})
             with contextlib.suppress(OSError):
                 files.delete_folder(_JOINING)
             return
@@ -186,7 +207,7 @@ def _ask(files: Files, destination: Destination) -> Attempt:
             f"Another job, of {answer['workers']} workers, is starting a run at {files.path}. "
             "Give each job its own path."
         )
-    return Attempt(answer["number"], answer["next_steps"], answer["earlier_notice"])
+    return Attempt(answer["run_id"], answer["number"], answer["next_steps"], answer["earlier_notice"])
 
 
 def _polls(files: Files, seconds: float) -> Iterator[None]:

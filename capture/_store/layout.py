@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import re
 import secrets
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from capture._errors import StoreError
 from capture._store.files import Files
 
-FORMAT = 1
+FORMAT = 2
 METADATA = "zarr.json"
 #: In the order to delete them, so that no index row outlives its value.
 FOLDERS = ("live", "index", "values", "notices", "workers")
@@ -20,9 +22,27 @@ FOLDERS = ("live", "index", "values", "notices", "workers")
 WRITER = re.compile(r"(?P<attempt>\d+)-(?P<slot>\w+)-(?P<generation>\d+)-[0-9a-f]+", re.ASCII)
 
 
-def writer_name(attempt: int, slot: str, generation: int) -> str:
-    """A name that no other writer has had, even in a run that this one replaced."""
-    return f"{attempt}-{slot}-{generation}-{secrets.token_hex(3)}"
+class OverwrittenError(StoreError):
+    """Another job has replaced the run that a writer or a reader had."""
+
+
+def writer_name(attempt: int, slot: str, generation: int, run_id: str) -> str:
+    """A name that no other writer has had. It tells the run, so a file that lands after an overwrite is inert."""
+    return f"{attempt}-{slot}-{generation}-{run_id[:8]}{secrets.token_hex(3)}"
+
+
+def writes_to(writer: str, run_id: str) -> bool:
+    return writer.rpartition("-")[2].startswith(run_id[:8])
+
+
+def attempt_of(writer: str) -> int:
+    return int(writer.partition("-")[0])
+
+
+def worker_of(writer: str) -> tuple[int, int] | None:
+    """The attempt and the worker whose records a writer took, if its slot is a worker's."""
+    match = re.match(r"(\d+)-w(\d+)-", writer, re.ASCII)
+    return (int(match[1]), int(match[2])) if match else None
 
 
 def tap_folder(name: str) -> str:
@@ -67,10 +87,32 @@ def read_root(files: Files) -> dict[str, Any] | None:
     return root
 
 
+def run_id(root: Mapping[str, Any]) -> str:
+    return str(root.get("id"))
+
+
+def require_same_run(files: Files, expected: str) -> dict[str, Any]:
+    """The root of the run that a job is writing, or an error if that run is no longer there."""
+    if (root := read_root(files)) is None:
+        raise StoreError(
+            f"The run at {files.path} was removed or unmounted. Leave it in place while the job runs."
+        )
+    if run_id(root) != expected:
+        raise OverwrittenError(
+            f"Another job has overwritten the run at {files.path}, so this one writes no more to it. "
+            "Give each job its own path."
+        )
+    return root
+
+
 def require_root(files: Files) -> dict[str, Any]:
     """The run's own attributes, or an error that says what is here instead."""
     if (root := read_root(files)) is not None:
         return root
+    if not files.remote and os.path.isfile(files.path):
+        raise StoreError(
+            f"{files.path} is a file, and a run is a folder. Name the run's folder; unpack an archive first."
+        )
     names = files.names("")
     if not names:
         raise FileNotFoundError(

@@ -100,12 +100,12 @@ class LocalFiles:
                 raise self._failure("delete", key, error) from error
 
     def delete_folder(self, folder: str) -> None:
-        try:
-            shutil.rmtree(self._inside(folder))
-        except FileNotFoundError:
-            pass
-        except OSError as error:
-            raise self._failure("delete", folder, error) from error
+        def fail(_function: object, _path: str, raised: Any) -> None:
+            # A job that is being overwritten adds and removes files until it notices, and then clears up.
+            if raised[1].errno not in (errno.ENOENT, errno.ENOTEMPTY):
+                raise self._failure("delete", folder, raised[1]) from raised[1]
+
+        shutil.rmtree(self._inside(folder), onerror=fail)
 
     def _inside(self, key: str) -> str:
         """The real path of a key. A run from elsewhere may hold links, and we follow none out of it."""

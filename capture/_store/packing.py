@@ -8,12 +8,16 @@ import numpy as np
 from numpy.lib import format as npy
 
 from capture._record import Array, Ragged, Sparse
-from capture._statistics import elements
 from capture._store.dtypes import numpy_dtype, stored_dtype
 
 
+def stored_elements(value: Array | Ragged | Sparse) -> Array:
+    """A value's elements as they are stored. A sparse value has one for each index, even one that repeats."""
+    return value if isinstance(value, np.ndarray) else value.values
+
+
 def pack(value: Array | Ragged | Sparse, dtype: str) -> bytes:
-    items = elements(value)
+    items = stored_elements(value)
     if dtype == "string":
         strings = [item.encode() if isinstance(item, str) else item for item in items.flat]
         lengths = np.array([len(item) for item in strings], np.int64).reshape(items.shape)

@@ -46,7 +46,7 @@ class Pending:
     def __init__(self) -> None:
         self.rows = 0
         self.nbytes = 0  # roughly, of the table that they will make
-        self._forms: dict[tuple[Any, ...], int] = {}  # name, kind, dtype, shape, dims, array
+        self._forms: dict[tuple[Any, ...], int] = {}  # name, kind, dtype, shape, dims, role, array
         self._entries: list[tuple[int, int, int, int]] = []  # form, records, first row, rows of each
         self._keys: list[bytes] = []
         self._stats, self._histograms = _Spans(), _Spans()
@@ -62,7 +62,7 @@ class Pending:
         """Adds a row for each record. `elements` is `(records, ...)`: what their statistics cover."""
         array, start, each = place
         count = len(block.keys)
-        form = (block.name, kind, block.dtype, block.shape, block.dims, array)
+        form = (block.name, kind, block.dtype, block.shape, block.dims, block.role, array)
         self._entries.append((self._forms.setdefault(form, len(self._forms)), count, start, each))
         self._keys.append(block.keys.astype(KEYS, copy=False).tobytes())
         self.nbytes += 200 * count
@@ -79,7 +79,7 @@ class Pending:
         keys = np.frombuffer(b"".join(self._keys), KEYS)
         entry_forms, counts, firsts, each = np.array(self._entries, np.int64).T
         forms = np.repeat(entry_forms, counts)
-        names, kinds, dtypes, shapes, dims, arrays = zip(*self._forms, strict=True)
+        names, kinds, dtypes, shapes, dims, roles, arrays = zip(*self._forms, strict=True)
         lengths = np.repeat(each, counts)
         start = np.repeat(firsts, counts) + _places(counts) * lengths
         stop = start + lengths
@@ -92,7 +92,8 @@ class Pending:
         held = b"".join([arrays[form].held(begin, end) for form, begin, end in unwritten])
 
         columns = {
-            name: pa.array(keys[name]) for name in ("step", "replica", "call", "worker", "seq", "time")
+            name: pa.array(keys[name])
+            for name in ("step", "replica", "call", "backward", "worker", "seq", "time")
         }
         columns |= {name: pa.array(keys[name], mask=keys[name] == ABSENT) for name in ("epoch", "train_step")}
         columns |= {
@@ -104,6 +105,7 @@ class Pending:
             "dtype": _text(dtypes, forms),
             "shape": _text([f"[{', '.join(map(str, shape))}]" for shape in shapes], forms),
             "dims": _text([json.dumps(names) if names else None for names in dims], forms),
+            "role": _text(roles, forms),
             "array": _text([array.path if array else None for array in arrays], forms),
             "start": pa.array(start),
             "stop": pa.array(stop),

@@ -6,20 +6,22 @@ and does no harm if the writer turns out to be alive: that writer's next index f
 
 from __future__ import annotations
 
-import itertools
 import json
 import os
 import secrets
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from capture._errors import CaptureWarning
 from capture._store import index, layout
 from capture._store.arrays import Arrays
 from capture._store.dtypes import numpy_dtype
 from capture._store.files import Files, open_files
+from capture._store.manifest import Inventory
 from capture._store.values import Places, ValueReader, located
 
 
@@ -29,16 +31,19 @@ def seal(path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | N
     `capture.open` needs no sealing. It is safe on a closed run, and on one that is still being written.
     Returns the number of records that it moved from live files to the index.
     """
-    files = open_files(path, storage_options)
-    layout.require_root(files)
-    return seal_run(files)
+    inventory = Inventory(open_files(path, storage_options), tolerant=True)
+    records = seal_run(inventory)
+    if inventory.missing:
+        message = f"{inventory.describe_missing()} Restore them from a copy, and seal the run again."
+        warnings.warn(message, CaptureWarning, stacklevel=2)
+    return records
 
 
-def seal_run(files: Files, *, before_attempt: int | None = None) -> int:
-    current, replaced = index.list_files(files)
+def seal_run(inventory: Inventory, *, before_attempt: int | None = None) -> int:
+    current, replaced = inventory.list_files()
     untidy = [*replaced, *(file for file in current if file.live)]
     writers = {file.writer for file in untidy if before_attempt is None or file.attempt < before_attempt}
-    return sum(seal_writer(files, writer) for writer in sorted(writers))
+    return sum(seal_writer(inventory.files, writer) for writer in sorted(writers))
 
 
 def seal_writer(files: Files, writer: str) -> int:
@@ -49,8 +54,12 @@ def seal_writer(files: Files, writer: str) -> int:
         current, replaced = index.list_files(files, writer)
         files.delete([file.key for file in replaced])
         listed = [file for file in current if file.last <= newest]
-        # An index file stands for all the commits in its range, so it must not span another.
-        runs = [list(run) for live, run in itertools.groupby(listed, lambda file: file.live) if live]
+        # An index file stands for all the commits in its range, so it must span neither another nor a gap.
+        runs: list[list[index.IndexFile]] = []
+        for file in filter(lambda file: file.live, listed):
+            if not runs or runs[-1][-1].last + 1 != file.first:
+                runs.append([])
+            runs[-1].append(file)
         try:
             for run in runs:
                 records += _seal(files, writer, run)
@@ -89,7 +98,7 @@ def _seal(files: Files, writer: str, live: Sequence[index.IndexFile]) -> int:
 
 def _read(files: Files, file: index.IndexFile) -> tuple[Any, index.Footer]:
     with index.opened(files, file.key) as parquet:
-        table = parquet.read([*index.SCHEMA.names, "split"], use_threads=False)
+        table = index.read_columns(parquet, range(parquet.num_row_groups), [*index.SCHEMA.names, "split"])
         return located(table, file), index.read_footer(parquet)
 
 

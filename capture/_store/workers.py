@@ -11,13 +11,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from capture._store import layout
+from capture._store import commits, layout
+from capture._store.commits import Commits
 from capture._store.files import Files
 
 _STATUS = re.compile(r"(\d+)-(\d+)\.json", re.ASCII)
 _RESERVE_BYTES = 64 << 10
 
 State = Literal["open", "closed", "failed"]
+#: An attempt, and a worker of it.
+WorkerKey = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Status:
     state: State = "open"
     dropped: Mapping[str, int] = field(default_factory=dict)
     started: float = field(default_factory=time.time)
+    run_id: str | None = None  # format 1 has neither of these
+    commits: Commits = field(default_factory=dict)
 
 
 class WorkerFiles:
@@ -46,33 +51,45 @@ class WorkerFiles:
             with contextlib.suppress(OSError):
                 self._files.write(f"workers/{self._name}.reserve", os.urandom(_RESERVE_BYTES))
 
-    def report(self, dropped: Mapping[str, int], state: State = "open") -> None:
-        """Stores all of this worker's losses so far and its state, if either has changed."""
-        status = replace(self.status, dropped=dict(dropped), state=state)
+    def report(self, dropped: Mapping[str, int], durable: Commits, state: State = "open") -> None:
+        """Stores all of this worker's losses and commits so far and its state, if any has changed."""
+        listed = commits.union(self.status.commits, durable)
+        status = replace(self.status, dropped=dict(dropped), state=state, commits=listed)
         if status == self.status:
             return
+        self._require_same_run()
         if state != "open" and not self._files.remote:
             self._files.delete([f"workers/{self._name}.reserve"])
         self._write(status, exclusive=False)
         self.status = status
 
     def post(self, notice: Mapping[str, Any]) -> None:
+        self._require_same_run()
         self._files.write(f"notices/{self._name}.json", json.dumps(dict(notice)).encode())
 
     def notices(self) -> list[dict[str, Any]]:
         """The notices of the attempt's other workers, in their order."""
+        self._require_same_run()
         return [
             layout.read_json(self._files, f"notices/{attempt}-{worker}.json")
             for attempt, worker in _listed(self._files, "notices")
             if attempt == self.status.attempt and worker != self.status.worker
         ]
 
+    def _require_same_run(self) -> None:
+        """A run that replaced ours gives its files the same names."""
+        layout.require_same_run(self._files, str(self.status.run_id))
+
     def _write(self, status: Status, exclusive: bool) -> None:
         document = json.dumps(vars(status), indent=1, default=_jsonable).encode()
-        self._files.write(f"workers/{self._name}.json", document, exclusive=exclusive)
+        self._files.write(status_key(status.attempt, status.worker), document, exclusive=exclusive)
 
 
-def entered(files: Files) -> list[tuple[int, int]]:
+def status_key(attempt: int, worker: int) -> str:
+    return f"workers/{attempt}-{worker}.json"
+
+
+def entered(files: Files) -> list[WorkerKey]:
     """The attempt and the worker of every status file, in order."""
     return _listed(files, "workers")
 
@@ -83,7 +100,7 @@ def last_notice_of_chief(files: Files) -> dict[str, Any]:
 
 
 def read_status(files: Files, attempt: int, worker: int) -> Status:
-    key = f"workers/{attempt}-{worker}.json"
+    key = status_key(attempt, worker)
     found = layout.read_json(files, key)
     try:
         dropped = {str(name): int(count) for name, count in found["dropped"].items()}
@@ -96,12 +113,14 @@ def read_status(files: Files, attempt: int, worker: int) -> Status:
             found["state"],
             dropped,
             float(found["started"]),
+            found.get("run_id"),
+            commits.parse(found.get("commits", {})),
         )
-    except (KeyError, TypeError, ValueError, AttributeError):
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
         raise layout.damaged(files, key, "it is not a worker's status") from None
 
 
-def _listed(files: Files, folder: str) -> list[tuple[int, int]]:
+def _listed(files: Files, folder: str) -> list[WorkerKey]:
     matches = filter(None, map(_STATUS.fullmatch, files.names(folder)))
     return sorted((int(match[1]), int(match[2])) for match in matches)
 

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from capture._record import Block, Ragged, Sparse, Unstacked
 from capture._statistics import elements
-from capture._store import index, layout
+from capture._store import commits, index, layout
 from capture._store.arrays import Arrays
 from capture._store.dtypes import numpy_dtype
 from capture._store.files import Files
-from capture._store.packing import pack
+from capture._store.packing import pack, stored_elements
 from capture._store.pending import Pending
 from capture._store.sealing import seal_writer
 
@@ -25,6 +27,7 @@ SEAL_COMMITS = 1024
 SEAL_BYTES = 64 << 20  # of the index file, compressed
 
 _PENDING_BYTES = 16 << 20
+_CHECK_SECONDS = 1  # between looks, while no commit is due, at whether the run has been overwritten
 
 
 class Writer:
@@ -34,7 +37,8 @@ class Writer:
     carries on from what was committed there, so sending a batch again is harmless.
 
     When `add`, `commit` or `close` raises, the batches above `durable` are forgotten, and the writer can go
-    on: add them again, or count them as lost. Do one or the other before adding later ones.
+    on: add them again, or count them as lost. Do one or the other before adding later ones. Once another job has
+    overwritten the run, they always raise.
     """
 
     def __init__(
@@ -43,18 +47,24 @@ class Writer:
         attempt: int,
         slot: str,
         *,
+        run_id: str | None = None,
         compression: str | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._files, self._attempt, self._clock = files, attempt, clock
+        self._run_id = run_id or layout.run_id(layout.require_root(files))
+        self._checked = -math.inf
+        #: Why the writer has stopped for good, if it has.
+        self.overwritten: str | None = None
         names = {*files.names("live"), *files.names("index")}
         earlier = sorted(
             (int(match["generation"]), name)
             for name in names
             if (match := layout.WRITER.fullmatch(name))
             and (int(match["attempt"]), match["slot"]) == (attempt, slot)
+            and layout.writes_to(name, self._run_id)
         )
-        self.name = layout.writer_name(attempt, slot, earlier[-1][0] + 1 if earlier else 0)
+        self.name = layout.writer_name(attempt, slot, earlier[-1][0] + 1 if earlier else 0, self._run_id)
         if not layout.WRITER.fullmatch(self.name):
             raise ValueError(f"A slot is letters and digits, not {slot!r}.")
         self._predecessors = [name for _, name in earlier]
@@ -64,6 +74,10 @@ class Writer:
         for name in self._predecessors:
             if footer := index.latest_footer(files, name):
                 self.durable, self._next_steps = footer.batches, footer.next_steps
+        #: The slot's commits that have succeeded.
+        self.commits = commits.held_by(
+            file for name in self._predecessors for file in index.list_files(files, name)[0]
+        )
         self._added = dict(self.durable)
         self._arrays = Arrays(files, self.name, compression)
         self._pending = Pending()
@@ -82,6 +96,8 @@ class Writer:
         if source in self._added and number <= self._added[source]:
             return
         with self._or_roll_back():
+            if self.overwritten or self._clock() - self._checked >= _CHECK_SECONDS:
+                self._require_same_run()
             for block in blocks:
                 if len(block.keys):
                     self._add(block)
@@ -95,6 +111,7 @@ class Writer:
         if not self.dirty:
             return
         with self._or_roll_back():
+            self._require_same_run()
             self._publish()  # while an index file can't be written, no more rows pile up behind it
         due = self._unsealed is not None and (
             self._clock() - self._since >= SEAL_SECONDS
@@ -113,9 +130,25 @@ class Writer:
 
     def close(self) -> None:
         """Commits and seals, also what predecessors left. If only sealing fails, `durable` shows it."""
+        with self._or_roll_back():
+            self._require_same_run()
         self._seal(last=True)
         for name in (*self._predecessors, self.name):
             seal_writer(self._files, name)
+
+    def _require_same_run(self) -> None:
+        if self.overwritten:
+            raise layout.OverwrittenError(self.overwritten)
+        try:
+            layout.require_same_run(self._files, self._run_id)
+        except layout.OverwrittenError as error:
+            self.overwritten = str(error)
+            with contextlib.suppress(OSError):  # what has landed since is in the way of plain readers
+                self._files.delete_folder(f"live/{self.name}")
+                self._files.delete_folder(f"index/{self.name}")
+                self._arrays.discard()
+            raise
+        self._checked = self._clock()
 
     def _add(self, block: Block) -> None:
         values = block.values
@@ -143,8 +176,8 @@ class Writer:
             for row in range(len(block)):
                 value: Any = values[row, ...] if isinstance(values, np.ndarray) else values[row]
                 kind = {Ragged: "ragged", Sparse: "sparse"}.get(type(value), "dense")
-                shape = tuple(value.dense_shape) if kind == "sparse" else elements(value).shape
-                one = Block(block.name, block.keys[row : row + 1], block.dtype, shape, dims=block.dims)
+                shape = tuple(value.dense_shape) if kind == "sparse" else stored_elements(value).shape
+                one = replace(block, keys=block.keys[row : row + 1], shape=shape, values=None)
                 place = self._arrays.append_packed(block.name, pack(value, block.dtype))
                 self._pending.add(one, kind, elements(value)[None], place)
 
@@ -162,6 +195,8 @@ class Writer:
                 live = index.Encoder(live=True)
                 live.append(table)
                 self._files.write(key, live.finish(self._added, steps))
+                self._require_same_run()  # a write may have hung for longer than an overwrite takes
+            self.commits = commits.union(self.commits, {self.name: [(self._commit - 1, self._commit - 1)]})
             self._next_steps, self._pending = steps, Pending()
             self._arrays.commit()
             self.durable = dict(self._added)
@@ -190,6 +225,7 @@ class Writer:
             first, last, data = self._finished
             self._files.write(index.sealed_key(self.name, first, last), data)
             self._finished = None
+            self._require_same_run()
             with contextlib.suppress(OSError):  # readers pass over them, and `close` tries again
                 self._files.delete([index.live_key(self.name, commit) for commit in range(first, last + 1)])
 
@@ -197,11 +233,13 @@ class Writer:
     def _or_roll_back(self, *keys: str) -> Iterator[None]:
         try:
             yield
-        except BaseException:
+        except BaseException as error:
             self._added, self._pending = dict(self.durable), Pending()
             with contextlib.suppress(OSError):
                 self._files.delete(keys)
             self._arrays.roll_back()
+            if isinstance(error, OSError) and not self._files.remote:
+                self._require_same_run()  # an overwrite deletes folders under a write, and is then the cause
             raise
 
     @contextlib.contextmanager

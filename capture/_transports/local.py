@@ -32,7 +32,9 @@ class LocalTransport:
         self._files = joining.files_for(destination)
         self._attempt, self._own = joining.join(self._files, destination)
         slot = f"w{destination.worker}"
-        self._writer = Writer(self._files, self.attempt, slot, compression=destination.compression)
+        self._writer = Writer(
+            self._files, self.attempt, slot, run_id=self._attempt.run_id, compression=destination.compression
+        )
 
         lock = threading.Lock()
         self._work, self._progress = threading.Condition(lock), threading.Condition(lock)
@@ -204,7 +206,7 @@ class LocalTransport:
         elif commit:
             self._store(self._writer.commit)
             with contextlib.suppress(OSError):  # the next report has these losses too
-                self._own.report(self.dropped)
+                self._own.report(self.dropped, self._writer.commits)
             with self._work:
                 self._flushes_done = flushes
                 self._progress.notify_all()
@@ -230,9 +232,12 @@ class LocalTransport:
         return cause is None
 
     def _close(self, state: State) -> None:
+        told = self._writer.overwritten or self._taken
         sealed = self._store(self._writer.close)
+        if self._writer.overwritten and not told:
+            self._on_loss({}, self._writer.overwritten)
         try:
-            self._own.report(self.dropped, state if sealed else "failed")
+            self._own.report(self.dropped, self._writer.commits, state if sealed else "failed")
         except OSError:
             return
         if not self._destination.worker:

@@ -10,7 +10,8 @@ from typing import Any, Literal, Protocol
 from capture._record import Block
 
 #: Told, from any thread, how many records of each tap a transport gave up on, and the cause and the fix.
-#: The transport has already counted them. It never raises.
+#: The transport has already counted them. It never raises. There are none when a job learns only as it
+#: closes that its run was overwritten.
 OnLoss = Callable[[Mapping[str, int], str], None]
 
 _BLOCK_BYTES = 1024  # what Python's objects for one block take

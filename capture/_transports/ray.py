@@ -59,6 +59,7 @@ class RayTransport:
         self._heartbeat = 0.0
         self._waiting_since: float | None = None
         self._trouble: Exception | None = None  # why the held batches must be sent again
+        self._last_cause: str | None = None  # of a failure that `on_loss` was told of
         self._flushes_asked = self._flushes_done = 0
         self._closing = self._ended = False
 
@@ -156,7 +157,10 @@ class RayTransport:
                     seconds = min(seconds, ray_joining.START_SECONDS)
                     self._link.replace()
                     self._release(self._link.insist("commit", 0, self.dropped, seconds=seconds).durable)
-                self._link.insist("close", self.dropped, "closed" if clean else "failed", seconds=seconds)
+                state = "closed" if clean else "failed"
+                overwritten = self._link.insist("close", self.dropped, state, seconds=seconds)
+                if overwritten and overwritten != self._last_cause:
+                    self._on_loss({}, overwritten)
             for batch in self._held:
                 batch.blocks = None
 
@@ -317,6 +321,7 @@ class RayTransport:
             self._schedule(0)
             self._progress.notify_all()
         if untold:
+            self._last_cause = cause
             self._on_loss(untold, cause)
 
     def _send_again(self, error: Exception) -> None:

@@ -34,23 +34,21 @@ def join(destination: Destination) -> Assignment:
     node = ray.get_runtime_context().get_node_id()
     home = node if files.remote else ray_cluster.driver_node()
     if home == node:
-        attempt, status, run_id = _join(files, destination)
+        attempt, status = _join(files, destination)
     else:
-        attempt, status, run_id = _join_on(home, files, destination)
-        if not _sees(files, run_id):
+        attempt, status = _join_on(home, files, destination)
+        if not _sees(files, attempt.run_id):
             node = home
     credentials = {name: value for name, value in os.environ.items() if name.startswith(_CREDENTIALS)}
-    return Assignment(
-        destination, attempt, status, run_id, node, LEASE_SECONDS, credentials if files.remote else {}
-    )
+    return Assignment(destination, attempt, status, node, LEASE_SECONDS, credentials if files.remote else {})
 
 
-def _join(files: Files, destination: Destination) -> tuple[joining.Attempt, Status, str]:
+def _join(files: Files, destination: Destination) -> tuple[joining.Attempt, Status]:
     attempt, own = joining.join(files, destination)
-    return attempt, own.status, layout.require_root(files)["id"]
+    return attempt, own.status
 
 
-def _join_on(node: str, files: Files, destination: Destination) -> tuple[joining.Attempt, Status, str]:
+def _join_on(node: str, files: Files, destination: Destination) -> tuple[joining.Attempt, Status]:
     there = NodeAffinitySchedulingStrategy(node, soft=False)
     task = ray.remote(_join).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
     joined = task.remote(files, destination)

@@ -16,9 +16,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from capture._errors import StoreError
 from capture._record import Block
-from capture._store import joining, layout
+from capture._store import joining
 from capture._store.files import open_files
-from capture._store.workers import State, Status, WorkerFiles
+from capture._store.workers import State, Status, WorkerFiles, read_status
 from capture._store.writer import Writer
 from capture._transports.protocol import Destination
 
@@ -37,7 +37,6 @@ class Assignment:
     destination: Destination = field(repr=False)  # with an absolute path
     attempt: joining.Attempt
     status: Status
-    run_id: str
     node: str
     lease: float  # seconds without a call, after which the worker is taken for dead
     credentials: Mapping[str, str] = field(repr=False)  # environment variables
@@ -55,11 +54,16 @@ class RecordWriter:
         os.environ.update(assignment.credentials)
         self._assignment, destination = assignment, assignment.destination
         self._files = open_files(destination.path, destination.storage_options)
-        self._own = WorkerFiles(self._files, assignment.status)
+        status = assignment.status
+        with contextlib.suppress(OSError):  # a predecessor's has the losses and commits so far
+            stored = read_status(self._files, status.attempt, status.worker)
+            status = stored if stored.run_id == status.run_id else status
+        self._own = WorkerFiles(self._files, status)
         self._writer = Writer(
             self._files,
             assignment.attempt.number,
             f"w{destination.worker}",
+            run_id=assignment.attempt.run_id,
             compression=destination.compression,
         )
         self._last = self._durable
@@ -80,22 +84,23 @@ class RecordWriter:
         with self._lock:
             self._attempt(self._writer.commit)
             with contextlib.suppress(OSError):  # the next report has these losses too
-                self._own.report(dropped)
+                self._own.report(dropped, self._writer.commits)
             return self._receipt(through)
 
-    def close(self, dropped: Mapping[str, int], state: State) -> None:
+    def close(self, dropped: Mapping[str, int], state: State) -> str | None:
+        """Returns the message of an overwrite, which a worker with no more to write has not had."""
         with self._lock, contextlib.suppress(OSError):
             sealed = self._attempt(self._writer.close)
-            self._own.report(dropped, state if sealed else "failed")
+            self._own.report(dropped, self._writer.commits, state if sealed else "failed")
             if not self._assignment.destination.worker:
                 joining.seal_earlier(self._files, self._assignment.attempt)
             self._heard = time.monotonic()
+        return self._writer.overwritten
 
     def seal(self) -> None:
         """Stores what a dead worker had sent. Its status stays open, so the run is not complete."""
         with self._lock:
-            if self._same_run():
-                self._attempt(self._writer.close)
+            self._store_for_silent_worker(self._writer.close)
 
     @ray.method(concurrency_group="notices")
     def post(self, notice: Mapping[str, Any]) -> None:
@@ -128,12 +133,10 @@ class RecordWriter:
             return False
         return True
 
-    def _same_run(self) -> bool:
-        """A job that restarts at once may have overwritten the run, and must not get our records."""
-        try:
-            return (layout.read_root(self._files) or {}).get("id") == self._assignment.run_id
-        except OSError:
-            return False
+    def _store_for_silent_worker(self, action: Callable[[], None]) -> None:
+        self._attempt(action)
+        with contextlib.suppress(OSError):
+            self._own.report(self._own.status.dropped, self._writer.commits, self._own.status.state)
 
     def _outlive_worker(self, handle: Any) -> None:
         """A worker that was only paused finds its writer gone, and starts another."""
@@ -142,8 +145,8 @@ class RecordWriter:
             time.sleep(max(patience / 4, 0.05))
             with self._lock:
                 silence = time.monotonic() - self._heard
-                if silence > patience and self._writer.dirty and self._same_run():
-                    self._attempt(self._writer.commit)
+                if silence > patience and self._writer.dirty:
+                    self._store_for_silent_worker(self._writer.commit)
             if silence > self._assignment.lease:
                 self.seal()
                 ray.kill(handle)

@@ -11,6 +11,7 @@ import psutil
 import pytest
 import ray
 from ray_writers import eventually, in_writer, steps, stored_steps, writer_names, writer_pid
+from synthetic import writing
 
 import capture
 from capture._transports import ray as ray_transport
@@ -80,6 +81,11 @@ def test_a_writer_killed_between_its_write_and_its_answer_doubles_nothing(tmp_pa
     assert stored_steps(path) == list(range(40))
     assert (capture.open(path).complete, capture.open(path).dropped, losses.causes) == (True, {}, [])
     assert not list(path.glob("live/*/*"))
+
+    for file in list(path.glob("index/*/*")):  # of the writers that died, too
+        file.rename(tmp_path / "away")
+        assert f"index/{file.parent.name}/" in repr(capture.open(path, attempt="all"))
+        (tmp_path / "away").rename(file)
 
 
 @pytest.mark.parametrize("kills", [8, pytest.param(45, marks=pytest.mark.slow)])  # 50, with the next test's
@@ -158,6 +164,20 @@ def test_a_dead_workers_writer_stays_out_of_a_run_that_replaced_its_own(tmp_path
     ray_writer.retire("orphans")
     transport.close(clean=True)
     assert stored_steps(tmp_path) == [100]
+
+
+@pytest.mark.parametrize("more", [0, 2])
+def test_a_worker_whose_run_is_overwritten_is_told_once(tmp_path, more):
+    old = RayTransport(Destination(tmp_path), losses := Losses())
+    old.send(steps(0, 3))
+    old.flush()
+    with writing(tmp_path, if_exists="overwrite") as new:
+        new.transport.send(steps(100, 101))
+    if more:
+        old.send(steps(3, 3 + more))
+    old.close(clean=True)
+    assert ["has overwritten the run" in cause for cause in losses.causes] == [True]
+    assert (sum(old.dropped.values()), stored_steps(tmp_path)) == (more, [100])
 
 
 def test_a_full_disk_is_counted_and_writing_goes_on_after_it(tmp_path):

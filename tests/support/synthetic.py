@@ -19,7 +19,7 @@ from capture._transports.local import LocalTransport
 from capture._transports.protocol import Destination
 
 
-def block(name, values, *, step=None, seq=None, mode="train", stats=False, dims=None, **columns):
+def block(name, values, *, step=None, seq=None, mode="train", stats=False, dims=None, role=None, **columns):
     """A block of `values[0]`, `values[1]`, ...; any column of `KEYS` can be given, for all or for each."""
     first = values[0, ...] if isinstance(values, np.ndarray) else values[0]
     items = elements(first)
@@ -39,8 +39,8 @@ def block(name, values, *, step=None, seq=None, mode="train", stats=False, dims=
     dtype = "string" if items.dtype == object else items.dtype.name
     shape = first.dense_shape if isinstance(first, Sparse) else items.shape
     if stats:
-        return Block(name, keys, dtype, shape, None, statistics(values), histograms(values), dims)
-    return Block(name, keys, dtype, shape, values, dims=dims)
+        return Block(name, keys, dtype, shape, None, statistics(values), histograms(values), dims, role)
+    return Block(name, keys, dtype, shape, values, dims=dims, role=role)
 
 
 class Recorder:

@@ -151,8 +151,10 @@ def test_deleting_a_live_file_that_a_power_cut_emptied_frees_the_rest(tmp_path):
     with pytest.raises(StoreError, match="delete it to read the rest"):
         capture.open(crashed).index()
     file.unlink()
-    capture.seal(crashed)
-    np.testing.assert_array_equal(capture.open(crashed)["x"], VALUES[[0, 1, 2, 4], :3])
+    with pytest.warns(capture.CaptureWarning, match="missing: commit 3 in"):
+        capture.seal(crashed)
+    with pytest.warns(capture.CaptureWarning, match="missing: commit 3 in"):
+        np.testing.assert_array_equal(capture.open(crashed)["x"], VALUES[[0, 1, 2, 4], :3])
 
 
 def test_a_flipped_bit_in_the_index_is_found(path):
@@ -164,9 +166,9 @@ def test_a_flipped_bit_in_the_index_is_found(path):
 
 
 def test_a_newer_format_is_refused(path):
-    (path / "zarr.json").write_text((path / "zarr.json").read_text().replace('"format": 1', '"format": 2'))
+    (path / "zarr.json").write_text((path / "zarr.json").read_text().replace('"format": 2', '"format": 3'))
     for use in (capture.open, capture.seal, lambda path: writing(path, if_exists="overwrite").__enter__()):
-        with pytest.raises(StoreError, match=r"has format 2.*Upgrade"):
+        with pytest.raises(StoreError, match=r"has format 3.*Upgrade"):
             use(path)
 
 

@@ -77,3 +77,9 @@ def test_a_killed_run_opens_holds_only_true_records_and_resumes(tmp_path):
             assert true_steps(path) == steps + 1
             assert capture.open(path).complete
             assert pq.read_table(path / "index").num_rows == 2 * (steps + 1)
+
+        print(path := tmp_path / "overwritten", 0.02, file=server.stdin, flush=True)
+        server.stdout.readline()
+        with writing(path, if_exists="overwrite") as run:
+            run.tap("new", 1)
+        assert (capture.open(path).taps, capture.open(path).complete) == (["new"], True)

@@ -1,0 +1,133 @@
+"""Which files a run should have, and which of them are missing.
+
+Each worker's status lists its commits. The root lists the statuses, and the commits of earlier attempts.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from capture._errors import StoreError
+from capture._store import commits, format_1, index, layout, workers
+from capture._store.commits import Commits
+from capture._store.files import Files
+from capture._store.workers import Status, WorkerKey
+
+_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Manifest:
+    workers: frozenset[WorkerKey]
+    commits: Commits
+
+    def __bool__(self) -> bool:
+        return bool(self.workers or self.commits)
+
+
+class Inventory:
+    """What a run held at one moment: its own files, and none that an overwritten job has left.
+
+    Args:
+        earlier: spares reading again the statuses that had ended by then.
+        tolerant: passes over a status that can't be read.
+    """
+
+    def __init__(self, files: Files, earlier: Inventory | None = None, *, tolerant: bool = False) -> None:
+        self.files = files
+        # A file is listed only once it is written. So lists are read first, and a live run misses nothing.
+        root = layout.require_root(files)
+        self.run_id, self._legacy = layout.run_id(root), root["format"] == 1
+        self._listed = _parse(files, root)
+        traces = format_1.traces(files) if self._legacy else {}
+        ended = earlier.statuses if earlier and earlier.run_id == self.run_id else []
+        entered, self.statuses = self._read_statuses([s for s in ended if s.state != "open"], tolerant)
+        #: For each writer, its last commit.
+        self.last_commits = {file.writer: file.last for file in self.list_files()[0]}
+        # Only a second listing is sure to show every file that is older than one that the first showed.
+        self.index_files = self.list_again()
+
+        held = commits.held_by(self.index_files)
+        listed = [self._listed.commits, *(status.commits for status in self.statuses)]
+        expected = self._listed.workers
+        if self._legacy:
+            expected = format_1.expected_workers(self.statuses, [*traces, *held])
+            listed = [format_1.expected_commits(self.statuses, traces, self.index_files)]
+        self.manifest = Manifest(expected | entered, commits.union(held, *listed))
+        self.missing = Manifest(expected - entered, commits.difference(self.manifest.commits, held))
+
+    @property
+    def attempts(self) -> int:
+        numbers = [attempt for attempt, _ in self.manifest.workers]
+        return max([*numbers, *map(layout.attempt_of, self.manifest.commits)], default=-1) + 1
+
+    def list_files(self) -> tuple[list[index.IndexFile], list[index.IndexFile]]:
+        """As `index.list_files`, of this run's writers."""
+        current, replaced = (
+            [file for file in found if self._owns(file.writer)] for found in index.list_files(self.files)
+        )
+        return current, replaced
+
+    def list_again(self) -> list[index.IndexFile]:
+        """The files that now hold the commits that existed when the inventory was taken."""
+        return [file for file in self.list_files()[0] if file.first <= self.last_commits.get(file.writer, -1)]
+
+    def attempts_with_missing_records(self) -> set[int]:
+        """A worker whose status is gone counts too, unless some of its index is there."""
+        indexed = {layout.worker_of(writer) for writer in self.last_commits}
+        silent = self.missing.workers - indexed
+        return {*map(layout.attempt_of, self.missing.commits), *(attempt for attempt, _ in silent)}
+
+    def missing_files(self) -> list[str]:
+        """In words, since a commit may have been in a live file or in an index file."""
+        names = [workers.status_key(*key) for key in sorted(self.missing.workers)]
+        for writer, ranges in self.missing.commits.items():
+            for first, last in ranges:
+                which = f"commit {first}" if first == last else f"commits {first} to {last}"
+                names.append(f"{which} in index/{writer}/ or live/{writer}/")
+        return names
+
+    def describe_missing(self) -> str:
+        names = self.missing_files()
+        more = f"; and {len(names) - _NAMED} more" * (len(names) > _NAMED)
+        return f"Files of the run at {self.files.path} are missing: {'; '.join(names[:_NAMED])}{more}."
+
+    def _owns(self, writer: str) -> bool:
+        return self._legacy or layout.writes_to(writer, self.run_id) or writer in self._listed.commits
+
+    def _read_statuses(
+        self, ended: Sequence[Status], tolerant: bool
+    ) -> tuple[frozenset[WorkerKey], list[Status]]:
+        known = {(status.attempt, status.worker): status for status in ended}
+        entered, statuses = workers.entered(self.files), []
+        for key in list(entered):
+            with contextlib.suppress(*[StoreError] * tolerant):
+                status = known.get(key) or workers.read_status(self.files, *key)
+                of_format_1 = status.run_id is None and (self._legacy or key in self._listed.workers)
+                if of_format_1 or status.run_id == self.run_id:
+                    statuses.append(status)
+                else:
+                    entered.remove(key)
+        return frozenset(entered), statuses
+
+
+def extend(files: Files, run_id: str, entered: Iterable[WorkerKey], earlier: Commits) -> None:
+    """Adds to the root's lists. A run of format 1 thereby becomes one of format 2."""
+    root = layout.require_same_run(files, run_id)
+    listed = _parse(files, root)
+    lists = {
+        "workers": sorted({*listed.workers, *entered}),
+        "commits": commits.union(listed.commits, earlier),
+    }
+    files.write(layout.METADATA, layout.group(capture=root | {"format": layout.FORMAT} | lists))
+
+
+def _parse(files: Files, root: Mapping[str, Any]) -> Manifest:
+    try:
+        entered = frozenset((int(attempt), int(worker)) for attempt, worker in root.get("workers", ()))
+        return Manifest(entered, commits.parse(root.get("commits", {})))
+    except (TypeError, ValueError, AttributeError, OverflowError):
+        raise layout.damaged(files, layout.METADATA, "it does not list the run's files") from None
