@@ -11,6 +11,7 @@ import xarray as xr
 from xarray.core import indexing
 
 from analysis import _columns, _filters
+from analysis._backward import require_one_pass
 from analysis._lazy import Joined, Lazy, Stacked
 from analysis._record_index import RecordIndex
 from analysis._selection import Selection
@@ -49,7 +50,10 @@ def rows(selection: Selection, name: str) -> xr.DataArray:
 
 def aligned(selections: Mapping[str, Selection]) -> xr.Dataset:
     valued = {name: _valued(selection, name) for name, selection in selections.items()}
-    keys = {name: pd.MultiIndex.from_frame(_firings(selection)) for name, (selection, _, _) in valued.items()}
+    keys = {
+        name: pd.MultiIndex.from_frame(_firings(selection, name))
+        for name, (selection, _, _) in valued.items()
+    }
     common = next(iter(keys.values()))
     for found in keys.values():
         common = common[found.get_indexer(common) >= 0]
@@ -80,11 +84,14 @@ def aligned(selections: Mapping[str, Selection]) -> xr.Dataset:
                 dims[axis] = f"{name}_{dims[axis]}"
         variables[name] = _variable(dims, Joined(selection, lengths, tail, valued[name][1]))
     taken = {*variables, *sizes}
-    return xr.Dataset(variables, _coordinates(next(iter(chosen.values())), "example", lengths, taken))
+    latest_pass = max(chosen.values(), key=lambda one: _columns.numbers(one.table, "backward").max())
+    return xr.Dataset(variables, _coordinates(latest_pass, "example", lengths, taken))
 
 
-def _firings(selection: Selection) -> pd.DataFrame:
-    frame = _columns.to_frame(selection.table, _ONE_FIRING).astype({"mode": str})
+def _firings(selection: Selection, name: str) -> pd.DataFrame:
+    frame = _columns.to_frame(selection.table, (*_ONE_FIRING, "backward")).astype({"mode": str})
+    require_one_pass(frame, "backward", repr(name), "run.examples(names, backward=0)")
+    del frame["backward"]
     return frame.assign(repeat=frame.groupby(list(_ONE_FIRING), sort=False).cumcount())
 
 

@@ -14,7 +14,20 @@ from capture._store.index import STATISTICS, TEXT, codes
 from capture._store.values import parse_shape
 
 #: The fields of a `Record` that say when and where it was made.
-KEYS = ("name", "mode", "step", "epoch", "replica", "call", "worker", "attempt", "seq", "time", "train_step")
+KEYS = (
+    "name",
+    "mode",
+    "step",
+    "epoch",
+    "replica",
+    "call",
+    "backward",
+    "worker",
+    "attempt",
+    "seq",
+    "time",
+    "train_step",
+)
 INDEX = (*KEYS, "nonfinite", "kind", "dtype", "shape")
 COUNTS = ("count", "zeros", "nans", "infs")
 

@@ -24,6 +24,7 @@ class Where(TypedDict, total=False):
     epoch: Numbers
     replica: Numbers
     call: Numbers
+    backward: Numbers
     worker: Numbers
     attempt: Numbers
     train_step: Numbers
@@ -45,7 +46,7 @@ class Span:
         if self.high is not None:
             found &= values <= self.high
         if self.stride != 1:
-            found &= (values - (self.low or 0)) % self.stride == 0
+            found &= values.astype(np.int64) % self.stride == (self.low or 0) % self.stride
         return found
 
     def meets(self, low: int, high: int) -> bool:
@@ -88,7 +89,8 @@ def parse(column: str, given: Any) -> Filter:
                 raise ValueError(f"{mode!r} is not a mode. Use {', '.join(map(repr, MODES))}, or a list.")
         return Among(np.sort(np.array(modes, str)))
     if isinstance(given, range) and given:
-        return Span(min(given[0], given[-1]), max(given[0], given[-1]), abs(given.step))
+        first, last, apart = (_integer(column, part) for part in (given[0], given[-1], abs(given.step)))
+        return Span(min(first, last), max(first, last), apart)
     if isinstance(given, slice):
         low, high, stride = (
             None if part is None else _integer(column, part) for part in (given.start, given.stop, given.step)
@@ -103,11 +105,12 @@ def parse(column: str, given: Any) -> Filter:
 
 
 def _integer(column: str, given: Any) -> int:
-    if isinstance(given, float) and given.is_integer():
-        return int(given)
     try:
-        return operator.index(given)
+        number = int(given) if isinstance(given, float) and given.is_integer() else operator.index(given)
     except TypeError:
         raise TypeError(
             f"`{column}` takes a whole number, a list of them or a slice, not {given!r}."
         ) from None
+    if abs(number) >= 2**63:
+        raise ValueError(f"`{column}` was given a number too large for any record. Give one below 2**63.")
+    return number

@@ -10,11 +10,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from analysis import _selection, _trend
+from analysis import _roles, _selection, _trend
+from analysis._backward import PASSES, label
 from analysis._columns import mode_numbers, numbers, of_text
+from analysis._filters import parse
 from analysis._nonfinite import first_nonfinite
 from analysis._progress import progress
-from analysis._roles import Role, role_of
+from analysis._roles import TapInfo
 from analysis._run import Run
 from analysis._summaries import with_statistics
 from analysis._trend import EMPTY, Trend
@@ -24,17 +26,29 @@ from capture._store.index import STATISTICS, codes
 
 POINTS = 512
 
-_COLUMNS = ("name", "mode", "step", "train_step", "seq", "replica", "nonfinite", "kind", *STATISTICS)
+_COLUMNS = (
+    "name",
+    "mode",
+    "step",
+    "train_step",
+    "seq",
+    "replica",
+    "backward",
+    "nonfinite",
+    "kind",
+    *STATISTICS,
+)
 _ROWS_AT_ONCE = 500_000
 _EVAL = MODES.index("eval")
 
 
 class History:
-    """Empty until `update` is called.
+    """Empty until `update` is called. Each backward pass of a tap is a series of its own, known by its label.
 
     Args:
         names, where: the taps and the filters of the records to take; all by default.
         lanes: keeps this many replicas apart in `lanes`. The last lane also takes all further ones.
+        passes: keeps this many backward passes apart, in the same way.
         tolerant: notes a tap with damaged values in `unreadable`, where otherwise that is an error.
     """
 
@@ -45,15 +59,20 @@ class History:
         where: Mapping[str, Any] | None = None,
         *,
         lanes: int = 1,
+        passes: int = PASSES,
         tolerant: bool = False,
     ) -> None:
         self.run, self.where = run, dict(where or {})
         self._query, self._lanes, self._tolerant = run._query(names, self.where), lanes, tolerant
-        #: By name and mode.
+        self._passes = passes
+        self._forms: dict[str, dict[str, Any]] = {}
+        #: For each label, the tap's name and the pass.
+        self.sources: dict[str, tuple[str, int]] = {}
+        #: By label and mode.
         self.trends: dict[tuple[str, str], Trend] = {}
         self.lanes: dict[tuple[str, str], dict[int, Trend]] = {}
-        #: In the order of computation.
-        self.roles: dict[str, Role] = {}
+        #: By label, in the order of computation.
+        self.taps: dict[str, TapInfo] = {}
         self.unreadable: dict[str, str] = {}
         self.records = self.replicas = 0
 
@@ -61,32 +80,42 @@ class History:
         """Takes in the run's new records, or on an error none of them, and tells whether there were any."""
         lanes = {key: dict(trends) for key, trends in self.lanes.items()}
         records, commits = 0, self.run._catalog.commits
+        new_taps: dict[str, int] = {}
         with progress("Reading", "records", quiet=quiet) as bar:
             for table in _gathered(self._tables(bar)):
                 records += len(table)
                 self.replicas = max(self.replicas, int(numbers(table, "replica").max()) + 1)
-                for name, mode, lane, new in _trends_of(table, self._lanes):
-                    trends = lanes.setdefault((name, mode), {})
+                for name, backward, mode, lane, new in _trends_of(table, self._passes, self._lanes):
+                    self.sources[label(name, backward)] = name, backward
+                    trends = lanes.setdefault((label(name, backward), mode), {})
                     trends[lane] = trends.get(lane, EMPTY).plus(new, POINTS)
+                    if name not in self._forms:
+                        new_taps[name] = int(new["last_step"][-1])
+        self._learn_forms(new_taps)
         self._query = replace(self._query, after=commits)
         if not records:
             return False
         self.records, self.lanes = self.records + records, lanes
         self.trends = {key: _joined(trends.values()) for key, trends in lanes.items()}
         first = sorted(self.trends, key=lambda key: (MODES.index(key[1]), self.trends[key]["seq"][0]))
-        taps = set(self.run.taps)
-        self.roles = {name: self.roles.get(name) or role_of(name, taps) for name, _ in first}
+        described = _roles.describe(self._forms, set(self.run.taps))
+        self.taps = {series: described[self.sources[series][0]] for series, _ in first}
         return True
+
+    def passes_of(self, backward: int) -> int | slice:
+        """The filter for the records of a series with this pass."""
+        return backward if backward < self._passes - 1 else slice(backward, None)
 
     def stats(self, names: Sequence[str], mode: str, steps: Sequence[int]) -> pd.DataFrame:
         where: dict[str, Any] = self.where | {"mode": mode, "step": steps}
         return self.run.stats(names, **where)
 
-    def exact(self, name: str, mode: str, first: int, last: int) -> Trend:
+    def exact(self, series: str, mode: str, first: int, last: int) -> Trend:
         """The trend of some steps, with none merged."""
-        where = self.where | {"mode": mode, "step": slice(first, last)}
+        name, backward = self.sources[series]
+        where = self.where | {"mode": mode, "step": slice(first, last), "backward": self.passes_of(backward)}
         table = with_statistics(self.run._select(name, where, *STATISTICS))
-        return next((EMPTY.plus(new, len(table)) for *_, new in _trends_of(table, 1)), EMPTY)
+        return next((EMPTY.plus(new, len(table)) for *_, new in _trends_of(table, 1, 1)), EMPTY)
 
     def arrays(self, name: str, mode: str, step: int) -> list[Array]:
         """The dense values of one step."""
@@ -96,6 +125,14 @@ class History:
 
     def first_nonfinite(self) -> Record | None:
         return first_nonfinite(self.run._catalog, skipped=False, filters=self._query.filters)
+
+    def _learn_forms(self, steps: Mapping[str, int]) -> None:
+        """One step of each tap tells what it holds, which spares the main pass those columns."""
+        # A trend's steps are floats, so a huge one is rounded and matches no record.
+        for narrowed in ({"step": parse("step", steps.values())}, {}):
+            if names := sorted(steps.keys() - self._forms.keys()):
+                query = replace(self._query, names=names, filters={**self._query.filters, **narrowed})
+                self._forms |= _roles.forms_of(self.run._catalog.scan(query, _roles.COLUMNS))
 
     def _tables(self, bar: Any) -> Iterator[Any]:
         catalog = self.run._catalog
@@ -133,13 +170,14 @@ def _gathered(tables: Iterable[Any]) -> Iterator[Any]:
         yield pa.concat_tables(held).combine_chunks()
 
 
-def _trends_of(table: Any, lanes: int) -> Iterator[tuple[str, str, int, Trend]]:
-    """The table's records by name, mode and lane."""
+def _trends_of(table: Any, passes: int, lanes: int) -> Iterator[tuple[str, int, str, int, Trend]]:
+    """The table's records by name, backward pass, mode and lane."""
     if not len(table):
         return
     positions, names = codes(table["name"])
     mode, step, train_step = mode_numbers(table), numbers(table, "step"), numbers(table, "train_step")
     lane = np.minimum(numbers(table, "replica"), lanes - 1)
+    backward = np.clip(numbers(table, "backward"), 0, passes - 1)
     placed = (mode == _EVAL) & (train_step != ABSENT)
     columns = {name: table[name].to_numpy() for name in ("seq", *STATISTICS)} | {
         "step": step,
@@ -148,13 +186,13 @@ def _trends_of(table: Any, lanes: int) -> Iterator[tuple[str, str, int, Trend]]:
         "faulty": of_text(table, "nonfinite", "found".__eq__),
         "kept": of_text(table, "kind", "stats".__ne__),
     }
-    series = (positions.astype(np.int64) * len(MODES) + mode) * lanes + lane
+    series = ((positions.astype(np.int64) * passes + backward) * len(MODES) + mode) * lanes + lane
     order = np.argsort(series, kind="stable")
     for rows in np.split(order, np.flatnonzero(np.diff(series[order])) + 1):
         first = rows[0]
         part = slice(first, rows[-1] + 1) if rows[-1] - first + 1 == len(rows) else rows
         new = _trend.of_records({name: column[part] for name, column in columns.items()})
-        yield names[positions[first]], MODES[mode[first]], int(lane[first]), new
+        yield names[positions[first]], int(backward[first]), MODES[mode[first]], int(lane[first]), new
 
 
 def _joined(trends: Iterable[Trend]) -> Trend:

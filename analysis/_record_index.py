@@ -14,11 +14,15 @@ import xarray as xr
 from xarray.core.indexing import IndexSelResult, PandasIndexingAdapter
 
 from analysis import _filters
+from analysis._backward import require_one_pass
 from capture._record import Array
 
 
 class RecordIndex(xr.Index):
-    """Selecting keeps the dimension and the records' order. Two taps align on their common keys."""
+    """Selecting keeps the dimension and the records' order. Two taps align on their common keys.
+
+    `backward` is not among those, so that a value pairs with its gradient of whichever pass was chosen.
+    """
 
     def __init__(self, dim: Hashable, columns: Mapping[Hashable, Array]) -> None:
         self.dim, self.columns = dim, dict(columns)
@@ -72,13 +76,17 @@ class RecordIndex(xr.Index):
 
     def join(self, other: RecordIndex, how: str = "inner") -> RecordIndex:
         if how == "inner":
-            shared = other._unique_keys().get_indexer(self._unique_keys()) >= 0
+            places = other._unique_keys().get_indexer(self._unique_keys())
+            shared = places >= 0
             if len(self) and len(other) and not shared.any():
                 raise ValueError(
                     "These arrays have no record in common, and xarray pairs records by their step, replica "
                     f"and so on. To compare two steps or replicas, use `.squeeze({self.dim!r})` or `.values`."
                 )
-            return RecordIndex(self.dim, {name: column[shared] for name, column in self.columns.items()})
+            columns = {name: column[shared] for name, column in self.columns.items()}
+            if (passes := self._backward) is not None:
+                columns[passes] = np.maximum(columns[passes], other.columns[passes][places[shared]])
+            return RecordIndex(self.dim, columns)
         extra = self._unique_keys().get_indexer(other._unique_keys()) < 0
         return RecordIndex(
             self.dim,
@@ -114,9 +122,16 @@ class RecordIndex(xr.Index):
     def __bool__(self) -> bool:
         return True
 
+    @property
+    def _backward(self) -> str | None:
+        return next((name for name in ("record_backward", "backward") if name in self.columns), None)
+
     def _unique_keys(self) -> pd.MultiIndex:
         """The rows of one record share its keys, so they are numbered too."""
         frame = pd.DataFrame({str(name): self.columns[name] for name in sorted(self.columns, key=str)})
+        if (passes := self._backward) is not None:
+            require_one_pass(frame, passes, "An array", f".sel({passes}=0)")
+            del frame[passes]
         return pd.MultiIndex.from_frame(frame.assign(_=frame.groupby(list(frame), sort=False).cumcount()))
 
 

@@ -15,11 +15,16 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser()
 
 
+def names_folder(path: str | os.PathLike[str]) -> bool:
+    """Whether the path is spelt as a folder's, as `out/` and `.` are. `Path` drops the slash."""
+    return os.path.basename(path) in ("", ".", "..")
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary path to write, which takes the place of `path` if the block succeeds."""
     if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder. Give the name of a file to write.")
+        raise IsADirectoryError(f"{path} is a folder. Name a file, or end the path with / to write into it.")
     if path.exists() and not path.is_file():  # such as /dev/stdout, which must never be replaced
         yield path
         return

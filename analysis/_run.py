@@ -12,7 +12,17 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import pandas as pd
 
-from analysis import _columns, _filters, _nonfinite, _order, _overview, _selection, _summaries, _tables
+from analysis import (
+    _columns,
+    _filters,
+    _nonfinite,
+    _order,
+    _overview,
+    _roles,
+    _selection,
+    _summaries,
+    _tables,
+)
 from analysis._catalog import Catalog, Query
 from analysis._filters import Where
 from analysis._selection import Selection
@@ -159,14 +169,20 @@ class Run:
     def examples(self, names: str | Iterable[str], **where: Unpack[Where]) -> xr.Dataset:
         """Lazy rows of several taps, lined up along `example`, from the steps that all of them have.
 
-        A scalar, such as a batch's loss, is repeated for each example of its batch.
+        A scalar, such as a batch's loss, is repeated for each example of its batch. The filter `backward`
+        chooses among gradients, and leaves the other taps as they are.
         """
         from analysis import _arrays
 
         names = [names] if isinstance(names, str) else list(names)
         if not names:
             raise ValueError("Name the taps to line up, as in `run.examples(['batch/x', 'batch/loss'])`.")
-        return _arrays.aligned({name: self._select_one(name, where) for name in names})
+        forward: Mapping[str, Any] = {**where, "backward": None}
+        gradients = self._gradients(names, forward) if where.get("backward") is not None else set()
+        _filters.parse_all(where)
+        return _arrays.aligned(
+            {name: self._select_one(name, where if name in gradients else forward) for name in names}
+        )
 
     def index(self, name: Names = None, **where: Unpack[Where]) -> pd.DataFrame:
         """One row for each record, in the order of `records`. Reads no value."""
@@ -180,7 +196,7 @@ class Run:
         """The index with `count, min, max, mean, std, l2, zeros, nans, infs` for each record.
 
         With `by`, a tap's records that agree in those columns are merged as if their elements were one
-        tensor: `by="step"` merges replicas and calls, and `by=()` everything.
+        tensor: `by="step"` merges replicas, calls and backward passes, and `by=()` everything.
         """
         keys = None if by is None else _summaries.merge_keys(by)
         table = _summaries.with_statistics(self._select(name, where, *STATISTICS))
@@ -256,6 +272,12 @@ class Run:
 
     def _select_one(self, name: str, where: Mapping[str, Any]) -> Selection:
         return self._select(self._catalog.require(name), where)
+
+    def _gradients(self, names: list[str], where: Mapping[str, Any]) -> set[str]:
+        table = self._catalog.table(self._query(names, where), (*_roles.COLUMNS, "backward"))
+        taps = _roles.describe(_roles.forms_of([table]), self._catalog.taps)
+        later = _columns.used(table.filter(_columns.numbers(table, "backward") > 0), "name")
+        return {*later, *(name for name, tap in taps.items() if tap.role in _roles.GRADIENTS)}
 
     def _follow(self, query: Query, poll: float, timeout: float) -> Iterator[Record]:
         while True:

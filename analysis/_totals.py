@@ -12,7 +12,7 @@ from capture._record import MODES
 
 def totals(run: Run, names: Sequence[str], where: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """One row for each tap and mode, of all elements of its records together."""
-    history = History(run, names, where)
+    history = History(run, names, where, passes=1)
     history.update()
     for name, mode in sorted(history.trends, key=lambda key: (key[0], MODES.index(key[1]))):
         total = history.trends[name, mode].total()

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from analysis._backward import label
 from analysis._checks.finding import Finding
 from analysis._history import History
-from analysis._roles import Role
+from analysis._roles import Role, TapInfo
 from analysis._trend import Trend
 from capture._record import Array
 
@@ -24,15 +25,20 @@ _FEWEST_POINTS = 5
 
 @dataclass(frozen=True, eq=False)
 class Series:
-    """One tap in one mode."""
+    """One backward pass of one tap in one mode."""
 
     name: str
+    backward: int
     mode: str
-    role: Role
+    tap: TapInfo
     trend: Trend
 
+    @property
+    def role(self) -> Role:
+        return self.tap.role
+
     def finding(self, rule: str, step: float, message: str, advice: str) -> Finding:
-        return Finding(rule, self.name, int(step), message, advice, self.mode)
+        return Finding(rule, self.name, int(step), message, advice, self.mode, self.backward)
 
 
 @dataclass(frozen=True)
@@ -42,14 +48,14 @@ class Evidence:
 
     def series(self, *roles: Role, modes: Sequence[str] = LEARNING) -> Iterator[Series]:
         """The taps with these roles, or all, in the order of computation; each in its first of `modes`."""
-        for name, role in self.history.roles.items():
-            if (not roles or role in roles) and (series := self.find(name, modes)):
+        for name, tap in self.history.taps.items():
+            if (not roles or tap.role in roles) and (series := self.find(name, modes)):
                 yield series
 
     def find(self, name: str, modes: Sequence[str] = LEARNING) -> Series | None:
         for mode in modes:
             if (trend := self.history.trends.get((name, mode))) is not None:
-                return Series(name, mode, self.history.roles[name], trend)
+                return Series(*self.history.sources[name], mode, self.history.taps[name], trend)
         return None
 
     def is_long(self, trend: Trend, times: float = 1) -> bool:
@@ -79,7 +85,7 @@ class Evidence:
         if trend["at"][point] == trend["until"][point]:
             return trend.part(slice(point, point + 1))
         first, last = int(trend["first_step"][point]), int(trend["last_step"][point])
-        return self.history.exact(series.name, series.mode, first, last)
+        return self.history.exact(label(series.name, series.backward), series.mode, first, last)
 
 
 def final_stretch(trend: Trend, holds: Condition) -> Trend:

@@ -10,7 +10,7 @@ class Finding:
     """One fault in one tap.
 
     `step` is the first step that shows it, counted in `mode`. `message` gives the evidence,
-    and `advice` what to try.
+    and `advice` what to try. `backward` is the backward pass, for a gradient that has several.
     """
 
     rule: str
@@ -19,8 +19,10 @@ class Finding:
     message: str
     advice: str = ""
     mode: str = "train"
+    backward: int = 0
 
     def __str__(self) -> str:
         mode = "" if self.mode in ("train", "other") else f"{self.mode} "
         when = "" if self.step is None else f" at {mode}step {self.step}"
-        return f"{self.rule}: {self.name!r}{when}: {self.message} {self.advice}".rstrip()
+        backward = f", backward {self.backward}" if self.backward else ""
+        return f"{self.rule}: {self.name!r}{when}{backward}: {self.message} {self.advice}".rstrip()

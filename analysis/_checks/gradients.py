@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 
 from analysis._checks.evidence import Evidence, Series
 from analysis._checks.finding import Finding
-from analysis._roles import Role, is_vector
+from analysis._roles import Role
 from analysis._trend import Trend
 from capture._record import Array
 
@@ -27,10 +28,26 @@ _RATIO_HIGH, _RATIO_LOW = 0.25, 1e-5
 _RATIO_WINDOW = 10
 
 
+def peer_groups(evidence: Evidence) -> list[list[Series]]:
+    """Gradients that can be compared: of one kind and one backward pass, since passes differ in their loss."""
+    groups = defaultdict(list)
+    for kind in _KINDS:
+        for series in evidence.series(kind):
+            groups[kind, series.backward].append(series)
+    return list(groups.values())
+
+
+def updated_kernels(evidence: Evidence) -> Iterator[tuple[Series, Series]]:
+    for weight in evidence.series(Role.WEIGHT):
+        update = evidence.find(f"{weight.name}/update", [weight.mode])
+        if update is not None and update.role is Role.UPDATE and not weight.tap.is_bias:
+            yield weight, update
+
+
 def vanishing_gradient(evidence: Evidence) -> Iterator[Finding]:
     """Judged against the other gradients, since all of them are small once a model has converged."""
-    for kind in _KINDS:
-        peers = [series for series in evidence.series(kind) if evidence.is_long(series.trend)]
+    for group in peer_groups(evidence):
+        peers = [series for series in group if evidence.is_long(series.trend)]
         if not peers:
             continue
         top = max(peers, key=_latest_norm)
@@ -42,9 +59,9 @@ def vanishing_gradient(evidence: Evidence) -> Iterator[Finding]:
             return vanished
 
         # From the input on. Weight gradients come in the model's order, and others in reverse.
-        for series in peers if kind is Role.WEIGHT_GRADIENT else peers[::-1]:
+        for series in peers if top.role is Role.WEIGHT_GRADIENT else peers[::-1]:
             # Some biases get no gradient by construction: before a normalisation, or of attention's keys.
-            if is_vector(series.name):
+            if series.tap.is_bias:
                 continue
             if len(peers) > 1 and _latest_norm(series) > _ARRIVED_SHARE * _latest_norm(top):
                 break  # it gets this far, so a small one further on is a side branch, such as a query
@@ -63,8 +80,7 @@ def vanishing_gradient(evidence: Evidence) -> Iterator[Finding]:
 def exploding_gradient(evidence: Evidence) -> Iterator[Finding]:
     """One finding, for the earliest: an explosion reaches every layer within a few steps."""
     exploded: list[tuple[Series, int, float, float]] = []
-    for kind in _KINDS:
-        peers = list(evidence.series(kind))
+    for peers in peer_groups(evidence):
         start = max((_first_norm(peer.trend) for peer in peers), default=0.0)
         limit = min(max(_EXPLODED_GROWTH * start, _EXPLODED_FLOOR), _EXPLODED_NORM)
         for series in peers:
@@ -97,10 +113,7 @@ def exploding_gradient(evidence: Evidence) -> Iterator[Finding]:
 
 def update_ratio(evidence: Evidence) -> Iterator[Finding]:
     ratios = []
-    for weight in evidence.series(Role.WEIGHT):
-        update = evidence.find(f"{weight.name}/update", [weight.mode])
-        if update is None or is_vector(weight.name):
-            continue
+    for weight, update in updated_kernels(evidence):
         trend = update.trend.part(update.trend.clean)
         if not weight.trend["l2_max"][0]:
             trend = trend.part(slice(_RATIO_WINDOW, None))  # any update is large beside a weight of zeros

@@ -8,7 +8,6 @@ import numpy as np
 
 from analysis._checks.evidence import Evidence, Series
 from analysis._checks.finding import Finding
-from analysis._roles import Role
 from analysis._trend import Trend
 
 _LEAST_GAIN = 0.02
@@ -18,9 +17,19 @@ _RISE = 0.1  # of the best validation loss
 _PASSES = 3  # validation passes that must all be that much worse
 
 
+def losses(evidence: Evidence) -> Iterator[Series]:
+    return (series for series in evidence.series() if series.tap.is_loss)
+
+
+def validated_losses(evidence: Evidence) -> Iterator[tuple[Series, Series]]:
+    for series in losses(evidence):
+        if series.mode == "train" and (validation := evidence.find(series.name, ["eval"])):
+            yield series, validation
+
+
 def stalled_loss(evidence: Evidence) -> Iterator[Finding]:
     """A loss that fell and then went flat is left alone: it can't be told from one that converged."""
-    for series in evidence.series(Role.LOSS):
+    for series in losses(evidence):
         trend = series.trend
         if trend.clean.all() and len(trend) >= 12 and evidence.is_long(trend, times=2.5):
             late = trend.part(slice(-(len(trend) // 4), None))
@@ -62,26 +71,23 @@ def _relapsed(series: Series, late: Trend) -> Finding | None:
 
 
 def overfitting(evidence: Evidence) -> Iterator[Finding]:
-    for series in evidence.series(Role.LOSS, modes=["train"]):
-        validation = evidence.find(series.name, ["eval"])
-        if validation is None:
-            continue
+    for series, validation in validated_losses(evidence):
         passes = validation.trend.part(validation.trend.clean & (validation.trend["placed"] > 0))
         train = series.trend.part(series.trend.clean)
         if len(passes) <= _PASSES or not len(train):
             continue
-        losses = passes["mean"]
-        best = int(np.argmin(losses))
+        levels = passes["mean"]
+        best = int(np.argmin(levels))
         if best >= len(passes) - _PASSES:
             continue
-        latest, step = losses[-_PASSES:].min(), passes["at"][best]
+        latest, step = levels[-_PASSES:].min(), passes["at"][best]
         then, now = _around(train, step), _around(train, passes["until"][-1])
         # Against the first loss too: from 0.001 to 0.002 is noise for a loss that began at 1.
-        rose = latest - losses[best] > max(_RISE * abs(losses[best]), 0.01 * abs(losses[0]))
+        rose = latest - levels[best] > max(_RISE * abs(levels[best]), 0.01 * abs(levels[0]))
         if rose and now < then - _RISE * abs(then) and now < latest:
             message = (
-                f"Validation loss was best here, at {losses[best]:.4g}, and has risen to "
-                f"{losses[-1]:.4g}, while training loss fell from {then:.4g} to {now:.4g}."
+                f"Validation loss was best here, at {levels[best]:.4g}, and has risen to "
+                f"{levels[-1]:.4g}, while training loss fell from {then:.4g} to {now:.4g}."
             )
             advice = (
                 "Stop early and keep the best weights, or add data, augmentation, dropout or weight decay."

@@ -8,18 +8,20 @@ import numpy as np
 
 from analysis._checks.evidence import Evidence, Series, final_stretch, is_indicator
 from analysis._checks.finding import Finding
-from analysis._roles import Role
+from analysis._roles import GRADIENTS, Role
 from analysis._trend import Trend
 from capture._record import Array
 from capture._statistics import elements, statistics
-
-_GRADIENTS = (Role.GRADIENT, Role.WEIGHT_GRADIENT)
 
 
 def non_finite(evidence: Evidence) -> Iterator[Finding]:
     """Only the first NaN or Inf is a finding: it spreads, and the rest follow from it."""
     history = evidence.history
-    faulty = {name for (name, _), trend in history.trends.items() if not np.isnan(trend["faulty_step"]).all()}
+    faulty = {
+        history.sources[series][0]
+        for (series, _), trend in history.trends.items()
+        if not np.isnan(trend["faulty_step"]).all()
+    }
     if not faulty or (record := history.first_nonfinite()) is None:
         return
     stats = record.stats or statistics(elements(record.value)[None])[0]
@@ -29,8 +31,10 @@ def non_finite(evidence: Evidence) -> Iterator[Finding]:
     )
     if len(faulty) > 1:
         message += f" {len(faulty)} taps hold such values in all."
-    role = history.roles.get(record.name)
-    if role in _GRADIENTS:
+    role = next(
+        (tap.role for series, tap in history.taps.items() if history.sources[series][0] == record.name), None
+    )
+    if role in GRADIENTS:
         advice = (
             "It began in the backward pass. Look for sqrt, log, pow, norm or a division at 0, also in "
             "the unused branch of a tf.where, and add an epsilon."
@@ -43,20 +47,29 @@ def non_finite(evidence: Evidence) -> Iterator[Finding]:
             "lower the learning rate. If it is meant, as in a mask, name the tap in the session's "
             "allow_nonfinite."
         )
-    yield Finding("non-finite", record.name, record.step, message, advice, record.mode)
+    yield Finding("non-finite", record.name, record.step, message, advice, record.mode, record.backward)
+
+
+def meant_to_be_nonzero(evidence: Evidence) -> Iterator[Series]:
+    """A weight that stays zero, and its update, are `unchanging`."""
+    return evidence.series(*set(Role) - {Role.WEIGHT, Role.UPDATE, Role.BOOKKEEPING})
+
+
+def meant_to_change(evidence: Evidence) -> Iterator[Series]:
+    learns = any(evidence.series(*GRADIENTS, Role.UPDATE))
+    for series in evidence.series(Role.WEIGHT, Role.INPUT, Role.ACTIVATION, Role.UNKNOWN):
+        if series.role is not Role.WEIGHT or series.mode != "other" or learns:
+            yield series
 
 
 def all_zero(evidence: Evidence) -> Iterator[Finding]:
-    for series in evidence.series():
-        # A weight that stays zero, and its update, are `unchanging`.
-        if series.role in (Role.WEIGHT, Role.UPDATE, Role.BOOKKEEPING) or not evidence.lasting(
-            series, _is_zero
-        ):
+    for series in meant_to_be_nonzero(evidence):
+        if not evidence.lasting(series, _is_zero):
             continue
         advice = (
             "Nothing flows back to here. Look for dead units, a layer of zeros, rounding, clipping or a "
             "mask of zeros between this tap and the loss."
-            if series.role in _GRADIENTS
+            if series.role in GRADIENTS
             else "Look upstream for a product with zero, an empty mask, a cast to integers or an underflow."
         )
         message = f"Every element is zero from here to step {series.trend['last_step'][-1]:.0f}."
@@ -64,11 +77,8 @@ def all_zero(evidence: Evidence) -> Iterator[Finding]:
 
 
 def unchanging(evidence: Evidence) -> Iterator[Finding]:
-    learns = any(evidence.series(*_GRADIENTS, Role.UPDATE))
-    for series in evidence.series(Role.WEIGHT, Role.INPUT, Role.ACTIVATION, Role.UNKNOWN):
+    for series in meant_to_change(evidence):
         weight = series.role is Role.WEIGHT
-        if weight and series.mode == "other" and not learns:
-            continue
         last = series.trend.part(slice(-1, None))
 
         def holds(trend: Trend, last: Trend = last) -> Array:
@@ -103,9 +113,29 @@ def _is_constant(evidence: Evidence, series: Series, stretch: Trend) -> bool:
     if len(final_stretch(stretch, _is_zero)):
         return False
     kept = stretch["kept_step"][~np.isnan(stretch["kept_step"])]
+    if _is_positions(evidence, series, stretch, kept):
+        return False
     if len(kept) < 2:
         return stretch["min"][0] == stretch["max"][0] or not is_indicator(stretch)
     first, *others = (
         evidence.history.arrays(series.name, series.mode, int(step)) for step in kept[[0, 1, -1]]
     )
     return bool(first) and all(other and np.array_equal(first[0], other[0]) for other in others)
+
+
+def _is_positions(evidence: Evidence, series: Series, stretch: Trend, kept: Array) -> bool:
+    """Whether a layer's input counts up along one axis, as that of a position embedding does at every step."""
+    if series.tap.stored_role != "input" or "int" not in series.tap.dtype:
+        return False
+    low, high = stretch["min"][-1], stretch["max"][-1]
+    length = int(high - low) + 1
+    moments = [stretch["mean"][-1], stretch["std"][-1]]
+    if length < 2 or not np.allclose(moments, [(low + high) / 2, np.sqrt((length**2 - 1) / 12)], rtol=1e-4):
+        return False
+    values = evidence.history.arrays(series.name, series.mode, int(kept[-1])) if len(kept) else []
+    if not values:
+        return length in series.tap.shape
+    return any(
+        extent == length and (np.diff(values[0], axis=axis) == 1).all()
+        for axis, extent in enumerate(values[0].shape)
+    )

@@ -24,11 +24,25 @@ def check(run: RunLike, checks: Checks = True, *, ignore: str | Iterable[str] = 
             run and yield `Finding` objects.
         ignore: findings to leave out, each as `"rule"` or `"rule:tap glob"`. The rule may be `*`.
     """
+    return check_with_gaps(run, checks, ignore)[0]
+
+
+def check_with_gaps(
+    run: RunLike, checks: Checks, ignore: str | Iterable[str]
+) -> tuple[list[Finding], list[str]]:
+    """The findings, and the names of the rules that had no taps to judge."""
     rules = choose(checks)
     ignored = ignorer(ignore, rules)
     history = History(as_run(run))
     history.update()
-    return in_order(finding for rule in rules for finding in apply(rule, history) if not ignored(finding))
+    findings = in_order(finding for rule in rules for finding in apply(rule, history) if not ignored(finding))
+    return findings, without_taps(rules, history)
+
+
+def without_taps(rules: Iterable[Rule], history: History) -> list[str]:
+    evidence = Evidence(history, _PATIENCE)
+    with np.errstate(all="ignore"):
+        return [rule.name for rule in rules if rule.taps and not any(rule.taps(evidence))]
 
 
 def apply(rule: Rule, history: History, patience: int = _PATIENCE) -> list[Finding]:

@@ -18,10 +18,22 @@ _DRIFT = 1e-5  # of the largest element, or of the norm
 _STEPS_COMPARED, _FEWEST_STEPS = 8, 4
 
 
+def replicated_weights(evidence: Evidence) -> list[Series]:
+    return list(evidence.series(Role.WEIGHT, modes=["train"])) if evidence.history.replicas > 1 else []
+
+
+def replicated_inputs(evidence: Evidence) -> list[Series]:
+    if evidence.history.replicas < 2:
+        return []
+    # Later taps may differ by dropout alone, and a constant one is the same everywhere by right.
+    layers = list(evidence.series(Role.INPUT, Role.PREACTIVATION, Role.ACTIVATION))
+    varying = [series for series in layers if np.ptp(series.trend["l2_max"]) > 0]
+    return [series for series in layers if series.tap.is_data] or varying[:1]
+
+
 def replica_drift(evidence: Evidence) -> Iterator[Finding]:
     """One finding, for the first weight: what lets one weight drift does so for the rest."""
-    weights = {series.name: series for series in evidence.series(Role.WEIGHT, modes=["train"])}
-    if evidence.history.replicas < 2 or not weights:
+    if not (weights := {series.name: series for series in replicated_weights(evidence)}):
         return
     # The very last step of a live run may not have come in from every worker.
     latest = {int(step) for series in weights.values() for step in series.trend["first_step"][-3:]}
@@ -56,14 +68,7 @@ def replica_drift(evidence: Evidence) -> Iterator[Finding]:
 
 
 def duplicate_data(evidence: Evidence) -> Iterator[Finding]:
-    if evidence.history.replicas < 2:
-        return
-    inputs = [series for series in evidence.series(Role.INPUT) if "/batch/x/" in f"/{series.name}/"]
-    if not inputs:
-        # Later taps may differ by dropout alone, and a constant one is the same everywhere by right.
-        layers = evidence.series(Role.INPUT, Role.PREACTIVATION, Role.ACTIVATION)
-        inputs = [series for series in layers if np.ptp(series.trend["l2_max"]) > 0][:1]
-    if not inputs:
+    if not (inputs := replicated_inputs(evidence)):
         return
     steps = inputs[0].trend["first_step"]
     steps = np.unique(steps[np.linspace(0, len(steps) - 1, _STEPS_COMPARED).astype(int)]).astype(int)

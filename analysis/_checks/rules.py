@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from analysis._checks import gradients, loss, numbers, replicas, start, units
-from analysis._checks.evidence import Evidence
+from analysis._checks.evidence import ANY_MODE, Evidence
 from analysis._checks.finding import Finding
 from analysis._run import Run
 
@@ -21,24 +21,25 @@ Checks = bool | str | UserCheck | Iterable[str | UserCheck]
 class Rule:
     name: str
     apply: Callable[[Evidence], Iterable[Finding]]
+    taps: Callable[[Evidence], Iterable[object]] | None = None  # those that it judges, where that is known
     urgent: bool = False  # cheap, and worth knowing within seconds
 
 
 #: Causes come before their symptoms. Findings of one step are listed in this order.
 RULES = (
-    Rule("poor-initialization", start.poor_initialization),
-    Rule("duplicate-data", replicas.duplicate_data),
-    Rule("replica-drift", replicas.replica_drift),
-    Rule("update-ratio", gradients.update_ratio),
-    Rule("exploding-gradient", gradients.exploding_gradient, urgent=True),
-    Rule("non-finite", numbers.non_finite, urgent=True),
-    Rule("dead-units", units.dead_units),
-    Rule("saturated-units", units.saturated_units),
-    Rule("vanishing-gradient", gradients.vanishing_gradient),
-    Rule("all-zero", numbers.all_zero),
-    Rule("unchanging", numbers.unchanging),
-    Rule("stalled-loss", loss.stalled_loss),
-    Rule("overfitting", loss.overfitting),
+    Rule("poor-initialization", start.poor_initialization, start.at_start),
+    Rule("duplicate-data", replicas.duplicate_data, replicas.replicated_inputs),
+    Rule("replica-drift", replicas.replica_drift, replicas.replicated_weights),
+    Rule("update-ratio", gradients.update_ratio, gradients.updated_kernels),
+    Rule("exploding-gradient", gradients.exploding_gradient, gradients.peer_groups, urgent=True),
+    Rule("non-finite", numbers.non_finite, lambda evidence: evidence.series(modes=ANY_MODE), urgent=True),
+    Rule("dead-units", units.dead_units, units.activations),
+    Rule("saturated-units", units.saturated_units, units.activations),
+    Rule("vanishing-gradient", gradients.vanishing_gradient, gradients.peer_groups),
+    Rule("all-zero", numbers.all_zero, numbers.meant_to_be_nonzero),
+    Rule("unchanging", numbers.unchanging, numbers.meant_to_change),
+    Rule("stalled-loss", loss.stalled_loss, loss.losses),
+    Rule("overfitting", loss.overfitting, loss.validated_losses),
 )
 _BY_NAME = {rule.name: rule for rule in RULES}
 

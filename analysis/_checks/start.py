@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from analysis._checks.evidence import Evidence, Series
 from analysis._checks.finding import Finding
-from analysis._roles import Role, is_vector
+from analysis._roles import Role
 
 _KERNEL_RMS = (1e-4, 2.0)
 _GROWTH, _LARGE = 100.0, 100.0
@@ -17,7 +17,7 @@ _ADVICE = "Use He initialisation before a ReLU and Glorot elsewhere, or add norm
 
 def poor_initialization(evidence: Evidence) -> Iterator[Finding]:
     """Looks only at step 0: a run that starts later was restored, not initialised."""
-    kernels = [series for series in _at_start(evidence, Role.WEIGHT) if not is_vector(series.name)]
+    kernels = [series for series in at_start(evidence) if series.role is Role.WEIGHT]
     all_zero = all(series.trend["l2_max"][0] == 0 for series in kernels)
     for series in kernels:
         trend, rms = series.trend, series.trend.rms[0]
@@ -30,7 +30,9 @@ def poor_initialization(evidence: Evidence) -> Iterator[Finding]:
             message = f"Its elements start at a size of {rms:.2g}; 0.01 to 1 is usual."
             yield series.finding("poor-initialization", 0, message, _ADVICE)
 
-    outputs = [series for series in _at_start(evidence, Role.ACTIVATION) if series.trend.rms[0] > 0]
+    outputs = [
+        series for series in at_start(evidence) if series.role is Role.ACTIVATION and series.trend.rms[0] > 0
+    ]
     for series in outputs[1:]:
         first, rms = outputs[0].trend.rms[0], series.trend.rms[0]
         if rms > max(_LARGE, _GROWTH * first) or rms < min(_SMALL, _SHRINKAGE * first):
@@ -42,7 +44,9 @@ def poor_initialization(evidence: Evidence) -> Iterator[Finding]:
             return
 
 
-def _at_start(evidence: Evidence, role: Role) -> Iterator[Series]:
-    return (
-        series for series in evidence.series(role) if series.trend["at"][0] == 0 and series.trend.clean[0]
-    )
+def at_start(evidence: Evidence) -> Iterator[Series]:
+    """The kernels and outputs that were recorded at step 0."""
+    for series in evidence.series(Role.WEIGHT, Role.ACTIVATION):
+        bias = series.role is Role.WEIGHT and series.tap.is_bias
+        if series.trend["at"][0] == 0 and series.trend.clean[0] and not bias:
+            yield series

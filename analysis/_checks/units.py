@@ -21,8 +21,13 @@ _SATURATED = 0.9  # mean square, with the bounds moved to -1 and 1: tanh's slope
 _FEWEST_RECORDS = 5
 
 
+def activations(evidence: Evidence) -> list[Series]:
+    """The taps that are activations, or may be."""
+    return list(evidence.series(Role.ACTIVATION, Role.UNKNOWN, modes=ANY_MODE))
+
+
 def dead_units(evidence: Evidence) -> Iterator[Finding]:
-    for series in evidence.series(Role.ACTIVATION, Role.UNKNOWN, modes=ANY_MODE):
+    for series in activations(evidence):
         stretch = final_stretch(series.trend, _is_mostly_zero)
         if stretch["records"].sum() < _FEWEST_RECORDS or is_normalised(stretch):
             continue
@@ -49,10 +54,11 @@ def dead_units(evidence: Evidence) -> Iterator[Finding]:
 
 
 def saturated_units(evidence: Evidence) -> Iterator[Finding]:
-    candidates = list(evidence.series(Role.ACTIVATION, Role.UNKNOWN, modes=ANY_MODE))
+    candidates = activations(evidence)
+    last = [*candidates[-1:], *[series for series in candidates if not series.tap.is_loss][-1:]]
     for series in candidates:
         # A sigmoid at the model's end is meant to reach its bounds as the model grows sure.
-        for low in (-1, 0) if series is not candidates[-1] else (-1,):
+        for low in (-1, 0) if series not in last else (-1,):
 
             def holds(trend: Trend, low: int = low) -> Array:
                 within: Array = (trend["min"] >= low) & (trend["max"] <= 1)
@@ -115,5 +121,9 @@ def _is_squashed(evidence: Evidence, series: Series, stretch: Trend, low: int) -
         return False
     layer = series.name.rpartition("/")[0]
     if low == 0 and total.zero_share[0] > 0.25:
-        return any(f"{layer}/{part}" in evidence.history.roles for part in ("kernel", "preactivation"))
+        taps = evidence.history.taps
+        if series.tap.stored_role is None:
+            return any(f"{layer}/{part}" in taps for part in ("kernel", "preactivation"))
+        parts = [tap for name, tap in taps.items() if layer and name.rpartition("/")[0] == layer]
+        return any(tap.role in (Role.WEIGHT, Role.PREACTIVATION) and not tap.is_bias for tap in parts)
     return series.role is Role.ACTIVATION or not is_indicator(series.trend)

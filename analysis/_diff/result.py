@@ -17,10 +17,12 @@ class Difference:
     call: int
     replica: int | None
     message: str
+    backward: int = 0
 
     def __str__(self) -> str:
         mode = "" if self.mode in ("train", "other") else f"{self.mode} "
         call = f", call {self.call}" if self.call else ""
+        call += f", backward {self.backward}" if self.backward else ""
         replica = f", replica {self.replica}" if self.replica else ""
         return f"{self.name!r} at {mode}step {self.step}{call}{replica}: {self.message}"
 

@@ -14,12 +14,14 @@ from typing import Any
 
 import pandas as pd
 
+from analysis import _roles
+from analysis._catalog import Query
 from analysis._diff import replicas
 from analysis._diff.result import Diff, Difference
 from analysis._diff.values import Error, compare
 from analysis._opening import RunLike, as_run, matching
 from analysis._progress import progress
-from analysis._roles import Role, role_of
+from analysis._roles import Role
 from analysis._run import Run
 from capture._errors import CaptureWarning
 from capture._record import MODES, Record
@@ -51,7 +53,7 @@ def diff(
         rtol, atol: elements differ when `abs(a - b) > atol + rtol * abs(b)`. Integers must be equal.
         taps: names or globs of the taps to compare; all by default.
         combine: for runs with different numbers of replicas, how to put a tap's replicas together, by name or
-            glob: `"concat"`, `"sum"` or `"mean"`. By default that follows from its name and shapes.
+            glob: `"concat"`, `"sum"` or `"mean"`. By default that follows from its role and shapes.
     """
     for label, tolerance in (("rtol", rtol), ("atol", atol)):
         if not isinstance(tolerance, numbers.Real) or not 0 <= tolerance < math.inf:
@@ -63,12 +65,14 @@ def diff(
     in_a, in_b = set(a.taps), set(b.taps)
     everything = in_a | in_b
     names = matching(sorted(everything), taps)
+    shared = [name for name in names if name in in_a and name in in_b]
+    roles = _roles_of(a, b, shared, everything)
     tallies = []
-    for name in progress("Comparing", "taps", [name for name in names if name in in_a and name in in_b]):
+    for name in progress("Comparing", "taps", shared):
         ways = [
             way for pattern, way in (combine or {}).items() if name == pattern or fnmatchcase(name, pattern)
         ]
-        tally = _Tally(name, role_of(name, everything), rtol, atol, ways[0] if ways else None)
+        tally = _Tally(name, roles.get(name, Role.UNKNOWN), rtol, atol, ways[0] if ways else None)
         for left, right in _steps(a, b, name):
             tally.add_step(left, right)
         tallies.append(tally)
@@ -85,6 +89,14 @@ def diff(
         message = "Nothing was compared: the runs have no tap at the same mode and step. Record both alike."
         warnings.warn(message, CaptureWarning, stacklevel=2)
     return result
+
+
+def _roles_of(a: Run, b: Run, names: list[str], everything: set[str]) -> dict[str, Role]:
+    """A gradient's role depends on that of the tap before the slash, which need not be among those compared."""
+    wanted = {*names, *(name.removesuffix("/grad") for name in names)}
+    scans = (run._catalog.scan(Query(sorted(wanted)), _roles.COLUMNS) for run in (a, b))
+    forms = _roles.forms_of(itertools.chain.from_iterable(scans))
+    return {name: tap.role for name, tap in _roles.describe(forms, everything).items()}
 
 
 @dataclass
@@ -107,23 +119,22 @@ class _Tally:
         if not left or not right:
             self.unmatched += len(left) + len(right)
             return
-        calls: dict[int, tuple[list[Record], list[Record]]] = defaultdict(lambda: ([], []))
+        calls: dict[tuple[int, int], tuple[list[Record], list[Record]]] = defaultdict(lambda: ([], []))
         for side, records in enumerate((left, right)):
             for record in records:
-                calls[record.call][side].append(record)
-        for a, b in calls.values():
+                calls[record.call, record.backward][side].append(record)
+        for key, (a, b) in calls.items():
             if not a or not b:
-                message = f"Only the {'first' if a else 'second'} run reached the tap this often in the step."
-                self._note(Error(math.inf, math.inf, message), (a or left)[-1], (a or b)[0].call, None)
+                what = "has this backward pass" if key[1] else "reached the tap this often in the step"
+                message = f"Only the {'first' if a else 'second'} run {what}."
+                self._note(Error(math.inf, math.inf, message), (a or left)[-1], key, None)
             elif [record.replica for record in a] == [record.replica for record in b]:
                 for one, other in zip(a, b, strict=True):
-                    self._note(
-                        compare(_kept(one), _kept(other), self.rtol, self.atol), one, one.call, one.replica
-                    )
+                    self._note(compare(_kept(one), _kept(other), self.rtol, self.atol), one, key, one.replica)
             else:
-                self._add_combined(a, b)
+                self._add_combined(a, b, key)
 
-    def _add_combined(self, a: list[Record], b: list[Record]) -> None:
+    def _add_combined(self, a: list[Record], b: list[Record], key: tuple[int, int]) -> None:
         sides = [[_kept(record) for record in records] for records in (a, b)]
         way = self.way or replicas.infer(self.role, *sides)
         one, other = (replicas.combine(values, way) for values in sides)
@@ -133,15 +144,18 @@ class _Tally:
         error = compare(one, other, self.rtol, self.atol)
         if error.message:
             error = replace(error, message=f"{error.message} Replicas were put together by {way}.")
-        self._note(error, a[0], a[0].call, None)
+        self._note(error, a[0], key, None)
 
-    def _note(self, error: Error, record: Record, call: int, replica: int | None) -> None:
+    def _note(self, error: Error, record: Record, key: tuple[int, int], replica: int | None) -> None:
+        call, backward = key
         self.compared += 1
         self.worst = Error(max(self.worst.absolute, error.absolute), max(self.worst.relative, error.relative))
         if error.message:
             self.differing += 1
             if self.first is None or _when(record) < self.when:
-                self.first = Difference(self.name, record.mode, record.step, call, replica, error.message)
+                self.first = Difference(
+                    self.name, record.mode, record.step, call, replica, error.message, backward
+                )
                 self.when = _when(record)
 
     def row(self) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""TensorBoard's event files: one folder for each mode, with replicas and calls merged."""
+"""TensorBoard's event files: one folder for each mode, with replicas and calls merged, and backward passes apart."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import crc32c
 import numpy as np
 
 from analysis import _columns
+from analysis._backward import label
 from analysis._export.pieces import selections
 from analysis._replacing import replacing
 from analysis._run import Run
@@ -36,7 +37,7 @@ def write(run: Run, names: Sequence[str], where: Mapping[str, Any], folder: Path
     with contextlib.ExitStack() as stack:
         files: dict[str, IO[bytes]] = {}
         for selection in selections(run, names, where, *STATISTICS, "histogram"):
-            for mode, step, time, values in _summaries(selection):
+            for mode, step, time, values in _summaries_of_passes(selection):
                 if mode not in files:
                     files[mode] = stack.enter_context(
                         stack.enter_context(replacing(folder / mode / _FILE)).open("wb")
@@ -45,12 +46,18 @@ def write(run: Run, names: Sequence[str], where: Mapping[str, Any], folder: Path
                 _write_record(files[mode], Event(wall_time=time, step=step, summary={"value": values}))
 
 
-def _summaries(selection: Selection) -> Iterator[tuple[str, int, float, list[dict[str, Any]]]]:
+def _summaries_of_passes(selection: Selection) -> Iterator[tuple[str, int, float, list[dict[str, Any]]]]:
+    name, passes = _columns.used(selection.table, "name")[0], _columns.numbers(selection.table, "backward")
+    for backward in np.unique(passes).tolist():
+        yield from _summaries(selection.take(np.flatnonzero(passes == backward)), label(name, backward))
+
+
+def _summaries(selection: Selection, name: str) -> Iterator[tuple[str, int, float, list[dict[str, Any]]]]:
     """The mode, step, time and summary values of each step of one tap."""
     frame = _columns.to_frame(with_statistics(selection), (*_columns.INDEX, *STATISTICS))
     if (frame["dtype"] == "string").all():
         return
-    name, scalar = frame["name"].iloc[0], (frame["count"] == 1).all()
+    scalar = (frame["count"] == 1).all()
     binned = selection.table["histogram"].is_valid().to_numpy(zero_copy_only=False) | (
         frame["kind"] != "stats"
     )

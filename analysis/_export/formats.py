@@ -10,7 +10,7 @@ from typing import Literal, Unpack
 from analysis._export import events, npz, tables
 from analysis._filters import Where, parse_all
 from analysis._opening import RunLike, as_run, matching
-from analysis._replacing import local_path, replacing
+from analysis._replacing import local_path, names_folder, replacing
 
 Format = Literal["npz", "parquet", "csv", "tensorboard"]
 _SUFFIXES = {".npz": "npz", ".parquet": "parquet", ".pq": "parquet", ".csv": "csv"}
@@ -29,14 +29,15 @@ def export(
 
     Args:
         run: a run, or its path.
-        path: a file, which is replaced; for TensorBoard, a folder.
+        path: a file, which is replaced; for TensorBoard, a folder. In a folder whose path ends with a slash,
+            the file is named after the run, and is CSV unless `format` is given.
         taps: names or globs; all taps by default.
         format: by default that of the path's suffix.
         values: for Parquet and CSV, write values in place of statistics.
         where: the filters that `Run.records` takes.
     """
-    path = local_path(path)
-    chosen = format or _SUFFIXES.get(path.suffix.lower())
+    into_folder, path = names_folder(path), local_path(path)
+    chosen = format or ("csv" if into_folder else _SUFFIXES.get(path.suffix.lower()))
     if chosen not in ("npz", "parquet", "csv", "tensorboard"):
         cause = (
             f"{format!r} is not a format" if format else f"The format of {path} can't be told from its suffix"
@@ -46,6 +47,8 @@ def export(
         )
     parse_all(where)
     run = as_run(run)
+    if into_folder and chosen != "tensorboard":
+        path /= f"{Path(run.path).name}.{chosen}"
     if path.resolve().is_relative_to(Path(run.path).resolve()):
         raise ValueError(
             f"{path} is inside the run, where it could pass for one of its files. Export beside it."

@@ -21,7 +21,7 @@ from capture._store.index import STATISTICS
 
 #: What would let a member leave the folder that it is unzipped in, or be taken for another.
 _UNSAFE = re.compile(r"[%#\\:\x00-\x1f]|^/|(?<=/)/|/$|(?<![^/])\.(?=\.?(?:/|$))|\.(?=npy$)")
-_KEYS = ("step", "epoch", "replica", "call", "worker", "attempt", "seq", "train_step")
+_KEYS = ("step", "epoch", "replica", "call", "backward", "worker", "attempt", "seq", "train_step")
 
 
 def write(run: Run, names: Sequence[str], where: Mapping[str, Any], path: Path) -> None:

@@ -24,7 +24,7 @@ from capture._store.packing import stored_elements
 
 _FIELDS = [SCHEMA.field(name) for name in (*_columns.INDEX, *STATISTICS)]
 _SCHEMA = pa.schema([field.with_type(pa.string()) if field.type == TEXT else field for field in _FIELDS])
-_KEYS = ("mode", "step", "epoch", "replica", "call")
+_KEYS = ("mode", "step", "epoch", "replica", "call", "backward")
 
 
 def write_parquet(run: Run, names: Sequence[str], where: Mapping[str, Any], path: Path) -> None:

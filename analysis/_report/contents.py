@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from analysis._backward import PASSES, label
 from analysis._checks.finding import Finding
 from analysis._history import History
 from analysis._overview import state
 from analysis._progress import progress
 from analysis._report.packing import packed, rounded
 from analysis._report.samples import samples
-from analysis._roles import Role, is_vector
+from analysis._roles import Role
 from analysis._trend import EMPTY, Trend
 from capture._record import MODES, Array
 
@@ -31,10 +32,11 @@ _MAPS = (
 )
 
 
-def contents(history: History, findings: Sequence[Finding]) -> dict[str, Any]:
+def contents(history: History, findings: Sequence[Finding], idle_rules: Sequence[str]) -> dict[str, Any]:
     run, sampled = history.run, samples(history)
     taps = []
-    for name, role in progress("Drawing", "taps", history.roles.items()):
+    for name, tap in progress("Drawing", "taps", history.taps.items()):
+        role = Role.LOSS if tap.is_loss else tap.role
         modes = [mode for mode in MODES if (name, mode) in history.trends]
         series = [_series(history, name, mode) | sampled.get((name, mode), {}) for mode in modes]
         spark = _spark(history.trends[name, modes[0]], role)
@@ -45,7 +47,12 @@ def contents(history: History, findings: Sequence[Finding]) -> dict[str, Any]:
         "facts": list(_facts(history)),
         "dropped": sorted(run.dropped.items()),
         "unreadable": sorted(history.unreadable.items()),
-        "findings": [dataclasses.asdict(finding) for finding in findings],
+        "findings": [
+            dataclasses.asdict(finding) | {"name": label(finding.name, min(finding.backward, PASSES - 1))}
+            for finding in findings
+        ],
+        "idleRules": idle_rules,
+        "missing": run._catalog.inventory.missing_files(),
         "maps": list(_maps(history)),
         "taps": taps,
     }
@@ -119,17 +126,18 @@ def _maps(history: History) -> Iterator[dict[str, Any]]:
         for mode in ("train", "other", "eval", "predict"):
             names = [
                 name
-                for name in history.roles
-                if history.roles[name] is role and (name, mode) in history.trends
+                for name, tap in history.taps.items()
+                if tap.role is role and not tap.is_loss and (name, mode) in history.trends
             ]
             if names:
                 break
         else:
             continue
         # Biases would stripe the map, and backward taps come last layer first.
-        names = [name for name in names if not is_vector(name)] or names
+        names = [name for name in names if not history.taps[name].is_bias] or names
         if role is Role.GRADIENT:
             names.reverse()
+        names.sort(key=lambda name: history.sources[name][1])
         trends = [history.trends[name, mode] for name in names]
         grid = _grid(trends, _MAP_COLUMNS)
         sizes = [_columns(t, t.rms if unit == "RMS" else t["l2_max"], grid, np.fmax) for t in trends]

@@ -47,6 +47,13 @@ function unreadableCard(problems) {
   );
 }
 
+function missingCard() {
+  return el("section", { className: "card wide finding" },
+    el("h3", {}, "Files of the run are missing"),
+    DATA.missing.map((file) => el("p", {}, file)),
+  );
+}
+
 async function lossCard(cards, tap, wide) {
   const series = await unpack(tap.packed);
   const { element, body } = card("Loss", tapLink(tap.name), { wide });
@@ -104,8 +111,10 @@ async function showOverview(view) {
   const cards = el("div", { className: "cards" }, DATA.findings.length ? findingCards(DATA.findings, { linked: true }) : noFindings());
   if (DATA.dropped.length) cards.append(droppedCard());
   if (DATA.unreadable.length) cards.append(unreadableCard(DATA.unreadable));
+  if (DATA.missing.length) cards.append(missingCard());
+  const idle = DATA.idleRules.length ? [el("p", { className: "muted" }, `No taps to judge: ${DATA.idleRules.join(", ")}.`)] : [];
   const plots = el("div", { className: "cards" });
-  view.append(el("h2", {}, "Findings"), cards, plots);
+  view.append(el("h2", {}, "Findings"), cards, ...idle, plots);
   const losses = DATA.taps.filter((tap) => tap.role === "loss").slice(0, 4);
   if (DATA.maps.length) await mapCard(plots);
   for (const tap of losses) await lossCard(plots, tap, losses.length === 1);

@@ -19,7 +19,7 @@ from analysis._checks.finding import Finding
 from analysis._checks.rules import Checks, Rule, choose, ignorer
 from analysis._history import History
 from analysis._opening import RunLike, as_run
-from analysis._replacing import local_path, replacing
+from analysis._replacing import local_path, names_folder, replacing
 from analysis._report.contents import LANES, contents
 from capture._errors import CaptureWarning, StoreError
 
@@ -35,17 +35,17 @@ def report(
 ) -> Path:
     """Writes one HTML page about a run, which needs no network and no other file, and returns its path.
 
+    A `path` that ends with a slash is a folder, and gets a `report.html`.
     `checks` and `ignore` are those of `capture.check`. Damaged values are warned of and named in the page.
     """
-    rules, path = choose(checks), local_path(path)
+    rules, path = choose(checks), local_path(path) / ("report.html" if names_folder(path) else "")
     ignored = ignorer(ignore, rules)
     history = History(as_run(run), lanes=LANES, tolerant=True)
     with replacing(path) as temporary:
         history.update()
         findings = offline.in_order(found for found in _findings(rules, history) if not ignored(found))
-        temporary.write_text(
-            _page(contents(history, findings)), encoding="utf-8", errors="replace", newline=""
-        )
+        data = contents(history, findings, offline.without_taps(rules, history))
+        temporary.write_text(_page(data), encoding="utf-8", errors="replace", newline="")
     for problem in sorted(set(history.unreadable.values())):
         warnings.warn(
             f"The report leaves out what it could not read. {problem}", CaptureWarning, stacklevel=2

@@ -8,14 +8,13 @@ import numpy as np
 
 from analysis._columns import numbers
 from analysis._report.packing import rounded
-from analysis._roles import Role
+from analysis._roles import OF_WEIGHTS, Role
 from analysis._selection import Selection
 from capture._record import Array
 
 _MOST_COLUMNS, _MOST_ROWS, _MOST_PANELS = 256, 128, 4
 _MOST_EXAMPLES = 32
 _ATTENTION_AXES = {1: "head", 2: "query", 3: "key"}
-_OF_WEIGHTS = (Role.WEIGHT, Role.WEIGHT_GRADIENT, Role.UPDATE)
 
 
 def of(selection: Selection, role: Role) -> tuple[list[dict[str, Any]], int]:
@@ -45,10 +44,10 @@ def _cut(value: Array, names: list[str], role: Role) -> tuple[dict[str, Array], 
         value, names = value[:, :, 0], names[:2]
     caption = ""
     if value.ndim == 2:
-        if len(value) > (most := _MOST_ROWS // 2 if role in _OF_WEIGHTS else _MOST_EXAMPLES):
+        if len(value) > (most := _MOST_ROWS // 2 if role in OF_WEIGHTS else _MOST_EXAMPLES):
             value, caption = value[:most], f"the first {most} of {len(value)} rows"
         value, names = value[None], ["", *names]
-    elif value.ndim == 4 and role not in _OF_WEIGHTS:
+    elif value.ndim == 4 and role not in OF_WEIGHTS:
         value, names, caption = value[0], names[1:], "the first example"
         if role is not Role.ATTENTION and value.shape[1] != value.shape[2]:  # an image: its channels are last
             value, names = np.moveaxis(value, 2, 0), [names[2], *names[:2]]

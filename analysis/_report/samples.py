@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from analysis._backward import label
 from analysis._columns import numbers, of_text
 from analysis._history import History
 from analysis._progress import progress
@@ -34,17 +35,22 @@ def samples(history: History) -> dict[tuple[str, str], dict[str, Any]]:
     cells = _PICTURE_CELLS
     selections = dict(_selections(history))
     # Attention is what people open the report to look at, so it has first call on the room for pictures.
-    keys = sorted(selections, key=lambda key: ("attention" not in key[0].lower(), key[1] != "train"))
+    attention = {
+        name
+        for name, tap in history.taps.items()
+        if tap.role is Role.ATTENTION or "attention" in name.lower()
+    }
+    keys = sorted(selections, key=lambda key: (key[0] not in attention, key[1] != "train"))
     for name, mode in progress("Sampling", "taps", keys):
-        selection, role = selections.pop((name, mode)), history.roles[name]
+        selection, tap = selections.pop((name, mode)), history.taps[name]
         first = selection.table.select(["dtype", "shape"]).slice(0, 1).to_pylist()[0]
         sample = found[name, mode] = first | {"distribution": None, "pictures": []}
         if first["dtype"] == "string":
             continue
         try:
             sample["distribution"] = _distribution(selection, history.trends[name, mode])
-            if cells > 0 and role is not Role.LOSS:
-                sample["pictures"], used = pictures.of(selection, role)
+            if cells > 0 and not tap.is_loss:
+                sample["pictures"], used = pictures.of(selection, tap.role)
                 cells -= used
         except StoreError as error:
             history.unreadable[name] = str(error)
@@ -54,16 +60,18 @@ def samples(history: History) -> dict[tuple[str, str], dict[str, Any]]:
 def _selections(history: History) -> Iterator[tuple[tuple[str, str], Selection]]:
     """Taps mostly share their steps, and then one query serves them all."""
     alike = defaultdict(list)
-    for (name, mode), trend in history.trends.items():
+    for (series, mode), trend in history.trends.items():
+        name, backward = history.sources[series]
         steps = trend["kept_step"][~np.isnan(trend["kept_step"])]
         steps = steps if len(steps) else trend["first_step"]
         chosen = np.unique(steps[np.linspace(0, len(steps) - 1, _STEPS).round().astype(int)])
-        alike[mode, tuple(chosen.astype(int).tolist())].append(name)
-    for (mode, wanted), names in alike.items():
-        selection = history.run._select(names, {"mode": mode, "step": wanted}, "histogram")
+        alike[mode, backward, tuple(chosen.astype(int).tolist())].append(name)
+    for (mode, backward, wanted), names in alike.items():
+        where = {"mode": mode, "step": wanted, "backward": history.passes_of(backward)}
+        selection = history.run._select(names, where, "histogram")
         positions, choices = codes(selection.table["name"])
         for code in np.unique(positions):
-            yield (choices[code], mode), selection.take(np.flatnonzero(positions == code))
+            yield (label(choices[code], backward), mode), selection.take(np.flatnonzero(positions == code))
 
 
 def _distribution(selection: Selection, trend: Trend) -> dict[str, Any] | None:

@@ -8,31 +8,36 @@ import os
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 from typing import Any
 
 from capture._cli import judging, looking, script, writing
+from capture._cli.arguments import add_traceback
 from capture._cli.printing import TROUBLE, complain
-from capture._errors import CaptureError
+from capture._errors import CaptureError, CaptureWarning
 
 _MISTAKES = (CaptureError, OSError, ValueError, KeyError, ImportError)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status."""
-    parser = build_parser()
-    options = parser.parse_args(arguments)
+    parser, commands = _parsers()
+    options = _parse(parser, commands, list(sys.argv[1:] if arguments is None else arguments))
     command: Callable[[argparse.Namespace], int] | None = options.command
     if command is None:
         parser.print_help()
         return TROUBLE
     if command is script.run:
+        if options.output == writing.STANDARD_OUTPUT:
+            complain("A run is a folder, so it can't go to standard output. Give -o the name of a folder.")
+            return TROUBLE
         return command(options)  # the script's errors, warnings and streams are its own
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
+            warnings.simplefilter("default", CaptureWarning)
             warnings.showwarning = _show_warning
             status = command(options)
         sys.stdout.flush()
@@ -51,7 +56,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return TROUBLE
 
 
-def build_parser() -> argparse.ArgumentParser:
+def _parse(
+    parser: argparse.ArgumentParser, commands: Mapping[str, argparse.ArgumentParser], words: list[str]
+) -> argparse.Namespace:
+    """A command's flags may stand anywhere, which argparse allows only in a parser with no subcommands."""
+    place = next((place for place, word in enumerate(words) if word in commands), None)
+    if place is None or "--version" in words[:place] or (place and not words[0].startswith("-")):
+        return parser.parse_args(words)
+    name = words.pop(place)
+    if name == script.run.__name__:  # all after the script's name is the script's
+        return commands[name].parse_args(words)
+    return commands[name].parse_intermixed_args(words)
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser(
         prog="capture",
         description="Record tensors from TensorFlow training, and look into the stored runs.",
@@ -59,12 +77,12 @@ def build_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"capture {metadata.version('tf-capture')}")
-    parser.add_argument("--traceback", action="store_true", help="show where in the code an error arose")
+    add_traceback(parser)
     parser.set_defaults(command=None)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for module in (script, looking, judging, writing):
         module.add_commands(commands)
-    return parser
+    return parser, commands.choices
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

@@ -33,22 +33,29 @@ def add_command(
         metavar="KEY=VALUE",
         help="a setting for an s3:// or gs:// path; may be repeated",
     )
+    add_traceback(parser)
     if json:
         parser.add_argument("--json", action="store_true", help="print JSON")
     return parser
 
 
+def add_traceback(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--traceback", action="store_true", help="show where in the code an error arose")
+
+
 def add_filters(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--step", type=steps, help="7, a list 1,5,9, or START:STOP without STOP itself")
     parser.add_argument("--mode", choices=MODES, help="only records of this mode")
-    parser.add_argument("--epoch", type=int, help="only records of this epoch")
-    parser.add_argument("--replica", type=int, help="only records of this replica")
+    parser.add_argument("--epoch", type=integer, help="only records of this epoch")
+    parser.add_argument("--replica", type=integer, help="only records of this replica")
+    parser.add_argument("--call", type=integer, help="only a tap's Nth call in each step, from 0")
+    parser.add_argument("--backward", type=integer, help="only the Nth gradient of each record, from 0")
 
 
 def filters(options: argparse.Namespace) -> dict[str, Any]:
     return {
         key: getattr(options, key)
-        for key in ("step", "mode", "epoch", "replica")
+        for key in ("step", "mode", "epoch", "replica", "call", "backward")
         if getattr(options, key) is not None
     }
 
@@ -72,12 +79,19 @@ def words(text: str) -> list[str]:
     return [word.strip() for word in text.split(",") if word.strip()]
 
 
+def integer(text: str) -> int:
+    """argparse turns the `ValueError` of what is no number into a message."""
+    if abs(number := int(text)) >= 2**63:
+        raise argparse.ArgumentTypeError(f"{text} is too large. Give a number below 2**63")
+    return number
+
+
 def steps(text: str) -> range | list[int]:
     try:
         if ":" not in text:
-            return [int(word) for word in text.split(",")]
+            return [integer(word) for word in text.split(",")]
         start, stop, *stride = text.split(":", 2)
-        return range(int(start or 0), int(stop or _END), *map(int, stride))
+        return range(integer(start or "0"), integer(stop) if stop else _END, *map(integer, stride))
     except ValueError:
         raise argparse.ArgumentTypeError(
             f"{text!r} is not a step (7), a list (1,5,9) or a range (10:20)"

@@ -8,11 +8,23 @@ import shutil
 import sys
 import textwrap
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import capture
 from capture._cli import arguments
-from capture._cli.printing import FOUND, OK, counted, print_json, print_table, printable, rows_of, say
+from capture._cli.printing import (
+    FOUND,
+    OK,
+    TROUBLE,
+    complain,
+    counted,
+    print_json,
+    print_table,
+    printable,
+    rows_of,
+    say,
+)
 
 if TYPE_CHECKING:
     from capture._cli.arguments import Commands
@@ -61,13 +73,33 @@ def add_ignore(parser: argparse.ArgumentParser) -> None:
 
 
 def check(options: argparse.Namespace) -> int:
-    """Look for faults of training. Exits with 1 if there are any."""
+    """Look for faults of training. Exits with 1 if there are any, and with 2 if the run has no records."""
     run = arguments.open_run(options)
-    findings = capture.check(run, options.checks or True, ignore=options.ignore)
+    from analysis._checks.offline import check_with_gaps
+    from analysis._overview import state
+
+    findings, idle = check_with_gaps(run, options.checks or True, options.ignore)
+    notes = [
+        f"No taps to judge: {', '.join(idle)}." if idle else "Every rule had taps to judge.",
+        _dropped(run.dropped),
+        *[f"The run is not complete: {state(run)}."] * (not run.complete),
+    ]
+    if not run.taps:
+        complain(
+            f"The run at {run.path} has no records, so nothing was checked. {' '.join(notes)} "
+            "Record it with a tap or with `capture.watch`."
+        )
+        return TROUBLE
     if options.json:
-        listed = [dataclasses.asdict(finding) for finding in findings]
         print_json(
-            {"findings": listed, "taps": len(run.taps), "complete": run.complete, "dropped": run.dropped}
+            {
+                "findings": [dataclasses.asdict(finding) for finding in findings],
+                "taps": len(run.taps),
+                "rules_without_taps": idle,
+                "complete": run.complete,
+                "missing": run._catalog.inventory.missing_files(),
+                "dropped": run.dropped,
+            }
         )
         return FOUND if findings else OK
     by_rule = defaultdict(list)
@@ -77,7 +109,8 @@ def check(options: argparse.Namespace) -> int:
         say(rule)
         shown = found if options.all else found[:_SHOWN_FINDINGS]
         for finding in shown:
-            _paragraph(f"{finding.name}, {finding.mode} step {finding.step}: {finding.message}")
+            backward = f", backward {finding.backward}" if finding.backward else ""
+            _paragraph(f"{finding.name}, {finding.mode} step {finding.step}{backward}: {finding.message}")
         if len(shown) < len(found):
             _paragraph(f"... and {counted(len(found) - len(shown), 'more tap')}; --all lists them.")
         for advice in dict.fromkeys(finding.advice for finding in shown):
@@ -87,7 +120,17 @@ def check(options: argparse.Namespace) -> int:
         f"{counted(len(findings), 'finding') if findings else 'No findings'} in "
         f"{counted(len(run.taps), 'tap')}."
     )
+    for note in notes:
+        say(note)
     return FOUND if findings else OK
+
+
+def _dropped(counts: Mapping[str, int]) -> str:
+    if not counts:
+        return "No records were dropped."
+    names = sorted(counts)
+    more = f" and {counted(len(names) - 5, 'more tap')}" if len(names) > 5 else ""
+    return f"Dropped, and so not checked: {counted(sum(counts.values()), 'record')} of {', '.join(names[:5])}{more}."
 
 
 def diff(options: argparse.Namespace) -> int:

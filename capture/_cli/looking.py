@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from analysis import Run
     from capture._cli.arguments import Commands
 
-_RECORD_COLUMNS = ["name", "mode", "step", "replica", "call", *STATISTICS]
+_RECORD_COLUMNS = ["name", "mode", "step", "replica", "call", "backward", *STATISTICS]
 
 
 def add_commands(commands: Commands) -> None:
@@ -165,7 +165,8 @@ def _word(run: Run) -> str:
 
 
 def _state(run: Run) -> dict[str, Any]:
-    return {key: getattr(run, key) for key in ("path", "complete", "closed", "attempts", "dropped")}
+    state = {key: getattr(run, key) for key in ("path", "complete", "closed", "attempts", "dropped")}
+    return state | {"missing": run._catalog.inventory.missing_files()}
 
 
 def _print_state(run: Run) -> None:
@@ -181,6 +182,7 @@ def _print_record(record: Record, full: bool) -> None:
         f"{record.name}: {record.mode} step {record.step}{epoch}, replica {record.replica}, call "
         f"{record.call}"
     )
+    heading += f", backward {record.backward}" if record.backward else ""
     value = record.value
     if value is None:
         say(heading)
@@ -207,4 +209,4 @@ def _listed(value: Any) -> Any:
 def _count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, zero or more")
-    return int(text)
+    return arguments.integer(text)

@@ -3,6 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import capture
@@ -13,12 +18,18 @@ from capture._cli.printing import OK, counted, say
 if TYPE_CHECKING:
     from capture._cli.arguments import Commands
 
+STANDARD_OUTPUT = "-"
+
 
 def add_commands(commands: Commands) -> None:
     parser = arguments.add_command(commands, report)
     parser.add_argument("run", metavar="RUN")
     parser.add_argument(
-        "-o", "--output", default="report.html", metavar="FILE", help="report.html by default"
+        "-o",
+        "--output",
+        default="report.html",
+        metavar="FILE",
+        help="a file, a folder/ or - for standard output; report.html by default",
     )
     add_ignore(parser)
 
@@ -26,10 +37,12 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("taps", nargs="*", metavar="TAP", help="names or globs; all taps by default")
     parser.add_argument(
-        "-o", "--output", required=True, metavar="PATH", help="a file, or a folder for TensorBoard"
+        "-o", "--output", required=True, metavar="PATH", help="a file, a folder/ or - for standard output"
     )
     parser.add_argument(
-        "--format", choices=("npz", "parquet", "csv", "tensorboard"), help="by default, PATH's suffix"
+        "--format",
+        choices=("npz", "parquet", "csv", "tensorboard"),
+        help="by default PATH's suffix, or csv for a folder/ and -",
     )
     parser.add_argument(
         "--values", action="store_true", help="for Parquet and CSV: values in place of statistics"
@@ -42,21 +55,32 @@ def add_commands(commands: Commands) -> None:
 
 def report(options: argparse.Namespace) -> int:
     """Write one HTML page about a run. It works offline."""
-    say(f"Wrote {capture.report(arguments.open_run(options), options.output, ignore=options.ignore)}")
-    return OK
+    run = arguments.open_run(options)
+    return _write(options.output, lambda path: capture.report(run, path, ignore=options.ignore))
 
 
 def export(options: argparse.Namespace) -> int:
     """Write a run as .npz, Parquet, CSV or TensorBoard events."""
-    path = capture.export(
-        arguments.open_run(options),
+    if options.output == STANDARD_OUTPUT and options.format == "tensorboard":
+        raise ValueError(
+            "TensorBoard's events are a folder, so they can't go to standard output. Name one with -o."
+        )
+    run, where = arguments.open_run(options), arguments.filters(options)
+    return _write(
         options.output,
-        taps=options.taps or None,
-        format=options.format,
-        values=options.values,
-        **arguments.filters(options),
+        lambda path: capture.export(
+            run, path, taps=options.taps or None, format=options.format, values=options.values, **where
+        ),
     )
-    say(f"Wrote {path}")
+
+
+def _write(output: str, write: Callable[[str], Path]) -> int:
+    if output != STANDARD_OUTPUT:
+        say(f"Wrote {write(output)}")
+        return OK
+    # Through a file, so that a command that fails has printed nothing.
+    with tempfile.TemporaryDirectory() as folder, write(f"{folder}/").open("rb") as file:
+        shutil.copyfileobj(file, sys.stdout.buffer)
     return OK
 
 

@@ -34,6 +34,9 @@ class Files(Protocol):
     def create(self) -> None:
         """Makes the run's folder. No other method does, so a run that vanishes is noticed."""
 
+    def is_file(self) -> bool:
+        """Whether the run's path is that of a file, where a folder should be."""
+
     def read(self, key: str) -> bytes: ...
 
     def open(self, key: str) -> AbstractContextManager[Any]:

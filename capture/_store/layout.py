@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 import re
 import secrets
 import time
@@ -109,11 +108,11 @@ def require_root(files: Files) -> dict[str, Any]:
     """The run's own attributes, or an error that says what is here instead."""
     if (root := read_root(files)) is not None:
         return root
-    if not files.remote and os.path.isfile(files.path):
+    names = files.names("")
+    if not names and files.is_file():
         raise StoreError(
             f"{files.path} is a file, and a run is a folder. Name the run's folder; unpack an archive first."
         )
-    names = files.names("")
     if not names:
         raise FileNotFoundError(
             f"There is no run at {files.path}: it is empty or does not exist. "

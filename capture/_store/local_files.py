@@ -36,6 +36,9 @@ class LocalFiles:
         except OSError as error:
             raise self._failure("make", "", error) from error
 
+    def is_file(self) -> bool:
+        return os.path.isfile(self.path)
+
     def read(self, key: str) -> bytes:
         try:
             with open(self._regular(key), "rb", buffering=0) as file:

@@ -44,7 +44,8 @@ class Inventory:
         self._listed = _parse(files, root)
         traces = format_1.traces(files) if self._legacy else {}
         ended = earlier.statuses if earlier and earlier.run_id == self.run_id else []
-        entered, self.statuses = self._read_statuses([s for s in ended if s.state != "open"], tolerant)
+        entered, statuses = self._read_statuses([s for s in ended if s.state != "open"], tolerant)
+        self.statuses: list[Status] = statuses
         #: For each writer, its last commit.
         self.last_commits = {file.writer: file.last for file in self.list_files()[0]}
         # Only a second listing is sure to show every file that is older than one that the first showed.

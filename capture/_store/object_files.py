@@ -69,6 +69,14 @@ class ObjectFiles:
     def create(self) -> None:
         """A bucket has no folders."""
 
+    def is_file(self) -> bool:
+        folder, _, name = self.path.rpartition("/")
+        if folder.endswith("/"):  # the bucket itself
+            return False
+        with contextlib.suppress(OSError):  # some servers keep an empty object for a folder
+            return bool(ObjectFiles(folder, self._options).open(name).seek(0, os.SEEK_END))
+        return False
+
     def read(self, key: str) -> bytes:
         return self._request("read", key, lambda: bytes(self._store.get(key).bytes()))
 

@@ -65,7 +65,7 @@ def test_a_record_has_all_its_keys(tmp_path):
         run.tap("y", np.arange(4.0), mode="predict", stats=True)
     run = capture.open(tmp_path)
     (x,), (y,) = run.records("x"), run.records("y")
-    assert vars(x) == dict(name="x", value=1.5, mode="eval", attempt=0, stats=None, **fields)
+    assert vars(x) == dict(name="x", value=1.5, mode="eval", attempt=0, stats=None, backward=0, **fields)
     assert (y.value, y.epoch, y.train_step, y.stats["mean"], y.stats["count"]) == (None, None, None, 1.5, 4)
     assert (run.taps, run.options, run.complete, run.dropped) == (["x", "y"], {"every": 3}, True, {})
     assert pickle.loads(pickle.dumps(run)).taps == ["x", "y"]
@@ -169,3 +169,14 @@ def test_first_nonfinite_passes_over_allowed_records_and_on_request_skipped_ones
     assert run.first_nonfinite().name == "scaled"
     assert run.first_nonfinite(skipped=False).stats["nans"] == 1
     assert run.index()["nonfinite"].tolist() == ["allowed", "skipped", "found"]
+
+
+@pytest.mark.parametrize("huge", [10**30, 1e30, [1, -(10**30)], slice(10**30), range(0, 10**30, 7)])
+def test_a_number_that_no_record_can_have_is_explained(tmp_path, huge):
+    with writing(tmp_path) as recorder:
+        recorder.tap("x", 1)
+    run = capture.open(tmp_path)
+    for read in (lambda: run.index(call=huge), lambda: run["x"].sel(step=huge)):
+        with pytest.raises(ValueError, match="too large"):
+            read()
+    assert len(run.index(replica=slice(-(2**62), 2**62, 2**61))) == 1

@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import shutil
@@ -5,6 +6,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 from synthetic import writing
 
@@ -87,12 +89,72 @@ def test_stats(cli):
 
 
 def test_check(cli):
-    assert cli("check", "good") == "No findings in 3 taps.\n"
+    summary, idle, dropped = cli("check", "good").splitlines()
+    assert (summary, dropped) == ("No findings in 3 taps.", "No records were dropped.")
+    assert idle == (
+        "No taps to judge: duplicate-data, replica-drift, update-ratio, exploding-gradient, "
+        "vanishing-gradient, stalled-loss, overfitting."
+    )
     assert r"odd\x1b[2J\nname, train step 7" in cli("check", "bad", status=1)
     (finding,) = cli("check", "bad", "--json", status=1)["findings"]
     assert (finding["rule"], finding["name"], finding["step"]) == ("non-finite", ODD, 7)
     cli("check", "bad", "--ignore", "non-finite")
-    cli("check", "bad", "--checks", "all-zero,unchanging")
+    assert "Every rule had taps" in cli("check", "bad", "--checks", "all-zero,unchanging")
+
+
+def test_check_says_what_it_could_not_see(cli, runs, tmp_path):
+    with writing(tmp_path / "lossy") as run:
+        run.transport.lose({"y": 2})
+        run.flush()
+        assert "2 records of y" in cli("check", tmp_path / "lossy", "--json", status=2)
+        run.tap("x", np.nan)
+    assert "not checked: 2 records of y" in cli("check", tmp_path / "lossy", status=1)
+    assert "overfitting" in cli("check", tmp_path / "lossy", "--json", status=1)["rules_without_taps"]
+
+    (shutil.copytree(runs / "good", tmp_path / "copy") / "workers/0-0.json").unlink()
+    assert "not complete: files are missing" in cli("check", tmp_path / "copy")
+    assert cli("ls", tmp_path / "copy", "--json")["missing"] == ["workers/0-0.json"]
+    assert '"missing":["workers/0-0.json"]' in cli("report", tmp_path / "copy", "-o", "-")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "stats good --json reduced --step 3 d/output",
+        "stats --step 3 good reduced --traceback --json d/output",
+        "--json --step 3 stats good reduced d/output",
+        "stats --json --step 3 -- good reduced d/output",
+        "stats good --json --step 3 -- reduced d/output",
+    ],
+)
+def test_flags_may_stand_anywhere(cli, arguments):
+    assert cli(*arguments.split()) == cli("stats", "good", "reduced", "d/output", "--step", "3", "--json")
+
+
+def test_standard_output_and_folders(cli, runs, tmp_path):
+    assert cli("report", "good", "-o", "-").lower().startswith("<!doctype html>")
+    assert len(pd.read_csv(io.StringIO(cli("export", "good", "-o", "-", "reduced")))) == 30
+    command = [sys.executable, "-m", "capture", "export", "good", "-o", "-", "--format", "npz"]
+    with np.load(io.BytesIO(subprocess.check_output(command, cwd=runs))) as file:
+        np.testing.assert_array_equal(file["d/output"], np.concatenate(VALUES))
+    assert not (runs / "-").exists()
+    for flags in (
+        ["report"],
+        ["export"],
+        ["export", "--format", "npz"],
+        ["export", "--format", "tensorboard"],
+    ):
+        cli(*flags, "good", "-o", f"{tmp_path}/new/")
+    assert sorted(os.listdir(tmp_path / "new")) == ["good.csv", "good.npz", "report.html", "train"]
+
+
+@pytest.mark.parametrize(
+    "flag", ["--step=N", "--step=1,N", "--step=-N:", "--step=0:9:N", "--epoch=N", "--backward=-N", "-nN"]
+)
+def test_a_huge_number_is_explained(capsys, flag):
+    with pytest.raises(SystemExit, match="2"):
+        main(["show", "run", "x", flag.replace("N", "9" * 30)])
+    assert "is too large" in capsys.readouterr().err
 
 
 def test_diff(cli):
@@ -122,8 +184,9 @@ def test_export_and_seal(cli, runs, tmp_path):
 @pytest.mark.parametrize("run", ["empty", "crashed"])
 def test_every_command_takes_an_empty_and_a_crashed_run(cli, run, tmp_path):
     for command in (["ls"], ["show"], ["stats"], ["stats", "--records"], ["check"], ["diff", run]):
-        assert cli(*command, run)
-        cli(*command, run, "--json")
+        status = 2 if (command, run) == (["check"], "empty") else 0
+        assert cli(*command, run, status=status)
+        cli(*command, run, "--json", status=status)
     for command, file in (("report", "out.html"), ("export", "out.csv")):
         assert str(tmp_path / file) in cli(command, run, "-o", tmp_path / file)
 
@@ -139,6 +202,11 @@ def test_every_command_takes_an_empty_and_a_crashed_run(cli, run, tmp_path):
         ("report good -o good", "is a folder"),
         ("report good -o good/zarr.json/x.html", "Can't write"),
         ("export good -o s3://bucket/x.csv", "is a URL"),
+        ("check empty", "has no records"),
+        ("ls good/zarr.json", "is a file"),
+        ("seal good/zarr.json", "is a file"),
+        ("export good -o - --format tensorboard", "can't go to standard output"),
+        ("run -o - train.py", "can't go to standard output"),
         ("run", "Name the script"),
         ("run python train.py", "no `python` before it"),
     ],
@@ -153,7 +221,7 @@ def test_progress_shows_only_on_a_terminal(runs, capsys, monkeypatch, terminal):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     assert main(["check", str(runs / "good")]) == 0
     out, err = capsys.readouterr()
-    assert out == "No findings in 3 taps.\n"
+    assert out.startswith("No findings in 3 taps.\n")
     assert "Reading" in err if terminal else not err
 
 

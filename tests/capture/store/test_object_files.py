@@ -35,6 +35,8 @@ def test_a_run_in_a_bucket_is_read_live_sealed_resumed_and_overwritten(s3, monke
     with writing(s3.url, if_exists="overwrite") as run:
         run.tap("y", 1)
     assert capture.open(s3.url).taps == ["y"]
+    with pytest.raises(capture.StoreError, match="is a file"):
+        capture.open(f"{s3.url}/zarr.json")
 
 
 @pytest.fixture
