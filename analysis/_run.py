@@ -12,13 +12,24 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import pandas as pd
 
-from analysis import _columns, _filters, _nonfinite, _order, _overview, _selection, _summaries, _tables
+from analysis import (
+    _columns,
+    _filters,
+    _nonfinite,
+    _order,
+    _overview,
+    _roles,
+    _selection,
+    _summaries,
+    _tables,
+)
 from analysis._catalog import Catalog, Query
 from analysis._filters import Where
 from analysis._selection import Selection
 from capture._record import Record
 from capture._store.files import Files, open_files
 from capture._store.index import STATISTICS
+from capture._store.manifest import Inventory
 from capture._store.workers import Status
 
 if TYPE_CHECKING:
@@ -52,8 +63,10 @@ def open(
 class Run:
     """The records that a run held when it was opened or last refreshed. `capture.open` makes one.
 
-    Most methods take the filters `step`, `mode`, `epoch`, `replica`, `call`, `worker`, `attempt` and
-    `train_step`. Each is one value, several, or a slice that includes both its ends.
+    Most methods take the filters `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt`
+    and `train_step`. Each is one value, several, or a slice that includes both its ends.
+
+    Once the run is overwritten, its members raise `StoreError` until `refresh` is called.
     """
 
     def __init__(self, files: Files, every_attempt: bool) -> None:
@@ -72,6 +85,7 @@ class Run:
         return self.taps
 
     def __contains__(self, name: object) -> bool:
+        self._catalog.before_reading()
         return name in self._catalog.taps
 
     def __getitem__(self, name: str) -> xr.DataArray:
@@ -88,28 +102,34 @@ class Run:
     @property
     def taps(self) -> list[str]:
         """The names of the taps that have a record, sorted."""
+        self._catalog.before_reading()
         return list(self._catalog.taps)
 
     @property
     def dropped(self) -> dict[str, int]:
         """How many records of each tap were lost, over all workers and attempts."""
-        return dict(sum((Counter(status.dropped) for status in self._catalog.statuses), Counter[str]()))
+        return dict(sum((Counter(status.dropped) for status in self._inventory.statuses), Counter[str]()))
 
     @property
     def complete(self) -> bool:
-        """Whether every worker of the latest attempt closed its session cleanly."""
-        return self.closed and all(status.state == "closed" for status in self._latest)
+        """Whether every worker of the latest attempt closed its session cleanly, and no file is missing."""
+        return (
+            self.closed
+            and not self._catalog.inventory.missing
+            and all(status.state == "closed" for status in self._latest)
+        )
 
     @property
     def closed(self) -> bool:
         """Whether every worker of the latest attempt closed its session, cleanly or on an exception."""
-        ended = sum(status.state != "open" for status in self._latest)
-        return ended >= max((status.workers for status in self._latest), default=1)
+        latest = self._latest
+        ended = sum(status.state != "open" for status in latest)
+        return ended >= max((status.workers for status in latest), default=1)
 
     @property
     def attempts(self) -> int:
         """How many times the job has started."""
-        return max((status.attempt + 1 for status in self._catalog.statuses), default=0)
+        return self._inventory.attempts
 
     @property
     def options(self) -> dict[str, Any]:
@@ -149,14 +169,20 @@ class Run:
     def examples(self, names: str | Iterable[str], **where: Unpack[Where]) -> xr.Dataset:
         """Lazy rows of several taps, lined up along `example`, from the steps that all of them have.
 
-        A scalar, such as a batch's loss, is repeated for each example of its batch.
+        A scalar, such as a batch's loss, is repeated for each example of its batch. The filter `backward`
+        chooses among gradients, and leaves the other taps as they are.
         """
         from analysis import _arrays
 
         names = [names] if isinstance(names, str) else list(names)
         if not names:
             raise ValueError("Name the taps to line up, as in `run.examples(['batch/x', 'batch/loss'])`.")
-        return _arrays.aligned({name: self._select_one(name, where) for name in names})
+        forward: Mapping[str, Any] = {**where, "backward": None}
+        gradients = self._gradients(names, forward) if where.get("backward") is not None else set()
+        _filters.parse_all(where)
+        return _arrays.aligned(
+            {name: self._select_one(name, where if name in gradients else forward) for name in names}
+        )
 
     def index(self, name: Names = None, **where: Unpack[Where]) -> pd.DataFrame:
         """One row for each record, in the order of `records`. Reads no value."""
@@ -170,7 +196,7 @@ class Run:
         """The index with `count, min, max, mean, std, l2, zeros, nans, infs` for each record.
 
         With `by`, a tap's records that agree in those columns are merged as if their elements were one
-        tensor: `by="step"` merges replicas and calls, and `by=()` everything.
+        tensor: `by="step"` merges replicas, calls and backward passes, and `by=()` everything.
         """
         keys = None if by is None else _summaries.merge_keys(by)
         table = _summaries.with_statistics(self._select(name, where, *STATISTICS))
@@ -228,8 +254,14 @@ class Run:
 
     @property
     def _latest(self) -> list[Status]:
-        latest = self.attempts - 1
-        return [status for status in self._catalog.statuses if status.attempt == latest]
+        inventory = self._inventory
+        latest = inventory.attempts - 1
+        return [status for status in inventory.statuses if status.attempt == latest]
+
+    @property
+    def _inventory(self) -> Inventory:
+        self._catalog.require_same_run()
+        return self._catalog.inventory
 
     def _query(self, name: Names, where: Mapping[str, Any]) -> Query:
         names = None if name is None else sorted(map(self._catalog.require, _listed(name)))
@@ -240,6 +272,12 @@ class Run:
 
     def _select_one(self, name: str, where: Mapping[str, Any]) -> Selection:
         return self._select(self._catalog.require(name), where)
+
+    def _gradients(self, names: list[str], where: Mapping[str, Any]) -> set[str]:
+        table = self._catalog.table(self._query(names, where), (*_roles.COLUMNS, "backward"))
+        taps = _roles.describe(_roles.forms_of([table]), self._catalog.taps)
+        later = _columns.used(table.filter(_columns.numbers(table, "backward") > 0), "name")
+        return {*later, *(name for name, tap in taps.items() if tap.role in _roles.GRADIENTS)}
 
     def _follow(self, query: Query, poll: float, timeout: float) -> Iterator[Record]:
         while True:
@@ -252,7 +290,7 @@ class Run:
                     catalog.require(name)
                 return
             deadline = time.monotonic() + timeout
-            self.refresh()
+            self._refresh_same_run()
             while self._catalog.commits == query.after and not self.closed:
                 if time.monotonic() >= deadline:
                     raise TimeoutError(
@@ -260,7 +298,12 @@ class Run:
                         "If its job died, read it with `run.records()`; if it is idle, raise `timeout`."
                     )
                 time.sleep(min(poll, timeout))
-                self.refresh()
+                self._refresh_same_run()
+
+    def _refresh_same_run(self) -> None:
+        fresh = self._catalog.refreshed()
+        self._catalog.require_same_run()
+        self._catalog = fresh
 
 
 def _listed(name: str | Iterable[str]) -> list[str]:
