@@ -18,7 +18,7 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# accelerator.py needs more than .venv has; docs/cost.md says what.
+# accelerator.py needs more than .venv has; docs/reference/cost.md says what.
 benchmarks: .venv/installed
 	for benchmark in $(filter-out %/accelerator.py,$(wildcard benchmarks/[a-z]*.py)); do $(BIN)/python $$benchmark || exit 1; done
 

@@ -15,7 +15,7 @@ from analysis._backward import require_one_pass
 from analysis._lazy import Joined, Lazy, Stacked
 from analysis._record_index import RecordIndex
 from analysis._selection import Selection
-from capture._record import Array
+from capture._core.record import Array
 from capture._store import layout
 from capture._store.dtypes import numpy_dtype
 from capture._store.values import parse_shape

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from analysis._columns import mode_numbers, numbers, of_text
-from capture._record import MODES, Array
+from capture._core.record import MODES, Array
 
 COLUMNS = ("name", "mode", "step", "attempt", "train_step")
 

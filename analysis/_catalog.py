@@ -20,7 +20,7 @@ import pyarrow as pa
 from analysis import _attempts
 from analysis._columns import numbers, of_text
 from analysis._filters import Filter, Span
-from capture._errors import CaptureWarning, StoreError
+from capture._core.errors import CaptureWarning, StoreError
 from capture._store import commits, index, layout, values
 from capture._store.files import Files
 from capture._store.index import Footer, IndexFile

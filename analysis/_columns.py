@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from capture._record import ABSENT, MODES, Array
+from capture._core.record import ABSENT, MODES, Array
 from capture._store.index import STATISTICS, TEXT, codes
 from capture._store.values import parse_shape
 

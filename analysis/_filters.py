@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from capture._record import ABSENT, MODES, Array
+from capture._core.record import ABSENT, MODES, Array
 
 #: One number, several, or a slice that includes both its ends, as in xarray and pandas.
 Numbers = int | np.integer[Any] | Iterable[int | None] | slice | None

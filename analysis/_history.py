@@ -20,8 +20,8 @@ from analysis._roles import TapInfo
 from analysis._run import Run
 from analysis._summaries import with_statistics
 from analysis._trend import EMPTY, Trend
-from capture._errors import StoreError
-from capture._record import ABSENT, MODES, Array, Record
+from capture._core.errors import StoreError
+from capture._core.record import ABSENT, MODES, Array, Record
 from capture._store.index import STATISTICS, codes
 
 POINTS = 512

@@ -10,7 +10,7 @@ from xarray.backends import BackendArray
 from xarray.core import indexing
 
 from analysis._selection import BATCH_BYTES, Selection
-from capture._record import Array, Sparse
+from capture._core.record import Array, Sparse
 
 
 class Lazy(BackendArray):

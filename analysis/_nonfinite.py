@@ -11,7 +11,7 @@ from analysis import _order, _selection
 from analysis._catalog import Catalog, Query
 from analysis._columns import numbers, of_text
 from analysis._filters import Filter, parse_all
-from capture._record import Record
+from capture._core.record import Record
 from capture._store.index import STATISTICS
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from analysis._columns import mode_numbers, numbers
-from capture._record import MODES, Array
+from capture._core.record import MODES, Array
 from capture._store.index import codes
 
 COLUMNS = ("name", "mode", "step", "replica", "call", "worker", "attempt", "seq", "train_step")

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from analysis._catalog import Catalog, Query
-from capture._errors import StoreError
-from capture._record import MODES
+from capture._core.errors import StoreError
+from capture._core.record import MODES
 from capture._store.values import parse_shape
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from xarray.core.indexing import IndexSelResult, PandasIndexingAdapter
 
 from analysis import _filters
 from analysis._backward import require_one_pass
-from capture._record import Array
+from capture._core.record import Array
 
 
 class RecordIndex(xr.Index):

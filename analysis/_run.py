@@ -26,7 +26,7 @@ from analysis import (
 from analysis._catalog import Catalog, Query
 from analysis._filters import Where
 from analysis._selection import Selection
-from capture._record import Record
+from capture._core.record import Record
 from capture._store.files import Files, open_files
 from capture._store.index import STATISTICS
 from capture._store.manifest import Inventory

@@ -14,9 +14,9 @@ from analysis import _columns, _order
 from analysis._catalog import Catalog, Query
 from analysis._columns import numbers
 from analysis._filters import Among
-from capture._errors import StoreError
-from capture._record import Array, Record
-from capture._statistics import elements
+from capture._core.errors import StoreError
+from capture._core.record import Array, Record
+from capture._core.statistics import elements
 from capture._store import values
 from capture._store.chunks import Grid
 from capture._store.dtypes import numpy_dtype

@@ -12,8 +12,8 @@ import pyarrow as pa
 from analysis import _columns, _filters, _selection
 from analysis._catalog import Catalog, Query
 from analysis._selection import Selection
-from capture._record import Array
-from capture._statistics import BINS, STATS, bin_edges, histograms, statistics
+from capture._core.record import Array
+from capture._core.statistics import BINS, STATS, bin_edges, histograms, statistics
 from capture._store.index import STATISTICS
 
 

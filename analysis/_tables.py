@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from analysis import _columns
 from analysis._selection import Selection
-from capture._record import Array, Ragged, Sparse
+from capture._core.record import Array, Ragged, Sparse
 from capture._store.dtypes import numpy_dtype, stored_dtype
 from capture._store.index import SCHEMA, TEXT
 from capture._store.packing import stored_elements

@@ -7,7 +7,7 @@ from typing import Any
 
 from analysis._history import History
 from analysis._run import Run
-from capture._record import MODES
+from capture._core.record import MODES
 
 
 def totals(run: Run, names: Sequence[str], where: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

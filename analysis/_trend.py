@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from capture._record import Array
+from capture._core.record import Array
 
 #: The first steps never merge: initialisation and the first updates are judged on them.
 HEAD = 32

@@ -22,10 +22,11 @@ import numpy as np
 import ray
 
 import capture
-from capture._record import KEYS, Block
-from capture._transports import connect, ray_cluster
-from capture._transports.protocol import Destination
-from capture._transports.ray import IN_FLIGHT_BYTES
+from capture._core.record import KEYS, Block
+from capture._transport import connect
+from capture._transport.protocol import Destination
+from capture._transport.ray import cluster as ray_cluster
+from capture._transport.ray.transport import IN_FLIGHT_BYTES
 
 TAPS, BATCH, WIDTH = 8, 128, 256  # a record is 128 KiB, and a step 1 MiB
 

@@ -18,10 +18,10 @@ import numpy as np
 import zarr
 
 import capture
-from capture._record import KEYS, Block
-from capture._statistics import statistics
-from capture._transports import connect
-from capture._transports.protocol import Destination
+from capture._core.record import KEYS, Block
+from capture._core.statistics import statistics
+from capture._transport import connect
+from capture._transport.protocol import Destination
 
 # ru_maxrss would count the parent's memory from before the exec.
 REDUCE = """

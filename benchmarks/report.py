@@ -19,10 +19,10 @@ import numpy as np
 
 import analysis
 import capture
-from capture._record import KEYS, Block
-from capture._statistics import STATS
-from capture._transports import connect
-from capture._transports.protocol import Destination
+from capture._core.record import KEYS, Block
+from capture._core.statistics import STATS
+from capture._transport import connect
+from capture._transport.protocol import Destination
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests" / "support"))
 import browser

@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 import capture
-from capture._record import KEYS, Block
-from capture._statistics import statistics
-from capture._transports import connect
-from capture._transports.protocol import Destination
+from capture._core.record import KEYS, Block
+from capture._core.statistics import statistics
+from capture._transport import connect
+from capture._transport.protocol import Destination
 
 DRAIN = 4 << 20
 TAPS = 8

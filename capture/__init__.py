@@ -8,8 +8,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from capture import _siblings
-from capture._errors import (
+from capture._core import siblings
+from capture._core.errors import (
     CaptureError,
     CaptureWarning,
     FindingError,
@@ -17,29 +17,29 @@ from capture._errors import (
     RecordsLostError,
     StoreError,
 )
-from capture._record import Ragged, Record, Sparse
+from capture._core.record import Ragged, Record, Sparse
 
 if TYPE_CHECKING:
     from analysis import Diff, Difference, Finding, Run, check, diff, export, open, report
-    from capture._by_op_name import tensors, watch_ops
+    from capture._core.sampling import log_spaced
+    from capture._keras.tap import tap
+    from capture._keras.watch import watch
     from capture._launch import launch
-    from capture._sampling import log_spaced
     from capture._session import Session, session
-    from capture._step import step
     from capture._store.sealing import seal
-    from capture._tap import tap
-    from capture._watch import watch
+    from capture._tf.op_watch import tensors, watch_ops
+    from capture._tf.step import step
 
 _HOMES: dict[str, str] = {
     "Session": "capture._session",
     "session": "capture._session",
-    "step": "capture._step",
-    "tap": "capture._tap",
-    "watch": "capture._watch",
-    "watch_ops": "capture._by_op_name",
-    "tensors": "capture._by_op_name",
+    "step": "capture._tf.step",
+    "tap": "capture._keras.tap",
+    "watch": "capture._keras.watch",
+    "watch_ops": "capture._tf.op_watch",
+    "tensors": "capture._tf.op_watch",
     "launch": "capture._launch",
-    "log_spaced": "capture._sampling",
+    "log_spaced": "capture._core.sampling",
     "Diff": "analysis",
     "Difference": "analysis",
     "Finding": "analysis",
@@ -88,7 +88,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'capture' has no attribute {name!r}")
     home = _HOMES[name]
-    module = importlib.import_module(home) if home.startswith("capture.") else _siblings.load(home)
+    module = importlib.import_module(home) if home.startswith("capture.") else siblings.load(home)
     globals()[name] = getattr(module, name)
     return globals()[name]
 

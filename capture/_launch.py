@@ -14,12 +14,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import capture
-from capture import _options, _siblings
-from capture._errors import CaptureWarning
-from capture._sampling import whole
+from capture._core import options as _options
+from capture._core import siblings
+from capture._core.errors import CaptureWarning
+from capture._core.sampling import whole
 from capture._store.files import open_files
-from capture._store.joining import already_exists
 from capture._store.layout import read_root
+from capture._store.rendezvous import already_exists
 
 if TYPE_CHECKING:
     from strategies._ray_train import Start
@@ -77,12 +78,12 @@ def launch(
         _work, fn, tuple(args), _free_path(path, _options.parse(options)), workers, gpus, options
     )
 
-    _siblings.load("strategies")
-    from capture._transports import ray_cluster, ray_writer
+    siblings.load("strategies")
+    from capture._transport.ray import actor, cluster
     from strategies import _ray_train
 
     pickled = _ray_train.pickled(work)
-    with ray_cluster.connected(address, cpus=math.ceil(workers * resources["CPU"])):
+    with cluster.connected(address, cpus=math.ceil(workers * resources["CPU"])):
         if shortfall := _ray_train.shortfall(workers, resources):
             if not _ray_train.may_grow():
                 raise ValueError(f"{shortfall} Ask for less, or add nodes first.")
@@ -96,10 +97,10 @@ def launch(
                 workers=workers,
                 resources=resources,
                 retries=retries,
-                environment={**settings, ray_writer.GROUP: group},
+                environment={**settings, actor.GROUP: group},
             )
         finally:
-            ray_writer.retire(group)
+            actor.retire(group)
 
 
 def _work(

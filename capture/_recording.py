@@ -12,51 +12,53 @@ from typing import Any
 
 import tensorflow as tf
 
-from capture import _active, _siblings, _transports
-from capture._by_op_name import OpWatches
-from capture._errors import CaptureError, FindingError
-from capture._gradients import Tapes
+from capture import _active
+from capture import _transport as _transports
+from capture._core import siblings
+from capture._core.errors import CaptureError, FindingError
+from capture._core.options import Options
+from capture._core.record import ABSENT
 from capture._keras import internals as keras_internals
 from capture._keras.hooks import KerasHooks
-from capture._options import Options
-from capture._patches import Patches
-from capture._record import ABSENT
+from capture._keras.watch.watchers import Watchers
 from capture._runtime import forks
+from capture._runtime.diagnostics import Diagnostics, listing
 from capture._runtime.expected import Expected
-from capture._runtime.problems import Problems, listing
-from capture._runtime.signals import Shield
+from capture._runtime.patches import Patches
+from capture._runtime.signals import DeferredSignals
 from capture._runtime.steps import Clock, Steps
-from capture._tapping import Tapper
 from capture._tf import internals
 from capture._tf.device import pending, trace
 from capture._tf.device.layout import Role
+from capture._tf.gradients import Tapes
 from capture._tf.host.calls import Calls
 from capture._tf.host.drain import Drain
 from capture._tf.host.gates import Gates
 from capture._tf.host.retracing import Retraces
-from capture._transports.protocol import Destination
-from capture._watch.watchers import Watchers
+from capture._tf.op_watch import OpWatches
+from capture._tf.tapping import Tapper
+from capture._transport.protocol import Destination
 
 _LISTEN_EVERY = 0.5  # seconds between looks for another worker's alarm
 
 
 class Recording:
     def __init__(self, path: Any, options: Options) -> None:
-        strategies = _siblings.load("strategies")
+        strategies = siblings.load("strategies")
         if options.worker is None or options.workers is None:
             self.worker, self.workers, job = strategies.identity()
         else:
             self.worker, self.workers, job = options.worker, options.workers, None
         if options.checks is not None:  # a bad one is refused before the run is touched
-            _siblings.load("analysis").live_check(path, options.checks, options.storage_options)
+            siblings.load("analysis").live_check(path, options.checks, options.storage_options)
 
         self.options = options
         self.patches = Patches()
-        self.problems = Problems(options.on_error)
+        self.problems = Diagnostics(options.on_error)
         self.clock = Clock(options.start_step or 0, tf.distribute.has_strategy)
         self.expected = Expected(options)
-        self.shield = Shield()
-        self.passes = internals.Passes(keras_internals.witness)
+        self.shield = DeferredSignals()
+        self.passes = internals.FrameClassifier(keras_internals.witness)
         #: Stand for this session and for each of its watches, in the traces that they have had a part in.
         self.marks = {object()}
         self.retraces = Retraces(self.problems, self.marks)
@@ -116,7 +118,7 @@ class Recording:
         if options.flight is not None and self.workers > 1:
             self._repeat("capture-listen", _LISTEN_EVERY, self.drain.listen)
         if options.checks is not None and self.worker == 0:
-            find = _siblings.load("analysis").live_check(
+            find = siblings.load("analysis").live_check(
                 self.transport.path, options.checks, options.storage_options
             )
             self._check = functools.partial(self._report_findings, find)

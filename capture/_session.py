@@ -10,10 +10,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from capture import _active, _options
+from capture import _active
+from capture._core import options as _options
 from capture._keras.hooks import mend_multi_worker_fit
-from capture._patches import Patches
 from capture._recording import Recording
+from capture._runtime.patches import Patches
 
 _opening = threading.Lock()
 
@@ -123,7 +124,7 @@ def session(path: str | os.PathLike[str] | None = None, **options: Any) -> Sessi
     """Records every tap that runs inside the `with` block into the run at `path`.
 
     `path` is a folder, or an `s3://` or `gs://` URL; without it a new folder under `captures/` is made.
-    `docs/recording.md` describes the options: `every`, `steps`, `modes`, `include`, `exclude`, `keep`,
+    `docs/guides/recording.md` describes the options: `every`, `steps`, `modes`, `include`, `exclude`, `keep`,
     `values_every`, `histogram`, `examples`, `via`, `buffer`, `if_exists`, `start_step`, `flush_every`,
     `stall_timeout`, `on_error`, `on_nonfinite`, `allow_nonfinite`, `flight`, `checks`, `on_finding`,
     `compression`, `storage_options`, `worker`, `workers` and `job`.

@@ -11,7 +11,7 @@ from typing import Any
 
 import xarray as xr
 
-from capture import _siblings
+from capture._core import siblings
 
 
 class Engine(xr.backends.BackendEntrypoint):
@@ -55,5 +55,5 @@ class Engine(xr.backends.BackendEntrypoint):
 
 
 def _open(path: str | os.PathLike[str], attempt: str, storage_options: Any) -> tuple[Any, Any]:
-    run = _siblings.load("analysis").open(path, attempt=attempt, storage_options=storage_options)
+    run = siblings.load("analysis").open(path, attempt=attempt, storage_options=storage_options)
     return importlib.import_module("analysis._xarray_backend"), run

@@ -25,7 +25,7 @@ PAGES = {"README.md", "cli.md", "report.md", "strategies.md", "deploy.md"}
 
 
 def test_no_other_page_has_commands():
-    assert {page.name for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if commands(page)} == PAGES
+    assert {page.name for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")] if commands(page)} == PAGES
 
 
 def test_the_checks_for_ci(tmp_path):
@@ -34,7 +34,7 @@ def test_the_checks_for_ci(tmp_path):
         with writing(tmp_path / "runs" / name) as run:
             run.taps("head/output", values * factor)
             run.taps("base/kernel", values[:1].repeat(60, 0))
-    for command in commands("docs/cli.md")[:2]:
+    for command in commands("docs/reference/cli.md")[:2]:
         as_typed(command, tmp_path)
     # They pass only thanks to their flags.
     nightly, reference = (str(tmp_path / "runs" / name) for name in ("nightly", "reference"))
@@ -43,7 +43,7 @@ def test_the_checks_for_ci(tmp_path):
 
 def test_recording_a_script_and_its_report(tmp_path):
     (tmp_path / "train.py").write_text(TRAIN)
-    for command in [*commands("docs/cli.md")[2:], *commands("docs/report.md")]:
+    for command in [*commands("docs/reference/cli.md")[2:], *commands("docs/guides/report.md")]:
         as_typed(command, tmp_path)
     assert list(capture.open(tmp_path / "runs" / "a").stats("d/kernel/grad")["epoch"]) == [0, 1, 2]
     for page in ("a.html", "report.html"):
@@ -52,6 +52,6 @@ def test_recording_a_script_and_its_report(tmp_path):
 
 def test_the_accelerator_check(tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    on_any_machine, _on_a_tpu = commands("docs/strategies.md")
+    on_any_machine, _on_a_tpu = commands("docs/guides/strategies.md")
     printed = as_typed(on_any_machine.partition("#")[0] + " --steps 3 --rounds 1", tmp_path)
     assert printed.count("Exact on") == len(re.findall(r"all values +[+-]\d+%", printed)) == 2

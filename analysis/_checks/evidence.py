@@ -12,7 +12,7 @@ from analysis._checks.finding import Finding
 from analysis._history import History
 from analysis._roles import Role, TapInfo
 from analysis._trend import Trend
-from capture._record import Array
+from capture._core.record import Array
 
 #: Tells for each point of a trend whether something holds for all of its records.
 Condition = Callable[[Trend], Array]

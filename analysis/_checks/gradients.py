@@ -11,7 +11,7 @@ from analysis._checks.evidence import Evidence, Series
 from analysis._checks.finding import Finding
 from analysis._roles import Role
 from analysis._trend import Trend
-from capture._record import Array
+from capture._core.record import Array
 
 _KINDS = (Role.WEIGHT_GRADIENT, Role.GRADIENT)
 

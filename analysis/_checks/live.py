@@ -11,7 +11,7 @@ from analysis._checks.offline import apply
 from analysis._checks.rules import RULES, Checks, choose
 from analysis._history import History
 from analysis._opening import as_run
-from capture._errors import CaptureWarning
+from capture._core.errors import CaptureWarning
 from capture._store.layout import OverwrittenError
 
 #: Longer than for a finished run: a warm-up or gradient accumulation looks like a stall until it ends.

@@ -10,8 +10,8 @@ from analysis._checks.evidence import Evidence, Series, final_stretch, is_indica
 from analysis._checks.finding import Finding
 from analysis._roles import GRADIENTS, Role
 from analysis._trend import Trend
-from capture._record import Array
-from capture._statistics import elements, statistics
+from capture._core.record import Array
+from capture._core.statistics import elements, statistics
 
 
 def non_finite(evidence: Evidence) -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from analysis._checks.evidence import ANY_MODE, Evidence, Series, final_stretch,
 from analysis._checks.finding import Finding
 from analysis._roles import Role
 from analysis._trend import Trend
-from capture._record import Array
+from capture._core.record import Array
 
 _DEAD_UNITS = 0.75  # share of units that are zero for every example
 _DEAD_ELEMENTS = 0.99  # share of zeros, where the units can't be told apart

@@ -10,7 +10,7 @@ import numpy as np
 
 from analysis._diff.values import Stats, stats_of
 from analysis._roles import Role
-from capture._record import Ragged, Sparse
+from capture._core.record import Ragged, Sparse
 
 Combine = Literal["concat", "sum", "mean"]
 WAYS = ("concat", "sum", "mean")

@@ -23,8 +23,8 @@ from analysis._opening import RunLike, as_run, matching
 from analysis._progress import progress
 from analysis._roles import Role
 from analysis._run import Run
-from capture._errors import CaptureWarning
-from capture._record import MODES, Record
+from capture._core.errors import CaptureWarning
+from capture._core.record import MODES, Record
 
 _COLUMNS = {
     "name": "str",

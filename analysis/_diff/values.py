@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from capture._record import Array, Ragged, Sparse
-from capture._statistics import elements, statistics
+from capture._core.record import Array, Ragged, Sparse
+from capture._core.statistics import elements, statistics
 
 #: What stands for a value of which only the statistics were kept.
 Stats = dict[str, float]

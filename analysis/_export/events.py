@@ -18,8 +18,8 @@ from analysis._replacing import replacing
 from analysis._run import Run
 from analysis._selection import Selection
 from analysis._summaries import histograms_of, merged_statistics, with_statistics
-from capture._record import Array
-from capture._statistics import bin_edges
+from capture._core.record import Array
+from capture._core.statistics import bin_edges
 from capture._store.index import STATISTICS
 
 #: TensorBoard looks for "tfevents". One fixed name makes a second export replace the first.

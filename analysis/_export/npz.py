@@ -15,7 +15,7 @@ from analysis._progress import progress
 from analysis._run import Run
 from analysis._selection import Selection
 from analysis._summaries import with_statistics
-from capture._record import Array, Ragged, Sparse
+from capture._core.record import Array, Ragged, Sparse
 from capture._store.dtypes import numpy_dtype
 from capture._store.index import STATISTICS
 

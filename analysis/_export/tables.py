@@ -18,7 +18,7 @@ from analysis._export.pieces import selections
 from analysis._progress import progress
 from analysis._run import Run
 from analysis._summaries import with_statistics
-from capture._record import Array, Ragged, Sparse
+from capture._core.record import Array, Ragged, Sparse
 from capture._store.index import SCHEMA, STATISTICS, TEXT, codes
 from capture._store.packing import stored_elements
 

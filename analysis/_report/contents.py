@@ -17,7 +17,7 @@ from analysis._report.packing import packed, rounded
 from analysis._report.samples import samples
 from analysis._roles import Role
 from analysis._trend import EMPTY, Trend
-from capture._record import MODES, Array
+from capture._core.record import MODES, Array
 
 LANES = 8
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from capture._record import Array
+from capture._core.record import Array
 
 
 def rounded(values: Array, digits: int = 5) -> Any:

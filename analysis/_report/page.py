@@ -21,7 +21,7 @@ from analysis._history import History
 from analysis._opening import RunLike, as_run
 from analysis._replacing import local_path, names_folder, replacing
 from analysis._report.contents import LANES, contents
-from capture._errors import CaptureWarning, StoreError
+from capture._core.errors import CaptureWarning, StoreError
 
 _SCRIPTS = ("dom.js", "plots.js", "overview.js", "tap.js", "main.js")
 

@@ -10,7 +10,7 @@ from analysis._columns import numbers
 from analysis._report.packing import rounded
 from analysis._roles import OF_WEIGHTS, Role
 from analysis._selection import Selection
-from capture._record import Array
+from capture._core.record import Array
 
 _MOST_COLUMNS, _MOST_ROWS, _MOST_PANELS = 256, 128, 4
 _MOST_EXAMPLES = 32

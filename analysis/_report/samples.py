@@ -18,9 +18,9 @@ from analysis._roles import Role
 from analysis._selection import Selection
 from analysis._summaries import histograms_of
 from analysis._trend import Trend
-from capture._errors import StoreError
-from capture._record import Array
-from capture._statistics import bin_edges
+from capture._core.errors import StoreError
+from capture._core.record import Array
+from capture._core.statistics import bin_edges
 from capture._store.index import codes
 
 _STEPS = 6

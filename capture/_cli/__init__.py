@@ -15,7 +15,7 @@ from typing import Any
 from capture._cli import judging, looking, script, writing
 from capture._cli.arguments import add_traceback
 from capture._cli.printing import TROUBLE, complain
-from capture._errors import CaptureError, CaptureWarning
+from capture._core.errors import CaptureError, CaptureWarning
 
 _MISTAKES = (CaptureError, OSError, ValueError, KeyError, ImportError)
 

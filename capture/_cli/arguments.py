@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import capture
-from capture._record import MODES
+from capture._core.record import MODES
 
 if TYPE_CHECKING:
     from analysis import Run

@@ -16,8 +16,8 @@ import numpy as np
 
 from capture._cli import arguments
 from capture._cli.printing import OK, counted, print_json, print_json_list, print_table, rows_of, say
-from capture._errors import StoreError
-from capture._record import Ragged, Record, Sparse
+from capture._core.errors import StoreError
+from capture._core.record import Ragged, Record, Sparse
 from capture._store import layout
 from capture._store.files import open_files
 from capture._store.index import STATISTICS

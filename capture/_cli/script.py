@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import capture
-from capture import _options
 from capture._cli import arguments
 from capture._cli.printing import OK, TROUBLE, complain, printable
-from capture._imports import when_imported
-from capture._patches import Patches
+from capture._core import options as _options
+from capture._runtime.imports import when_imported
+from capture._runtime.patches import Patches
 
 if TYPE_CHECKING:
     from capture._cli.arguments import Commands
@@ -151,8 +151,8 @@ def _record(options: argparse.Namespace, argv: list[str], code: types.CodeType) 
 
 def _watcher(settings: dict[str, Any]) -> Callable[[], object]:
     """Bad flags are refused here, before the session makes a run that would be in the way of the next try."""
-    from capture._watch import watch_fitted
-    from capture._watch.request import parse_request
+    from capture._keras.watch import watch_fitted
+    from capture._keras.watch.request import parse_request
 
     parse_request(settings.get("layers", "*"), settings.get("what", "output"), "", {})
     return lambda: watch_fitted(**settings)

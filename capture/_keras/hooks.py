@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from capture._imports import when_imported
+from capture._core.record import ABSENT
 from capture._keras import internals, symbolic
-from capture._keras.internals import Line
+from capture._keras.internals import KerasFlavor
 from capture._keras.step_function import PHASES, StepFunction
-from capture._patches import Patches
-from capture._record import ABSENT
+from capture._keras.tap import tap_spec
 from capture._runtime.expected import Stage
-from capture._tap import tap_spec
+from capture._runtime.imports import when_imported
+from capture._runtime.patches import Patches
 from capture._tf.device.layout import Role
 
 if TYPE_CHECKING:
@@ -102,7 +102,7 @@ class KerasHooks:
             self._recording.drain.notices.mark_epoch(epoch + 1, self._recording.clock.next)
         return original(callbacks, epoch, *args, **kwargs)
 
-    def _call_layer(self, line: Line, call: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _call_layer(self, line: KerasFlavor, call: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(layer, line.api.Model) and id(layer) not in self._searched:
             self._expect_taps_of(layer)
         tap = symbolic.recognize(layer)
@@ -127,7 +127,7 @@ class KerasHooks:
         scaled, scale = scale_loss(optimizer, loss), internals.loss_scale(optimizer)
         return scaled if scale is None else self._recording.tapper.follow_scale(scaled, scale)
 
-    def _apply(self, line: Line, apply: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self, line: KerasFlavor, apply: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Around the outermost call that hands gradients to an optimizer."""
         if self._here.applying or tf.distribute.in_cross_replica_context() or _inside_loss_scaler(optimizer):
             return apply(optimizer, *args, **kwargs)

@@ -18,16 +18,16 @@ from typing import Any
 import tensorflow as tf
 
 from capture._keras import multi_worker
-from capture._overrides import held, wrapped
-from capture._patches import Patches
-from capture._tf.internals import Pass, Witness
+from capture._keras.overrides import held, wrapped
+from capture._runtime.patches import Patches
+from capture._tf.internals import TraceContext, Witness
 
 LINES = ("keras", "tf_keras")
 Place = tuple[Any, str]  # a class or module, and the name of a function in it
 
 
 @dataclass(frozen=True)
-class Line:
+class KerasFlavor:
     """Where one Keras line keeps what `capture` hooks."""
 
     api: Any  # the public package
@@ -43,7 +43,7 @@ class Line:
         return bool(self.api.__name__ == "tf_keras")
 
 
-def line(name: str) -> Line | None:
+def line(name: str) -> KerasFlavor | None:
     """A line that has been imported, unless it is Keras 3 on another backend."""
     api = sys.modules.get(name)
     if api is None or not hasattr(api, "Model") or api.backend.backend() != "tensorflow":
@@ -52,7 +52,7 @@ def line(name: str) -> Line | None:
 
 
 @functools.cache
-def _line(name: str) -> Line:
+def _line(name: str) -> KerasFlavor:
     def private(path: str) -> Any:
         return importlib.import_module(f"{name}.src.{path}")
 
@@ -61,7 +61,7 @@ def _line(name: str) -> Line:
         scaling = private("mixed_precision.loss_scale_optimizer")
         scalers = (scaling.LossScaleOptimizer, scaling.LossScaleOptimizerV3)
         optimizers = (api.optimizers.Optimizer, api.optimizers.legacy.Optimizer, *scalers)
-        return Line(
+        return KerasFlavor(
             api,
             api.Model,
             private("engine.keras_tensor").KerasTensor,
@@ -72,7 +72,7 @@ def _line(name: str) -> Line:
         )
     classes = (private("optimizers.base_optimizer").BaseOptimizer, api.optimizers.LossScaleOptimizer)
     backend = private("backend")
-    return Line(
+    return KerasFlavor(
         api,
         next(base for base in api.Model.__mro__ if "make_train_function" in vars(base)),
         api.KerasTensor,
@@ -83,11 +83,11 @@ def _line(name: str) -> Line:
     )
 
 
-def lines() -> list[Line]:
+def lines() -> list[KerasFlavor]:
     return [found for found in map(line, LINES) if found is not None]
 
 
-def line_of(thing: Any) -> Line | None:
+def line_of(thing: Any) -> KerasFlavor | None:
     """The line of a layer or a symbolic tensor."""
     return next((one for one in lines() if isinstance(thing, (one.api.layers.Layer, one.symbolic))), None)
 
@@ -109,12 +109,12 @@ _IDLE_FUNCTIONS = {
 def witness(module: str, code: CodeType) -> Witness | None:
     """How to tell, from a frame of this code, that Keras runs a layer for something other than its result."""
     if code is attention_scores.__code__:
-        return lambda _: Pass.IDLE
+        return lambda _: TraceContext.IDLE
     package, _, inner = module.partition(".src.")
     if package not in LINES:
         return None
     if code.co_name in _IDLE_FUNCTIONS or inner.startswith(("export.", "saving.")):
-        return lambda _: Pass.IDLE
+        return lambda _: TraceContext.IDLE
     return (
         _rnn_pass
         if code.co_name == "rnn" and "output_time_zero" in code.co_varnames + code.co_cellvars
@@ -122,10 +122,14 @@ def witness(module: str, code: CodeType) -> Witness | None:
     )
 
 
-def _rnn_pass(frame: FrameType) -> Pass:
+def _rnn_pass(frame: FrameType) -> TraceContext:
     """Before its loop, `rnn` runs the cell once to learn the shape of its output."""
     names = frame.f_locals
-    return Pass.IDLE if "input_time_zero" in names and "output_time_zero" not in names else Pass.REAL
+    return (
+        TraceContext.IDLE
+        if "input_time_zero" in names and "output_time_zero" not in names
+        else TraceContext.REAL
+    )
 
 
 # Tensors, variables and layers
@@ -217,7 +221,7 @@ def layers_downstream(model: Any) -> Iterator[Any]:
                 yield layer
 
 
-def hook_builds(line: Line, patches: Patches, built: Callable[[Any], None]) -> None:
+def hook_builds(line: KerasFlavor, patches: Patches, built: Callable[[Any], None]) -> None:
     """Calls `built(layer)` between a layer's building and its first call."""
 
     def maybe_build(original: Any, layer: Any, *args: Any) -> None:

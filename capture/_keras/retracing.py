@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from capture._keras import internals, multi_worker, symbolic
-from capture._overrides import held
+from capture._keras.overrides import held
 from capture._tf.computation import Computation
 from capture._tf.device.trace import Trace
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from capture._keras import internals
+from capture._keras.overrides import held
 from capture._keras.retracing import StepTaps
-from capture._overrides import held
-from capture._patches import Patches, unconverted
+from capture._runtime.patches import Patches, unconverted
 from capture._tf import internals as tf_internals
 from capture._tf.device import epilogue, pending
 from capture._tf.device.target import current_target

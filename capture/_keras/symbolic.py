@@ -15,10 +15,10 @@ from typing import Any
 import tensorflow as tf
 
 from capture import _active
+from capture._core.sampling import log_spaced
+from capture._core.spec import Spec, parse_spec
 from capture._keras import internals
 from capture._runtime.expected import Stage
-from capture._sampling import log_spaced
-from capture._spec import Spec, parse_spec
 
 _NAME = re.compile(r"tap\.\d+\.([\w-]+)(?:\.([\w-]+))?", re.ASCII)
 _numbers = itertools.count()

@@ -6,9 +6,9 @@ import enum
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from capture._options import Options
-from capture._runtime.problems import listing
-from capture._spec import MOST_TAPS
+from capture._core.options import Options
+from capture._core.spec import MOST_TAPS
+from capture._runtime.diagnostics import listing
 
 
 class Stage(enum.IntEnum):

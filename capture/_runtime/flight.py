@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from capture._record import MODES, Block
+from capture._core.record import MODES, Block
 
 #: Another worker's alarm takes a moment to arrive, so older steps linger this long, within this much memory.
 LINGER_SECONDS, LINGER_BYTES = 10.0, 256 << 20

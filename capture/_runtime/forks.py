@@ -7,7 +7,7 @@ import signal
 import threading
 from collections.abc import Callable
 
-from capture._patches import Patches
+from capture._runtime.patches import Patches
 
 _leave: list[Callable[[], None]] = []
 

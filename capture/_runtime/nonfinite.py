@@ -9,9 +9,9 @@ from collections.abc import Container, Iterable
 
 import numpy as np
 
-from capture._errors import NonFiniteError
-from capture._record import MODES, Array, Block, NonFinite, Record
-from capture._statistics import elements
+from capture._core.errors import NonFiniteError
+from capture._core.record import MODES, Array, Block, NonFinite, Record
+from capture._core.statistics import elements
 
 
 def flag(block: Block, allowed: bool) -> bool:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from capture._transports.protocol import Transport
+from capture._transport.protocol import Transport
 
 _EPOCHS = 256  # the latest that are remembered
 

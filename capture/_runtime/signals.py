@@ -9,10 +9,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from capture._patches import Patches
+from capture._runtime.patches import Patches
 
 
-class Shield:
+class DeferredSignals:
     """Inside `with shield:` a signal waits for the end of the block. A second one does not."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from capture._record import ABSENT
+from capture._core.record import ABSENT
 
 
 @dataclass(eq=False, slots=True)

@@ -1,1 +1,1 @@
-"""A run's files: their format (see docs/format.md), and how they are written, sealed and joined."""
+"""A run's files: their format (see docs/reference/format.md), and how they are written, sealed and joined."""

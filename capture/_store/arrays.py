@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from capture._record import Array
+from capture._core.record import Array
 from capture._store import layout
 from capture._store.chunks import Grid
 from capture._store.dtypes import stored_dtype

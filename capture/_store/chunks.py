@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from crc32c import crc32c
 
-from capture._record import Array
+from capture._core.record import Array
 from capture._store import layout
 from capture._store.dtypes import stored_dtype
 from capture._store.files import Files, Pieces

@@ -15,9 +15,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from capture._errors import StoreError
-from capture._record import MODES, Array, NonFinite
-from capture._statistics import STATS
+from capture._core.errors import StoreError
+from capture._core.record import MODES, Array, NonFinite
+from capture._core.statistics import STATS
 from capture._store import layout
 from capture._store.files import Files
 

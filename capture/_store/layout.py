@@ -10,7 +10,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from capture._errors import StoreError
+from capture._core.errors import StoreError
 from capture._store.files import Files
 
 FORMAT = 2

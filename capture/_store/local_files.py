@@ -13,7 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from capture._errors import StoreError
+from capture._core.errors import StoreError
 from capture._store.files import Pieces, Write
 
 _TEMPORARY = ".writing-"

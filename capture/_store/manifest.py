@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from capture._errors import StoreError
+from capture._core.errors import StoreError
 from capture._store import commits, format_1, index, layout, workers
 from capture._store.commits import Commits
 from capture._store.files import Files

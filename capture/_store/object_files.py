@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import obstore.exceptions
 import obstore.store
 
-from capture._errors import StoreError
+from capture._core.errors import StoreError
 from capture._store.files import Write
 
 Result = TypeVar("Result")

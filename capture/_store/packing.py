@@ -7,7 +7,7 @@ import io
 import numpy as np
 from numpy.lib import format as npy
 
-from capture._record import Array, Ragged, Sparse
+from capture._core.record import Array, Ragged, Sparse
 from capture._store.dtypes import numpy_dtype, stored_dtype
 
 

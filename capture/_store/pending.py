@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from capture._record import ABSENT, KEYS, MODES, Array, Block
-from capture._statistics import BINS, STATS, statistics
+from capture._core.record import ABSENT, KEYS, MODES, Array, Block
+from capture._core.statistics import BINS, STATS, statistics
 from capture._store import index
 from capture._store.arrays import GrowingArray
 from capture._store.dtypes import numpy_dtype

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from capture._errors import CaptureWarning
+from capture._core.errors import CaptureWarning
 from capture._store import index, layout
 from capture._store.arrays import Arrays
 from capture._store.dtypes import numpy_dtype

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from capture._record import Array
+from capture._core.record import Array
 from capture._store import index, layout
 from capture._store.chunks import Grid, read_grid
 from capture._store.dtypes import numpy_dtype

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from capture._record import Block, Ragged, Sparse, Unstacked
-from capture._statistics import elements
+from capture._core.record import Block, Ragged, Sparse, Unstacked
+from capture._core.statistics import elements
 from capture._store import commits, index, layout
 from capture._store.arrays import Arrays
 from capture._store.dtypes import numpy_dtype

@@ -30,8 +30,8 @@ from tensorflow.python.framework import auto_control_deps, func_graph, op_callba
 from tensorflow.python.ops import cond_v2, control_flow_util, control_flow_util_v2, gen_resource_variable_ops
 from tensorflow.python.saved_model import save_context
 
-from capture._patches import Patches
-from capture._record import Array
+from capture._core.record import Array
+from capture._runtime.patches import Patches
 
 Tensor: TypeAlias = tf.Tensor
 Graph: TypeAlias = tf.Graph
@@ -51,7 +51,7 @@ OWN_SCOPE = "capture.ops"
 # What is being traced
 
 
-class Pass(enum.Enum):
+class TraceContext(enum.Enum):
     """Why the code around a tap is running."""
 
     REAL = enum.auto()
@@ -62,35 +62,35 @@ class Pass(enum.Enum):
 
 
 #: Tells the pass from a frame that runs a known function.
-Witness = Callable[[FrameType], Pass]
+Witness = Callable[[FrameType], TraceContext]
 _DATASET_FRAME = ("tensorflow.python.data.ops.structured_function", "wrapper_helper")
 _TF_WITNESSES: dict[tuple[str, str], Witness] = {
-    ("tensorflow.python.ops.custom_gradient", "inner_recompute_grad"): lambda _: Pass.RECOMPUTED,
-    _DATASET_FRAME: lambda frame: Pass.REAL if _traces_loop(frame) else Pass.DATASET,
-    ("tensorflow.python.ops.parallel_for.control_flow_ops", "_pfor_impl"): lambda _: Pass.VECTORIZED,
+    ("tensorflow.python.ops.custom_gradient", "inner_recompute_grad"): lambda _: TraceContext.RECOMPUTED,
+    _DATASET_FRAME: lambda frame: TraceContext.REAL if _traces_loop(frame) else TraceContext.DATASET,
+    ("tensorflow.python.ops.parallel_for.control_flow_ops", "_pfor_impl"): lambda _: TraceContext.VECTORIZED,
 }
 
 
-class Passes:
+class FrameClassifier:
     """Tells the pass from the call stack: neither TensorFlow nor Keras says why it runs a layer."""
 
     def __init__(self, other_witness: Callable[[str, CodeType], Witness | None]) -> None:
         self._other_witness = other_witness
         self._witnesses: dict[int, tuple[CodeType, Witness | None]] = {}  # hashing a code object is slow
 
-    def current(self) -> Pass:
-        found = Pass.REAL
+    def current(self) -> TraceContext:
+        found = TraceContext.REAL
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:
             code = frame.f_code
             _, witness = self._witnesses.get(id(code)) or self._learn(frame)
             if witness is not None:
                 seen = witness(frame)
-                if seen is Pass.IDLE:
+                if seen is TraceContext.IDLE:
                     return seen
-                found = seen if found is Pass.REAL else found
+                found = seen if found is TraceContext.REAL else found
             frame = frame.f_back
-        return Pass.IDLE if save_context.in_save_context() else found
+        return TraceContext.IDLE if save_context.in_save_context() else found
 
     def _learn(self, frame: FrameType) -> tuple[CodeType, Witness | None]:
         code, place = frame.f_code, _place(frame)
@@ -607,7 +607,7 @@ def _put_call_time_inputs_last(graph: Any) -> None:
         graph.inputs.sort(key=lambda tensor: id(tensor) in last)
 
 
-def hook_trace_keys(patches: Patches, current: Callable[[], Pass]) -> None:
+def hook_trace_keys(patches: Patches, current: Callable[[], TraceContext]) -> None:
     """Keeps a nested function's traces apart by what its taps become.
 
     TensorFlow would otherwise reuse, for training, a trace made only to learn a shape, and under XLA one that
@@ -618,7 +618,7 @@ def hook_trace_keys(patches: Patches, current: Callable[[], Pass]) -> None:
     def make(scope_type: Any = None) -> Any:
         key, kind = original(scope_type), current()
         compiled = not tf.executing_eagerly() and in_xla()
-        if kind is Pass.REAL and not compiled:
+        if kind is TraceContext.REAL and not compiled:
             return key
         return key._replace(scope_type=(scope_type, kind, compiled))
 

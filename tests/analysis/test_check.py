@@ -6,7 +6,7 @@ from synthetic import writing
 
 import capture
 from analysis import live_check
-from capture._record import NonFinite
+from capture._core.record import NonFinite
 
 LONG = 20_000
 

@@ -15,6 +15,6 @@ def test_the_snippets_run(tmp_path, monkeypatch, capsys):
             run.tap("attention/weights", np.full((4, 5), 0.2), dims=("example", "token"), **where)
             run.tap("y_pred", 2 * x, **where)
             run.tap("batch/loss", -abs(x[:, 0] - 412), **where)
-    page = (Path(__file__).parents[2] / "docs" / "reading.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/reading.md").read_text()
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
     assert "4 1 [412.]" in capsys.readouterr().out.splitlines()

@@ -5,7 +5,7 @@ import pytest
 from synthetic import block, writing
 
 import capture
-from capture._record import NonFinite
+from capture._core.record import NonFinite
 
 
 def keys(records, *fields):

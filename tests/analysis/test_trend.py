@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from analysis._roles import Role, role_of
 from analysis._trend import EMPTY, HEAD, of_records
-from capture._statistics import STATS, statistics
+from capture._core.statistics import STATS, statistics
 
 
 def trend_of(values, steps, pieces, limit):

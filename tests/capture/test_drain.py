@@ -10,7 +10,7 @@ from stored import column, values
 
 import capture
 from capture._tf import internals
-from capture._transports.local import LocalTransport
+from capture._transport.local import LocalTransport
 
 
 @pytest.fixture

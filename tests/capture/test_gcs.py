@@ -9,8 +9,8 @@ import pytest
 from ray_writers import steps, stored_steps
 
 import capture
-from capture._transports import connect
-from capture._transports.protocol import Destination
+from capture._transport import connect
+from capture._transport.protocol import Destination
 
 URL = "gs://bucket/runs/a"
 

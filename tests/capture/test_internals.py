@@ -11,9 +11,9 @@ import tensorflow as tf
 
 import capture
 from capture._keras import internals as keras_internals
-from capture._patches import Patches
+from capture._runtime.patches import Patches
 from capture._tf import internals
-from capture._tf.internals import Pass
+from capture._tf.internals import TraceContext
 
 ONE = tf.TensorSpec([])
 
@@ -26,7 +26,7 @@ def patches():
 
 @pytest.fixture
 def passes():
-    return internals.Passes(keras_internals.witness)
+    return internals.FrameClassifier(keras_internals.witness)
 
 
 def test_only_the_two_modules_import_private_parts():
@@ -63,7 +63,13 @@ def test_tensorflows_passes_are_told_apart(passes, tmp_path):
     module = tf.Module()
     module.f = tf.function(look, input_signature=[ONE])
     tf.saved_model.save(module, str(tmp_path))
-    assert seen[:5] == [Pass.DATASET, Pass.VECTORIZED, Pass.REAL, Pass.RECOMPUTED, Pass.IDLE]
+    assert seen[:5] == [
+        TraceContext.DATASET,
+        TraceContext.VECTORIZED,
+        TraceContext.REAL,
+        TraceContext.RECOMPUTED,
+        TraceContext.IDLE,
+    ]
 
 
 def test_what_is_known_of_a_graph(patches):
@@ -92,14 +98,14 @@ def test_what_is_known_of_a_graph(patches):
 
 
 def test_calls_and_trace_keys_are_hooked(patches):
-    calls, kind, traces = [], [Pass.REAL], []
+    calls, kind, traces = [], [TraceContext.REAL], []
     internals.hook_calls(patches, lambda run, *call: calls.append(call) or run(*call))
     internals.hook_trace_keys(patches, lambda: kind[0])
     w = tf.Variable(1.0)
     function = tf.function(lambda x: traces.append(kind[0]) or x + w, autograph=False)
-    for kind[0] in (Pass.REAL, Pass.IDLE, Pass.REAL):
+    for kind[0] in (TraceContext.REAL, TraceContext.IDLE, TraceContext.REAL):
         assert function(tf.constant(1.0)) == 2
-    assert traces == [Pass.REAL, Pass.IDLE]
+    assert traces == [TraceContext.REAL, TraceContext.IDLE]
     assert [captures[0] is w.handle for _, _, captures in calls] == [True] * 3
 
 
@@ -210,10 +216,10 @@ def test_keras_passes_are_told_apart(keras, passes):
 
     layer = keras.layers.RNN(Cell())
     layer(keras.Input((2, 1)))
-    assert set(seen) <= {Pass.IDLE}
+    assert set(seen) <= {TraceContext.IDLE}
     seen.clear()
     layer(tf.ones([1, 2, 1]))
-    assert seen[-3:] == [Pass.IDLE, Pass.REAL, Pass.REAL]
+    assert seen[-3:] == [TraceContext.IDLE, TraceContext.REAL, TraceContext.REAL]
 
 
 def test_layers_variables_and_builds(keras, patches):

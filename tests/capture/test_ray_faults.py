@@ -14,10 +14,11 @@ from ray_writers import eventually, in_writer, steps, stored_steps, writer_names
 from synthetic import writing
 
 import capture
-from capture._transports import ray as ray_transport
-from capture._transports import ray_joining, ray_writer
-from capture._transports.protocol import Destination
-from capture._transports.ray import RayTransport
+from capture._transport.protocol import Destination
+from capture._transport.ray import actor as ray_writer
+from capture._transport.ray import rendezvous as ray_joining
+from capture._transport.ray import transport as ray_transport
+from capture._transport.ray.transport import RayTransport
 
 pytestmark = pytest.mark.usefixtures("ray_connected")
 

@@ -14,7 +14,7 @@ import tensorflow as tf
 from stored import column, records, values
 
 import capture
-from capture._options import parse
+from capture._core.options import parse
 
 
 def count_to(step, stop, start=0, **step_options):

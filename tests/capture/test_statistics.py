@@ -4,7 +4,7 @@ import tensorflow as tf
 from stored import column, values
 
 import capture
-from capture import _statistics
+from capture._core import statistics as _statistics
 
 RNG = np.random.default_rng(0)
 NORMAL = RNG.normal(size=(300, 70))

@@ -63,7 +63,7 @@ def test_a_cluster_file_fits_rays_schema_and_the_command_in_its_header_and_the_d
     validate_config(config)
 
     command = re.search(r"ray exec \S+ '(.*)'", (DEPLOY / f"cluster-{kind}.yaml").read_text())
-    assert command[0] in commands("docs/deploy.md")
+    assert command[0] in commands("docs/guides/deploy.md")
     flags, nodes = job_flags(command[1]), config["available_node_types"][kind]
     assert flags.workers == nodes["min_workers"]
     assert flags.gpus_per_worker + flags.tpu_chips == nodes["resources"][kind.upper()]
@@ -108,4 +108,4 @@ def test_the_tpu_cluster_pins_the_tensorflow_that_the_docs_name():
     (pin,) = re.findall(
         r"tensorflow-tpu==[\d.]+", " ".join(load("cluster-tpu.yaml")["worker_setup_commands"])
     )
-    assert f"`{pin}`" in (ROOT / "docs/deploy.md").read_text()
+    assert f"`{pin}`" in (ROOT / "docs/guides/deploy.md").read_text()

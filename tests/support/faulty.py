@@ -2,16 +2,16 @@
 
 import threading
 
-from capture._errors import StoreError
-from capture._store import joining
+from capture._core.errors import StoreError
+from capture._store import rendezvous
 from capture._store.files import open_files
-from capture._transports.protocol import Destination
+from capture._transport.protocol import Destination
 
 
 def new_run(path):
     """The files of a run that has begun, with one worker and no writer."""
     files = open_files(path)
-    joining.begin(files, Destination(path))
+    rendezvous.begin(files, Destination(path))
     return files
 
 

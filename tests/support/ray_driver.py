@@ -21,8 +21,8 @@ import ray_writers
 import worker_jobs
 
 import capture
-from capture._transports import connect
-from capture._transports.protocol import Destination
+from capture._transport import connect
+from capture._transport.protocol import Destination
 
 
 def run(job, folder, environment, *arguments, prefix=()):

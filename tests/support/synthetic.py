@@ -13,10 +13,10 @@ import time
 
 import numpy as np
 
-from capture._record import ABSENT, KEYS, MODES, Block, NonFinite, Sparse
-from capture._statistics import elements, histograms, statistics
-from capture._transports.local import LocalTransport
-from capture._transports.protocol import Destination
+from capture._core.record import ABSENT, KEYS, MODES, Block, NonFinite, Sparse
+from capture._core.statistics import elements, histograms, statistics
+from capture._transport.local import LocalTransport
+from capture._transport.protocol import Destination
 
 
 def block(name, values, *, step=None, seq=None, mode="train", stats=False, dims=None, role=None, **columns):

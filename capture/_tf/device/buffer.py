@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from capture._sampling import Rule
+from capture._core.sampling import Rule
 from capture._tf import internals
 from capture._tf.device.variables import HostOp, Session, Variable, outside_traces
 from capture._tf.internals import Tensor

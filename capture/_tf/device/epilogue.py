@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from capture._sampling import Rule
+from capture._core.sampling import Rule
 from capture._tf import internals
 from capture._tf.device import write_queue
 from capture._tf.device.buffer import DeviceBuffer

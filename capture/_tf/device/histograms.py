@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
-from capture._record import Array
-from capture._statistics import LOWEST, SIDE
+from capture._core.record import Array
+from capture._core.statistics import LOWEST, SIDE
 from capture._tf.device.shared_functions import as_real, call
 from capture._tf.internals import Tensor
 

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from capture._record import Array
-from capture._sampling import Rule
+from capture._core.record import Array
+from capture._core.sampling import Rule
 from capture._tf import internals
 from capture._tf.device.variables import HostOp, Session, Variable, outside_traces
 from capture._tf.internals import Tensor

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from capture._sampling import Gate, Rule
-from capture._spec import Form, Spec
+from capture._core.sampling import Gate, Rule
+from capture._core.spec import CaptureMode, Spec
 from capture._tf.device import histograms, summaries, values
 from capture._tf.device.dynamic_shapes import depends_on_data
 from capture._tf.device.layout import Anchor, Bundle, Entry, Kind, Part, Role, WriteGroup
@@ -24,7 +24,7 @@ class Item:
     """A tap that has been reached, and has yet to be written."""
 
     spec: Spec
-    form: Form
+    form: CaptureMode
     role: Role
     value: Any = None  # a tensor, or one of `values.COMPOSITES`
     minus: Tensor | None = None  # subtracted from `value`, on recorded steps only

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from capture._record import Array, Record
-from capture._spec import HIGHEST_RANK, Form, Spec
+from capture._core.record import Array, Record
+from capture._core.spec import HIGHEST_RANK, CaptureMode, Spec
 from capture._tf.internals import Tensor
 
 Shape = tuple[int, ...]
@@ -62,7 +62,7 @@ class Entry:
     """One tap in a write. Its numbers are positions among the write's tensors."""
 
     spec: Spec
-    form: Form
+    form: CaptureMode
     role: Role
     anchor: Anchor | None = None
     kind: Kind = Kind.NONE

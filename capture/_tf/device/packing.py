@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from capture._record import Array
+from capture._core.record import Array
 from capture._tf import internals
 from capture._tf.device.buffer import ROW, Carrier
 from capture._tf.device.layout import Part, Shape, WriteLayout

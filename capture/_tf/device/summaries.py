@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from capture._record import Array
-from capture._statistics import STATS
+from capture._core.record import Array
+from capture._core.statistics import STATS
 from capture._tf import internals
 from capture._tf.device import moments
 from capture._tf.device.buffer import ROW

@@ -8,8 +8,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from capture._sampling import Rule
-from capture._spec import Form, Spec
+from capture._core.sampling import Rule
+from capture._core.spec import CaptureMode, Spec
 from capture._tf import internals
 from capture._tf.device.buffer import Carrier, DeviceBuffer
 from capture._tf.device.host_queue import HostQueue
@@ -59,7 +59,7 @@ class Trace:
     buffers: dict[DeviceBuffer, BufferUsage] = field(default_factory=dict)
     layouts: set[WriteLayout] = field(default_factory=set)
     #: The taps that it records, and in what form.
-    taps: dict[Spec, Form] = field(default_factory=dict)
+    taps: dict[Spec, CaptureMode] = field(default_factory=dict)
     #: By replica, the taps of one call in order, or `None` if that is only known at run time.
     reaches: dict[int, list[Entry] | None] = field(default_factory=dict)
     #: The taps that it reached and left out, each with the cause and the fix.

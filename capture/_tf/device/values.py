@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from capture._spec import HIGHEST_RANK, Spec
+from capture._core.spec import HIGHEST_RANK, Spec
 from capture._tf.device.layout import Kind
 
 LARGEST_RECORD = 2 << 30

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 import tensorflow as tf
 
-from capture._record import Array
+from capture._core.record import Array
 from capture._tf import internals
 from capture._tf.internals import Tensor
 

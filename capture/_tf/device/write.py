@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from capture._sampling import Gate, Rule
+from capture._core.sampling import Gate, Rule
 from capture._tf import internals
 from capture._tf.device import epilogue, values, write_buffer, write_queue
 from capture._tf.device.items import Item

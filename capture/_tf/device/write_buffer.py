@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from capture._sampling import Rule
+from capture._core.sampling import Rule
 from capture._tf import internals
 from capture._tf.device import packing
 from capture._tf.device.buffer import MISSES, ROW, Carrier, DeviceBuffer

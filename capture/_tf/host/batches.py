@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from capture._record import Array, Unstacked
+from capture._core.record import Array, Unstacked
 from capture._tf.device.layout import WriteGroup
 
 WRITE = np.dtype(

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from capture import _statistics
-from capture._record import KEYS, Array, Block, Ragged, Sparse, Unstacked
-from capture._sampling import Sampling
-from capture._spec import Form
+from capture._core import statistics as _statistics
+from capture._core.record import KEYS, Array, Block, Ragged, Sparse, Unstacked
+from capture._core.sampling import Sampling
+from capture._core.spec import CaptureMode
 from capture._store.dtypes import numpy_dtype
 from capture._tf.device import histograms, summaries
 from capture._tf.device.layout import Entry, Kind, Role
@@ -39,7 +39,7 @@ def blocks_of(batch: WriteBatch, worker: int, replica: int) -> Iterator[tuple[En
                 yield entry, block
 
 
-def in_form(block: Block, form: Form, sampling: Sampling) -> list[Block]:
+def in_form(block: Block, form: CaptureMode, sampling: Sampling) -> list[Block]:
     """`block`, with statistics in place of the values that the device could not reduce."""
     if not form.stats or block.values is None:
         return [block]

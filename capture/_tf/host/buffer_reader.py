@@ -15,7 +15,7 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
-from capture._sampling import Rule
+from capture._core.sampling import Rule
 from capture._tf.device.buffer import MISSES, ROW, Carrier, DeviceBuffer
 from capture._tf.device.variables import Session
 from capture._tf.host.segment import Segment, Snapshot

@@ -10,14 +10,14 @@ import traceback
 from collections import defaultdict
 from collections.abc import Sequence
 
-from capture._errors import CaptureError
-from capture._record import Block, Record
-from capture._runtime.problems import Problems
+from capture._core.errors import CaptureError
+from capture._core.record import Block, Record
+from capture._runtime.diagnostics import Diagnostics
 from capture._tf.device.layout import Bundle
 
 
 class Callbacks:
-    def __init__(self, problems: Problems, on_error: str) -> None:
+    def __init__(self, problems: Diagnostics, on_error: str) -> None:
         self._problems, self._on_error = problems, on_error
         self._due: list[tuple[Bundle, list[Record]]] = []
         self._lock = threading.Lock()

@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from capture._core.sampling import Gate, Rule
 from capture._runtime.expected import Stage
 from capture._runtime.steps import Steps
-from capture._sampling import Gate, Rule
 from capture._tf import internals
 from capture._tf.device.buffer import DeviceBuffer
 from capture._tf.device.host_queue import HostQueue
@@ -29,7 +29,7 @@ from capture._tf.host.events import BufferShare, Call, Moment, Outcome
 from capture._tf.host.gates import Plans, shut
 from capture._tf.host.sizing import Estimate
 from capture._tf.host.stream import Stream
-from capture._tf.internals import Pass, Tensor
+from capture._tf.internals import Tensor, TraceContext
 
 if TYPE_CHECKING:
     from capture._recording import Recording
@@ -133,7 +133,7 @@ class Cycle:
                 self._v1_runs -= 1
 
     def _is_real(self, trace: Trace) -> bool:
-        return not trace.muted and self._recording.passes.current() is not Pass.IDLE
+        return not trace.muted and self._recording.passes.current() is not TraceContext.IDLE
 
     def _first_sight(self, trace: Trace) -> _Seen:
         recording = self._recording

@@ -9,14 +9,14 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 
-from capture._options import Options
-from capture._record import Block, Record
+from capture._core.options import Options
+from capture._core.record import Block, Record
+from capture._core.spec import Spec
 from capture._runtime import nonfinite
+from capture._runtime.diagnostics import Diagnostics
 from capture._runtime.flight import Flight
 from capture._runtime.notices import Notices
-from capture._runtime.problems import Problems
 from capture._runtime.steps import Clock
-from capture._spec import Spec
 from capture._tf.device.host_queue import CAPACITY
 from capture._tf.host.blocks import blocks_of, in_form
 from capture._tf.host.callbacks import Callbacks
@@ -24,7 +24,7 @@ from capture._tf.host.events import Call, Event, Handed
 from capture._tf.host.segment import Segment, SegmentLost
 from capture._tf.host.sizing import DRAIN_BYTES
 from capture._tf.host.stream import Drained, Stream
-from capture._transports.protocol import Transport
+from capture._transport.protocol import Transport
 
 #: How often the thread looks at the queues, which can't tell it that they are filling.
 _POLL_SECONDS = 0.025
@@ -36,7 +36,7 @@ _MOST_EAGER_BYTES, _EAGER_TAP_BYTES = 64 << 20, 4 << 10
 
 class Drain:
     def __init__(
-        self, options: Options, transport: Transport, clock: Clock, problems: Problems, workers: int
+        self, options: Options, transport: Transport, clock: Clock, problems: Diagnostics, workers: int
     ) -> None:
         self.sampling = options.sampling
         #: Held while anything is drained. The training thread adds events without it.

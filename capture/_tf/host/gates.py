@@ -6,8 +6,8 @@ import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
+from capture._core.sampling import Gate, Rule
 from capture._runtime.steps import Steps
-from capture._sampling import Gate, Rule
 from capture._tf.device.layout import Entry, Role
 from capture._tf.host.drain import Drain
 from capture._tf.host.stream import Stream

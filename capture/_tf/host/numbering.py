@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from capture._record import ABSENT, MODES
-from capture._sampling import Sampling
+from capture._core.record import ABSENT, MODES
+from capture._core.sampling import Sampling
 from capture._tf.device.layout import Anchor, Entry, Role
 from capture._tf.host.batches import WriteBatch
 from capture._tf.host.events import Moment

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from capture._record import Array
-from capture._sampling import Rule
+from capture._core.record import Array
+from capture._core.sampling import Rule
 from capture._tf import internals
 from capture._tf.device.host_queue import CALL, LAYOUT, TICK, HostQueue
 from capture._tf.device.layout import LAYOUTS, WriteLayout

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
-from capture._runtime.problems import Problems
+from capture._runtime.diagnostics import Diagnostics
 from capture._tf import internals
 from capture._tf.computation import Computation, computation_of
 from capture._tf.device.trace import Trace, adopt_missed, trace_of
@@ -54,7 +54,7 @@ class Choice(NamedTuple):
 
 
 class Retraces:
-    def __init__(self, problems: Problems, marks: set[object]) -> None:
+    def __init__(self, problems: Diagnostics, marks: set[object]) -> None:
         self._problems, self._marks = problems, marks
         #: Weakly, so that a session which trains many models keeps none.
         self._sources: weakref.WeakKeyDictionary[Any, weakref.ref[TapSource]] = weakref.WeakKeyDictionary()

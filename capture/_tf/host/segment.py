@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from capture._record import Array
+from capture._core.record import Array
 from capture._tf.device import packing
 from capture._tf.device.buffer import MISSES, ROW, Carrier
 from capture._tf.device.layout import LAYOUTS, Shape, WriteGroup

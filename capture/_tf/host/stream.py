@@ -13,8 +13,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from capture._record import Array
-from capture._sampling import Sampling
+from capture._core.record import Array
+from capture._core.sampling import Sampling
 from capture._tf import internals
 from capture._tf.device.epilogue import Marker
 from capture._tf.device.layout import Role, WriteGroup, WriteLayout

@@ -65,7 +65,7 @@ def plainly(path, name):
 def test_the_documented_reader_works_where_capture_can_not_be_imported(tmp_path):
     with writing(tmp_path / "runs" / "a") as run:
         run.taps("y_pred", VALUES, dims=("example", "unit"))
-    page = (Path(__file__).parents[3] / "docs" / "format.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/reference/format.md").read_text()
     script = "import sys; sys.modules.update(capture=None, analysis=None)\n"
     script += re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
     script += "assert array.metadata.dimension_names == ('example', 'unit'); sys.stdout.buffer.write(value)"

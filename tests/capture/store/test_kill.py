@@ -14,8 +14,8 @@ SERVER = """
 import os, signal, sys, time, numpy as np, pandas
 from synthetic import block
 from capture._store import arrays, writer
-from capture._transports import connect
-from capture._transports.protocol import Destination
+from capture._transport import connect
+from capture._transport.protocol import Destination
 arrays.CHUNK_BYTES, writer.SEAL_COMMITS = 8192, 4  # so that kills land in chunks and seals too
 for line in sys.stdin:
     path, delay = line.split()

@@ -14,10 +14,10 @@ from faulty import FaultyFiles
 from synthetic import block, writing
 
 import capture
-from capture._store import joining
+from capture._store import rendezvous
 from capture._store.files import open_files
-from capture._transports import connect, local
-from capture._transports.protocol import Destination
+from capture._transport import connect, local
+from capture._transport.protocol import Destination
 
 
 class Sender:
@@ -46,7 +46,7 @@ class Sender:
 @pytest.fixture
 def files(tmp_path, monkeypatch):
     files = FaultyFiles(open_files(tmp_path))
-    monkeypatch.setattr(joining, "open_files", lambda *_: files)
+    monkeypatch.setattr(rendezvous, "open_files", lambda *_: files)
     yield files
     files.answering.set()
 
@@ -143,8 +143,8 @@ def test_a_store_that_vanishes_is_not_made_again(tmp_path):
 FILL = """
 import json, sys, numpy as np, capture
 from synthetic import block
-from capture._transports import connect
-from capture._transports.protocol import Destination
+from capture._transport import connect
+from capture._transport.protocol import Destination
 causes = []
 transport = connect(Destination(sys.argv[1]), lambda counts, cause: causes.append(cause))
 for step in range(400):

@@ -1,0 +1,192 @@
+"""A session's options, checked once, at the door."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from capture._core.record import MODES
+from capture._core.sampling import Every, Sampling, as_every, as_modes, as_steps, whole
+from capture._core.selectors import Selector, selectors
+
+SMALLEST_BUFFER = 1 << 10
+LARGEST_BUFFER = 4 << 30  # sizes on the device are 32-bit counts of words
+
+_UNITS = {"": 1} | {
+    prefix + suffix: base ** (power + 1)
+    for power, prefix in enumerate("kmgt")
+    for suffix, base in (("", 1000), ("i", 1024))
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    every: Every = 1
+    steps: Container[int] | None = None
+    modes: frozenset[str] = frozenset(MODES)
+    include: tuple[Selector, ...] | None = None
+    exclude: tuple[Selector, ...] = ()
+    keep: Literal["values", "stats"] = "values"
+    values_every: Every | None = None
+    histogram: bool = False
+    examples: int | None = None
+    via: Literal["auto", "local", "ray"] = "auto"
+    buffer: int | None = None  # None: "auto"
+    if_exists: Literal["error", "resume", "overwrite"] = "error"
+    start_step: int | None = None
+    flush_every: float = 5.0
+    stall_timeout: float = 300.0
+    on_error: Literal["warn", "raise"] = "warn"
+    on_nonfinite: Literal["warn", "raise", "ignore"] = "warn"
+    allow_nonfinite: tuple[Selector, ...] = ()
+    flight: int | None = None
+    checks: Any = None
+    on_finding: Literal["warn", "raise"] = "warn"
+    compression: Literal["zstd", "lz4"] | None = None
+    storage_options: Mapping[str, Any] | None = None
+    worker: int | None = None
+    workers: int | None = None
+    job: str | None = None
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(self.every, self.steps, self.modes, self.values_every)
+
+    def wants(self, name: str) -> bool:
+        included = self.include is None or any(s.matches(name, None) for s in self.include)
+        return included and not any(s.matches(name, None) for s in self.exclude)
+
+    def describe(self) -> dict[str, Any]:
+        """The options as JSON, without the credentials that `storage_options` may hold."""
+        names = [field.name for field in dataclasses.fields(self) if field.name != "storage_options"]
+        return {name: _json(getattr(self, name)) for name in names}
+
+
+def disabled() -> bool:
+    """Whether `CAPTURE_DISABLE` turns everything off."""
+    return os.environ.get("CAPTURE_DISABLE", "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def parse(given: Mapping[str, Any]) -> Options:
+    """The options of `capture.session`. `None` always means the default."""
+    options = Options(**check(given, _PARSERS, "capture.session"))
+    if (options.worker is None) != (options.workers is None) or (options.worker or 0) >= (
+        options.workers or 1
+    ):
+        raise ValueError(
+            f"worker={options.worker} and workers={options.workers} don't fit together. Give both, with "
+            "0 <= worker < workers, or neither, to take them from TF_CONFIG."
+        )
+    return options
+
+
+def check(
+    given: Mapping[str, Any], parsers: Mapping[str, Callable[[str, Any], Any]], owner: str
+) -> dict[str, Any]:
+    """Each option that is not `None`, through its parser."""
+    for name in given.keys() - parsers.keys():
+        close = difflib.get_close_matches(name, parsers, 1)
+        hint = f"Did you mean `{close[0]}`?" if close else f"Its options are {', '.join(parsers)}."
+        raise TypeError(f"{owner} has no option `{name}`. {hint}")
+    return {name: parsers[name](name, value) for name, value in given.items() if value is not None}
+
+
+def one_of(*choices: str) -> Callable[[str, Any], str]:
+    def parser(option: str, given: Any) -> str:
+        if not isinstance(given, str) or given not in choices:
+            raise ValueError(f"`{option}` is {given!r}. Choose from {', '.join(map(repr, choices))}.")
+        return given
+
+    return parser
+
+
+def flag(option: str, given: Any) -> bool:
+    if isinstance(given, str) or given not in (True, False):
+        raise TypeError(f"`{option}` must be True or False, not {given!r}.")
+    return bool(given)
+
+
+def count(option: str, given: Any) -> int:
+    return whole(option, given, least=1)
+
+
+def _index(option: str, given: Any) -> int:
+    return whole(option, given, least=0)
+
+
+def _seconds(option: str, given: Any) -> float:
+    if isinstance(given, bool) or not isinstance(given, numbers.Real):
+        raise TypeError(f"`{option}` must be a number of seconds, not {given!r}.")
+    if not 0 < float(given) < math.inf:
+        raise ValueError(f"`{option}` is {given}. Give a finite number of seconds above 0.")
+    return min(float(given), 365 * 86400.0)  # longer waits overflow the platform's timers
+
+
+def _size(option: str, given: Any) -> int | None:
+    if not isinstance(given, str):
+        size = _index(option, given)
+    elif given.strip().lower() == "auto":
+        return None
+    else:
+        match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt]i?)?b?\s*", given.lower())
+        if match is None:
+            raise ValueError(
+                f'`{option}` is {given!r}. Give "auto", a number of bytes, or a size like "256MiB".'
+            )
+        size = int(float(match[1]) * _UNITS[match[2] or ""])
+    if not SMALLEST_BUFFER <= size <= LARGEST_BUFFER:
+        raise ValueError(f'`{option}` is {given!r}, or {size} bytes. Give a size from "1KiB" to "4GiB".')
+    return size
+
+
+def _mapping(option: str, given: Any) -> Mapping[str, Any]:
+    if not isinstance(given, Mapping):
+        raise TypeError(f"`{option}` must be a dict, not a {type(given).__name__}.")
+    return given
+
+
+def _json(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return [_json(item) for item in value]
+    if isinstance(value, frozenset):
+        return sorted(value) if len(value) <= 1000 else f"{len(value)} steps"
+    if isinstance(value, Selector):
+        return value.text
+    return value if isinstance(value, str | int | float | None) else getattr(value, "__name__", repr(value))
+
+
+_PARSERS: dict[str, Callable[[str, Any], Any]] = {
+    "every": as_every,
+    "steps": as_steps,
+    "modes": as_modes,
+    "include": selectors,
+    "exclude": selectors,
+    "keep": one_of("values", "stats"),
+    "values_every": as_every,
+    "histogram": flag,
+    "examples": count,
+    "via": one_of("auto", "local", "ray"),
+    "buffer": _size,
+    "if_exists": one_of("error", "resume", "overwrite"),
+    "start_step": _index,
+    "flush_every": _seconds,
+    "stall_timeout": _seconds,
+    "on_error": one_of("warn", "raise"),
+    "on_nonfinite": one_of("warn", "raise", "ignore"),
+    "allow_nonfinite": selectors,
+    "flight": count,
+    "checks": lambda _, given: given or None,  # `analysis` knows the rules, and refuses bad ones
+    "on_finding": one_of("warn", "raise"),
+    "compression": one_of("zstd", "lz4"),
+    "storage_options": _mapping,
+    "worker": _index,
+    "workers": count,
+    "job": lambda _, given: str(given),
+}

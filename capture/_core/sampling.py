@@ -1,0 +1,118 @@
+"""Which steps are recorded."""
+
+from __future__ import annotations
+
+import enum
+import math
+import operator
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from capture._core.record import MODES
+
+
+@dataclass(frozen=True, repr=False)
+class _LogSpaced:
+    per_decade: int
+
+    def __contains__(self, step: int) -> bool:
+        n = self.per_decade
+        return step == 0 or round(10 ** (round(math.log10(step) * n) / n)) == step
+
+    def __repr__(self) -> str:
+        return f"log_spaced({self.per_decade})"
+
+
+Every = int | _LogSpaced
+
+
+def log_spaced(per_decade: int = 10) -> Every:
+    """A schedule for `every=` and `values_every=`: step 0, then about `per_decade` steps in each power of ten.
+
+    >>> [step for step in range(101) if step in log_spaced(3)]
+    [0, 1, 2, 5, 10, 22, 46, 100]
+    """
+    return _LogSpaced(whole("per_decade", per_decade, least=1))
+
+
+def whole(option: str, given: Any, *, least: int) -> int:
+    """`given` as an `int`, which may have been a NumPy integer or an eager scalar."""
+    try:
+        number = operator.index(given)
+    except TypeError:
+        number = None
+    if number is None or isinstance(given, bool):
+        raise TypeError(f"`{option}` must be a whole number, not {given!r}.")
+    if not least <= number < 2**62:
+        raise ValueError(f"`{option}` is {number}. Give a whole number from {least} up to 2**62.")
+    return number
+
+
+def as_every(option: str, given: Any) -> Every:
+    return given if isinstance(given, _LogSpaced) else whole(option, given, least=1)
+
+
+def as_steps(option: str, given: Any) -> Container[int]:
+    if isinstance(given, range):
+        return given
+    if isinstance(given, str | bytes):
+        raise TypeError(
+            f"`{option}` must be a range or a collection of step numbers, not the text {given!r}."
+        )
+    several = hasattr(given, "__len__") and getattr(given, "ndim", 1) > 0
+    return frozenset(whole(option, step, least=0) for step in (given if several else [given]))
+
+
+def as_modes(option: str, given: Any) -> frozenset[str]:
+    modes = given if isinstance(given, list | tuple | set | frozenset) else [given]
+    return frozenset(as_mode(option, mode) for mode in modes)
+
+
+def as_mode(option: str, given: Any) -> str:
+    if given not in MODES:
+        raise ValueError(f"`{option}` has {given!r}. Choose from {', '.join(map(repr, MODES))}.")
+    return str(given)
+
+
+class Gate(enum.IntEnum):  # an int hashes with no call of Python
+    """Which of a tap's steps one traced write serves."""
+
+    DUE = enum.auto()  # those that `every` picks
+    STATS = enum.auto()  # those, less the ones that `values_every` picks
+    SAMPLE = enum.auto()  # those that `values_every` picks
+    EITHER = enum.auto()  # those that either picks
+    ANY = enum.auto()  # those on which any other write happens
+
+
+class Rule(NamedTuple):
+    gate: Gate
+    every: Every | None  # None: the session's
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The options that pick steps. None of them is part of a trace, so they can change at any time."""
+
+    every: Every = 1
+    steps: Container[int] | None = None
+    modes: frozenset[str] = frozenset(MODES)
+    values_every: Every | None = None
+
+    def allows(self, rule: Rule, mode: str, step: int) -> bool:
+        if mode not in self.modes or (self.steps is not None and step not in self.steps):
+            return False
+        gate = rule.gate
+        if gate is Gate.SAMPLE:
+            return self.wants_values(step)
+        due = _picks(rule.every or self.every, step)
+        if gate is Gate.STATS:
+            return due and not self.wants_values(step)
+        return due or (gate is Gate.EITHER and self.wants_values(step))
+
+    def wants_values(self, step: int) -> bool:
+        return self.values_every is not None and _picks(self.values_every, step)
+
+
+def _picks(every: Every, step: int) -> bool:
+    return step % every == 0 if isinstance(every, int) else step in every

@@ -1,0 +1,122 @@
+"""A tap's name and options, checked, and what a session's options make of them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from capture._core.options import Options, check, count, flag, one_of
+from capture._core.record import Record, TapRole
+from capture._core.sampling import Every, Gate, Rule, as_every
+
+LONGEST_NAME = 1024
+HIGHEST_RANK = 16
+MOST_TAPS = 65536
+
+#: These have no axis of examples.
+_OF_VARIABLES = ("weight", "non_trainable", "weight_grad", "update")
+_GRADIENT_ROLES: dict[TapRole, TapRole] = {"output": "output_grad", "weight": "weight_grad"}
+
+
+@dataclass(frozen=True)
+class Spec:
+    """The options of one tap. `None` leaves the choice to the session."""
+
+    name: str
+    every: Every | None = None
+    keep: str | None = None
+    dims: tuple[str, ...] | None = None
+    grad: bool = False
+    callback: Callable[[Record], object] | None = field(default=None, compare=False)  # it may have no hash
+    examples: int | None = None
+    histogram: bool | None = None
+    allow_nonfinite: bool = False
+    role: TapRole = "tap"
+    #: For a tap that is not in the user's code, what tells the watch that made it from another.
+    watch: tuple[int, ...] | None = None
+    #: That watch makes a recurrent layer run its cell in place of a fused kernel.
+    unfuses: bool = False
+
+    @property
+    def once_a_step(self) -> bool:
+        return self.watch is not None and self.role in ("weight", "non_trainable")
+
+    def named(self, name: str) -> Spec:
+        return dataclasses.replace(self, name=_check_name(name))
+
+    def gradient(self) -> Spec:
+        role = _GRADIENT_ROLES.get(self.role, "tap_grad")
+        return dataclasses.replace(self.named(f"{self.name}/grad"), grad=False, callback=None, role=role)
+
+    def form(self, options: Options) -> CaptureMode:
+        stats = (self.keep or options.keep) == "stats"
+        histogram = options.histogram if self.histogram is None else self.histogram
+        sampled = stats and options.values_every is not None
+        examples = self.examples or options.examples
+        if self.role in _OF_VARIABLES:
+            examples = None if self.watch else self.examples
+        return CaptureMode(stats, stats and histogram, sampled, examples)
+
+
+@dataclass(frozen=True)
+class CaptureMode:
+    """What is kept of a tap. This much is fixed in a trace."""
+
+    stats: bool = False
+    histogram: bool = False
+    sampled: bool = False  # statistics, but values on the steps of `values_every`
+    examples: int | None = None
+
+    def rule(self, every: Every | None) -> Rule:
+        """The steps on which the tap has a record of either kind."""
+        return Rule(Gate.EITHER if self.sampled else Gate.DUE, every)
+
+
+def parse_spec(name: Any, options: Mapping[str, Any], owner: str = "capture.tap") -> Spec:
+    return Spec(_check_name(name), **check(options, _PARSERS, owner))
+
+
+def _check_name(name: Any) -> str:
+    if not isinstance(name, str):
+        raise TypeError(
+            f"A tap's name must be a string, not a {type(name).__name__}. The name comes first: "
+            'capture.tap("name", value).'
+        )
+    if not 0 < len(name) <= LONGEST_NAME:
+        raise ValueError(
+            f"The tap name {name[:40]!r} has {len(name)} characters. Use from 1 to {LONGEST_NAME}."
+        )
+    try:
+        name.encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"The tap name {name!r} holds a lone surrogate. Use valid Unicode text.") from None
+    return str(name)
+
+
+def _dims(option: str, given: Any) -> tuple[str, ...]:
+    dims = tuple(given) if isinstance(given, list | tuple) else (given,)
+    if not all(isinstance(dim, str) and dim for dim in dims) or len(set(dims)) < len(dims):
+        raise ValueError(
+            f'`{option}` is {given!r}. Give a different name for each axis, as in ("example", "unit").'
+        )
+    return dims
+
+
+def _callback(option: str, given: Any) -> Any:
+    if not callable(given):
+        raise TypeError(f"`{option}` must be a function that takes a record, not {given!r}.")
+    return given
+
+
+_PARSERS: dict[str, Callable[[str, Any], Any]] = {
+    "every": as_every,
+    "keep": one_of("values", "stats"),
+    "dims": _dims,
+    "grad": flag,
+    "callback": _callback,
+    "examples": count,
+    "histogram": flag,
+    "allow_nonfinite": flag,
+}

@@ -1,0 +1,110 @@
+"""What the statistics and histograms of a record mean, computed with NumPy.
+
+`_tf.device.summaries` and `histograms` compute the same on the device.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from capture._core.record import Array, Ragged, Sparse
+
+#: `count` is of all elements. `min`, `max`, `mean`, `std` (population) and `l2` are over the finite ones;
+#: where there are none `l2` is 0 and the others NaN. Complex values count by their magnitude.
+STATS = np.dtype(
+    [(name, "i8" if name in ("count", "zeros", "nans", "infs") else "f8")
+     for name in ("count", "min", "max", "mean", "std", "l2", "zeros", "nans", "infs")]
+)  # fmt: skip
+
+# Bins are fixed powers of two, so histograms merge by addition. Each sign has a bin for every
+# [2**e, 2**(e + 1)) with LOWEST <= e < HIGHEST; its first and last bins also take all that lies beyond them.
+LOWEST, HIGHEST = -32, 16
+SIDE = HIGHEST - LOWEST
+#: Negative bins from the most negative up, then one for zero, then the positive ones.
+BINS = 2 * SIDE + 1
+
+_PIECE = 1 << 20  # elements widened to float64 at a time
+
+
+def bin_edges() -> tuple[Array, Array]:
+    """The lower and the upper edge of each histogram bin."""
+    edges = np.concatenate([[0.0], np.exp2(np.arange(LOWEST + 1, HIGHEST)), [np.inf]])
+    lower, upper = edges[:-1], edges[1:]
+    return np.concatenate([-upper[::-1], [0.0], lower]), np.concatenate([0.0 - lower[::-1], [0.0], upper])
+
+
+def statistics(values: Array) -> Array:
+    """One `STATS` row for each record of `values`, which is `(records, *shape)`. Strings have only a count."""
+    out = np.zeros(len(values), STATS)
+    out["count"] = math.prod(values.shape[1:])
+    for name in ("min", "max", "mean", "std"):
+        out[name] = np.nan
+    if values.dtype == object or not values.size:
+        return out
+    for rows, x in _pieces(values):
+        part = out[rows]
+        finite = np.isfinite(x)
+        count = np.count_nonzero(finite, axis=1)
+        part["zeros"] = np.count_nonzero(x == 0, axis=1)
+        part["nans"] = np.count_nonzero(np.isnan(x), axis=1)
+        part["infs"] = x.shape[1] - count - part["nans"]
+        where = True if finite.all() else finite
+        with np.errstate(all="ignore"):
+            low = np.min(x, axis=1, where=where, initial=np.inf)
+            high = np.max(x, axis=1, where=where, initial=-np.inf)
+            # Scaling by a power of two is exact, and keeps the squares of any float64 in range.
+            scale = np.ldexp(1.0, np.frexp(np.where(count, np.maximum(-low, high), 1))[1] - 1)
+            x /= scale[:, None]
+            mean = np.sum(x, axis=1, where=where) / count
+            x -= mean[:, None]
+            variance = np.sum(np.square(x, out=x), axis=1, where=where) / count
+            part["min"], part["max"] = np.where(count, low, np.nan), np.where(count, high, np.nan)
+            part["mean"], part["std"] = mean * scale, np.sqrt(variance) * scale
+            part["l2"] = np.where(count, np.sqrt((variance + mean**2) * count) * scale, 0)
+    return out
+
+
+def histograms(values: Array) -> Array:
+    """The counts of each record's finite values in the `BINS` fixed bins."""
+    out = np.zeros((len(values), BINS), np.int64)
+    if values.dtype == object or not values.size:
+        return out
+    for rows, x in _pieces(values):
+        finite = np.isfinite(x)
+        x[~finite] = 0
+        octave = np.clip(np.frexp(x)[1] - LOWEST, 1, SIDE)
+        bins = SIDE + np.sign(x).astype(np.int64) * octave + BINS * np.arange(len(x))[:, None]
+        out[rows] = np.bincount(bins[finite], minlength=BINS * len(x)).reshape(len(x), BINS)
+    return out
+
+
+def elements(value: Array | Ragged | Sparse) -> Array:
+    """The elements that a value's statistics cover: of a ragged or sparse value, those that it stores.
+
+    The rows of an index that repeats are added up, as an optimizer adds them.
+    """
+    if isinstance(value, Sparse) and value.values.dtype not in (object, bool):
+        unique, places = np.unique(value.indices, axis=0, return_inverse=True)
+        if len(unique) < len(value.indices):
+            rows = value.values
+            sums = np.zeros((len(unique), *rows.shape[1:]), complex if rows.dtype.kind == "c" else float)
+            with np.errstate(all="ignore"):
+                np.add.at(sums, places.reshape(-1), rows.astype(sums.dtype))
+            return sums
+    return value if isinstance(value, np.ndarray) else value.values
+
+
+def _pieces(values: Array) -> Iterator[tuple[slice, Array]]:
+    """Float64 copies of a few records at a time, one record to a row."""
+    size = math.prod(values.shape[1:])
+    stride = max(1, _PIECE // size)
+    for start in range(0, len(values), stride):
+        piece = values[start : start + stride].reshape(-1, size)
+        with np.errstate(invalid="ignore"):
+            wide = (
+                np.abs(piece.astype(np.complex128)) if piece.dtype.kind == "c" else piece.astype(np.float64)
+            )
+        yield slice(start, start + stride), wide

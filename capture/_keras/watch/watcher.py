@@ -1,0 +1,144 @@
+"""One watched model."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from capture._core.record import TapRole
+from capture._keras import internals
+from capture._keras.internals import KerasFlavor
+from capture._keras.overrides import wrapped
+from capture._keras.tap import tap_spec
+from capture._keras.watch.plan import Plan
+from capture._keras.watch.request import Request
+from capture._tf import internals as tf_internals
+
+
+class Watcher:
+    def __init__(self, line: KerasFlavor, model: Any, request: Request, warn: Callable[[str], None]) -> None:
+        self.line, self.model, self.request, self._warn = line, model, request, warn
+        self.plan = Plan(line, model, request)
+        self._check(final=False)
+        #: Whether the model has run, so that it has all its layers and variables.
+        self.settled = False
+        self.mark = object()
+
+    def refresh(self, *, final: bool = False) -> None:
+        """Follows a model that has yet to finish its first call."""
+        if not self.settled:
+            self.plan = Plan(self.line, self.model, self.request)
+            self.settled = final
+            if final:
+                self._check(final=True)
+
+    def follow_changes(self, layer: Any) -> None:
+        """As when LoRA is turned on or a layer is added. What is new may be built in the next call."""
+        if self.settled and self.plan.is_outdated(layer):
+            # The request was right for the model as it was, so from now on what it lacks must not end training.
+            self.settled, self.request = False, dataclasses.replace(self.request, lenient=True)
+        self.refresh()
+
+    def tap(
+        self,
+        name: str,
+        value: Any,
+        role: TapRole,
+        *,
+        grad: bool = False,
+        dims: tuple[str, ...] | None = None,
+        **how: Any,
+    ) -> Any:
+        spec, when = self.request.options.named(name), self.request.when
+        fitting = dims if dims and len(dims) == value.shape.rank else None
+        watch = id(self.model), id(when), id(spec.callback)
+        spec = dataclasses.replace(
+            spec,
+            grad=grad,
+            dims=spec.dims or fitting,
+            role=role,
+            watch=watch,
+            unfuses=bool(self.plan.unfused),
+        )
+        return tap_spec(spec, value, when, lenient=True, **how)
+
+    def call(self, run: Callable[[], Any], layer: Any, first_argument: Any) -> Any:
+        """Runs one call of a layer, with the taps that the plan has for it."""
+        stem, what = self.plan.layers.get(id(layer), ("", ()))
+        if "input" in what:
+            self.tap(f"{stem}/input", first_argument, "input")
+        with contextlib.ExitStack() as stack:
+            if "preactivation" in what:
+                before = functools.partial(self._before_activation, f"{stem}/preactivation")
+                stack.enter_context(wrapped(layer, "activation", before))
+            if "attention" in what:
+                at_scores = functools.partial(self._at_scores, layer, f"{stem}/attention")
+                stack.enter_context(wrapped(layer, internals.attention_method(layer) or "", at_scores))
+            if id(layer) in self.plan.unfused:
+                stack.enter_context(internals.unfused(layer))
+            output = run()
+        if "output" in what or "output_grad" in what:
+            grad = "output_grad" in what
+            return self.tap(f"{stem}/output", output, "output", grad=grad, gradient_only="output" not in what)
+        return output
+
+    @contextlib.contextmanager
+    def applying(self, pairs: list[tuple[Any, Any]], loss_scale: Any | None) -> Iterator[None]:
+        """Around an optimizer's step on these gradients and variables."""
+        what, known = self.request.what, self.plan.variables
+        ours = [
+            (*known[id(v)][:2], g)
+            for g, v in ((g, internals.unwrapped(v)) for g, v in pairs)
+            if id(v) in known and g is not None
+        ]
+        with tf_internals.stop_recording():
+            for name, _, gradient in ours if "weight_grad" in what else ():
+                self.tap(f"{name}/grad", _unscaled(gradient, loss_scale), "weight_grad")
+            before = [
+                (name, variable, tf.identity(variable)) for name, variable, _ in ours if "update" in what
+            ]
+        yield
+        with tf_internals.stop_recording():
+            for name, variable, old in before:
+                self.tap(f"{name}/update", variable, "update", minus=old)
+
+    def tap_states(self, layer: Any, states: list[Any]) -> None:
+        stem, _ = self.plan.layers[id(layer)]
+        numbered = len(states) > 2 or hasattr(layer.cell, "cells")
+        for name, state in zip(itertools.count() if numbered else "hc", states, strict=False):
+            role: TapRole = "state" if name in (0, "h") else "cell_state"
+            self.tap(f"{stem}/state/{name}", state, role, dims=("example", "time", "unit"))
+
+    def _check(self, *, final: bool) -> None:
+        for fault in self.plan.faults(final=final):
+            if not self.request.lenient:
+                raise ValueError(fault)
+            self._warn(f"In the model {self.model.name!r}: {fault} The rest is recorded.")
+
+    def _before_activation(self, name: str, activation: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        return activation(self.tap(name, value, "preactivation"), *args, **kwargs)
+
+    def _at_scores(self, layer: Any, name: str, method: Any, *args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        with tf_internals.stop_recording():
+            arguments = inspect.signature(method).bind(*args, **kwargs)
+            scores = internals.attention_scores(layer, method, arguments, result)
+        self.tap(name, scores, "attention")
+        return result
+
+
+def _unscaled(gradient: Any, loss_scale: Any | None) -> Any:
+    if loss_scale is None:
+        return gradient
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(
+            _unscaled(gradient.values, loss_scale), gradient.indices, gradient.dense_shape
+        )
+    return gradient / tf.cast(loss_scale, gradient.dtype)

@@ -1,0 +1,58 @@
+"""Carries warnings and errors from wherever they arise to the thread that trains."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Hashable, Iterable, Mapping
+
+from capture._core.errors import CaptureWarning, RecordsLostError
+
+
+def listing(names: Iterable[str], most: int = 8) -> str:
+    quoted = [repr(name) for name in sorted(names)]
+    return ", ".join(quoted[:most]) + (f" and {len(quoted) - most} more" if len(quoted) > most else "")
+
+
+class Diagnostics:
+    def __init__(self, on_error: str) -> None:
+        self.on_error = on_error
+        self.pending: BaseException | None = None
+        self._said: set[Hashable] = set()
+        self._lock = threading.Lock()
+
+    def report(self, key: Hashable, error: Exception, policy: str) -> None:
+        """Warns of `error` or has it raised, as `policy` says, once for each `key`."""
+        with self._lock:
+            if key in self._said or policy == "ignore":
+                return
+            self._said.add(key)
+        if policy == "raise":
+            self.defer(error)
+            return
+        try:
+            warnings.warn(str(error), CaptureWarning, stacklevel=2)
+        except CaptureWarning as promoted:  # by a warnings filter
+            self.defer(promoted)
+
+    def warn(self, message: str) -> None:
+        self.report(message, CaptureWarning(message), "warn")
+
+    def lost(self, counts: Mapping[str, int], cause: str) -> None:
+        message = f"Records of {listing(counts)} were lost, and are counted in `dropped`: {cause}"
+        if self.on_error == "raise":
+            self.defer(RecordsLostError(message))
+        else:
+            # A store's message may name a different file each time.
+            self.report(("lost", cause[:40]), RecordsLostError(message), "warn")
+
+    def defer(self, error: BaseException) -> None:
+        with self._lock:
+            self.pending = self.pending or error
+
+    def raise_pending(self) -> None:
+        if self.pending is not None:
+            with self._lock:
+                error, self.pending = self.pending, None
+            if error is not None:
+                raise error

@@ -1,0 +1,109 @@
+"""Sees the gradient that flows into a tensor, whether or not anything below it trains."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from capture._keras.internals import carry_over
+from capture._runtime.patches import Patches
+from capture._tf import internals
+from capture._tf.device.variables import outside_traces
+
+_PROBE_SIZE = 129
+_probes: dict[int, Any] = {}
+
+
+def _probe() -> Any | None:
+    """A tensor that every tape watches and differentiates by, and that each gradient tap depends on.
+
+    A tape skips all that lies on no path to its sources, such as a frozen layer. The probe is long enough to be
+    passed into nested functions as an input, where a short one would be copied in as a constant.
+    """
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        return None
+    key = internals.eager_context_id()
+    if key not in _probes:
+        with outside_traces(""):
+            _probes[key] = tf.constant([0.0] * _PROBE_SIZE)
+    return _probes[key]
+
+
+def intercept(value: Any, receive: Callable[[Any], list[Any]]) -> Any:
+    """`value`, such that `receive` gets its gradient. The gradient goes on once what that returns has run."""
+    if isinstance(value, tf.RaggedTensor):
+        return value.with_flat_values(
+            intercept(value.flat_values, lambda g: receive(value.with_flat_values(g)))
+        )
+    if isinstance(value, tf.SparseTensor):
+        return value.with_values(intercept(value.values, lambda g: receive(value.with_values(g))))
+
+    def identity(tensor: Any, *probe: Any) -> tuple[Any, Callable[..., Any]]:
+        def backward(gradient: Any) -> list[Any]:
+            done = receive(gradient) if made else []
+            # The probe's gradient keeps the write alive where nothing wants the tensor's.
+            return [
+                after(done, gradient),
+                *(after(done, tf.zeros(_PROBE_SIZE)) if done else None for _ in probe),
+            ]
+
+        return tf.identity(tensor), backward
+
+    probes = [probe for probe in [_probe()] if probe is not None]
+    made = False  # forward mode runs `backward` at once, on made-up gradients
+    result = tf.custom_gradient(identity)(value, *probes)
+    made = True
+    return carry_over(value, result)
+
+
+def after(done: list[Any], value: Any) -> Any:
+    """`value`, which now can't be used without `done` having run."""
+    if not done:
+        return value
+    with tf.control_dependencies(done):
+        return carry_over(value, tf.nest.map_structure(tf.identity, value, expand_composites=True))
+
+
+class Tapes:
+    """Adds the probe to every tape, and ends the loss scale of each backward pass."""
+
+    #: These are the process's, since a trace outlives its session.
+    any_gradient_tapped = any_loss_scaled = False
+
+    def __init__(self, end_loss_scale: Callable[[], None]) -> None:
+        self._end_loss_scale = end_loss_scale
+        self._here = threading.local()
+
+    def install(self, patches: Patches) -> None:
+        internals.hook_tapes(patches, self._started)
+        patches.wrap(tf.GradientTape, "gradient", self._gradient)
+
+    def _started(self, tape: Any) -> None:
+        probe = _probe()
+        if probe is not None:
+            tape.watch(probe)
+
+    def _gradient(
+        self, original: Any, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        probe = _probe()
+        if probe is None or not Tapes.any_gradient_tapped:
+            return original(tape, target, sources, *args, **kwargs)
+        inner = getattr(self._here, "in_backward_pass", False)  # as `recompute_grad` makes
+        self._here.in_backward_pass = True
+        try:
+            gradients, _ = original(tape, target, (sources, probe), *args, **kwargs)
+        except LookupError as error:
+            error.add_note(
+                "capture takes the backward pass down to every tap with grad=True and every layer watched for "
+                '"output_grad". If one lies before an op that has no gradient, leave it out.'
+            )
+            raise
+        finally:
+            self._here.in_backward_pass = inner
+        if Tapes.any_loss_scaled and not inner:
+            self._end_loss_scale()
+        return gradients

@@ -1,0 +1,19 @@
+"""The ways from a session to a store."""
+
+from __future__ import annotations
+
+import sys
+
+from capture._transport.protocol import Destination, OnLoss, Transport
+
+
+def connect(destination: Destination, on_loss: OnLoss) -> Transport:
+    """Joins the run, and opens the way to it that `destination.via` asks for."""
+    ray = sys.modules.get("ray")
+    if destination.via == "ray" or (destination.via == "auto" and ray is not None and ray.is_initialized()):
+        from capture._transport.ray.transport import RayTransport
+
+        return RayTransport(destination, on_loss)
+    from capture._transport.local import LocalTransport
+
+    return LocalTransport(destination, on_loss)

@@ -1,0 +1,1 @@
+"""The transport that sends records through Ray's object store to a writer actor."""
