@@ -17,6 +17,7 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # accelerator.py needs more than .venv has; docs/reference/cost.md says what.
 benchmarks: .venv/installed

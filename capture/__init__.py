@@ -23,19 +23,19 @@ if TYPE_CHECKING:
     from analysis import Diff, Difference, Finding, Run, check, diff, export, open, report
     from capture._core.sampling import log_spaced
     from capture._keras.tap import tap
-    from capture._keras.watch import watch
+    from capture._keras.watch.api import watch
     from capture._launch import launch
-    from capture._session import Session, session
+    from capture._session.session import Session, session
     from capture._store.sealing import seal
     from capture._tf.op_watch import tensors, watch_ops
     from capture._tf.step import step
 
 _HOMES: dict[str, str] = {
-    "Session": "capture._session",
-    "session": "capture._session",
+    "Session": "capture._session.session",
+    "session": "capture._session.session",
     "step": "capture._tf.step",
     "tap": "capture._keras.tap",
-    "watch": "capture._keras.watch",
+    "watch": "capture._keras.watch.api",
     "watch_ops": "capture._tf.op_watch",
     "tensors": "capture._tf.op_watch",
     "launch": "capture._launch",

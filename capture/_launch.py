@@ -11,9 +11,8 @@ import time
 import uuid
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
-import capture
 from capture._core import options as _options
 from capture._core import siblings
 from capture._core.errors import CaptureWarning
@@ -40,7 +39,7 @@ def launch(
     resources_per_worker: Mapping[str, float] | None = None,
     retries: int = 0,
     address: str | None = None,
-    **options: Any,
+    **options: Unpack[_options.RunOptions],
 ) -> list[Result]:
     """Runs `fn(strategy, *args)` on each Ray worker, inside one shared run, and returns the results by rank.
 
@@ -57,9 +56,17 @@ def launch(
         retries: How often to restart all workers after a failure. Each restart resumes the run.
         address: The Ray cluster's `host:port`. By default, the one that this process is connected to, that
             `RAY_ADDRESS` names or that `ray start` made here; with none of them, a new one on this machine.
-        **options: Those of `capture.session`.
+        **options: Those of `capture.session`, but for `worker`, `workers` and `job`.
 
-    A worker's exception is raised here, with its traceback as the cause.
+    Returns:
+        What `fn` returned on each worker. A worker's exception is raised here, with its traceback as the cause.
+
+    Example:
+        >>> def train(strategy):
+        ...     strategy.run(lambda: capture.tap("x", tf.ones(2)))
+        ...     return strategy.num_replicas_in_sync
+        >>> capture.launch(train, "runs/launch")
+        [1]
     """
     if not callable(fn):
         raise TypeError(f"launch takes the function first and then the path, but got {fn!r} as the function.")
@@ -75,7 +82,7 @@ def launch(
     if path is None:
         raise TypeError("launch needs a path, so that all workers write one run. Give a folder or a URL.")
     work = functools.partial(
-        _work, fn, tuple(args), _free_path(path, _options.parse(options)), workers, gpus, options
+        _work, fn, tuple(args), _free_path(path, _options.parse(options)), workers, gpus, dict(options)
     )
 
     siblings.load("strategies")
@@ -112,11 +119,12 @@ def _work(
     options: dict[str, Any],
     start: Start,
 ) -> Any:
+    from capture._session.session import Session
     from strategies import _ray_train
 
     _ray_train.require_gpus(gpus)  # before the session, which may overwrite a run
     # A first start that was refused the path has begun nothing, so no retry appends to someone else's run.
-    session = capture.session(path, **{**options, "if_exists": "resume"} if start.again else options)
+    session = Session(path, **{**options, "if_exists": "resume"} if start.again else options)
     with contextlib.ExitStack() as after_failure:
         with session:
             start.begun()

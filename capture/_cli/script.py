@@ -125,7 +125,9 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _record(options: argparse.Namespace, argv: list[str], code: types.CodeType) -> int:
-    settings = _given(options, _SESSION_FLAGS) | {"storage_options": arguments.storage_options(options)}
+    settings: dict[str, Any] = _given(options, _SESSION_FLAGS) | {
+        "storage_options": arguments.storage_options(options)
+    }
     with _refusing(options):
         _options.parse(settings)
     sys.argv = argv
@@ -151,7 +153,7 @@ def _record(options: argparse.Namespace, argv: list[str], code: types.CodeType) 
 
 def _watcher(settings: dict[str, Any]) -> Callable[[], object]:
     """Bad flags are refused here, before the session makes a run that would be in the way of the next try."""
-    from capture._keras.watch import watch_fitted
+    from capture._keras.watch.api import watch_fitted
     from capture._keras.watch.request import parse_request
 
     parse_request(settings.get("layers", "*"), settings.get("what", "output"), "", {})

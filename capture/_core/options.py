@@ -1,16 +1,17 @@
-"""A session's options, checked once, at the door."""
+"""A session's options, and the checks of their values."""
 
 from __future__ import annotations
 
 import dataclasses
 import difflib
+import functools
 import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypedDict, get_type_hints
 
 from capture._core.record import MODES
 from capture._core.sampling import Every, Sampling, as_every, as_modes, as_steps, whole
@@ -76,10 +77,9 @@ def disabled() -> bool:
 
 def parse(given: Mapping[str, Any]) -> Options:
     """The options of `capture.session`. `None` always means the default."""
-    options = Options(**check(given, _PARSERS, "capture.session"))
-    if (options.worker is None) != (options.workers is None) or (options.worker or 0) >= (
-        options.workers or 1
-    ):
+    options = Options(**check(given, SessionOptions, "capture.session"))
+    worker, workers = options.worker, options.workers
+    if (worker is None) != (workers is None) or (worker or 0) >= (workers or 1):
         raise ValueError(
             f"worker={options.worker} and workers={options.workers} don't fit together. Give both, with "
             "0 <= worker < workers, or neither, to take them from TF_CONFIG."
@@ -87,10 +87,16 @@ def parse(given: Mapping[str, Any]) -> Options:
     return options
 
 
-def check(
-    given: Mapping[str, Any], parsers: Mapping[str, Callable[[str, Any], Any]], owner: str
-) -> dict[str, Any]:
-    """Each option that is not `None`, through its parser."""
+@functools.cache
+def _parsers(keywords: type) -> dict[str, Callable[[str, Any], Any]]:
+    return {
+        name: hint.__metadata__[0] for name, hint in get_type_hints(keywords, include_extras=True).items()
+    }
+
+
+def check(given: Mapping[str, Any], keywords: type, owner: str) -> dict[str, Any]:
+    """Each option that is not `None`, through the function that the `TypedDict` of keywords has for it."""
+    parsers = _parsers(keywords)
     for name in given.keys() - parsers.keys():
         close = difflib.get_close_matches(name, parsers, 1)
         hint = f"Did you mean `{close[0]}`?" if close else f"Its options are {', '.join(parsers)}."
@@ -162,31 +168,45 @@ def _json(value: Any) -> Any:
     return value if isinstance(value, str | int | float | None) else getattr(value, "__name__", repr(value))
 
 
-_PARSERS: dict[str, Callable[[str, Any], Any]] = {
-    "every": as_every,
-    "steps": as_steps,
-    "modes": as_modes,
-    "include": selectors,
-    "exclude": selectors,
-    "keep": one_of("values", "stats"),
-    "values_every": as_every,
-    "histogram": flag,
-    "examples": count,
-    "via": one_of("auto", "local", "ray"),
-    "buffer": _size,
-    "if_exists": one_of("error", "resume", "overwrite"),
-    "start_step": _index,
-    "flush_every": _seconds,
-    "stall_timeout": _seconds,
-    "on_error": one_of("warn", "raise"),
-    "on_nonfinite": one_of("warn", "raise", "ignore"),
-    "allow_nonfinite": selectors,
-    "flight": count,
-    "checks": lambda _, given: given or None,  # `analysis` knows the rules, and refuses bad ones
-    "on_finding": one_of("warn", "raise"),
-    "compression": one_of("zstd", "lz4"),
-    "storage_options": _mapping,
-    "worker": _index,
-    "workers": count,
-    "job": lambda _, given: str(given),
-}
+#: A glob such as `"block_*"`, a compiled regex, or a list of them.
+Names = str | re.Pattern[str] | Collection[str | re.Pattern[str]]
+
+
+class RunOptions(TypedDict, total=False):
+    """The keywords of `capture.launch` and `capture.session`, each with the function that checks it."""
+
+    every: Annotated[Every | None, as_every]
+    steps: Annotated[int | Collection[int] | None, as_steps]
+    modes: Annotated[str | Collection[str] | None, as_modes]
+    include: Annotated[Names | None, selectors]
+    exclude: Annotated[Names | None, selectors]
+    keep: Annotated[Literal["values", "stats"] | None, one_of("values", "stats")]
+    values_every: Annotated[Every | None, as_every]
+    histogram: Annotated[bool | None, flag]
+    examples: Annotated[int | None, count]
+    via: Annotated[Literal["auto", "local", "ray"] | None, one_of("auto", "local", "ray")]
+    buffer: Annotated[int | str | None, _size]
+    if_exists: Annotated[
+        Literal["error", "resume", "overwrite"] | None, one_of("error", "resume", "overwrite")
+    ]
+    start_step: Annotated[int | None, _index]
+    flush_every: Annotated[float | None, _seconds]
+    stall_timeout: Annotated[float | None, _seconds]
+    on_error: Annotated[Literal["warn", "raise"] | None, one_of("warn", "raise")]
+    on_nonfinite: Annotated[Literal["warn", "raise", "ignore"] | None, one_of("warn", "raise", "ignore")]
+    allow_nonfinite: Annotated[Names | None, selectors]
+    flight: Annotated[int | None, count]
+    checks: Annotated[
+        object, lambda _, given: given or None
+    ]  # `analysis` knows the rules, and refuses bad ones
+    on_finding: Annotated[Literal["warn", "raise"] | None, one_of("warn", "raise")]
+    compression: Annotated[Literal["zstd", "lz4"] | None, one_of("zstd", "lz4")]
+    storage_options: Annotated[Mapping[str, Any] | None, _mapping]
+
+
+class SessionOptions(RunOptions, total=False):
+    """With those that `capture.launch` sets itself."""
+
+    worker: Annotated[int | None, _index]
+    workers: Annotated[int | None, count]
+    job: Annotated[str | None, lambda _, given: str(given)]

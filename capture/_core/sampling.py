@@ -28,10 +28,17 @@ Every = int | _LogSpaced
 
 
 def log_spaced(per_decade: int = 10) -> Every:
-    """A schedule for `every=` and `values_every=`: step 0, then about `per_decade` steps in each power of ten.
+    """A schedule for `every=` and `values_every=`: step 0, and then ever fewer steps.
 
-    >>> [step for step in range(101) if step in log_spaced(3)]
-    [0, 1, 2, 5, 10, 22, 46, 100]
+    Args:
+        per_decade: How many steps to pick between 10 and 100, between 100 and 1,000, and so on.
+
+    Returns:
+        The schedule, which `in` can be asked of.
+
+    Example:
+        >>> [step for step in range(101) if step in capture.log_spaced(3)]
+        [0, 1, 2, 5, 10, 22, 46, 100]
     """
     return _LogSpaced(whole("per_decade", per_decade, least=1))
 
@@ -75,7 +82,7 @@ def as_mode(option: str, given: Any) -> str:
     return str(given)
 
 
-class Gate(enum.IntEnum):  # an int hashes with no call of Python
+class Schedule(enum.IntEnum):  # an int hashes with no call of Python
     """Which of a tap's steps one traced write serves."""
 
     DUE = enum.auto()  # those that `every` picks
@@ -85,8 +92,8 @@ class Gate(enum.IntEnum):  # an int hashes with no call of Python
     ANY = enum.auto()  # those on which any other write happens
 
 
-class Rule(NamedTuple):
-    gate: Gate
+class SamplingRule(NamedTuple):
+    schedule: Schedule
     every: Every | None  # None: the session's
 
 
@@ -99,16 +106,16 @@ class Sampling:
     modes: frozenset[str] = frozenset(MODES)
     values_every: Every | None = None
 
-    def allows(self, rule: Rule, mode: str, step: int) -> bool:
+    def allows(self, rule: SamplingRule, mode: str, step: int) -> bool:
         if mode not in self.modes or (self.steps is not None and step not in self.steps):
             return False
-        gate = rule.gate
-        if gate is Gate.SAMPLE:
+        schedule = rule.schedule
+        if schedule is Schedule.SAMPLE:
             return self.wants_values(step)
         due = _picks(rule.every or self.every, step)
-        if gate is Gate.STATS:
+        if schedule is Schedule.STATS:
             return due and not self.wants_values(step)
-        return due or (gate is Gate.EITHER and self.wants_values(step))
+        return due or (schedule is Schedule.EITHER and self.wants_values(step))
 
     def wants_values(self, step: int) -> bool:
         return self.values_every is not None and _picks(self.values_every, step)

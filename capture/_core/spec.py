@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, Literal, TypedDict
 
 from capture._core.options import Options, check, count, flag, one_of
 from capture._core.record import Record, TapRole
-from capture._core.sampling import Every, Gate, Rule, as_every
+from capture._core.sampling import Every, SamplingRule, Schedule, as_every
 
 LONGEST_NAME = 1024
 HIGHEST_RANK = 16
@@ -21,7 +21,7 @@ _GRADIENT_ROLES: dict[TapRole, TapRole] = {"output": "output_grad", "weight": "w
 
 
 @dataclass(frozen=True)
-class Spec:
+class TapSpec:
     """The options of one tap. `None` leaves the choice to the session."""
 
     name: str
@@ -43,10 +43,10 @@ class Spec:
     def once_a_step(self) -> bool:
         return self.watch is not None and self.role in ("weight", "non_trainable")
 
-    def named(self, name: str) -> Spec:
+    def named(self, name: str) -> TapSpec:
         return dataclasses.replace(self, name=_check_name(name))
 
-    def gradient(self) -> Spec:
+    def gradient(self) -> TapSpec:
         role = _GRADIENT_ROLES.get(self.role, "tap_grad")
         return dataclasses.replace(self.named(f"{self.name}/grad"), grad=False, callback=None, role=role)
 
@@ -69,13 +69,22 @@ class CaptureMode:
     sampled: bool = False  # statistics, but values on the steps of `values_every`
     examples: int | None = None
 
-    def rule(self, every: Every | None) -> Rule:
+    def rule(self, every: Every | None) -> SamplingRule:
         """The steps on which the tap has a record of either kind."""
-        return Rule(Gate.EITHER if self.sampled else Gate.DUE, every)
+        return SamplingRule(Schedule.EITHER if self.sampled else Schedule.DUE, every)
 
 
-def parse_spec(name: Any, options: Mapping[str, Any], owner: str = "capture.tap") -> Spec:
-    return Spec(_check_name(name), **check(options, _PARSERS, owner))
+@dataclass(frozen=True, eq=False)
+class CallbackGroup:
+    """The taps that share one call of a callback."""
+
+    name: str
+    callback: Callable[[Record], object]
+    assemble: Callable[[dict[str, Any]], Any]  # from the values by tap name to the shape that the user gave
+
+
+def parse_spec(name: Any, options: Mapping[str, Any], owner: str = "capture.tap") -> TapSpec:
+    return TapSpec(_check_name(name), **check(options, TapOptions, owner))
 
 
 def _check_name(name: Any) -> str:
@@ -110,13 +119,14 @@ def _callback(option: str, given: Any) -> Any:
     return given
 
 
-_PARSERS: dict[str, Callable[[str, Any], Any]] = {
-    "every": as_every,
-    "keep": one_of("values", "stats"),
-    "dims": _dims,
-    "grad": flag,
-    "callback": _callback,
-    "examples": count,
-    "histogram": flag,
-    "allow_nonfinite": flag,
-}
+class TapOptions(TypedDict, total=False):
+    """The keywords that `capture.watch_ops` shares with `capture.tap`, each with the function that checks it."""
+
+    every: Annotated[Every | None, as_every]
+    keep: Annotated[Literal["values", "stats"] | None, one_of("values", "stats")]
+    dims: Annotated[str | Sequence[str] | None, _dims]
+    grad: Annotated[bool, flag]
+    callback: Annotated[Callable[[Record], object] | None, _callback]
+    examples: Annotated[int | None, count]
+    histogram: Annotated[bool | None, flag]
+    allow_nonfinite: Annotated[bool, flag]

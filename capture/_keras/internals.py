@@ -1,6 +1,6 @@
 """Every use of the private modules and attributes of Keras 3 and tf-keras. `test_internals.py` tests each.
 
-Nothing here imports a line that the user has not.
+Nothing here imports a Keras that the user has not.
 """
 
 from __future__ import annotations
@@ -17,42 +17,50 @@ from typing import Any
 
 import tensorflow as tf
 
-from capture._keras import multi_worker
+from capture._core.nests import Nest
 from capture._keras.overrides import held, wrapped
-from capture._runtime.patches import Patches
-from capture._tf.internals import TraceContext, Witness
+from capture._keras.types import Layer, Loss, Model, Optimizer, Variable
+from capture._runtime.patches import Original
+from capture._tf.frames import FrameTest, TraceContext
+from capture._tf.internals import ConcreteFunction, Value
 
-LINES = ("keras", "tf_keras")
-Place = tuple[Any, str]  # a class or module, and the name of a function in it
+FLAVORS = ("keras", "tf_keras")
+Attribute = tuple[Any, str]  # a class or module, and the name of a function in it
 
 
 @dataclass(frozen=True)
 class KerasFlavor:
-    """Where one Keras line keeps what `capture` hooks."""
+    """Where Keras 3 or tf-keras keeps what `capture` hooks."""
 
     api: Any  # the public package
     trainer: Any  # the class that has `fit` and `make_train_function`
     symbolic: Any  # the class of symbolic tensors
-    optimizers: tuple[Place, ...]  # each way in for gradients
-    loss_scalers: tuple[Place, ...]  # each way to scale a loss
-    rnn: Place  # the loop over time steps
-    loss_reduction: Place  # gets the weighted losses as its first argument
+    optimizers: list[Attribute]  # each way in for gradients
+    scaling_optimizers: list[Attribute]  # the same, of those that may skip a step
+    loss_scalers: list[Attribute]  # each way to scale a loss
+    rnn: Attribute  # the loop over time steps
+    loss_reduction: Attribute  # gets the weighted losses as its first argument
+
+    @property
+    def build(self) -> Attribute:
+        """Runs between a layer's building and its first call."""
+        return self.api.layers.Layer, "_maybe_build"
 
     @property
     def is_legacy(self) -> bool:
         return bool(self.api.__name__ == "tf_keras")
 
 
-def line(name: str) -> KerasFlavor | None:
-    """A line that has been imported, unless it is Keras 3 on another backend."""
+def flavor(name: str) -> KerasFlavor | None:
+    """A Keras that has been imported, unless it is Keras 3 on another backend."""
     api = sys.modules.get(name)
     if api is None or not hasattr(api, "Model") or api.backend.backend() != "tensorflow":
         return None
-    return _line(name)
+    return _flavor(name)
 
 
 @functools.cache
-def _line(name: str) -> KerasFlavor:
+def _flavor(name: str) -> KerasFlavor:
     def private(path: str) -> Any:
         return importlib.import_module(f"{name}.src.{path}")
 
@@ -60,13 +68,14 @@ def _line(name: str) -> KerasFlavor:
     if name == "tf_keras":
         scaling = private("mixed_precision.loss_scale_optimizer")
         scalers = (scaling.LossScaleOptimizer, scaling.LossScaleOptimizerV3)
-        optimizers = (api.optimizers.Optimizer, api.optimizers.legacy.Optimizer, *scalers)
+        optimizers = (api.optimizers.Optimizer, api.optimizers.legacy.Optimizer)
         return KerasFlavor(
             api,
             api.Model,
             private("engine.keras_tensor").KerasTensor,
-            tuple((optimizer, "apply_gradients") for optimizer in optimizers),
-            tuple((scaler, "get_scaled_loss") for scaler in scalers),
+            [(optimizer, "apply_gradients") for optimizer in optimizers],
+            [(scaler, "apply_gradients") for scaler in scalers],
+            [(scaler, "get_scaled_loss") for scaler in scalers],
             (private("backend"), "rnn"),
             (private("utils.losses_utils"), "reduce_weighted_loss"),
         )
@@ -76,26 +85,21 @@ def _line(name: str) -> KerasFlavor:
         api,
         next(base for base in api.Model.__mro__ if "make_train_function" in vars(base)),
         api.KerasTensor,
-        tuple((optimizer, "apply") for optimizer in classes),
-        tuple((optimizer, "scale_loss") for optimizer in classes),
+        [(classes[0], "apply")],
+        [(classes[1], "apply")],
+        [(optimizer, "scale_loss") for optimizer in classes],
         (backend.rnn if inspect.ismodule(backend.rnn) else backend, "rnn"),
         (private("losses.loss"), "reduce_values"),
     )
 
 
-def lines() -> list[KerasFlavor]:
-    return [found for found in map(line, LINES) if found is not None]
+def flavors() -> list[KerasFlavor]:
+    return [found for found in map(flavor, FLAVORS) if found is not None]
 
 
-def line_of(thing: Any) -> KerasFlavor | None:
-    """The line of a layer or a symbolic tensor."""
-    return next((one for one in lines() if isinstance(thing, (one.api.layers.Layer, one.symbolic))), None)
-
-
-def mend_multi_worker_fit(patches: Patches) -> None:
-    if (keras := line("keras")) is not None:
-        for replacement in multi_worker.replacements(sys.modules[keras.trainer.__module__], keras.trainer):
-            patches.set(*replacement)
+def flavor_of(thing: Any) -> KerasFlavor | None:
+    """The Keras of a layer or a symbolic tensor."""
+    return next((one for one in flavors() if isinstance(thing, (one.api.layers.Layer, one.symbolic))), None)
 
 
 # Why a layer is running
@@ -106,12 +110,12 @@ _IDLE_FUNCTIONS = {
 }
 
 
-def witness(module: str, code: CodeType) -> Witness | None:
+def frame_test(module: str, code: CodeType) -> FrameTest | None:
     """How to tell, from a frame of this code, that Keras runs a layer for something other than its result."""
     if code is attention_scores.__code__:
         return lambda _: TraceContext.IDLE
     package, _, inner = module.partition(".src.")
-    if package not in LINES:
+    if package not in FLAVORS:
         return None
     if code.co_name in _IDLE_FUNCTIONS or inner.startswith(("export.", "saving.")):
         return lambda _: TraceContext.IDLE
@@ -135,11 +139,11 @@ def _rnn_pass(frame: FrameType) -> TraceContext:
 # Tensors, variables and layers
 
 
-def is_symbolic(value: Any) -> bool:
+def is_symbolic(value: Nest) -> bool:
     return type(value).__name__.endswith("KerasTensor")
 
 
-def unwrapped(value: Any) -> Any:
+def unwrapped(value: Nest) -> Any:
     """The `tf.Variable` inside a Keras variable, which mixed precision would otherwise cast. Else `value`."""
     if isinstance(value, tf.Tensor):
         return value
@@ -148,7 +152,7 @@ def unwrapped(value: Any) -> Any:
     return value._value if type(value).__module__.startswith("keras.") and hasattr(value, "_value") else value
 
 
-def carry_over(old: Any, new: Any) -> Any:
+def carry_over(old: Value, new: Value) -> Any:
     """Gives `new` all that Keras reads off `old`: its mask, and the logits behind a softmax."""
     if isinstance(old, tf.Tensor):
         if tf.is_symbolic_tensor(old) and old.op.type in ("Softmax", "Sigmoid"):
@@ -159,16 +163,16 @@ def carry_over(old: Any, new: Any) -> Any:
     return new
 
 
-def sublayers(layer: Any) -> list[Any]:
+def sublayers(layer: Layer) -> list[Any]:
     return list(layer._flatten_layers(include_self=False, recursive=False))
 
 
-def family(layer: Any) -> list[Any]:
+def nested_layers(layer: Layer) -> list[Any]:
     """The layer, and those inside it at any depth."""
     return list(layer._flatten_layers())
 
 
-def own_variables(layer: Any) -> list[Any]:
+def own_variables(layer: Layer) -> list[Any]:
     """The weights and seeds of the layer itself, without those of its sublayers and metrics."""
     if hasattr(layer, "_trainable_weights"):
         generator = getattr(getattr(layer, "_random_generator", None), "_generator", None)
@@ -178,7 +182,7 @@ def own_variables(layer: Any) -> list[Any]:
     return [*layer._trainable_variables, *layer._non_trainable_variables, *seeds]
 
 
-def trainable_variables(layer: Any) -> list[Any]:
+def trainable_variables(layer: Layer) -> list[Any]:
     """Those of its own that an optimizer trains, or would if nothing were frozen."""
     if hasattr(layer, "_trainable_weights"):
         # tf-keras files the weights that a frozen layer makes with the non-trainable ones.
@@ -187,7 +191,7 @@ def trainable_variables(layer: Any) -> list[Any]:
     return list(layer._trainable_variables)
 
 
-def freezable_variables(layer: Any) -> list[Any]:
+def freezable_variables(layer: Layer) -> list[Any]:
     """Those that have a `TRAINABLE` flag beside their layer's."""
     return [] if hasattr(layer, "_trainable_weights") else trainable_variables(layer)
 
@@ -200,14 +204,14 @@ def is_trainable(owner: Any) -> bool:
     return bool(getattr(owner, TRAINABLE))
 
 
-def handle_ids(variable: Any) -> list[int]:
+def handle_ids(variable: Variable) -> list[int]:
     """The `id` of its handle on each replica."""
     inner = unwrapped(variable)
     copies = getattr(inner, "_values", None) or [inner]
     return [id(copy._handle) for copy in copies if hasattr(copy, "_handle")]
 
 
-def layers_downstream(model: Any) -> Iterator[Any]:
+def layers_downstream(model: Model) -> Iterator[Any]:
     """Every layer that was applied to a functional model's inputs, whether or not it reaches an output."""
     functional = "_inputs" in vars(model) or "_nested_inputs" in vars(model)
     waiting = [tensor._keras_history[0] for tensor in (model.inputs if functional else ())]
@@ -221,22 +225,10 @@ def layers_downstream(model: Any) -> Iterator[Any]:
                 yield layer
 
 
-def hook_builds(line: KerasFlavor, patches: Patches, built: Callable[[Any], None]) -> None:
-    """Calls `built(layer)` between a layer's building and its first call."""
-
-    def maybe_build(original: Any, layer: Any, *args: Any) -> None:
-        was_built = layer.built
-        original(layer, *args)
-        if not was_built:
-            built(layer)
-
-    patches.wrap(line.api.layers.Layer, "_maybe_build", maybe_build)
-
-
 # Training
 
 
-def steps_per_call(model: Any) -> tuple[int, bool]:
+def steps_per_call(model: Model) -> tuple[int, bool]:
     """The most steps that the next call of the model's step function runs, and whether Keras may change that."""
     if not hasattr(model, "autotune_steps_per_execution"):
         return int(model.steps_per_execution or 1), False
@@ -245,7 +237,7 @@ def steps_per_call(model: Any) -> tuple[int, bool]:
     return steps * (1 + tuned), tuned
 
 
-def parts_of_step_function(model: Any, function: Any) -> tuple[list[Any], list[CellType]]:
+def parts_of_step_function(model: Model, function: ConcreteFunction) -> tuple[list[Any], list[CellType]]:
     """The `tf.function`s in what `make_train_function` or its kin made, and where Keras 3 holds the step in it."""
     legacy = hasattr(model, "_trainable_weights")
     functions, cells, waiting, seen = [], {}, [function], set()
@@ -267,17 +259,17 @@ def parts_of_step_function(model: Any, function: Any) -> tuple[list[Any], list[C
     return functions, list(cells.values())
 
 
-def has_coordinator(model: Any) -> bool:
+def has_coordinator(model: Model) -> bool:
     return getattr(model, "_cluster_coordinator", None) is not None
 
 
-def updates_so_far(model: Any) -> int | None:
+def updates_so_far(model: Model) -> int | None:
     """The count of the model's optimizer, if it has one that is up to date. Reading it waits for the device."""
     count = getattr(getattr(model, "optimizer", None), "iterations", None)
     return None if count is None or has_coordinator(model) else int(count.numpy())
 
 
-def loss_scale(optimizer: Any) -> Any:
+def loss_scale(optimizer: Optimizer) -> Any:
     """The scale that this optimizer puts on a loss now, or `None`."""
     if hasattr(optimizer, "get_scaled_loss"):
         return optimizer.loss_scale
@@ -287,7 +279,7 @@ def loss_scale(optimizer: Any) -> Any:
     return getattr(optimizer, "loss_scale_factor", None)
 
 
-def compiled_losses(model: Any) -> list[tuple[Any, Any]]:
+def compiled_losses(model: Model) -> list[tuple[Any, Any]]:
     """Each loss that the model was compiled with, and its weight or `None`. Empty until a loss is first computed."""
     compiled = getattr(model, "_compile_loss", None)
     if compiled is not None:
@@ -301,7 +293,7 @@ def compiled_losses(model: Any) -> list[tuple[Any, Any]]:
 
 
 @contextlib.contextmanager
-def unfused(layer: Any) -> Iterator[None]:
+def unfused(layer: Layer) -> Iterator[None]:
     """Makes an LSTM or GRU run its cell, where it would use one fused kernel that shows no states."""
     with contextlib.ExitStack() as stack:
         if "use_cudnn" in vars(layer):
@@ -317,7 +309,7 @@ def unfused(layer: Any) -> Iterator[None]:
         yield
 
 
-def _drop_inputs(layer: Any, call: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+def _drop_inputs(layer: Layer, call: Original, inputs: Nest, *args: object, **kwargs: object) -> Any:
     training = inspect.signature(call).bind(inputs, *args, **kwargs).arguments.get("training")
     sequences, *states = inputs if isinstance(inputs, list | tuple) else [inputs]
     layer.reset_dropout_mask()
@@ -328,13 +320,13 @@ def _drop_inputs(layer: Any, call: Any, inputs: Any, *args: Any, **kwargs: Any) 
     return call([dropped, *states] if states else dropped, *args, **kwargs)
 
 
-def attention_method(layer: Any) -> str | None:
+def attention_method(layer: Layer) -> str | None:
     """The name of the layer's method that returns its output and its attention scores."""
     return next((name for name in ("_compute_attention", "_apply_scores") if hasattr(layer, name)), None)
 
 
 def attention_scores(
-    layer: Any, method: Callable[..., Any], arguments: inspect.BoundArguments, result: Any
+    layer: Layer, method: Callable[..., Any], arguments: inspect.BoundArguments, result: Any
 ) -> Any:
     """The scores before dropout, given what the layer's `attention_method` returned for these arguments."""
     scores = result[1] if isinstance(result, tuple) and len(result) == 2 else None
@@ -357,10 +349,11 @@ def attention_scores(
     return result[1] if isinstance(result, tuple) and len(result) == 2 else None
 
 
-def optimized(optimizer: Any) -> list[Any]:
+def optimized(optimizer: Optimizer) -> list[Any]:
     """The variables that a Keras 3 optimizer updates when it is given only gradients."""
-    return list(getattr(optimizer, "inner_optimizer", optimizer)._trainable_variables)
+    inner: Optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    return list(inner._trainable_variables)
 
 
-def wraps_losses(loss: Any) -> bool:
+def wraps_losses(loss: Loss) -> bool:
     return hasattr(loss, "_flat_losses")

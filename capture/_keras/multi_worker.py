@@ -5,74 +5,83 @@ Keras fails there by itself, in three places. Under any other strategy each repl
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Callable
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
-
-def replacements(trainer_module: Any, trainer_class: Any) -> list[tuple[object, str, object]]:
-    """What to set while a session is open, as (owner, attribute, value). A missing attribute is left out."""
-    mends = [
-        (trainer_class, "_maybe_symbolic_build", _building_from_one_replica),
-        (trainer_module, "reduce_per_replica", _averaging_across_replicas),
-        (trainer_class, "_make_function", _looping_in_python),
-    ]
-    return [(owner, name, mend(getattr(owner, name))) for owner, name, mend in mends if hasattr(owner, name)]
+from capture._core.nests import Nest
+from capture._keras import internals
+from capture._keras.types import Model
+from capture._runtime import features
+from capture._runtime.features import Feature
+from capture._runtime.patches import Original, Patches
 
 
-def spans_workers(strategy: Any) -> bool:
+def fix_build(patches: Patches) -> None:
+    """This much is needed before it is known whether any model is on several workers."""
+    if (keras := internals.flavor("keras")) is not None:
+        _fix(patches, keras.trainer, "_maybe_symbolic_build", _building_from_one_replica)
+
+
+def fix_steps(patches: Patches) -> None:
+    if (keras := internals.flavor("keras")) is not None:
+        _fix(patches, sys.modules[keras.trainer.__module__], "reduce_per_replica", _averaging_across_replicas)
+        _fix(patches, keras.trainer, "_make_function", _looping_in_python)
+
+
+def notice(model: Model) -> None:
+    """Before the model makes a step function."""
+    if spans_workers(model.distribute_strategy):
+        features.need(Feature.MULTI_WORKER)
+
+
+def spans_workers(strategy: tf.distribute.Strategy) -> bool:
     return isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy) and bool(
         strategy.num_replicas_in_sync > len(strategy.extended.worker_devices)
     )
 
 
-def _building_from_one_replica(original: Callable[..., None]) -> Callable[..., None]:
+def _fix(patches: Patches, owner: object, name: str, around: Original) -> None:
+    if hasattr(owner, name):
+        patches.wrap(owner, name, around)
+
+
+def _building_from_one_replica(
+    build: Original, model: Model, iterator: Any = None, data_batch: Nest = None
+) -> object:
     """Keras averages the first batch across workers, which fails on a nest. It needs only the shapes."""
-
-    @functools.wraps(original)
-    def build(model: Any, iterator: Any = None, data_batch: Any = None) -> None:
-        strategy = model.distribute_strategy
-        if iterator is None or not spans_workers(strategy):
-            return original(model, iterator=iterator, data_batch=data_batch)
-        for *_, batches in iterator:
-            data_batch = tf.nest.map_structure(
-                lambda value: strategy.experimental_local_results(value)[0], next(batches)
-            )
-            break
-        return original(model, data_batch=data_batch)
-
-    return build
+    strategy = model.distribute_strategy
+    if iterator is None or not spans_workers(strategy):
+        return build(model, iterator=iterator, data_batch=data_batch)
+    for *_, batches in iterator:
+        data_batch = tf.nest.map_structure(
+            lambda value: strategy.experimental_local_results(value)[0], next(batches)
+        )
+        break
+    return build(model, data_batch=data_batch)
 
 
-def _averaging_across_replicas(original: Callable[..., Any]) -> Callable[..., Any]:
+def _averaging_across_replicas(
+    reduce: Original, values: Nest, strategy: tf.distribute.Strategy, reduction: str
+) -> Nest:
     """Keras averages a step's logs along their first axis too, which a scalar doesn't have."""
-
-    @functools.wraps(original)
-    def reduce(values: Any, strategy: Any, reduction: str) -> Any:
-        if reduction not in ("auto", "mean") or not spans_workers(strategy):
-            return original(values, strategy, reduction)
-        return tf.nest.map_structure(lambda value: strategy.reduce("MEAN", value, axis=None), values)
-
-    return reduce
+    if reduction not in ("auto", "mean") or not spans_workers(strategy):
+        return reduce(values, strategy, reduction)
+    return tf.nest.map_structure(lambda value: strategy.reduce("MEAN", value, axis=None), values)
 
 
-def _looping_in_python(original: Callable[..., Any]) -> Callable[..., Any]:
+def _looping_in_python(make: Original, model: Model, step_function: Original) -> object:
     """Collectives fail in Keras's graph loop for `steps_per_execution`. Over a list, it loops in Python."""
+    function, steps = make(model, step_function), model.steps_per_execution
+    if steps == 1 or not spans_workers(model.distribute_strategy):
+        return function
 
-    @functools.wraps(original)
-    def make(model: Any, step_function: Any) -> Any:
-        function, steps = original(model, step_function), model.steps_per_execution
-        if steps == 1 or not spans_workers(model.distribute_strategy):
-            return function
+    def several(iterator: Iterator[Nest]) -> Nest:
+        if batches := list(itertools.islice(iterator, steps)):
+            return function(batches)
+        raise StopIteration
 
-        def several(iterator: Any) -> Any:
-            if batches := list(itertools.islice(iterator, steps)):
-                return function(batches)
-            raise StopIteration
-
-        return several
-
-    return make
+    return several

@@ -13,14 +13,8 @@ from capture._runtime.patches import unconverted
 _lock = threading.Lock()
 #: How many hold each attribute, its own value, and whether that was the instance's and not its class's.
 _held: dict[tuple[int, str], tuple[int, Any, bool]] = {}
-
-
-class _Here(threading.local):
-    def __init__(self) -> None:
-        self.arounds: list[tuple[Any, str, Callable[..., Any]]] = []
-
-
-_here = _Here()
+#: What `wrapped` has put around which attribute, for which thread.
+_arounds: list[tuple[tuple[int, int, str], Callable[..., Any]]] = []
 
 
 class held:
@@ -62,18 +56,19 @@ def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
     def dispatcher(original: Callable[..., Any]) -> Callable[..., Any]:
         @unconverted
         @functools.wraps(original)
-        def dispatch(*args: Any, **kwargs: Any) -> Any:
+        def dispatch(*args: object, **kwargs: object) -> Any:
             call = original
-            for its_owner, its_name, its_around in _here.arounds:
-                if its_owner is owner and its_name == name:
+            for key, its_around in _arounds[:]:
+                if key == (threading.get_ident(), id(owner), name):
                     call = functools.wraps(original)(functools.partial(its_around, call))
             return call(*args, **kwargs)
 
         return dispatch
 
-    _here.arounds.append((owner, name, around))
+    entry = (threading.get_ident(), id(owner), name), around
+    _arounds.append(entry)
     try:
         with held(owner, name, dispatcher):
             yield
     finally:
-        _here.arounds.pop()
+        _arounds.remove(entry)

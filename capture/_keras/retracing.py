@@ -5,34 +5,54 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow as tf
 
+from capture._core.options import Options
 from capture._keras import internals, multi_worker, symbolic
 from capture._keras.overrides import held
+from capture._keras.types import Layer, Model
+from capture._keras.watch.watchers import Watchers
+from capture._runtime.sampler import Sampler
 from capture._tf.computation import Computation
 from capture._tf.device.trace import Trace
-
-if TYPE_CHECKING:
-    from capture._recording import Recording
+from capture._tf.host.retracing import Retraces
+from capture._tf.internals import ConcreteFunction, Function
+from capture._tf.op_watch import OpWatches
 
 
 class StepTaps:
     """The `TapSource` of one model's step function."""
 
-    def __init__(self, recording: Recording, model: Any, *, trains: bool) -> None:
-        self._recording, self._model, self._trains = recording, weakref.ref(model), trains
+    def __init__(
+        self,
+        options: Options,
+        sampler: Sampler,
+        retraces: Retraces,
+        watchers: Watchers,
+        ops: OpWatches,
+        model: Model,
+        trains: bool,
+    ) -> None:
+        self._options, self._sampler, self._retraces, self._watchers, self._ops = (
+            options,
+            sampler,
+            retraces,
+            watchers,
+            ops,
+        )
+        self._model, self._trains = weakref.ref(model), trains
         # Collectives are matched by the order in which they were traced, and other workers may watch what we don't.
         self.always = multi_worker.spans_workers(model.distribute_strategy)
 
-    def is_lacking(self, function: Any, trace: Trace) -> bool:
-        recording, layers = self._recording, internals.family(self._model())
+    def is_lacking(self, function: ConcreteFunction, trace: Trace) -> bool:
+        layers = internals.nested_layers(self._model())
         used = {*map(id, layers), *map(id, function.captured_inputs)}
-        watches = {watcher.mark for watcher in recording.watchers.all if _shares(watcher.model, used)}
-        if not watches | recording.op_watches.marks <= trace.marks:
+        watches = {watcher.mark for watcher in self._watchers.all if _shares(watcher.model, used)}
+        if not watches | self._ops.marks <= trace.marks:
             return True
-        if not trace.marks.isdisjoint(recording.marks):  # it was traced in this session
+        if not trace.marks.isdisjoint(self._retraces.marks):  # it was traced in this session
             return False
         in_code = {spec: form for spec, form in trace.taps.items() if not spec.watch}
         # The taps of a watch that has ended are muted, if no others share their gates.
@@ -40,18 +60,18 @@ class StepTaps:
         return (
             self.always
             or ended
-            or any(map(recording.drain.wants, trace.missed))
-            or any(spec.form(recording.options) != form for spec, form in in_code.items())
+            or any(map(self._sampler.wants, trace.missed))
+            or any(spec.form(self._options) != form for spec, form in in_code.items())
             or (not trace.marks and any(map(symbolic.recognize, layers)))
         )
 
-    def body(self, function: Any) -> Callable[..., Any]:
+    def body(self, function: Function) -> Callable[..., Any]:
         return function.python_function  # type: ignore[no-any-return]
 
     def states(
-        self, function: Any, computation: Computation
+        self, function: ConcreteFunction, computation: Computation
     ) -> list[contextlib.AbstractContextManager[object]]:
-        roots = [self._model(), *(watcher.model for watcher in self._recording.watchers.all)]
+        roots = [self._model(), *(watcher.model for watcher in self._watchers.all)]
         used = set(map(id, function.captured_inputs))
         flags = {
             id(owner): (owner, flag) for root in roots for owner, flag in _trained(root, used, computation)
@@ -63,20 +83,20 @@ class StepTaps:
         return states
 
 
-def _shares(watched: Any, used: set[int]) -> bool:
+def _shares(watched: Layer, used: set[int]) -> bool:
     """Whether a step that uses these layers and handles may run a part of the watched model."""
-    layers = internals.family(watched)
+    layers = internals.nested_layers(watched)
     variables = [variable for layer in layers for variable in internals.own_variables(layer)]
     handles = [handle for variable in variables for handle in internals.handle_ids(variable)]
     return not handles or not used.isdisjoint([*map(id, layers), *handles])
 
 
-def _trained(root: Any, used: set[int], computation: Computation) -> Iterator[tuple[Any, bool]]:
+def _trained(root: Layer, used: set[int], computation: Computation) -> Iterator[tuple[Any, bool]]:
     """Layers and variables, each with what `trainable` was in the trace, to judge by what the trace writes."""
-    for layer in internals.family(root):
+    for layer in internals.nested_layers(root):
         handles = {
             handle
-            for part in internals.family(layer)
+            for part in internals.nested_layers(layer)
             for variable in internals.own_variables(part)
             for handle in internals.handle_ids(variable)
         }

@@ -8,17 +8,24 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from capture._core.nests import Nest
 from capture._keras import internals
 from capture._keras.overrides import held
 from capture._keras.retracing import StepTaps
+from capture._keras.types import Model
+from capture._keras.watch.watchers import Watchers
+from capture._runtime import features
+from capture._runtime.features import Feature
 from capture._runtime.patches import Patches, unconverted
 from capture._tf import internals as tf_internals
 from capture._tf.device import epilogue, pending
 from capture._tf.device.target import current_target
 from capture._tf.device.trace import Trace, note, trace_of
+from capture._tf.host.retracing import Retraces
+from capture._tf.step import Stepper
 
 if TYPE_CHECKING:
-    from capture._recording import Recording
+    from strategies._placement import Placement
 
 #: Keras's word for each mode.
 PHASES = {"train": "train", "test": "eval", "predict": "predict"}
@@ -27,43 +34,55 @@ PHASES = {"train": "train", "test": "eval", "predict": "predict"}
 class StepFunction:
     """Makes each call one step, or with `steps_per_execution`, as many as the call's replicas count."""
 
-    def __init__(self, recording: Recording, model: Any, phase: str) -> None:
-        self._recording: Recording | None = recording
+    def __init__(
+        self,
+        stepper: Stepper,
+        retraces: Retraces,
+        watchers: Watchers,
+        placement: Callable[[], Placement],
+        taps: Callable[[Model, bool], StepTaps],
+        model: Model,
+        phase: str,
+    ) -> None:
+        self._stepper: Stepper | None = stepper
+        self._marks, self._watchers, self._placement = retraces.marks, watchers, placement
         self._model, self._phase = weakref.ref(model), phase
         #: The model's own. It keeps its traces, those that it makes in the session too.
         self._function = getattr(model, f"{phase}_function")
         self._several = internals.steps_per_call(model) != (1, False)
         self._counts = False  # whether its traces are known to count their steps
-        self._taps, self._patches = StepTaps(recording, model, trains=phase == "train"), Patches()
+        self._taps, self._patches = taps(model, phase == "train"), Patches()
+        if internals.has_coordinator(model):
+            features.need(Feature.TRACED_TAPS)  # it may have to be traced again before it is scheduled
         self._compiled, cells = internals.parts_of_step_function(model, self._function)
         for function in self._compiled:
-            recording.retraces.follow(function, self._taps)
+            retraces.follow(function, self._taps)
         for cell in cells:
             self._patches.fill(cell, self._own_step(cell.cell_contents))
         setattr(model, f"{phase}_function", self)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        recording, model = self._recording, self._model()
-        if recording is None:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        stepper, model = self._stepper, self._model()
+        if stepper is None:
             return self._function(*args, **kwargs)
         # Keras looks up `train_step` and its kin either when it makes the function or when it traces it.
         with held(model, f"{self._phase}_step", self._own_step):
-            inside = recording.clock.here.steps
+            inside = stepper.clock.here.steps
             if not tf.executing_eagerly() or (inside is not None and inside.marked):
                 return self._function(*args, **kwargs)
             planned = internals.steps_per_call(model)[0] if self._several else 1
             uncounted = self._several and not self._counts and self._phase == "train"
             before = internals.updates_so_far(model) if uncounted else None
-            steps = recording.clock.begin(PHASES[self._phase], planned=planned)
+            steps = stepper.clock.begin(PHASES[self._phase], planned=planned)
             try:
                 result = self._function(*args, **kwargs)
                 self._counts = bool(steps.finished)
                 if before is not None and not steps.finished:
                     steps.finish(0, min((internals.updates_so_far(model) or 0) - before, planned) or planned)
             except BaseException as error:
-                recording.end_steps(steps, error)
+                stepper.end(steps, error)
                 raise
-            recording.end_steps(steps, None)
+            stepper.end(steps, None)
             return result
 
     def __getattr__(self, name: str) -> Any:
@@ -75,8 +94,8 @@ class StepFunction:
         """Gives the model its function back, unless that can't run outside a session."""
         model, name = self._model(), f"{self._phase}_function"
         self._patches.restore()
-        self._recording = None
-        del self._taps
+        self._stepper = None
+        del self._taps, self._watchers
         if model is not None and getattr(model, name) is self:
             traces = [trace_of(one.graph) for f in self._compiled for one in tf_internals.traces_of(f)]
             buffers = [buffer for trace in traces if trace for buffer in trace.buffers]
@@ -86,19 +105,19 @@ class StepFunction:
     def _own_step(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return unconverted(lambda data: self._run_step(step, data))
 
-    def _run_step(self, step: Callable[[Any], Any], data: Any) -> Any:
-        recording, autograph = self._recording, tf.__internal__.autograph
-        assert recording is not None
+    def _run_step(self, step: Callable[[Any], Any], data: Nest) -> Any:
+        stepper, autograph = self._stepper, tf.__internal__.autograph
+        assert stepper is not None
         converted = autograph.tf_convert(step, autograph.control_status_ctx(), convert_by_default=False)
-        with recording.watchers.keras_step(self._model(), data) as data:
+        with self._watchers.keras_step(self._model(), data) as data:
             result = converted(data)
         if not tf.executing_eagerly():
-            note(Trace(marks=set(recording.marks)))
+            note(Trace(marks=set(self._marks)))
         if self._several:
-            placement = recording.tapper.placement()
+            placement = self._placement()
             if not tf.executing_eagerly():
                 pending.flush_all()
                 epilogue.tick(current_target(placement))
-            elif (steps := recording.clock.current()) is not None:
+            elif (steps := stepper.clock.current()) is not None:
                 steps.finish(placement.homes[0].replica, 1)
         return result

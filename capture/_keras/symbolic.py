@@ -14,26 +14,29 @@ from typing import Any
 
 import tensorflow as tf
 
-from capture import _active
+from capture._core.nests import Nest
 from capture._core.sampling import log_spaced
-from capture._core.spec import Spec, parse_spec
+from capture._core.spec import TapSpec, parse_spec
 from capture._keras import internals
-from capture._runtime.expected import Stage
+from capture._keras.types import Layer
+from capture._runtime import active
+from capture._runtime.expected import ExpectedTaps, Progress
+from capture._tf.internals import Tensor
 
 _NAME = re.compile(r"tap\.\d+\.([\w-]+)(?:\.([\w-]+))?", re.ASCII)
 _numbers = itertools.count()
 
 
-def insert(spec: Spec, value: Any, when: Any) -> Any:
+def insert(spec: TapSpec, value: Nest, when: bool | Tensor | None) -> Any:
     """`value`, after a layer that taps it. `when` is a bool or a symbolic tensor."""
     leaves = tf.nest.flatten(value)
-    line = internals.line_of(next(filter(internals.is_symbolic, [when, *leaves])))
-    if line is None or not (isinstance(when, bool) or internals.is_symbolic(when)):
+    flavor = internals.flavor_of(next(filter(internals.is_symbolic, [when, *leaves])))
+    if flavor is None or not (isinstance(when, bool) or internals.is_symbolic(when)):
         raise TypeError(
             f"The tap {spec.name!r} is on a symbolic Keras tensor, which needs the TensorFlow backend, and a `when` "
             "that is a Python bool or symbolic too."
         )
-    plain = Spec(spec.name)
+    plain = TapSpec(spec.name)
     options = {
         field.name: getattr(spec, field.name)
         for field in dataclasses.fields(spec)
@@ -50,17 +53,17 @@ def insert(spec: Spec, value: Any, when: Any) -> Any:
     dtype = tf.as_dtype(leaves[0].dtype)
     settings = {"name": name, "autocast": False, "dtype": dtype.name if dtype.is_floating else None}
     layer = (
-        line.api.layers.Activation("linear", **settings)
-        if line.is_legacy
-        else line.api.layers.Identity(**settings)
+        flavor.api.layers.Activation("linear", **settings)
+        if flavor.is_legacy
+        else flavor.api.layers.Identity(**settings)
     )
     object.__setattr__(layer, "_capture_callback", spec.callback)
-    if _active.recording is not None and len(leaves) == 1 and leaves[0] is value:
-        _active.recording.expected.expect(spec.name, Stage.IN_MODEL)
+    if (expected := active.get(ExpectedTaps)) is not None and len(leaves) == 1 and leaves[0] is value:
+        expected.expect(spec.name, Progress.IN_MODEL)
     return layer(value) if isinstance(when, bool) else layer([value, when])[0]
 
 
-def recognize(layer: Any) -> tuple[Spec, str | None] | None:
+def recognize(layer: Layer) -> tuple[TapSpec, str | None] | None:
     """If the layer is a tap, its spec and its `when`: `None`, `"never"`, or `"input"` for its second input."""
     found = _parse(layer.name) if layer.name.startswith("tap.") else None
     if found is None:
@@ -69,7 +72,7 @@ def recognize(layer: Any) -> tuple[Spec, str | None] | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _parse(layer_name: str) -> tuple[Spec, str | None] | None:
+def _parse(layer_name: str) -> tuple[TapSpec, str | None] | None:
     match = _NAME.fullmatch(layer_name)
     if match is None:
         return None

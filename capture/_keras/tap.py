@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
-from capture import _active
+from capture._core.nests import Nest, map_leaves, named_leaves, plain_container
 from capture._core.options import disabled
 from capture._core.record import Record
 from capture._core.sampling import Every
-from capture._core.spec import Spec, parse_spec
+from capture._core.spec import CallbackGroup, TapSpec, parse_spec
 from capture._keras import internals as keras_internals
 from capture._keras import symbolic
+from capture._runtime import active
 from capture._runtime.patches import unconverted
 from capture._tf.device import values
-from capture._tf.device.layout import Bundle
 from capture._tf.device.trace import note_traced_without_session
-from capture._tf.tapping import Leaf
+from capture._tf.internals import Tensor
+from capture._tf.tapping import TappedValue, Tapper
 
 _Value = TypeVar("_Value")
 
@@ -32,7 +31,7 @@ def tap(
     name: str,
     value: _Value,
     *,
-    when: Any = None,
+    when: bool | Tensor | None = None,
     every: Every | None = None,
     keep: Literal["values", "stats"] | None = None,
     dims: str | Sequence[str] | None = None,
@@ -49,23 +48,45 @@ def tap(
         value: A tensor, a variable or a symbolic Keras tensor, or a dict, list or tuple of them, which are
             recorded as `name/key` and `name/0`.
         when: Record only if this holds: a Python bool, or a scalar bool tensor.
-        every: Overrides the session's, as do `keep`, `examples` and `histogram`.
+        every: Record every Nth step. By default, as the session does.
+        keep: `"values"` or `"stats"`. By default, as the session does.
         dims: A name for each axis, for xarray.
         grad: Also record the gradient that flows back into the returned value, as `name/grad`.
         callback: Called on the host with each record, so `breakpoint()` works in it. Under XLA it runs after
             the step.
+        examples: Keep only the first N examples. By default, as the session does.
+        histogram: With `keep="stats"`, also keep a histogram. By default, as the session does.
         allow_nonfinite: NaN and Inf are expected here, as in a mask.
+
+    Returns:
+        `value`. With `grad=True`, or for a symbolic tensor, go on with the result and not with the argument.
+
+    Example:
+        >>> w = tf.Variable(3.0)
+        >>> with capture.session("runs/tap"), tf.GradientTape() as tape:
+        ...     h = capture.tap("h", 2 * w, grad=True)
+        ...     _ = tape.gradient(h * h, w)
+        >>> run = capture.open("runs/tap")
+        >>> [float(next(run.records(name)).value) for name in ("h", "h/grad")]
+        [6.0, 12.0]
     """
-    if _active.recording is None and disabled():
+    if active.get(Tapper) is None and disabled():
         return value
     options = {"every": every, "keep": keep, "dims": dims, "grad": grad, "callback": callback}
     options |= {"examples": examples, "histogram": histogram, "allow_nonfinite": allow_nonfinite}
     return tap_spec(parse_spec(name, options), value, when)  # type: ignore[no-any-return]
 
 
-def tap_spec(spec: Spec, value: Any, when: Any = None, *, lenient: bool = False, **leaf_options: Any) -> Any:
+def tap_spec(
+    spec: TapSpec,
+    value: Nest,
+    when: bool | Tensor | None = None,
+    *,
+    lenient: bool = False,
+    **leaf_options: Any,
+) -> Any:
     """As `tap`. With `lenient`, for values that the user didn't choose, it passes over what it can't record."""
-    named = dict(_named(spec.name, value))
+    named = dict(named_leaves(spec.name, value))
     if any(map(keras_internals.is_symbolic, (when, *named.values()))):
         return value if lenient else _tap_symbolic(spec, value, named, when)
     when = _condition(spec, when)
@@ -76,48 +97,50 @@ def tap_spec(spec: Spec, value: Any, when: Any = None, *, lenient: bool = False,
         for name, leaf in named.items():
             values.check(specs[name], leaf, alone=leaf is value)
 
-    recording = _active.recording
-    if recording is None:
+    tapper = active.get(Tapper)
+    if tapper is None:
         for name in () if tf.executing_eagerly() else named:
             note_traced_without_session(name)
         return value
-    bundle = None
+    callback_group = None
     if spec.callback is not None:
-        outline = _replace(spec.name, value, lambda name, _: None, _plain)
-        bundle = Bundle(
+        outline = map_leaves(spec.name, value, lambda name, _: None, plain_container)
+        callback_group = CallbackGroup(
             spec.name,
             spec.callback,
-            lambda found: _replace(spec.name, outline, lambda name, _: found.get(name), _plain),
+            lambda found: map_leaves(spec.name, outline, lambda name, _: found.get(name), plain_container),
         )
     leaves = [
-        Leaf(specs[name], keras_internals.unwrapped(leaf), optional=lenient, **leaf_options)
+        TappedValue(specs[name], keras_internals.unwrapped(leaf), optional=lenient, **leaf_options)
         for name, leaf in named.items()
     ]
-    results = recording.tapper.tap(leaves, when, bundle)
+    results = tapper.tap(leaves, when, callback_group)
     changed = {
-        leaf.spec.name: new for leaf, new in zip(leaves, results, strict=True) if new is not leaf.value
+        leaf.spec.name: keras_internals.carry_over(leaf.value, new)
+        for leaf, new in zip(leaves, results, strict=True)
+        if new is not leaf.value
     }
-    return _replace(spec.name, value, changed.get) if changed else value
+    return map_leaves(spec.name, value, changed.get) if changed else value
 
 
-def _with_role(spec: Spec, value: Any) -> Spec:
+def _with_role(spec: TapSpec, value: Nest) -> TapSpec:
     """A variable is known for what it is, whoever taps it."""
     if spec.role != "tap" or not values.is_variable(value):
         return spec
     return dataclasses.replace(spec, role="weight" if value.trainable else "non_trainable")
 
 
-def _tap_symbolic(spec: Spec, value: Any, named: dict[str, Any], when: Any) -> Any:
+def _tap_symbolic(spec: TapSpec, value: Nest, named: dict[str, Any], when: bool | Tensor | None) -> Any:
     when = when if keras_internals.is_symbolic(when) else _condition(spec, when)
     if spec.callback is not None or any(leaf is value for leaf in named.values()):
         return symbolic.insert(spec, value, when)
     # A layer for each, or using one of them would pull all the others into the model.
-    return _replace(
+    return map_leaves(
         spec.name, value, lambda name, leaf: leaf if leaf is None else tap_spec(spec.named(name), leaf, when)
     )
 
 
-def _condition(spec: Spec, when: Any) -> Any:
+def _condition(spec: TapSpec, when: bool | Tensor | None) -> Any:
     """`when` as a Python bool, or as a scalar tensor of the graph being built."""
     if when is None or isinstance(when, bool | np.bool_):
         return when is None or bool(when)
@@ -132,58 +155,3 @@ def _condition(spec: Spec, when: Any) -> Any:
         f"`when` of the tap {spec.name!r} is {what}. Give a Python bool or a scalar bool tensor, such as "
         "tf.reduce_any(condition)."
     )
-
-
-def _children(value: Any) -> Iterator[tuple[Any, Any]] | None:
-    if isinstance(value, Mapping):
-        return iter(value.items())
-    if isinstance(value, list | tuple):
-        return zip(getattr(value, "_fields", range(len(value))), value, strict=True)
-    return None
-
-
-def _named(name: str, value: Any, seen: set[str] | None = None) -> Iterator[tuple[str, Any]]:
-    """Each leaf with its tap name. A `None` inside a dict, list or tuple stands for nothing."""
-    children = _children(value)
-    seen = set() if seen is None else seen
-    if children is None:
-        if name in seen:
-            raise ValueError(f"Two of the tapped values would both be named {name!r}. Give them other keys.")
-        seen.add(name)
-        yield name, value
-    for key, child in children or ():
-        if child is not None:
-            yield from _named(f"{name}/{key}", child, seen)
-
-
-def _same_type(value: Any, children: dict[Any, Any]) -> Any:
-    if isinstance(value, MutableMapping | list):
-        same = copy.copy(value)  # a subclass may have attributes, and any constructor
-        for key, child in children.items():
-            same[key] = child
-        return same
-    if hasattr(value, "_fields"):
-        return value._make(children.values())
-    return type(value)(children if isinstance(value, Mapping) else children.values())
-
-
-def _plain(value: Any, children: dict[Any, Any]) -> Any:
-    """For a callback, which gets arrays where a subclass may insist on tensors."""
-    if isinstance(value, Mapping):
-        return OrderedDict(children) if isinstance(value, OrderedDict) else children
-    if hasattr(value, "_fields"):
-        return value._make(children.values())
-    return (tuple if isinstance(value, tuple) else list)(children.values())
-
-
-def _replace(
-    name: str,
-    value: Any,
-    new: Callable[[str, Any], Any],
-    rebuild: Callable[[Any, dict[Any, Any]], Any] = _same_type,
-) -> Any:
-    """The same structure, with `new(name, leaf)` for each leaf."""
-    children = _children(value)
-    if children is None:
-        return new(name, value)
-    return rebuild(value, {key: _replace(f"{name}/{key}", child, new, rebuild) for key, child in children})

@@ -11,7 +11,7 @@ from capture._core.spec import MOST_TAPS
 from capture._runtime.diagnostics import listing
 
 
-class Stage(enum.IntEnum):
+class Progress(enum.IntEnum):
     """How far a tap got."""
 
     IN_MODEL = 0
@@ -21,12 +21,12 @@ class Stage(enum.IntEnum):
 
 
 _CAUSES = {
-    Stage.IN_MODEL: "never ran. Keras skips a branch of a functional model that reaches no output, so use what "
+    Progress.IN_MODEL: "never ran. Keras skips a branch of a functional model that reaches no output, so use what "
     "the tap returns on the way to an output, and run the model inside the session",
-    Stage.IN_V1_GRAPH: "never ran on a recorded step. No Session ran that part of the graph: a v1 graph skips "
+    Progress.IN_V1_GRAPH: "never ran on a recorded step. No Session ran that part of the graph: a v1 graph skips "
     "unused work, so fetch what the tap returns, or something computed from it",
-    Stage.TRACED: "never ran. The function was traced but not called inside the session",
-    Stage.RAN: "gave no record. It was in a branch or loop that never ran, or `every`, `steps` and `modes` "
+    Progress.TRACED: "never ran. The function was traced but not called inside the session",
+    Progress.RAN: "gave no record. It was in a branch or loop that never ran, or `every`, `steps` and `modes` "
     "picked none of its steps",
 }
 _UNWANTED = "gave no record, because `when` was never true on a recorded step"
@@ -40,16 +40,16 @@ _NO_GRADIENT = (
 )
 
 
-class Expected:
+class ExpectedTaps:
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._stages: dict[str, Stage] = {}
+        self._stages: dict[str, Progress] = {}
         self._gradients: set[str] = set()
         self._offered: set[str] = set()
         #: Taps in `tf.data` functions that were traced with no session open.
         self.in_earlier_datasets: set[str] = set()
         #: Each tells, from the names that were recorded, what else to complain of.
-        self.complaints: list[Callable[[set[str]], Iterator[str]]] = []
+        self.reporters: list[Callable[[set[str]], Iterator[str]]] = []
 
     def offer(self, name: str) -> None:
         """Notes a name that `include` and `exclude` were asked about."""
@@ -60,7 +60,7 @@ class Expected:
             )
         self._offered.add(name)
 
-    def expect(self, name: str, stage: Stage, *, gradient: bool = False) -> None:
+    def expect(self, name: str, stage: Progress, *, gradient: bool = False) -> None:
         self._stages[name] = max(stage, self._stages.get(name, stage))
         if gradient:
             self._gradients.add(name)
@@ -68,7 +68,7 @@ class Expected:
     def knows(self, name: str) -> bool:
         return name in self._stages
 
-    def advance(self, name: str, stage: Stage) -> None:
+    def advance(self, name: str, stage: Progress) -> None:
         self._offered.add(name)
         if name in self._stages:
             self.expect(name, stage)
@@ -78,7 +78,7 @@ class Expected:
         causes = defaultdict(list)
         for name, stage in self._stages.items():
             if name not in recorded and self._options.wants(name):
-                no_gradient = name in self._gradients and stage is Stage.RAN
+                no_gradient = name in self._gradients and stage is Progress.RAN
                 causes[
                     _UNWANTED if name in unwanted else _NO_GRADIENT if no_gradient else _CAUSES[stage]
                 ].append(name)
@@ -92,5 +92,5 @@ class Expected:
                 if not any(selector.matches(name, None) for name in self._offered):
                     taps = listing(self._offered) or "none"
                     yield f"{option}={selector.text!r} matched no tap. The taps were: {taps}."
-        for complain in self.complaints:
-            yield from complain(recorded)
+        for report in self.reporters:
+            yield from report(recorded)

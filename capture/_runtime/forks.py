@@ -10,13 +10,8 @@ from collections.abc import Callable
 from capture._runtime.patches import Patches
 
 _leave: list[Callable[[], None]] = []
-
-
-class _Here(threading.local):
-    mask: set[int | signal.Signals] | None = None
-
-
-_here = _Here()
+#: For each thread that is forking, the signals that it had blocked before.
+_masks: dict[int, set[int | signal.Signals]] = {}
 
 
 def in_children(leave: Callable[[], None], patches: Patches) -> None:
@@ -28,12 +23,13 @@ def in_children(leave: Callable[[], None], patches: Patches) -> None:
 def _block() -> None:
     # Python forgets a signal that reaches the child while that still has our handlers.
     if _leave:
-        _here.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT})
+        _masks[threading.get_ident()] = signal.pthread_sigmask(
+            signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT}
+        )
 
 
 def _unblock() -> None:
-    mask, _here.mask = _here.mask, None
-    if mask is not None:
+    if (mask := _masks.pop(threading.get_ident(), None)) is not None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 

@@ -8,6 +8,8 @@ from types import CellType
 from typing import Any, TypeVar
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+#: A function that has been replaced, as its replacement gets it.
+Original = Callable[..., Any]
 _ABSENT = object()
 
 
@@ -29,7 +31,7 @@ class Patches:
         put: Any = setattr if isinstance(owner, type) else object.__setattr__
         remove: Any = delattr if isinstance(owner, type) else object.__delattr__
         put(owner, name, value)
-        self.on_restore(lambda: remove(owner, name) if before is _ABSENT else put(owner, name, before))
+        self._undo.append(lambda: remove(owner, name) if before is _ABSENT else put(owner, name, before))
 
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         """Makes `owner.name(...)` call `around(original, ...)`."""

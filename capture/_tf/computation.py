@@ -7,11 +7,15 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from capture._tf import internals
+from capture._tf.internals import ConcreteFunction, Graph
+
+FunctionDef: TypeAlias = Any
+NodeDef: TypeAlias = Any
 
 _WRITES = ("Assign", "ResourceApply", "ResourceSparseApply", "ResourceScatter", "ResourceStridedSliceAssign")
 #: Ops that only pass values on, or that a tap's gradient adds.
@@ -31,7 +35,7 @@ class Computation:
     seeded: bool
 
 
-def computation_of(function: Any) -> Computation:
+def computation_of(function: ConcreteFunction) -> Computation:
     """Of a concrete function."""
     reader = _Reader(function.graph)
     top = reader.add(function.function_def)
@@ -43,7 +47,7 @@ def computation_of(function: Any) -> Computation:
 
 
 class _Body:
-    def __init__(self, definition: Any) -> None:
+    def __init__(self, definition: FunctionDef) -> None:
         signature = definition.signature
         self.arguments = {argument.name: place for place, argument in enumerate(signature.input_arg)}
         self.results = [definition.ret[result.name] for result in signature.output_arg]
@@ -69,13 +73,13 @@ class _Body:
 
 
 class _Reader:
-    def __init__(self, graph: Any) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.ops: set[tuple[Any, ...]] = set()
         self.seeded = False
         self._body = functools.cache(lambda name: self.add(internals.definition(graph, name)))
         self._writers: dict[_Body, list[tuple[Any, list[int | None]]]] = {}
 
-    def add(self, definition: Any) -> _Body:
+    def add(self, definition: FunctionDef) -> _Body:
         body, writers = _Body(definition), []
         for node in body.nodes.values():
             places: list[int | None] = [0] if node.op.startswith(_WRITES) else []
@@ -114,7 +118,7 @@ class _Reader:
                 self._note(node, [body.source(operand)[0] for operand in operands])
                 waiting += operands
 
-    def _note(self, node: Any, operands: list[Any]) -> None:
+    def _note(self, node: NodeDef, operands: list[Any]) -> None:
         self.seeded |= any(
             node.attr[name].i for name in ("seed", "seed2") if name in node.attr and "Dataset" not in node.op
         )
@@ -127,7 +131,7 @@ class _Reader:
                 value = operand.attr["value"].tensor.SerializeToString(deterministic=True)
                 self.ops.add((node.op, place, hashlib.sha256(value).digest()))
 
-    def _callees(self, node: Any) -> Iterator[_Body]:
+    def _callees(self, node: NodeDef) -> Iterator[_Body]:
         for name, value in node.attr.items():
             if not name.startswith("_"):
                 for function in [value.func] if value.HasField("func") else value.list.func:

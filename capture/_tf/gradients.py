@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import tensorflow as tf
 
-from capture._keras.internals import carry_over
-from capture._runtime.patches import Patches
+from capture._core.nests import Nest
+from capture._runtime.patches import Original
+from capture._runtime.steps import ThreadState
 from capture._tf import internals
 from capture._tf.device.variables import outside_traces
+from capture._tf.internals import Tensor, Value
 
 _PROBE_SIZE = 129
 _probes: dict[int, Any] = {}
@@ -32,7 +34,7 @@ def _probe() -> Any | None:
     return _probes[key]
 
 
-def intercept(value: Any, receive: Callable[[Any], list[Any]]) -> Any:
+def intercept(value: Value, receive: Callable[[Any], list[Any]]) -> Any:
     """`value`, such that `receive` gets its gradient. The gradient goes on once what that returns has run."""
     if isinstance(value, tf.RaggedTensor):
         return value.with_flat_values(
@@ -41,8 +43,8 @@ def intercept(value: Any, receive: Callable[[Any], list[Any]]) -> Any:
     if isinstance(value, tf.SparseTensor):
         return value.with_values(intercept(value.values, lambda g: receive(value.with_values(g))))
 
-    def identity(tensor: Any, *probe: Any) -> tuple[Any, Callable[..., Any]]:
-        def backward(gradient: Any) -> list[Any]:
+    def identity(tensor: Tensor, *probe: Any) -> tuple[Any, Callable[..., Any]]:
+        def backward(gradient: Value) -> list[Any]:
             done = receive(gradient) if made else []
             # The probe's gradient keeps the write alive where nothing wants the tensor's.
             return [
@@ -56,44 +58,44 @@ def intercept(value: Any, receive: Callable[[Any], list[Any]]) -> Any:
     made = False  # forward mode runs `backward` at once, on made-up gradients
     result = tf.custom_gradient(identity)(value, *probes)
     made = True
-    return carry_over(value, result)
+    return result
 
 
-def after(done: list[Any], value: Any) -> Any:
+def after(done: list[Any], value: Value) -> Any:
     """`value`, which now can't be used without `done` having run."""
     if not done:
         return value
     with tf.control_dependencies(done):
-        return carry_over(value, tf.nest.map_structure(tf.identity, value, expand_composites=True))
+        return tf.nest.map_structure(tf.identity, value, expand_composites=True)
 
 
+def watch_probe(tape: tf.GradientTape) -> None:
+    if (probe := _probe()) is not None:
+        tape.watch(probe)
+
+
+@dataclass(frozen=True)
 class Tapes:
-    """Adds the probe to every tape, and ends the loss scale of each backward pass."""
+    """Takes each backward pass down to the probe, and then ends its loss scale."""
 
-    #: These are the process's, since a trace outlives its session.
-    any_gradient_tapped = any_loss_scaled = False
+    _here: ThreadState
+    _end_loss_scale: Callable[[], None]
+    #: In this process, since a trace outlives its session.
+    any_loss_scaled: ClassVar[bool] = False
 
-    def __init__(self, end_loss_scale: Callable[[], None]) -> None:
-        self._end_loss_scale = end_loss_scale
-        self._here = threading.local()
-
-    def install(self, patches: Patches) -> None:
-        internals.hook_tapes(patches, self._started)
-        patches.wrap(tf.GradientTape, "gradient", self._gradient)
-
-    def _started(self, tape: Any) -> None:
+    def gradient(
+        self,
+        original: Original,
+        tape: tf.GradientTape,
+        target: Nest,
+        sources: Nest,
+        *args: object,
+        **kwargs: object,
+    ) -> Nest:
         probe = _probe()
-        if probe is not None:
-            tape.watch(probe)
-
-    def _gradient(
-        self, original: Any, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        probe = _probe()
-        if probe is None or not Tapes.any_gradient_tapped:
+        if probe is None:
             return original(tape, target, sources, *args, **kwargs)
-        inner = getattr(self._here, "in_backward_pass", False)  # as `recompute_grad` makes
-        self._here.in_backward_pass = True
+        inner, self._here.in_backward_pass = self._here.in_backward_pass, True  # `recompute_grad` nests them
         try:
             gradients, _ = original(tape, target, (sources, probe), *args, **kwargs)
         except LookupError as error:

@@ -1,14 +1,13 @@
-"""Every use of TensorFlow's private modules and attributes. `test_internals.py` has a test for each."""
+"""What `capture` reads of TensorFlow's private parts. `hooks.py` has what it replaces."""
 
 from __future__ import annotations
 
 import contextlib
-import enum
 import gc
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -16,25 +15,24 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.core.function import trace_type
 from tensorflow.python.autograph.core import ag_ctx
-from tensorflow.python.client import session as v1_session
 from tensorflow.python.distribute import tpu_util
-from tensorflow.python.distribute.coordinator import cluster_coordinator
 from tensorflow.python.eager import context, record
 from tensorflow.python.eager.polymorphic_function import (
     concrete_function,
-    function_context,
-    polymorphic_function,
     tracing_compilation,
 )
-from tensorflow.python.framework import auto_control_deps, func_graph, op_callbacks
+from tensorflow.python.framework import func_graph
 from tensorflow.python.ops import cond_v2, control_flow_util, control_flow_util_v2, gen_resource_variable_ops
-from tensorflow.python.saved_model import save_context
 
 from capture._core.record import Array
-from capture._runtime.patches import Patches
 
 Tensor: TypeAlias = tf.Tensor
 Graph: TypeAlias = tf.Graph
+Operation: TypeAlias = tf.Operation
+Function: TypeAlias = tf.types.experimental.PolymorphicFunction
+ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
+#: What can be tapped.
+Value: TypeAlias = tf.Tensor | tf.Variable | tf.RaggedTensor | tf.SparseTensor | tf.IndexedSlices
 
 assign = gen_resource_variable_ops.assign_variable_op
 assign_add = gen_resource_variable_ops.assign_add_variable_op
@@ -51,57 +49,10 @@ OWN_SCOPE = "capture.ops"
 # What is being traced
 
 
-class TraceContext(enum.Enum):
-    """Why the code around a tap is running."""
-
-    REAL = enum.auto()
-    IDLE = enum.auto()  # to build or export a model, or to learn a shape or a mask
-    RECOMPUTED = enum.auto()  # the second forward pass of `recompute_grad`
-    DATASET = enum.auto()  # a `tf.data` function, which runs in many threads
-    VECTORIZED = enum.auto()  # the body of `vectorized_map`, which is rewritten after tracing
+DATASET_FRAME = ("tensorflow.python.data.ops.structured_function", "wrapper_helper")
 
 
-#: Tells the pass from a frame that runs a known function.
-Witness = Callable[[FrameType], TraceContext]
-_DATASET_FRAME = ("tensorflow.python.data.ops.structured_function", "wrapper_helper")
-_TF_WITNESSES: dict[tuple[str, str], Witness] = {
-    ("tensorflow.python.ops.custom_gradient", "inner_recompute_grad"): lambda _: TraceContext.RECOMPUTED,
-    _DATASET_FRAME: lambda frame: TraceContext.REAL if _traces_loop(frame) else TraceContext.DATASET,
-    ("tensorflow.python.ops.parallel_for.control_flow_ops", "_pfor_impl"): lambda _: TraceContext.VECTORIZED,
-}
-
-
-class FrameClassifier:
-    """Tells the pass from the call stack: neither TensorFlow nor Keras says why it runs a layer."""
-
-    def __init__(self, other_witness: Callable[[str, CodeType], Witness | None]) -> None:
-        self._other_witness = other_witness
-        self._witnesses: dict[int, tuple[CodeType, Witness | None]] = {}  # hashing a code object is slow
-
-    def current(self) -> TraceContext:
-        found = TraceContext.REAL
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None:
-            code = frame.f_code
-            _, witness = self._witnesses.get(id(code)) or self._learn(frame)
-            if witness is not None:
-                seen = witness(frame)
-                if seen is TraceContext.IDLE:
-                    return seen
-                found = seen if found is TraceContext.REAL else found
-            frame = frame.f_back
-        return TraceContext.IDLE if save_context.in_save_context() else found
-
-    def _learn(self, frame: FrameType) -> tuple[CodeType, Witness | None]:
-        code, place = frame.f_code, _place(frame)
-        known = self._witnesses[id(code)] = (
-            code,
-            _TF_WITNESSES.get(place) or self._other_witness(place[0], code),
-        )
-        return known
-
-
-def _place(frame: FrameType) -> tuple[str, str]:
+def function_of(frame: FrameType) -> tuple[str, str]:
     """The names of a frame's module and function. A file's path may hold any words."""
     return str(frame.f_globals.get("__name__")), frame.f_code.co_name
 
@@ -110,12 +61,12 @@ def _dataset_frames() -> Iterator[FrameType]:
     """Those that are tracing a function for `tf.data`, innermost first."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if frame.f_code.co_name == _DATASET_FRAME[1] and _place(frame) == _DATASET_FRAME:
+        if frame.f_code.co_name == DATASET_FRAME[1] and function_of(frame) == DATASET_FRAME:
             yield frame
         frame = frame.f_back
 
 
-def _traces_loop(frame: FrameType) -> bool:
+def traces_dataset_loop(frame: FrameType) -> bool:
     """Whether the function is the body of `for x in dataset` or of `dataset.reduce`, inside another function.
 
     Unlike a stage of a pipeline, that runs in order and within its caller's step.
@@ -131,16 +82,18 @@ def _traces_loop(frame: FrameType) -> bool:
     return True
 
 
-def _is_dataset_loop(graph: Any) -> bool:
+def _is_dataset_loop(graph: Graph) -> bool:
     if "dataset loop" not in notes(graph) and getattr(graph, "name", "").startswith(("scan_", "reduce_")):
         for frame in _dataset_frames():
-            _traces_loop(frame)
+            traces_dataset_loop(frame)
     return "dataset loop" in notes(graph)
 
 
 def dataset_function() -> object | None:
     """If a stage of a `tf.data` pipeline is being traced, something that lives as long as its dataset."""
-    return next((frame.f_locals["self"] for frame in _dataset_frames() if not _traces_loop(frame)), None)
+    return next(
+        (frame.f_locals["self"] for frame in _dataset_frames() if not traces_dataset_loop(frame)), None
+    )
 
 
 def in_xla() -> bool:
@@ -222,7 +175,7 @@ def wait_for_calls() -> None:
     context.context().executor.wait()
 
 
-def may_have_freed_variables(error: Any) -> bool:
+def may_have_freed_variables(error: tf.errors.OpError) -> bool:
     """XLA takes the memory of the variables that it updates, and doesn't give it back if it then fails to run."""
     harmless = (tf.errors.OutOfRangeError, tf.errors.InvalidArgumentError, tf.errors.CancelledError)
     return not isinstance(error, harmless) and "tf2xla conversion failed" not in error.message
@@ -232,14 +185,14 @@ def eager_context_id() -> int:
     return int(context.context()._id)
 
 
-def notes(graph: Any) -> dict[str, Any]:
+def notes(graph: Graph) -> dict[str, Any]:
     """Room for what `capture` knows of a graph, for as long as the graph lives."""
     if not hasattr(graph, "_capture_notes"):
         graph._capture_notes = {}
     return graph._capture_notes  # type: ignore[no-any-return]
 
 
-def enclosing(graph: Any) -> Iterator[Any]:
+def enclosing(graph: Graph) -> Iterator[Any]:
     """`graph`, then the graphs around it, as far as the function or v1 graph whose body it is part of."""
     yield graph
     while getattr(graph, "is_control_flow_graph", False) or _is_dataset_loop(graph):
@@ -247,17 +200,17 @@ def enclosing(graph: Any) -> Iterator[Any]:
         yield graph
 
 
-def outermost(graph: Any) -> Any:
+def outermost(graph: Graph) -> Any:
     """The function or v1 graph whose body `graph` is part of."""
     *_, last = enclosing(graph)
     return last
 
 
-def is_loop_body(graph: Any) -> bool:
+def is_loop_body(graph: Graph) -> bool:
     return isinstance(graph, control_flow_util_v2.WhileBodyFuncGraph) or _is_dataset_loop(graph)
 
 
-def in_loop_condition(graph: Any) -> bool:
+def in_loop_condition(graph: Graph) -> bool:
     return any(isinstance(one, control_flow_util_v2.WhileCondFuncGraph) for one in enclosing(graph))
 
 
@@ -266,19 +219,19 @@ def is_gradient_body(graph: Graph) -> bool:
     return hasattr(graph, "_forward_graph")
 
 
-def runs_in_order(graph: Any) -> bool:
+def runs_in_order(graph: Graph) -> bool:
     """Whether TensorFlow runs all of this graph's stateful ops, in the order they were traced."""
     return getattr(graph, "experimental_acd_manager", None) is not None
 
 
-def will_announce_end(graph: Any) -> bool:
+def will_announce_end(graph: Graph) -> bool:
     """Whether ops can still be added, at this level, when `hook_trace_ends` reports the end of `graph`."""
     inner = graph._get_control_flow_context()
     plain = inner is None or type(inner).__name__ == "XLAControlFlowContext"
     return plain and hasattr(getattr(graph, "experimental_acd_manager", None), "_capture_hooked")
 
 
-def calls(graph: Any, inner: Any) -> bool:
+def calls(graph: Graph, inner: Graph) -> bool:
     """Whether `graph` calls, at any depth, the function that was traced into the graph `inner`."""
     prefix = f"__inference_{re.sub(r'[^a-zA-Z0-9_.]', '.', getattr(inner, 'name', ''))}"
     suspects = {name for name in map(tf.compat.as_str, graph._functions) if re.match(f"{prefix}_", name)}
@@ -289,7 +242,7 @@ def calls(graph: Any, inner: Any) -> bool:
     return bool(suspects and suspects & notes(inner)["names"])
 
 
-def branches(op: Any) -> list[Any]:
+def branches(op: Operation) -> list[Any]:
     """The graphs of a `cond`'s branches or of a loop's body."""
     names = {"If": ("then_branch", "else_branch"), "While": ("body",), "Case": ("branches",)}
     graphs = []
@@ -300,12 +253,12 @@ def branches(op: Any) -> list[Any]:
     return graphs
 
 
-def in_v1_control_flow(op: Any) -> bool:
+def in_v1_control_flow(op: Operation) -> bool:
     inner = op._get_control_flow_context()
     return inner is not None and (inner.IsWhileContext() or inner.IsCondContext())
 
 
-def keep_v1_loops_in_order(graph: Any) -> None:
+def keep_v1_loops_in_order(graph: Graph) -> None:
     """A v1 loop overlaps its iterations, which would shuffle a tap's `call` numbers."""
     loop = control_flow_util.GetContainingWhileContext(graph._get_control_flow_context())
     while loop is not None:
@@ -318,7 +271,7 @@ def keep_v1_loops_in_order(graph: Any) -> None:
         _run_next_loop_in_order(body.outer_graph)
 
 
-def keep_backward_pass_in_order(graph: Any) -> None:
+def keep_backward_pass_in_order(graph: Graph) -> None:
     """Orders the writes of the backward function that TensorFlow builds for a tape outside a `tf.function`.
 
     Nothing else orders its branches, loops and calls.
@@ -329,8 +282,8 @@ def keep_backward_pass_in_order(graph: Any) -> None:
             _chain_writes(one)
 
 
-def _chain_writes(graph: Any) -> None:
-    def create(op_type: str, *args: Any, **kwargs: Any) -> Any:
+def _chain_writes(graph: Graph) -> None:
+    def create(op_type: str, *args: object, **kwargs: object) -> Any:
         op = type(graph)._create_op_internal(graph, op_type, *args, **kwargs)
         if op_type in ("If", "While", "Case", "StatefulPartitionedCall"):
             op._add_control_inputs(notes(graph)["chained"])
@@ -341,8 +294,8 @@ def _chain_writes(graph: Any) -> None:
     graph._create_op_internal = create
 
 
-def _run_next_loop_in_order(graph: Any) -> None:
-    def create(op_type: str, *args: Any, **kwargs: Any) -> Any:
+def _run_next_loop_in_order(graph: Graph) -> None:
+    def create(op_type: str, *args: object, **kwargs: object) -> Any:
         op = type(graph)._create_op_internal(graph, op_type, *args, **kwargs)
         if op_type == "While":
             del graph._create_op_internal
@@ -452,7 +405,7 @@ def _finished(effects: Callable[[], object]) -> Callable[[], Any]:
     return branch
 
 
-def reachable(handle: Any) -> Any:
+def reachable(handle: Tensor) -> Any:
     """One of our handles, as the graph being built may use it.
 
     The gradient of a loop or branch may only use what its forward graph was given.
@@ -468,7 +421,7 @@ def reachable(handle: Any) -> Any:
     return handle
 
 
-def _origin(tensor: Any) -> Any:
+def _origin(tensor: Tensor) -> Any:
     """The handle of ours that a graph's tensor stands for, if any."""
     while (
         tf.is_symbolic_tensor(tensor)
@@ -479,13 +432,13 @@ def _origin(tensor: Any) -> Any:
     return getattr(tensor, "_capture_origin", None)
 
 
-def _take_handles_directly(graph: Any) -> None:
+def _take_handles_directly(graph: Graph) -> None:
     """A gradient gets a handle as an output of the forward pass, and nothing knows that to be the same variable.
 
     TensorFlow would let its writes race with the others, and XLA would free the variable's memory twice.
     """
 
-    def capture(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    def capture(tensor: Tensor, *args: object, **kwargs: object) -> Any:
         origin = _origin(tensor)
         return type(graph).capture(graph, tensor if origin is None else origin, *args, **kwargs)
 
@@ -499,7 +452,7 @@ def tpu_handle(handles: Sequence[Any]) -> Any:
     return tpu_util.enclosing_tpu_context().get_replicated_var_handle("capture", key, list(handles))
 
 
-def copy_function(function: Any, python_function: Callable[..., Any]) -> Any:
+def copy_function(function: Function, python_function: Callable[..., Any]) -> Any:
     """A `tf.function` of `python_function`, with the settings of `function` and none of its traces."""
     return tf.function(
         python_function,
@@ -510,16 +463,16 @@ def copy_function(function: Any, python_function: Callable[..., Any]) -> Any:
     )
 
 
-def traces_of(function: Any) -> list[Any]:
+def traces_of(function: Function) -> list[Any]:
     """The concrete functions that a `tf.function` has so far."""
     return list(function._function_cache.values())
 
 
-def is_trace_of(concrete: Any, function: Any) -> bool:
+def is_trace_of(concrete: ConcreteFunction, function: Function) -> bool:
     return any(concrete is other for other in traces_of(function))
 
 
-def trace_again(concrete: Any, function: Any, python_function: Callable[..., Any]) -> Any:
+def trace_again(concrete: ConcreteFunction, function: Function, python_function: Callable[..., Any]) -> Any:
     """A concrete function of `python_function` that takes the inputs of `concrete`, which `function` traced."""
     copy = copy_function(function, python_function)
     options = copy._generate_scoped_tracing_options(_refuse_variable, None)
@@ -530,7 +483,7 @@ def trace_again(concrete: Any, function: Any, python_function: Callable[..., Any
         )
 
 
-def _refuse_variable(*args: Any, **kwargs: Any) -> NoReturn:
+def _refuse_variable(*args: object, **kwargs: object) -> NoReturn:
     raise ValueError(
         "A function makes a variable when it is traced again to add taps, so its model has changed since it was first "
         "called. Call `compile` again, or make the tf.function again."
@@ -543,169 +496,6 @@ def definition(graph: Graph, name: str) -> Any:
     return context.get_function_def(name) if function is None else function.cached_definition
 
 
-# Hooks
-
-
-def hook_calls(
-    patches: Patches, around: Callable[[Callable[..., Any], Any, list[Any], list[Any]], Any]
-) -> None:
-    """Sends each call of a traced function through `around(run, function, inputs, captures)`."""
-    original = concrete_function.ConcreteFunction._call_flat
-
-    def call_flat(self: Any, tensor_inputs: list[Any], captured_inputs: list[Any]) -> Any:
-        return around(original, self, tensor_inputs, captured_inputs)
-
-    patches.set(concrete_function.ConcreteFunction, "_call_flat", call_flat)
-
-
-def hook_trace_ends(patches: Patches, finish: Callable[[Any], None]) -> None:
-    """Calls `finish(graph)` at the end of each function, branch or loop body, while its ops are still ordered."""
-
-    def enter(original: Any, manager: Any) -> Any:
-        manager._capture_hooked = True
-        return original(manager)
-
-    def leave(original: Any, manager: Any, kind: Any, *error: Any) -> Any:
-        try:
-            if kind is None and not tf.executing_eagerly():
-                finish(manager._graph)
-                _put_call_time_inputs_last(manager._graph)
-        finally:
-            original(manager, kind, *error)
-        if kind is None and not tf.executing_eagerly():
-            _detach_results_from_own_ops(manager)
-
-    patches.wrap(auto_control_deps.AutomaticControlDependencies, "__enter__", enter)
-    patches.wrap(auto_control_deps.AutomaticControlDependencies, "__exit__", leave)
-
-
-def _detach_results_from_own_ops(manager: Any) -> None:
-    """TensorFlow makes a function's results depend on all its effects, and an edge from a host to a GPU waits for it.
-
-    Ours run all the same, as control outputs. A v1 graph that inlines the function may prune those.
-    """
-    graph = manager._graph
-    trace_is_plain = outermost(graph) is graph and graph.building_function
-    if not trace_is_plain or not tf.compat.v1.executing_eagerly_outside_functions():
-        return
-    for join in {op for result in manager._returned_tensors for op in result.op.control_inputs}:
-        others = [op for op in join.control_inputs if not is_own(op)]
-        if join.type == "NoOp" and len(others) < len(join.control_inputs):
-            join._remove_all_control_inputs()
-            join._add_control_inputs(others)
-
-
-def is_own(op: Any) -> bool:
+def is_own(op: Operation) -> bool:
     """Whether the op or node was made under `own_ops`."""
     return any(part.rstrip("_0123456789") == OWN_SCOPE for part in op.name.split("/")[:-1])
-
-
-def _put_call_time_inputs_last(graph: Any) -> None:
-    """A call passes values such as a collective's key last, but a late capture is appended after them."""
-    late = tf.nest.flatten(getattr(graph, "deferred_internal_captures", []), expand_composites=True)
-    if last := set(map(id, late)):
-        graph.inputs.sort(key=lambda tensor: id(tensor) in last)
-
-
-def hook_trace_keys(patches: Patches, current: Callable[[], TraceContext]) -> None:
-    """Keeps a nested function's traces apart by what its taps become.
-
-    TensorFlow would otherwise reuse, for training, a trace made only to learn a shape, and under XLA one that
-    calls Python.
-    """
-    original = function_context.make_function_context
-
-    def make(scope_type: Any = None) -> Any:
-        key, kind = original(scope_type), current()
-        compiled = not tf.executing_eagerly() and in_xla()
-        if kind is TraceContext.REAL and not compiled:
-            return key
-        return key._replace(scope_type=(scope_type, kind, compiled))
-
-    patches.set(function_context, "make_function_context", make)
-
-
-def hook_xla_contexts(patches: Patches) -> None:
-    """Lets `outside_callees_xla_context` tell a context that is around a call from one around a function's body."""
-    original = polymorphic_function.OptionalXlaContext.__enter__
-
-    def enter(self: Any) -> None:
-        if self.xla_context is not None and sys._getframe(1).f_code.co_name == "__call__":
-            self.xla_context._capture_for_call = True
-        original(self)
-
-    patches.set(polymorphic_function.OptionalXlaContext, "__enter__", enter)
-
-
-def hook_tapes(patches: Patches, started: Callable[[Any], None]) -> None:
-    """Calls `started(tape)` whenever a `tf.GradientTape` starts to record."""
-
-    def push(original: Any, tape: Any) -> None:
-        original(tape)
-        started(tape)
-
-    patches.wrap(tf.GradientTape, "_push_tape", push)
-
-
-def hook_eager_ops(patches: Patches, callback: Callable[..., None]) -> None:
-    """Calls `callback(type, inputs, attributes, outputs, ...)` after each of this thread's ops."""
-    callbacks = context.context().op_callbacks
-    if callback not in callbacks:
-        op_callbacks.add_op_callback(callback)
-
-        def remove() -> None:
-            if callbacks is context.context().op_callbacks:
-                op_callbacks.remove_op_callback(callback)
-            else:  # another thread closes the session
-                callbacks.remove(callback)
-
-        patches.on_restore(remove)
-
-
-def hook_v1_runs(
-    patches: Patches,
-    around: Callable[[Any, Callable[[], Any]], Any],
-    extra_targets: Callable[[Any, list[Any], list[Any]], list[Any]],
-) -> None:
-    """Sends each run of a v1 Session through `around(session, run)`.
-
-    `Session.run` also runs the ops that `extra_targets(graph, fetches, feeds)` returns.
-    """
-
-    def do_run(
-        original: Any, session: Any, handle: Any, targets: Any, fetches: Any, feeds: Any, *rest: Any
-    ) -> Any:
-        extra = extra_targets(session.graph, [*targets, *fetches], [feed.deref() for feed in feeds])
-        return original(session, handle, [*targets, *extra], fetches, feeds, *rest)
-
-    def call(original: Any, session: Any, *args: Any) -> Any:
-        return around(session, lambda: original(session, *args))
-
-    def call_callable(original: Any, bound: Any, *args: Any, **kwargs: Any) -> Any:
-        return around(bound._session, lambda: original(bound, *args, **kwargs))
-
-    patches.wrap(v1_session.BaseSession, "_do_run", do_run)
-    patches.wrap(v1_session.BaseSession, "_call_tf_sessionrun", call)
-    patches.wrap(v1_session.BaseSession._Callable, "__call__", call_callable)
-
-
-def hook_dispatch(
-    patches: Patches,
-    scheduled: Callable[[Callable[[], None], Any], Any],
-    running: Callable[[Any, int, str], contextlib.AbstractContextManager[object]],
-) -> None:
-    """Follows a `ClusterCoordinator`'s work from `schedule` to the thread that runs it on a worker.
-
-    What `scheduled(join, function)` returns there is given to `running(it, worker_index, worker_device)` here.
-    """
-
-    def put(original: Any, queue: Any, closure: Any, *args: Any, **kwargs: Any) -> Any:
-        closure._capture_ticket = scheduled(queue.wait, getattr(closure, "_concrete_function", None))
-        return original(queue, closure, *args, **kwargs)
-
-    def execute_on(original: Any, closure: Any, worker: Any) -> Any:
-        with running(getattr(closure, "_capture_ticket", None), worker.worker_index, worker.device_name):
-            return original(closure, worker)
-
-    patches.wrap(cluster_coordinator._CoordinatedClosureQueue, "put", put)
-    patches.wrap(cluster_coordinator.Closure, "execute_on", execute_on)

@@ -11,45 +11,54 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import tensorflow as tf
 
-from capture import _active
-from capture._core.options import disabled
+from capture._core.options import Names, disabled
 from capture._core.selectors import Selector, nearest, selectors
-from capture._core.spec import Spec, parse_spec
-from capture._keras.tap import tap_spec
+from capture._core.spec import CallbackGroup, TapOptions, TapSpec, parse_spec
+from capture._runtime import active, features
+from capture._runtime.expected import ExpectedTaps
+from capture._runtime.features import Feature
 from capture._tf import internals
 from capture._tf.computation import Computation
-from capture._tf.device import values
-from capture._tf.device.trace import Trace, note
+from capture._tf.device import pending, values
+from capture._tf.device.trace import Trace, note, note_seen
+from capture._tf.host.retracing import Retraces
+from capture._tf.internals import ConcreteFunction, Function, Graph, Operation, Tensor
+from capture._tf.tapping import TappedValue, Tapper
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    from capture._recording import Recording
 
 
 _STRINGS = "they are strings, which can't be recorded under XLA. Leave them out with exclude=."
 
 
-def tensors(target: Any, /, *args: Any, **kwargs: Any) -> pd.DataFrame:
-    """A table of the tensors in a `tf.function`, traced for these arguments, or in a v1 graph.
+def tensors(target: Any, /, *args: object, **kwargs: object) -> pd.DataFrame:
+    """Lists the tensors of a graph by TensorFlow's own names for them, which `capture.watch_ops` takes.
 
-    Its columns are `name`, `op`, `shape`, `dtype`, `source` (the line of your code that made it) and
-    `reaches_output`. A v1 graph has no outputs of its own: give the tensors and ops that you fetch as `args`.
+    Args:
+        target: A `tf.function`, a concrete function or a v1 graph.
+        *args: The arguments to trace a `tf.function` for. For a v1 graph, the tensors and ops that you fetch.
+        **kwargs: Further arguments of a `tf.function`.
+
+    Returns:
+        A table of `name`, `op`, `shape`, `dtype`, `source` (the line of your code that made the tensor) and
+        `reaches_output`.
+
+    Example:
+        >>> f = tf.function(lambda x: tf.add(x, x))
+        >>> capture.tensors(f, tf.ones(3))["name"].tolist()
+        ['x:0', 'Add:0', 'Identity:0']
     """
     import pandas as pd
 
     if isinstance(target, tf.types.experimental.PolymorphicFunction):
         # A copy, since TensorFlow would keep this trace, which may lack its taps, for the real calls.
-        graph, ends = (
-            internals.copy_function(target, target.python_function)
-            .get_concrete_function(*args, **kwargs)
-            .graph,
-            None,
-        )
+        copy = internals.copy_function(target, target.python_function)
+        graph, ends = copy.get_concrete_function(*args, **kwargs).graph, None
     elif isinstance(target, tf.types.experimental.ConcreteFunction):
         graph, ends = target.graph, None
     else:
@@ -58,11 +67,28 @@ def tensors(target: Any, /, *args: Any, **kwargs: Any) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["name", "op", "shape", "dtype", "source", "reaches_output"])
 
 
-def watch_ops(target: Any, names: Any, prefix: str = "", **tap_options: Any) -> None:
-    """Records the tensors of a `tf.function` or v1 graph whose names match, until the session ends.
+def watch_ops(
+    target: Function | Graph, names: Names, prefix: str = "", **tap_options: Unpack[TapOptions]
+) -> None:
+    """Records the tensors of a graph whose names match, until the session ends.
 
-    `names` is a glob such as `"*/MatMul:0"`, a compiled regex, or a list of them. `capture.tensors` lists the
-    names. Each tap has its tensor's name, after `prefix`.
+    Args:
+        target: A `tf.function` or a v1 graph.
+        names: A glob such as `"*/MatMul:0"`, a compiled regex, or a list of them. `capture.tensors` lists the names.
+        prefix: Goes before each tap's name.
+        **tap_options: `every`, `keep`, `dims`, `callback`, `examples`, `histogram` and `allow_nonfinite`, as for
+            `capture.tap`.
+
+    Returns:
+        Nothing. The records are in the session's run, each under its tensor's name.
+
+    Example:
+        >>> f = tf.function(lambda x: tf.add(x, x) ** 2)
+        >>> with capture.session("runs/ops"):
+        ...     capture.watch_ops(f, "Add:0")
+        ...     _ = f(tf.constant(3))
+        >>> int(next(capture.open("runs/ops").records("Add:0")).value)
+        6
     """
     spec = parse_spec("watch_ops", tap_options, "capture.watch_ops")
     if spec.grad:
@@ -75,8 +101,8 @@ def watch_ops(target: Any, names: Any, prefix: str = "", **tap_options: Any) -> 
     if not isinstance(prefix, str):
         raise TypeError(f"`prefix` must be a string, not {prefix!r}.")
     watch = _Watch(chosen, prefix, dataclasses.replace(spec, watch=(id(target), id(spec.callback))))
-    if _active.recording is not None:
-        _active.recording.op_watches.add(target, watch)
+    if (watches := active.get(OpWatches)) is not None:
+        watches.add(target, watch)
     elif not disabled():
         raise RuntimeError(
             "capture.watch_ops needs an open session. Call it inside `with capture.session(...):`."
@@ -87,17 +113,17 @@ def watch_ops(target: Any, names: Any, prefix: str = "", **tap_options: Any) -> 
 class _Watch:
     selectors: tuple[Selector, ...]
     prefix: str
-    spec: Spec
+    spec: TapSpec
     names: list[str] = field(default_factory=list)
     mark: object = field(default_factory=object)
 
-    def matches(self, graph: Any) -> Iterator[tuple[Spec, Any]]:
+    def matches(self, graph: Graph) -> Iterator[tuple[TapSpec, Any]]:
         for tensor in _tensors(graph):
             self.names.append(tensor.name)
             if any(selector.matches(tensor.name, None) for selector in self.selectors):
                 yield self.spec.named(self.prefix + tensor.name), tensor
 
-    def complaints(self, recorded: set[str]) -> Iterator[str]:
+    def reporters(self, recorded: set[str]) -> Iterator[str]:
         if not self.names:
             yield (
                 f"capture.watch_ops({self.selectors[0].text!r}) gave no record, because its function was not called "
@@ -122,12 +148,12 @@ class _FunctionTaps:
         self.watches: list[_Watch] = []
         self._tracing = tracing
 
-    def is_lacking(self, function: Any, trace: Trace) -> bool:
+    def is_lacking(self, function: ConcreteFunction, trace: Trace) -> bool:
         return any(watch.mark not in trace.marks for watch in self.watches)
 
-    def body(self, function: Any) -> Callable[..., Any]:
+    def body(self, function: Function) -> Callable[..., Any]:
         @functools.wraps(function.python_function)
-        def traced(*args: Any, **kwargs: Any) -> Any:
+        def traced(*args: object, **kwargs: object) -> Any:
             self._tracing[internals.default_graph()] = self.watches
             return function.python_function(*args, **kwargs)
 
@@ -136,13 +162,15 @@ class _FunctionTaps:
         traced.__name__ = traced.__name__.strip("<>")
         return traced
 
-    def states(self, function: Any, computation: Computation) -> list[contextlib.nullcontext[None]]:
+    def states(
+        self, function: ConcreteFunction, computation: Computation
+    ) -> list[contextlib.nullcontext[None]]:
         return [contextlib.nullcontext()]
 
 
 class OpWatches:
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
+    def __init__(self, tapper: Tapper, retraces: Retraces, expected: ExpectedTaps) -> None:
+        self._tapper, self._retraces, self._expected = tapper, retraces, expected
         self.marks: set[object] = set()
         self._functions: dict[Any, _FunctionTaps] = {}
         self._tracing: weakref.WeakKeyDictionary[Any, list[_Watch]] = weakref.WeakKeyDictionary()
@@ -151,36 +179,39 @@ class OpWatches:
         self._targets: dict[tuple[Any, ...], list[Any]] = {}
 
     def add(self, target: Any, watch: _Watch) -> None:
+        features.need(Feature.TRACED_TAPS)
         if isinstance(target, tf.types.experimental.PolymorphicFunction):
             taps = self._functions.setdefault(target, _FunctionTaps(self._tracing))
             taps.watches.append(watch)
             self.marks.add(watch.mark)
-            self._recording.marks.add(watch.mark)
-            self._recording.expected.complaints.append(watch.complaints)
-            self._recording.retraces.follow(target, taps)
+            self._retraces.marks.add(watch.mark)
+            self._expected.reporters.append(watch.reporters)
+            self._retraces.follow(target, taps)
             return
         graph = _graph(target)
         found = list(watch.matches(graph))
         watch.check()
         writes = self._writes.setdefault(graph, [])
         with graph.as_default():
-            writes += [(tensor.op, tap_spec(spec, tensor).op) for spec, tensor in found]
+            writes += [(tensor.op, self._tap(spec, tensor).op) for spec, tensor in found]
         self._targets.clear()
 
-    def finish_trace(self, graph: Any) -> None:
-        """Taps what matches in a watched function, or in one of its branches or loops."""
+    def finish_trace(self, graph: Graph) -> None:
+        """At the end of any function, branch or loop: taps what a watch matches, and writes all its taps."""
         root = internals.outermost(graph)
         for watch in () if internals.in_loop_condition(graph) else self._tracing.get(root, ()):
             for spec, tensor in list(watch.matches(graph)):
                 if tensor.dtype == tf.string and internals.in_xla():
                     note(Trace(missed={spec.name: _STRINGS}))
                 else:
-                    tap_spec(spec, _before_identities(tensor))
+                    self._tap(spec, _before_identities(tensor))
             if graph is root:
                 note(Trace(marks={watch.mark}))
                 watch.check()
+        pending.flush(graph)
+        note_seen(graph)
 
-    def targets(self, graph: Any, fetches: list[Any], feeds: list[Any]) -> list[Any]:
+    def targets(self, graph: Graph, fetches: list[Any], feeds: list[Any]) -> list[Any]:
         """The writes of the watched ops that a v1 Session is about to run anyway."""
         if graph not in self._writes:
             return []
@@ -189,6 +220,10 @@ class OpWatches:
             running = _ancestors(fetches, stop=feeds)
             self._targets[key] = [write for op, write in self._writes[graph] if op in running]
         return self._targets[key]
+
+    def _tap(self, spec: TapSpec, tensor: Tensor) -> Tensor:
+        group = spec.callback and CallbackGroup(spec.name, spec.callback, lambda found: found.get(spec.name))
+        return self._tapper.tap([TappedValue(spec, tensor)], True, group)[0]
 
 
 def _graph(target: Any) -> Any:
@@ -202,20 +237,20 @@ def _graph(target: Any) -> Any:
     return target
 
 
-def _before_identities(tensor: Any) -> Any:
+def _before_identities(tensor: Tensor) -> Any:
     """A function's results are identities that wait for all of its effects, so no write can wait for them."""
     while tensor.op.type == "Identity":
         tensor = tensor.op.inputs[0]
     return tensor
 
 
-def _tensors(graph: Any) -> Iterator[Any]:
+def _tensors(graph: Graph) -> Iterator[Any]:
     for op in graph.get_operations():
         if not internals.is_own(op) and not internals.in_v1_control_flow(op):
             yield from filter(values.is_recordable, op.outputs)
 
 
-def _rows(graph: Any, ends: list[Any], used: bool) -> Iterator[tuple[Any, ...]]:
+def _rows(graph: Graph, ends: list[Any], used: bool) -> Iterator[tuple[Any, ...]]:
     needed = _ancestors(ends, stop=[]) if used else set()
     for tensor in _tensors(graph):
         shape = None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
@@ -241,7 +276,7 @@ def _ancestors(ends: list[Any], stop: list[Any]) -> set[Any]:
     return found
 
 
-def _source(op: Any) -> str | None:
+def _source(op: Operation) -> str | None:
     """The innermost line outside TensorFlow, Keras and `capture` among those that made the op."""
     packages = (sys.modules.get(name) for name in ("tensorflow", "keras", "tf_keras", "capture"))
     libraries = ("<", *(f"{Path(package.__file__ or '<').parent}{os.sep}" for package in packages if package))

@@ -1,31 +1,73 @@
-"""`capture.step`."""
+"""`capture.step`, and the beginning and end of any step."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from dataclasses import dataclass
+from typing import ParamSpec, SupportsIndex, TypeVar
 
 import tensorflow as tf
 
-from capture import _active
-from capture._core import options as _options
+from capture._core.errors import CaptureError
+from capture._core.options import disabled
 from capture._core.sampling import as_mode, whole
+from capture._runtime import active
+from capture._runtime.diagnostics import Diagnostics
 from capture._runtime.patches import unconverted
-
-if TYPE_CHECKING:
-    from capture._recording import Recording
-    from capture._runtime.steps import Steps
+from capture._runtime.signals import DeferredSignals
+from capture._runtime.steps import StepClock, StepSpan
+from capture._tf.host.drain import Drain
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
-@unconverted
-def step(number: int | None = None, mode: str = "train") -> _Step:
-    """Marks one step of a hand-written loop: `with capture.step():` goes around the call of the step function.
+@dataclass(frozen=True)
+class Stepper:
+    clock: StepClock
+    drain: Drain
+    signals: DeferredSignals
+    diagnostics: Diagnostics
 
-    Without `number`, a step follows the last one of its `mode`. With no session this does nothing.
+    def end(self, steps: StepSpan, error: BaseException | None) -> None:
+        """Ends what `clock.begin` began: one marked step, or else as many as its replicas report, if any does."""
+        if active.get(Stepper) is not self:  # as in a forked child
+            return
+        count = max(steps.finished.values(), default=0)
+        if error is None or isinstance(error, CaptureError):  # ours are raised after the step, which counts
+            count = count or steps.planned
+        elif steps.began and not isinstance(error, StopIteration | tf.errors.OutOfRangeError):
+            count = min(count + 1, steps.planned)  # the step that was cut short may have records
+        self.clock.end(steps, 1 if steps.marked else count)
+        if error is None:
+            if self.drain.prompt:
+                with self.signals:
+                    self.drain.run()
+            self.diagnostics.raise_pending()
+
+
+@unconverted
+def step(number: SupportsIndex | None = None, mode: str = "train") -> _Step:
+    """Marks one step of a hand-written loop. Keras's `fit`, `evaluate` and `predict` don't need it.
+
+    Put it around the call of the step function, not inside that. With no session it does nothing.
+
+    Args:
+        number: The step's number. By default, one more than the last step of its mode.
+        mode: `"train"`, `"eval"`, `"predict"` or `"other"`. Each mode counts its own steps.
+
+    Returns:
+        A context manager. As a decorator, `@capture.step()`, it makes each call of a function one step.
+
+    Example:
+        >>> train = tf.function(lambda x: capture.tap("x", x))
+        >>> with capture.session("runs/step"):
+        ...     for number in (10, 20):
+        ...         with capture.step(number):
+        ...             _ = train(tf.ones(2))
+        >>> [record.step for record in capture.open("runs/step").records("x")]
+        [10, 20]
     """
     if callable(number):  # the function would silently never run
         raise TypeError(
@@ -39,38 +81,36 @@ class _Step:
 
     __slots__ = ("_mode", "_number", "_running")
 
-    def __init__(self, number: Any, mode: str) -> None:
+    def __init__(self, number: SupportsIndex | None, mode: str) -> None:
         self._number, self._mode = number, mode
-        self._running: tuple[Recording, Steps] | None = None
+        self._running: tuple[Stepper, StepSpan] | None = None
 
     def __enter__(self) -> None:
-        recording, number = _active.recording, self._number
-        if recording is None and _options.disabled():
+        stepper, given, number = active.get(Stepper), self._number, None
+        if stepper is None and disabled():
             return
         if tf.inside_function():
             raise RuntimeError(
                 "capture.step is inside a tf.function, where it would run only once, while tracing. "
                 "Put it around the call of that function."
             )
-        if number is not None:
-            number = whole("number", number.numpy() if hasattr(number, "numpy") else number, least=0)
+        if given is not None:
+            number = whole("number", given.numpy() if hasattr(given, "numpy") else given, least=0)
         mode = as_mode("mode", self._mode)
-        if recording is None:
+        if stepper is None:
             return
-        if recording.clock.here.steps is not None or self._running is not None:
+        if stepper.clock.here.steps is not None or self._running is not None:
             raise RuntimeError(
                 "capture.step is inside another step, and steps don't nest. Keep only the outer one."
             )
-        self._running = recording, recording.clock.begin(mode, number, marked=True)
+        self._running = stepper, stepper.clock.begin(mode, number, marked=True)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._running is not None:
-            (recording, steps), self._running = self._running, None
-            recording.end_steps(steps, error)
+            (stepper, steps), self._running = self._running, None
+            stepper.end(steps, error)
 
     def __call__(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-        """As a decorator, makes each call of `function` one step."""
-
         @functools.wraps(function)
         def marked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
             with _Step(self._number, self._mode):

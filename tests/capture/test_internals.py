@@ -12,8 +12,8 @@ import tensorflow as tf
 import capture
 from capture._keras import internals as keras_internals
 from capture._runtime.patches import Patches
-from capture._tf import internals
-from capture._tf.internals import TraceContext
+from capture._tf import hooks, internals
+from capture._tf.frames import FrameClassifier, TraceContext
 
 ONE = tf.TensorSpec([])
 
@@ -25,11 +25,11 @@ def patches():
 
 
 @pytest.fixture
-def passes():
-    return internals.FrameClassifier(keras_internals.witness)
+def frames():
+    return FrameClassifier(keras_internals.frame_test)
 
 
-def test_only_the_two_modules_import_private_parts():
+def test_only_a_few_modules_import_private_parts():
     root, importers = Path(capture.__file__).parents[1], set()
     for file in (
         file for name in ("capture", "strategies", "analysis") for file in (root / name).rglob("*.py")
@@ -43,14 +43,16 @@ def test_only_the_two_modules_import_private_parts():
             or ".src." in text
         ):
             importers.add(file.relative_to(root).as_posix())
-    assert importers == {"capture/_tf/internals.py", "capture/_keras/internals.py"}
+    assert importers == {
+        f"capture/{name}.py" for name in ("_tf/internals", "_tf/hooks", "_tf/frames", "_keras/internals")
+    }
 
 
-def test_tensorflows_passes_are_told_apart(passes, tmp_path):
+def test_tensorflows_passes_are_told_apart(frames, tmp_path):
     seen = []
 
     def look(x):
-        seen.append(passes.current())
+        seen.append(frames.current())
         return x * 2
 
     x = tf.ones([2])
@@ -74,7 +76,7 @@ def test_tensorflows_passes_are_told_apart(passes, tmp_path):
 
 def test_what_is_known_of_a_graph(patches):
     ended, seen = [], []
-    internals.hook_trace_ends(patches, ended.append)
+    hooks.hook_trace_ends(patches, ended.append)
 
     def body(i):
         graph = internals.default_graph()
@@ -99,8 +101,8 @@ def test_what_is_known_of_a_graph(patches):
 
 def test_calls_and_trace_keys_are_hooked(patches):
     calls, kind, traces = [], [TraceContext.REAL], []
-    internals.hook_calls(patches, lambda run, *call: calls.append(call) or run(*call))
-    internals.hook_trace_keys(patches, lambda: kind[0])
+    hooks.hook_calls(patches, lambda run, *call: calls.append(call) or run(*call))
+    hooks.hook_trace_keys(patches, lambda: kind[0])
     w = tf.Variable(1.0)
     function = tf.function(lambda x: traces.append(kind[0]) or x + w, autograph=False)
     for kind[0] in (TraceContext.REAL, TraceContext.IDLE, TraceContext.REAL):
@@ -157,8 +159,8 @@ def test_a_compiled_function_is_told_from_its_caller(patches):
     inner = tf.function(body, jit_compile=True, autograph=False)
     middle = tf.function(lambda x: inner(body(x)), jit_compile=True, autograph=False)
     outer = tf.function(lambda x: middle(x), autograph=False)
-    internals.hook_xla_contexts(patches)
-    internals.hook_calls(patches, around)
+    hooks.hook_xla_contexts(patches)
+    hooks.hook_calls(patches, around)
     traced = outer.get_concrete_function(ONE)
     assert seen == [True, False, (True, None), (False, None)]
     tf.function(lambda x: tf.gradients(traced(x), x), autograph=False).get_concrete_function(ONE)
@@ -167,7 +169,7 @@ def test_a_compiled_function_is_told_from_its_caller(patches):
 
 def test_tapes_are_hooked(patches):
     started = []
-    internals.hook_tapes(patches, started.append)
+    hooks.hook_tapes(patches, started.append)
     with tf.GradientTape() as tape:
         assert started == [tape]
 
@@ -178,7 +180,7 @@ def test_v1_runs_are_hooked(patches):
         count = tf.Variable(0)
         extra, fetch = count.assign_add(1).op, tf.constant(1)
         session.run(count.initializer)
-        internals.hook_v1_runs(patches, lambda its, run: sessions.append(its) or run(), lambda *_: [extra])
+        hooks.hook_v1_runs(patches, lambda its, run: sessions.append(its) or run(), lambda *_: [extra])
         session.run(fetch)
         session.make_callable(fetch)()
         patches.restore()
@@ -187,31 +189,37 @@ def test_v1_runs_are_hooked(patches):
 
 def test_dispatch_has_the_methods_that_are_hooked(patches):
     """`test_parameter_server.py` runs them."""
-    internals.hook_dispatch(patches, lambda join: None, lambda *_: contextlib.nullcontext())
-    assert list(inspect.signature(internals.cluster_coordinator.Closure.execute_on).parameters) == [
+    hooks.hook_dispatch(patches, lambda join: None, lambda *_: contextlib.nullcontext())
+    assert list(inspect.signature(hooks.cluster_coordinator.Closure.execute_on).parameters) == [
         "self",
         "worker",
     ]
 
 
 def test_each_line_has_its_places(keras):
-    line = keras_internals.line(keras.__name__)
-    assert issubclass(keras.Model, line.trainer)
-    assert isinstance(keras.Input((1,)), line.symbolic)
+    flavor = keras_internals.flavor(keras.__name__)
+    assert issubclass(keras.Model, flavor.trainer)
+    assert isinstance(keras.Input((1,)), flavor.symbolic)
     assert all(
         name in vars(owner)
-        for owner, name in (*line.optimizers, *line.loss_scalers, line.rnn, line.loss_reduction)
+        for owner, name in (
+            *flavor.optimizers,
+            *flavor.scaling_optimizers,
+            *flavor.loss_scalers,
+            flavor.rnn,
+            flavor.loss_reduction,
+        )
     )
 
 
-def test_keras_passes_are_told_apart(keras, passes):
+def test_keras_passes_are_told_apart(keras, frames):
     seen = []
 
     class Cell(keras.layers.Layer):
         state_size = 1
 
         def call(self, x, states):
-            seen.append(passes.current())
+            seen.append(frames.current())
             return x, [x]
 
     layer = keras.layers.RNN(Cell())
@@ -225,7 +233,12 @@ def test_keras_passes_are_told_apart(keras, passes):
 def test_layers_variables_and_builds(keras, patches):
     keras.mixed_precision.set_global_policy("mixed_float16")
     built = []
-    keras_internals.hook_builds(keras_internals.line(keras.__name__), patches, built.append)
+
+    def build(original, layer, *args):
+        built.extend([] if layer.built else [layer])
+        original(layer, *args)
+
+    patches.wrap(*keras_internals.flavor(keras.__name__).build, build)
     inputs, used, unused = keras.Input((2,)), keras.layers.BatchNormalization(), keras.layers.Dense(1)
     model = keras.Model(inputs, used(inputs))
     unused(inputs)

@@ -2,32 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import threading
-from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
 
 import tensorflow as tf
 
+from capture._core.nests import Nest
 from capture._core.record import TapRole
 from capture._keras import internals
-from capture._keras.internals import KerasFlavor
+from capture._keras.types import Loss
 from capture._keras.watch import origins
 from capture._keras.watch.watcher import Watcher
-from capture._runtime.patches import Patches
 from capture._tf import internals as tf_internals
-
-_UNKNOWN_MODEL = (
-    'A loss was left out of what="batch", because several models are watched and it can\'t be traced back to the '
-    "output of one. Compute it from that output with TensorFlow ops, in the function that calls the model."
-)
+from capture._tf.internals import Tensor
 
 
-class _Reduced(NamedTuple):
+class Reduced(NamedTuple):
     """What a Keras loss reduces to one number."""
 
-    weighted: Any
+    weighted: Tensor
     weights: Any | None
 
 
@@ -38,24 +30,24 @@ class Batch:
     a Keras loss of the model's output is called on.
     """
 
-    def __init__(self, watcher: Watcher, data: Any | None) -> None:
+    def __init__(self, watcher: Watcher, data: Nest | None) -> None:
         # An overridden `train_step` may take data that Keras can't unpack.
         unpackable = data is not None and not (isinstance(data, tuple | list) and len(data) > 3)
         self.watcher, self.from_keras = watcher, unpackable
         self._losses: list[Any] = []
         if self.from_keras:
-            x, y, sample_weight = watcher.line.api.utils.unpack_x_y_sample_weight(data)
+            x, y, sample_weight = watcher.flavor.api.utils.unpack_x_y_sample_weight(data)
             self.tap(x=x, y=y, sample_weight=sample_weight)
 
     def tap(self, **values: Any) -> None:
         for name, value in values.items():
             self.watcher.tap(f"{self.watcher.request.prefix}batch/{name}", value, cast(TapRole, name))
 
-    def predicted(self, output: Any) -> None:
+    def predicted(self, output: Nest) -> None:
         origins.mark(output, self.watcher.model)
         self.tap(y_pred=output)
 
-    def add_loss(self, loss: Any, reduced: _Reduced, y_true: Any, sample_weight: Any) -> None:
+    def add_loss(self, loss: Loss, reduced: Reduced, y_true: Nest, sample_weight: Nest) -> None:
         compiled = internals.compiled_losses(self.watcher.model) if self.from_keras else []
         if compiled and not any(its is loss for its, _ in compiled):  # a metric's, for example
             return
@@ -70,83 +62,7 @@ class Batch:
                 self._losses = []
 
 
-class _Here(threading.local):
-    def __init__(self) -> None:
-        self.batches: dict[Watcher, Batch] = {}
-        self.reduced: list[_Reduced] | None = None  # by the running loss
-
-
-class Batches:
-    """Keeps the batches that each thread is in, and brings them the losses that Keras computes."""
-
-    def __init__(self, patches: Patches, warn: Callable[[str], None]) -> None:
-        self._here, self._patches, self._warn = _Here(), patches, warn
-
-    def install(self, line: KerasFlavor, patches: Patches) -> None:
-        patches.wrap(*line.loss_reduction, functools.partial(self._reduce_loss, line))
-        patches.wrap(line.api.losses.Loss, "__call__", self._loss)
-
-    @contextlib.contextmanager
-    def keras_step(self) -> Iterator[None]:
-        here = self._here
-        outer, here.batches = here.batches, {}
-        try:
-            yield
-        finally:
-            here.batches = outer
-
-    def begin(self, watcher: Watcher, data: Any | None) -> Batch:
-        batch = self._here.batches[watcher] = Batch(watcher, data)
-        return batch
-
-    def of_call(self, watcher: Watcher, x: Any) -> Batch:
-        """The batch of a call of the watched model, which is a new one unless a Keras step gave it."""
-        batch = self._here.batches.get(watcher)
-        if batch is None or not batch.from_keras:
-            batch = self.begin(watcher, None)
-            batch.tap(x=x)
-            if tf.executing_eagerly():
-                tf_internals.hook_eager_ops(self._patches, origins.pass_on)
-        return batch
-
-    def layer_gave(self, output: Any) -> None:
-        """After the call of an outermost layer."""
-        if any(not batch.from_keras for batch in self._here.batches.values()):
-            origins.mark(output, None)
-
-    def _loss(self, call: Any, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        here = self._here
-        # Keras 3 wraps the compiled losses in one more, which is no loss of its own.
-        if not here.batches or here.reduced is not None or internals.wraps_losses(loss):
-            return call(loss, y_true, y_pred, sample_weight)
-        reduced = here.reduced = []
-        try:
-            result = call(loss, y_true, y_pred, sample_weight)
-        finally:
-            here.reduced = None
-        for batch in self._owners(y_pred, y_true) if reduced else ():
-            batch.add_loss(loss, reduced[-1], y_true, sample_weight)
-        return result
-
-    def _owners(self, y_pred: Any, y_true: Any) -> list[Batch]:
-        """The batches that a loss belongs to: that of a Keras step, and those of the model whose output it judges."""
-        batches = self._here.batches.values()
-        by_hand = [batch for batch in batches if not batch.from_keras]
-        if by_hand and (origin := origins.origin_of(y_pred) or origins.origin_of(y_true)) is not None:
-            by_hand = [batch for batch in by_hand if id(batch.watcher.model) == origin.model]
-        elif len({id(batch.watcher.model) for batch in by_hand}) > 1:
-            self._warn(_UNKNOWN_MODEL)
-            by_hand = []
-        return [batch for batch in batches if batch.from_keras] + by_hand
-
-    def _reduce_loss(self, line: KerasFlavor, reduce: Any, weighted: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._here.reduced is not None:
-            weights = None if line.is_legacy else args[0] if args else kwargs.get("sample_weight")
-            self._here.reduced.append(_Reduced(weighted, weights))
-        return reduce(weighted, *args, **kwargs)
-
-
-def _each_example(reduced: _Reduced, reduction: Any) -> Any:
+def _each_example(reduced: Reduced, reduction: Any) -> Any:
     """Losses whose mean is what an averaging reduction gives, or whose sum is what `"sum"` does."""
     weighted, weights = reduced
     if isinstance(weighted, tf.RaggedTensor):

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from capture._core.nests import Nest
+from capture._keras.types import Model
 from capture._tf import internals
 
 _ATTRIBUTE = "_capture_model"
@@ -23,14 +25,14 @@ class Origin(NamedTuple):
 UNWATCHED = Origin(0, 0)
 
 
-def mark(output: Any, model: Any | None) -> None:
+def mark(output: Nest, model: Model | None) -> None:
     origin = UNWATCHED if model is None else Origin(next(_calls), id(model))
     for tensor in _tensors(output):
         if model is not None or not hasattr(tensor, _ATTRIBUTE):
             setattr(tensor, _ATTRIBUTE, origin)
 
 
-def origin_of(value: Any) -> Origin | None:
+def origin_of(value: Nest) -> Origin | None:
     waiting, seen, found = list(_tensors(value)), set(), []
     while waiting:
         tensor = waiting.pop()
@@ -45,7 +47,9 @@ def origin_of(value: Any) -> Origin | None:
     return max(found, default=None)
 
 
-def pass_on(op_type: Any, inputs: Iterable[Any], _: Any, outputs: Any, *args: Any, **kwargs: Any) -> None:
+def pass_on(
+    op_type: Any, inputs: Iterable[Any], _: Any, outputs: Any, *args: object, **kwargs: object
+) -> None:
     """An op callback, since an eager tensor doesn't know its inputs."""
     if tf.executing_eagerly() and not _is_shape(op_type):
         origins = [origin for tensor in inputs if (origin := getattr(tensor, _ATTRIBUTE, None))]
@@ -57,5 +61,5 @@ def _is_shape(op_type: Any) -> bool:
     return op_type in ("Shape", "Size", "ZerosLike", "OnesLike")
 
 
-def _tensors(value: Any) -> Iterator[tf.Tensor]:
+def _tensors(value: Nest) -> Iterator[tf.Tensor]:
     return (leaf for leaf in tf.nest.flatten(value, expand_composites=True) if isinstance(leaf, tf.Tensor))

@@ -9,23 +9,24 @@ from typing import Any
 from capture._core.selectors import nearest
 from capture._keras import internals, symbolic
 from capture._keras.internals import KerasFlavor
+from capture._keras.types import Layer, Model
 from capture._keras.watch.request import OF_CALLS, OF_WEIGHTS, Request
 
 
 class Plan:
     """A model may make layers and variables in its first call, and later too, so a plan is made again when it has."""
 
-    def __init__(self, line: KerasFlavor, model: Any, request: Request) -> None:
-        self._line, self._request = line, request
+    def __init__(self, flavor: KerasFlavor, model: Model, request: Request) -> None:
+        self._flavor, self._request = flavor, request
         self.paths: dict[int, tuple[str, Any]] = {}
-        stock = type(model).__module__.partition(".")[0] in internals.LINES
-        if not isinstance(model, line.api.Model) and (
+        stock = type(model).__module__.partition(".")[0] in internals.FLAVORS
+        if not isinstance(model, flavor.api.Model) and (
             stock or not internals.sublayers(model)
         ):  # a lone layer
             self.paths[id(model)] = (model.name, model)
         lone = bool(self.paths)
         self._walk(model, f"{model.name}/" if lone else "")
-        self._parts = {id(layer): _parts(layer) for layer in internals.family(model)}
+        self._parts = {id(layer): _parts(layer) for layer in internals.nested_layers(model)}
         #: For each layer's `id`, the start of its taps' names and what to tap.
         self.layers: dict[int, tuple[str, set[str]]] = {}
         #: For each variable's `id`, its name, itself, and whether it is one that optimizers train.
@@ -53,18 +54,18 @@ class Plan:
                 self._pick_variables(selector.text, model, "")
             self._pick(selector.text, chosen)
         for layer in [model, *(layer for _, layer in self.paths.values())]:
-            if isinstance(layer, line.api.layers.RNN) and (
+            if isinstance(layer, flavor.api.layers.RNN) and (
                 "state" in self.layers.get(id(layer), ("", ()))[1]
-                or any(id(part) in self.layers for part in internals.family(layer.cell))
+                or any(id(part) in self.layers for part in internals.nested_layers(layer.cell))
             ):
                 self.unfused.add(id(layer))
         if "batch" in request.what:
             self.stems["*", "batch"].add(f"{request.prefix}batch")
 
-    def is_outdated(self, layer: Any) -> bool:
+    def is_outdated(self, layer: Layer) -> bool:
         """Whether this is a part of the model whose layers or variables have changed."""
         return id(layer) in self._parts and any(
-            _parts(part) != self._parts.get(id(part)) for part in internals.family(layer)
+            _parts(part) != self._parts.get(id(part)) for part in internals.nested_layers(layer)
         )
 
     def faults(self, *, final: bool) -> Iterator[str]:
@@ -84,23 +85,23 @@ class Plan:
                     f"needs. Pick other layers, or leave {what!r} out."
                 )
 
-    def _walk(self, parent: Any, path: str) -> None:
+    def _walk(self, parent: Layer, path: str) -> None:
         names: Counter[str] = Counter()
         for layer in internals.sublayers(parent):
-            unreal = isinstance(layer, (self._line.api.layers.InputLayer, self._line.api.metrics.Metric))
+            unreal = isinstance(layer, (self._flavor.api.layers.InputLayer, self._flavor.api.metrics.Metric))
             if not unreal and id(layer) not in self.paths and symbolic.recognize(layer) is None:
                 own = path + _unique(layer.name, names)
                 self.paths[id(layer)] = (own, layer)
                 self._walk(layer, f"{own}/")
 
     def _pick(self, selector: str, chosen: dict[int, Any]) -> None:
-        rnn = self._line.api.layers.RNN
+        rnn = self._flavor.api.layers.RNN
         # A cell runs once for each time step, so it is watched only when it is picked without its RNN.
         cells = {
             id(cell)
             for layer in chosen.values()
             if isinstance(layer, rnn)
-            for cell in internals.family(layer)[1:]
+            for cell in internals.nested_layers(layer)[1:]
         }
         for layer in chosen.values():
             kinds = set() if id(layer) in cells else set(OF_CALLS)
@@ -108,24 +109,24 @@ class Plan:
                 kinds.discard("preactivation")
             self._pick_layer(selector, layer, kinds)
             # These lie in a layer's parts: an LSTM's weights in its cell, a Bidirectional's states in its LSTMs.
-            for part in filter(lambda part: id(part) in self.paths, internals.family(layer)):
+            for part in filter(lambda part: id(part) in self.paths, internals.nested_layers(layer)):
                 self._pick_layer(selector, part, self._inner_kinds(part))
                 self._pick_variables(selector, part, f"{self.paths[id(part)][0]}/")
 
-    def _inner_kinds(self, layer: Any) -> set[str]:
+    def _inner_kinds(self, layer: Layer) -> set[str]:
         kinds = {
-            "state": isinstance(layer, self._line.api.layers.RNN),
+            "state": isinstance(layer, self._flavor.api.layers.RNN),
             "attention": internals.attention_method(layer),
         }
         return {kind for kind, has in kinds.items() if has}
 
-    def _pick_layer(self, selector: str, layer: Any, kinds: set[str]) -> None:
+    def _pick_layer(self, selector: str, layer: Layer, kinds: set[str]) -> None:
         stem = self._request.prefix + self.paths.get(id(layer), (layer.name,))[0]
         for what in kinds & self._request.what:
             self.layers.setdefault(id(layer), (stem, set()))[1].add(what)
             self.stems[selector, what].add(f"{stem}/{what.replace('_', '/')}")
 
-    def _pick_variables(self, selector: str, layer: Any, path: str) -> None:
+    def _pick_variables(self, selector: str, layer: Layer, path: str) -> None:
         wanted = self._request.what & set(OF_WEIGHTS)
         names: Counter[str] = Counter()
         trained = {id(internals.unwrapped(variable)) for variable in internals.trainable_variables(layer)}
@@ -148,13 +149,13 @@ def _unique(name: str, taken: Counter[str]) -> str:
     return name if taken[name] == 1 else f"{name}_{taken[name] - 1}"
 
 
-def _parts(layer: Any) -> list[int]:
+def _parts(layer: Layer) -> list[int]:
     return list(map(id, (*internals.sublayers(layer), *internals.own_variables(layer))))
 
 
-def _makes_layers_when_built(layer: Any) -> bool:
+def _makes_layers_when_built(layer: Layer) -> bool:
     stock = (
-        base.__module__.partition(".")[0] in internals.LINES
+        base.__module__.partition(".")[0] in internals.FLAVORS
         for base in type(layer).__mro__
         if "build" in vars(base)
     )

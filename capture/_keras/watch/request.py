@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from capture._core.selectors import Selector, nearest, selectors
-from capture._core.spec import Spec, parse_spec
+from capture._core.spec import TapSpec, parse_spec
+from capture._tf.internals import Tensor
 
 OF_CALLS = ("input", "output", "preactivation", "output_grad")
 OF_WEIGHTS = ("weight", "weight_grad", "update")
@@ -18,13 +20,13 @@ class Request:
     layers: tuple[Selector, ...]
     what: frozenset[str]
     prefix: str
-    options: Spec  # whose name means nothing
-    when: Any
+    options: TapSpec  # whose name means nothing
+    when: bool | Tensor | None
     #: It is for whatever models a script fits, so one that lacks a part of it is no error.
     lenient: bool = False
 
 
-def parse_request(layers: Any, what: Any, prefix: Any, tap_options: dict[str, Any]) -> Request:
+def parse_request(layers: Any, what: Any, prefix: Any, tap_options: Mapping[str, Any]) -> Request:
     kinds = list(what) if isinstance(what, list | tuple | set | frozenset) else [what]
     for kind in kinds or [None]:
         if kind not in WHAT:

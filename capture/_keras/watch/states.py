@@ -9,6 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from capture._core.nests import Nest
+from capture._tf.internals import Tensor
+
 
 def rnn_with_states(rnn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
     """What Keras's `rnn(*args, **kwargs)` returns, and each state as `(example, time, ...)`."""
@@ -19,7 +22,7 @@ def rnn_with_states(rnn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[An
     samples: list[Any] = []
 
     # One tensor, since Keras can't unroll a masked loop whose output is nested.
-    def step_with_states(inputs: Any, states: Any) -> tuple[Any, Any]:
+    def step_with_states(inputs: Nest, states: Tensor) -> tuple[Any, Any]:
         output, new_states = step(inputs, states)
         samples[:] = output, tf.nest.flatten(new_states)
         columns = [tf.reshape(t, [-1, _width(t)]) for t in tf.nest.flatten(samples)]
@@ -28,7 +31,7 @@ def rnn_with_states(rnn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[An
     given.update(step_function=step_with_states, return_all_outputs=True)
     last, every, final_states = rnn(*bound.args, **bound.kwargs)
 
-    def split(joined: Any) -> Any:
+    def split(joined: Tensor) -> Any:
         flat, leading = tf.nest.flatten(samples), joined.shape[:-1]
         pieces = []
         for piece, sample in zip(tf.split(joined, [_width(t) for t in flat], -1), flat, strict=True):
@@ -36,10 +39,10 @@ def rnn_with_states(rnn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[An
             pieces.append(tf.cast(tf.ensure_shape(piece, leading + sample.shape[1:]), sample.dtype))
         return tf.nest.pack_sequence_as(samples, pieces)
 
-    def batch_first(tensor: Any) -> Any:
+    def batch_first(tensor: Tensor) -> Any:
         return tf.transpose(tensor, [1, 0, *range(2, tensor.shape.rank)]) if given["time_major"] else tensor
 
-    def turned(tensor: Any) -> Any:
+    def turned(tensor: Tensor) -> Any:
         """Between the input's order of time and the loop's."""
         return tf.reverse(tensor, [1]) if given["go_backwards"] else tensor
 
@@ -55,7 +58,7 @@ def rnn_with_states(rnn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[An
     return (split(last)[0], outputs, final_states), list(map(turned, states))
 
 
-def _carried_over_masked_steps(states: Any, initial: Any, mask: Any) -> Any:
+def _carried_over_masked_steps(states: Tensor, initial: Tensor, mask: Tensor) -> Any:
     """A masked step keeps the state before it, where its output may be zero."""
     unmasked = tf.argsort(tf.cast(~mask, tf.int32), axis=1, stable=True) + 1
     latest = tf.gather(
@@ -64,7 +67,7 @@ def _carried_over_masked_steps(states: Any, initial: Any, mask: Any) -> Any:
     return tf.gather(tf.concat([tf.cast(initial, states.dtype)[:, None], states], 1), latest, batch_dims=1)
 
 
-def _width(tensor: Any) -> int:
+def _width(tensor: Tensor) -> int:
     if not tensor.shape[1:].is_fully_defined():
         raise ValueError(
             f'what="state" needs states whose size is known, and one has shape {tensor.shape}. '

@@ -12,20 +12,26 @@ from typing import Any
 
 import tensorflow as tf
 
+from capture._core.nests import Nest
 from capture._core.record import TapRole
 from capture._keras import internals
 from capture._keras.internals import KerasFlavor
 from capture._keras.overrides import wrapped
 from capture._keras.tap import tap_spec
+from capture._keras.types import Layer, Model
 from capture._keras.watch.plan import Plan
 from capture._keras.watch.request import Request
+from capture._runtime.patches import Original
 from capture._tf import internals as tf_internals
+from capture._tf.internals import Tensor, Value
 
 
 class Watcher:
-    def __init__(self, line: KerasFlavor, model: Any, request: Request, warn: Callable[[str], None]) -> None:
-        self.line, self.model, self.request, self._warn = line, model, request, warn
-        self.plan = Plan(line, model, request)
+    def __init__(
+        self, flavor: KerasFlavor, model: Model, request: Request, warn: Callable[[str], None]
+    ) -> None:
+        self.flavor, self.model, self.request, self._warn = flavor, model, request, warn
+        self.plan = Plan(flavor, model, request)
         self._check(final=False)
         #: Whether the model has run, so that it has all its layers and variables.
         self.settled = False
@@ -34,12 +40,12 @@ class Watcher:
     def refresh(self, *, final: bool = False) -> None:
         """Follows a model that has yet to finish its first call."""
         if not self.settled:
-            self.plan = Plan(self.line, self.model, self.request)
+            self.plan = Plan(self.flavor, self.model, self.request)
             self.settled = final
             if final:
                 self._check(final=True)
 
-    def follow_changes(self, layer: Any) -> None:
+    def follow_changes(self, layer: Layer) -> None:
         """As when LoRA is turned on or a layer is added. What is new may be built in the next call."""
         if self.settled and self.plan.is_outdated(layer):
             # The request was right for the model as it was, so from now on what it lacks must not end training.
@@ -49,7 +55,7 @@ class Watcher:
     def tap(
         self,
         name: str,
-        value: Any,
+        value: Nest,
         role: TapRole,
         *,
         grad: bool = False,
@@ -69,7 +75,7 @@ class Watcher:
         )
         return tap_spec(spec, value, when, lenient=True, **how)
 
-    def call(self, run: Callable[[], Any], layer: Any, first_argument: Any) -> Any:
+    def call(self, run: Callable[[], Any], layer: Layer, first_argument: Nest) -> Any:
         """Runs one call of a layer, with the taps that the plan has for it."""
         stem, what = self.plan.layers.get(id(layer), ("", ()))
         if "input" in what:
@@ -90,7 +96,7 @@ class Watcher:
         return output
 
     @contextlib.contextmanager
-    def applying(self, pairs: list[tuple[Any, Any]], loss_scale: Any | None) -> Iterator[None]:
+    def applying(self, pairs: list[tuple[Any, Any]], loss_scale: Tensor | None) -> Iterator[None]:
         """Around an optimizer's step on these gradients and variables."""
         what, known = self.request.what, self.plan.variables
         ours = [
@@ -109,7 +115,7 @@ class Watcher:
             for name, variable, old in before:
                 self.tap(f"{name}/update", variable, "update", minus=old)
 
-    def tap_states(self, layer: Any, states: list[Any]) -> None:
+    def tap_states(self, layer: Layer, states: list[Any]) -> None:
         stem, _ = self.plan.layers[id(layer)]
         numbered = len(states) > 2 or hasattr(layer.cell, "cells")
         for name, state in zip(itertools.count() if numbered else "hc", states, strict=False):
@@ -122,10 +128,12 @@ class Watcher:
                 raise ValueError(fault)
             self._warn(f"In the model {self.model.name!r}: {fault} The rest is recorded.")
 
-    def _before_activation(self, name: str, activation: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    def _before_activation(
+        self, name: str, activation: Original, value: Nest, *args: object, **kwargs: object
+    ) -> Any:
         return activation(self.tap(name, value, "preactivation"), *args, **kwargs)
 
-    def _at_scores(self, layer: Any, name: str, method: Any, *args: Any, **kwargs: Any) -> Any:
+    def _at_scores(self, layer: Layer, name: str, method: Original, *args: object, **kwargs: object) -> Any:
         result = method(*args, **kwargs)
         with tf_internals.stop_recording():
             arguments = inspect.signature(method).bind(*args, **kwargs)
@@ -134,7 +142,7 @@ class Watcher:
         return result
 
 
-def _unscaled(gradient: Any, loss_scale: Any | None) -> Any:
+def _unscaled(gradient: Value, loss_scale: Tensor | None) -> Any:
     if loss_scale is None:
         return gradient
     if isinstance(gradient, tf.IndexedSlices):

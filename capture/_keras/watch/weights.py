@@ -3,43 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
+from capture._keras.watch.thread_state import KerasState
 from capture._keras.watch.watcher import Watcher
+from capture._runtime.steps import StepClock
 from capture._tf import internals
+from capture._tf.frames import FrameClassifier, TraceContext
 
 if TYPE_CHECKING:
-    from capture._recording import Recording
+    from strategies._placement import Placement
 
 
-class _Here(threading.local):
-    """The names of the weights that have been tapped."""
-
-    def __init__(self) -> None:
-        self.in_keras_step: set[str] | None = None
-        self.in_call: set[str] = set()
-
-
+@dataclass(frozen=True)
 class Weights:
-    def __init__(self, recording: Recording) -> None:
-        self._recording, self._here = recording, _Here()
-
-    @contextlib.contextmanager
-    def keras_step(self) -> Iterator[None]:
-        here = self._here
-        outer, here.in_keras_step = here.in_keras_step, set()
-        try:
-            yield
-        finally:
-            here.in_keras_step = outer
-
-    def begin_call(self) -> None:
-        """An eager call of the outermost layer stands for a step where there is none."""
-        self._here.in_call = set()
+    _state: KerasState
+    _placement: Callable[[], Placement]
+    _frames: FrameClassifier
+    _clock: StepClock
 
     def tap(self, watcher: Watcher) -> None:
         """Taps those of the watcher's weights that this step has not."""
@@ -48,7 +33,7 @@ class Weights:
         done = self._done()
         everything = f"/{id(watcher.plan)}"  # stands, among the names, for all of a plan's
         new = [] if watcher.settled and everything in done else list(watcher.plan.variables.values())
-        if new and self._recording.passes.current() is internals.TraceContext.REAL:
+        if new and self._frames.current() is TraceContext.REAL:
             with self._outside_loops(), internals.stop_recording():
                 for name, variable, trained in new:
                     if name not in done:
@@ -58,24 +43,21 @@ class Weights:
     def _outside_loops(self) -> contextlib.AbstractContextManager[object]:
         """Where that can't be, the loop writes the weights each time, and the drain keeps the step's first."""
         graphs = [] if tf.executing_eagerly() else list(internals.enclosing(internals.default_graph()))
-        if self._here.in_keras_step is None and any(map(internals.is_loop_body, graphs)):
-            placement = self._recording.tapper.placement
-            inside = placement(), internals.in_xla()
+        if self._state.weights_in_step is None and any(map(internals.is_loop_body, graphs)):
+            inside = self._placement(), internals.in_xla()
             with graphs[-1].as_default():
-                if (
-                    placement(),
-                    internals.in_xla(),
-                ) == inside and not tf.distribute.in_cross_replica_context():
+                outside = self._placement(), internals.in_xla()
+                if outside == inside and not tf.distribute.in_cross_replica_context():
                     return graphs[-1].as_default()  # type: ignore[no-any-return]
         return contextlib.nullcontext()
 
     def _done(self) -> set[str]:
-        here = self._here
-        if here.in_keras_step is not None:
-            return here.in_keras_step
-        replica = self._recording.tapper.placement().homes
+        here = self._state
+        if here.weights_in_step is not None:
+            return here.weights_in_step
+        replica = self._placement().homes
         if not tf.executing_eagerly():
             root = internals.outermost(internals.default_graph())
             return internals.notes(root).setdefault("weighed", {}).setdefault(replica, set())  # type: ignore[no-any-return]
-        steps = self._recording.clock.current()
-        return here.in_call if steps is None else steps.weighed.setdefault(replica, set())
+        steps = self._clock.current()
+        return here.weights_in_call if steps is None else steps.tapped_weights.setdefault(replica, set())

@@ -14,16 +14,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from capture._core.sampling import Rule
+from capture._core.sampling import SamplingRule
 from capture._tf import internals
-from capture._tf.device.variables import HostOp, Session, Variable, outside_traces
+from capture._tf.device.variables import HostOp, V1Session, Variable, outside_traces
 from capture._tf.internals import Tensor
 
 #: The last axis of each array, which is the width of a TPU's tiles. A write takes whole rows.
 ROW = 128
 
 
-class Carrier(enum.IntEnum):
+class StorageType(enum.IntEnum):
     """An array of the buffer. Its number is the place of its head in the cursor."""
 
     LOG = 0
@@ -37,23 +37,23 @@ class Carrier(enum.IntEnum):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype("uint32" if self is Carrier.LOG else self.name.lower())
+        return np.dtype("uint32" if self is StorageType.LOG else self.name.lower())
 
 
 #: After the heads, the cursor counts the writes that found no room in the log: for each layout's id, those whose
 #: `when` was false and then the others.
-MISSES = len(Carrier)
+MISSES = len(StorageType)
 
 
-class CarrierArray:
+class BufferArray:
     """The rows of one carrier. A write that doesn't fit is aimed at the last of them, which are spare."""
 
-    def __init__(self, carrier: Carrier) -> None:
-        self.rows = Variable(tf.as_dtype(carrier.dtype), (None, ROW))
+    def __init__(self, storage: StorageType) -> None:
+        self.rows = Variable(tf.as_dtype(storage.dtype), (None, ROW))
         #: Has no elements. Its length is that of the spare rows, which XLA must know as it compiles.
         self.spare = Variable(tf.float32, (None, 0))
 
-    def allocate(self, session: Session | None, capacity: int, spare: int) -> None:
+    def allocate(self, session: V1Session | None, capacity: int, spare: int) -> None:
         self.rows.allocate(session, [capacity + spare, ROW])
         self.spare.allocate(session, [spare, 0])
 
@@ -67,9 +67,9 @@ class DeviceBuffer:
         self.cursor = Variable(tf.uint32, (None,))
         #: Counts the recorded runs of compiled code. Each header has it, and it is advanced outside XLA.
         self.stamp = Variable(tf.uint32, (1,))
-        self.arrays: dict[Carrier, CarrierArray] = {}
+        self.arrays: dict[StorageType, BufferArray] = {}
         #: For each rule, a vector of length 1 if the step is recorded, and else 0. XLA compiles for each shape.
-        self.gates: dict[Rule, Variable] = {}
+        self.gates: dict[SamplingRule, Variable] = {}
         self.device: str = self.cursor.handle.device
         #: XLA has freed its memory, and any use of it would crash the process.
         self.invalidated = False
@@ -84,7 +84,7 @@ class DeviceBuffer:
     def handles(self) -> list[Tensor]:
         return [variable.handle for variable in self._variables(self)]
 
-    def gate(self, rule: Rule) -> Variable:
+    def gate(self, rule: SamplingRule) -> Variable:
         if rule not in self.gates:
             with outside_traces(self.device):
                 gate = Variable(tf.float32, (None,))
@@ -93,30 +93,30 @@ class DeviceBuffer:
                 self.gates[rule] = gate
         return self.gates[rule]
 
-    def array(self, carrier: Carrier) -> CarrierArray:
-        if carrier not in self.arrays:
+    def array(self, storage: StorageType) -> BufferArray:
+        if storage not in self.arrays:
             with outside_traces(self.device):
-                array = CarrierArray(carrier)
+                array = BufferArray(storage)
                 if self.graph is None:
                     array.allocate(None, 0, 1)
-                self.arrays[carrier] = array
-        return self.arrays[carrier]
+                self.arrays[storage] = array
+        return self.arrays[storage]
 
     def invalidate(self) -> None:
         self.invalidated = True
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # never freed, not even at exit
 
-    def twin(self, device: str) -> DeviceBuffer:
+    def duplicate(self, device: str) -> DeviceBuffer:
         with outside_traces(device):
             return DeviceBuffer(self.replica)
 
-    def stand_ins(self, twin: DeviceBuffer) -> dict[int, Tensor]:
+    def replacements(self, duplicate: DeviceBuffer) -> dict[int, Tensor]:
         """The twin's handles, by the `id` of those they replace in a call."""
-        pairs = zip(self._variables(self), self._variables(twin), strict=False)
+        pairs = zip(self._variables(self), self._variables(duplicate), strict=False)
         return {id(ours.handle): theirs.handle for ours, theirs in pairs}
 
     def _variables(self, buffer: DeviceBuffer) -> list[Variable]:
         """Those of `buffer` that match this one's."""
-        arrays = [buffer.array(carrier) for carrier in sorted(self.arrays)]
+        arrays = [buffer.array(storage) for storage in sorted(self.arrays)]
         both = [variable for array in arrays for variable in (array.rows, array.spare)]
         return [buffer.cursor, buffer.stamp, *map(buffer.gate, list(self.gates)), *both]

@@ -38,7 +38,7 @@ _ELEMENTS = {
 }
 
 #: A tensor's own answer, or else the tensors any of which gives it a yes.
-_Rule = Callable[[Tensor], bool | Iterable[Tensor]]
+_Test = Callable[[Tensor], bool | Iterable[Tensor]]
 
 
 def depends_on_data(tensor: Tensor) -> bool:
@@ -76,7 +76,7 @@ def _value_rule(tensor: Tensor) -> bool | Iterable[Tensor]:
     return True if op.op_def.is_stateful or not op.inputs else op.inputs
 
 
-def _search(start: Tensor, rule: _Rule) -> bool:
+def _search(start: Tensor, rule: _Test) -> bool:
     """Depth first, with no recursion since graphs are deep. Each graph remembers the answers for its tensors."""
 
     def answers(tensor: Tensor) -> dict[str, bool]:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from capture._core.sampling import Rule
+from capture._core.sampling import SamplingRule
 from capture._tf import internals
 from capture._tf.device import write_queue
 from capture._tf.device.buffer import DeviceBuffer
@@ -79,7 +79,7 @@ def _trace(epilogue: Epilogue) -> list[Tensor]:
     return done
 
 
-def _mark(target: Target, queue: HostQueue, buffer: DeviceBuffer, rules: set[Rule]) -> list[Tensor]:
+def _mark(target: Target, queue: HostQueue, buffer: DeviceBuffer, rules: set[SamplingRule]) -> list[Tensor]:
     marker = Marker(WriteGroup(()), (), buffer)
     note(Trace(queues={queue: set(rules)}, layouts={marker}))
 
@@ -111,7 +111,7 @@ def _tick(target: Target, queue: HostQueue) -> None:
         write_queue.advance(queue, TICK)
 
 
-def _reshape_gate(buffer: DeviceBuffer, rule: Rule, length: Tensor) -> None:
+def _reshape_gate(buffer: DeviceBuffer, rule: SamplingRule, length: Tensor) -> None:
     gate = buffer.gate(rule)
     internals.assign(internals.reachable(gate.handle), tf.raw_ops.Empty(shape=length, dtype=gate.dtype))
 

@@ -2,31 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
 import tensorflow as tf
 
-from capture import _active
+from capture._runtime import active
 from capture._tf.device.items import Payload
+from capture._tf.device.layout import WriteGroup
 from capture._tf.internals import Tensor
+
+
+class HostCallbacks(NamedTuple):
+    deliver: Callable[[WriteGroup, Sequence[Tensor]], None]
+    drain: Callable[[], None]
 
 
 def hand_over(payload: Payload) -> Tensor:
     """Gives the session tensors from `tf.data`, whose threads run ahead of the steps."""
     group = payload.group
-
-    def deliver(*tensors: Tensor) -> bool:
-        if _active.recording is not None:
-            _active.recording.calls.hand(None, 0, group, tensors)
-        return True
-
-    return tf.py_function(deliver, payload.tensors, tf.bool)
+    return _on_host(lambda host, *tensors: host.deliver(group, tensors), payload.tensors)
 
 
 def run_callbacks() -> Tensor:
     """Stops the step until the callbacks of all that it has written have run."""
+    return _on_host(lambda host: host.drain(), [])
 
-    def drain() -> bool:
-        if _active.recording is not None:
-            _active.recording.drain.run()
+
+def _on_host(act: Callable[..., None], inputs: list[Tensor]) -> Tensor:
+    def call(*tensors: Tensor) -> bool:
+        if (host := active.get(HostCallbacks)) is not None:
+            act(host, *tensors)
         return True
 
-    return tf.py_function(drain, [], tf.bool)
+    return tf.py_function(call, inputs, tf.bool)

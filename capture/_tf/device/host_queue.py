@@ -13,9 +13,9 @@ import numpy as np
 import tensorflow as tf
 
 from capture._core.record import Array
-from capture._core.sampling import Rule
+from capture._core.sampling import SamplingRule
 from capture._tf import internals
-from capture._tf.device.variables import HostOp, Session, Variable, outside_traces
+from capture._tf.device.variables import HostOp, V1Session, Variable, outside_traces
 from capture._tf.internals import Tensor
 
 #: The clock's fields: the steps that the running call has finished, and the runs of graphs whose gradients are tapped.
@@ -54,7 +54,7 @@ class HostQueue:
         #: The id of the running call.
         self.call = Variable(tf.int32, (1,))
         #: For each rule, whether each step of the running call is recorded.
-        self.gates: dict[Rule, Variable] = {}
+        self.gates: dict[SamplingRule, Variable] = {}
         self.size = HostOp(lambda: tf.raw_ops.QueueSizeV2(handle=self.handle))
         if self.graph is None:
             self.clock.assign(None, np.zeros(CLOCK, np.int32))
@@ -73,7 +73,7 @@ class HostQueue:
             *(gate.handle for gate in self.gates.values()),
         ]
 
-    def gate(self, rule: Rule) -> Variable:
+    def gate(self, rule: SamplingRule) -> Variable:
         if rule not in self.gates:
             with outside_traces(self.device):
                 gate = Variable(tf.bool, (None,))
@@ -88,7 +88,7 @@ class HostQueue:
             with outside_traces(self.device):
                 self._unwrap[dtypes] = HostOp(functools.partial(self._unwrap_kept, dtypes), tf.int32)
 
-    def dequeue(self, session: Session | None, count: int) -> tuple[Array, Sequence[Tensor | int]]:
+    def dequeue(self, session: V1Session | None, count: int) -> tuple[Array, Sequence[Tensor | int]]:
         """The headers of the oldest elements, and what `unwrap` takes to give their tensors."""
         if session is not None:
             return self._dequeue(session, count), range(count)
@@ -97,7 +97,7 @@ class HostQueue:
             return headers.numpy(), tf.raw_ops.Unpack(value=optionals, num=count)
 
     def unwrap(
-        self, session: Session | None, element: Tensor | int, dtypes: tuple[tf.DType, ...]
+        self, session: V1Session | None, element: Tensor | int, dtypes: tuple[tf.DType, ...]
     ) -> list[Array]:
         """The tensors of an element from the latest `dequeue`. Call it with `device` in scope."""
         if session is not None:
@@ -105,14 +105,14 @@ class HostQueue:
             return [np.asarray(a, dtype.as_numpy_dtype) for a, dtype in zip(arrays, dtypes, strict=True)]
         return list(map(internals.as_array, _unwrap(element, dtypes)))
 
-    def twin(self, device: str) -> HostQueue:
+    def duplicate(self, device: str) -> HostQueue:
         with outside_traces(host_of(device)):
             return HostQueue(self.replica)
 
-    def stand_ins(self, twin: HostQueue) -> dict[int, Tensor]:
+    def replacements(self, duplicate: HostQueue) -> dict[int, Tensor]:
         """The twin's handles, by the `id` of those they replace in a call."""
-        pairs = list(zip(self.handles[:3], twin.handles, strict=False))
-        pairs += [(gate.handle, twin.gate(rule).handle) for rule, gate in list(self.gates.items())]
+        pairs = list(zip(self.handles[:3], duplicate.handles, strict=False))
+        pairs += [(gate.handle, duplicate.gate(rule).handle) for rule, gate in list(self.gates.items())]
         return {id(ours): theirs for ours, theirs in pairs}
 
     def _dequeue_many(self, count: Tensor | int) -> list[Tensor]:

@@ -6,38 +6,45 @@ import contextlib
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from capture._core.sampling import Gate, Rule
-from capture._core.spec import CaptureMode, Spec
+from capture._core.sampling import SamplingRule, Schedule
+from capture._core.spec import CallbackGroup, CaptureMode, TapSpec
 from capture._tf.device import histograms, summaries, values
 from capture._tf.device.dynamic_shapes import depends_on_data
-from capture._tf.device.layout import Anchor, Bundle, Entry, Kind, Part, Role, WriteGroup
+from capture._tf.device.layout import (
+    Entry,
+    EntryType,
+    GradientLink,
+    Part,
+    ValueKind,
+    WriteGroup,
+)
 from capture._tf.device.target import Target
-from capture._tf.internals import Tensor
+from capture._tf.internals import Tensor, Value
 
 
 @dataclass(frozen=True)
-class Item:
+class PendingTap:
     """A tap that has been reached, and has yet to be written."""
 
-    spec: Spec
+    spec: TapSpec
     form: CaptureMode
-    role: Role
-    value: Any = None  # a tensor, or one of `values.COMPOSITES`
+    role: EntryType
+    value: Value = None  # a tensor, or one of `values.COMPOSITES`
     minus: Tensor | None = None  # subtracted from `value`, on recorded steps only
     when: Tensor | None = None  # a scalar bool
-    anchor: Anchor | None = None
+    link: GradientLink | None = None
     token: Tensor | None = None
-    bundle: Bundle | None = None
+    callback_group: CallbackGroup | None = None
     dtype: str | None = None  # of the record, where `value` stands for it in another
 
     @property
-    def rule(self) -> Rule:
-        internal = self.role in (Role.LOSS_SCALE, Role.SKIPPED)
-        return Rule(Gate.ANY, None) if internal else self.form.rule(self.spec.every)
+    def rule(self) -> SamplingRule:
+        internal = self.role in (EntryType.LOSS_SCALE, EntryType.SKIPPED)
+        return SamplingRule(Schedule.ANY, None) if internal else self.form.rule(self.spec.every)
 
     @property
     def is_text(self) -> bool:
@@ -52,7 +59,7 @@ class Payload(NamedTuple):
     parts: tuple[Part, ...]
 
 
-def lay_out(items: Sequence[Item], target: Target | None = None, *, reduced: bool = False) -> Payload:
+def lay_out(items: Sequence[PendingTap], target: Target | None = None, *, reduced: bool = False) -> Payload:
     """The items as plain tensors. With `reduced`, which needs a `target`, statistics stand for their values."""
     tensors: list[Tensor] = []
     tokens: dict[int, int] = {}
@@ -64,7 +71,7 @@ def lay_out(items: Sequence[Item], target: Target | None = None, *, reduced: boo
 
     entries = []
     for index, item in enumerate(items):
-        entry = Entry(item.spec, item.form, item.role, item.anchor)
+        entry = Entry(item.spec, item.form, item.role, item.link)
         if item.value is not None:
             devices[index] = None if target is None else target.device_for(values.elements(item.value))
             with tf.device(devices[index]) if target else contextlib.nullcontext():
@@ -85,7 +92,7 @@ def lay_out(items: Sequence[Item], target: Target | None = None, *, reduced: boo
     if reduced and target is not None:
         elements = {index: tensors[entries[index].values[0]] for index in devices}
         for index, entry in enumerate(entries):
-            if entry.kind is Kind.SPARSE and entry.dtype != "bool":
+            if entry.kind is ValueKind.SPARSE and entry.dtype != "bool":
                 with tf.device(devices[index]):
                     elements[index], repeats = values.sum_repeats(*(tensors[n] for n in entry.values))
                 entries[index] = dataclasses.replace(entry, repeats=add(repeats)[0])
@@ -97,9 +104,11 @@ def lay_out(items: Sequence[Item], target: Target | None = None, *, reduced: boo
                     with tf.device(devices[index]):
                         (histogram,) = add(histograms.count(elements[index], compiled=target.compiled))
                 entries[index] = dataclasses.replace(entry, summary=(place, row), histogram=histogram)
-                shape_only.update(entry.values[:2] if entry.kind is Kind.SPARSE else entry.values)
+                shape_only.update(entry.values[:2] if entry.kind is ValueKind.SPARSE else entry.values)
 
-    group = WriteGroup(tuple(entries), next((item.bundle for item in items if item.bundle), None))
+    group = WriteGroup(
+        tuple(entries), next((item.callback_group for item in items if item.callback_group), None)
+    )
     parts = tuple(
         Part.of(tensor, shape_only=index in shape_only, dynamic=index in dynamic)
         for index, tensor in enumerate(tensors)

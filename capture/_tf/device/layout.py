@@ -16,14 +16,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from capture._core.record import Array, Record
-from capture._core.spec import HIGHEST_RANK, CaptureMode, Spec
+from capture._core.record import Array
+from capture._core.spec import HIGHEST_RANK, CallbackGroup, CaptureMode, TapSpec
 from capture._tf.internals import Tensor
 
 Shape = tuple[int, ...]
 
 
-class Role(enum.Enum):
+class EntryType(enum.Enum):
     VALUE = enum.auto()
     GRADIENT = enum.auto()
     UNWANTED = enum.auto()  # reached, but `when` was false
@@ -32,7 +32,7 @@ class Role(enum.Enum):
     SKIPPED = enum.auto()  # whether the loss scaler skipped this step
 
 
-class Kind(enum.Enum):
+class ValueKind(enum.Enum):
     """Which tensors stand for a value."""
 
     NONE = enum.auto()
@@ -42,30 +42,21 @@ class Kind(enum.Enum):
 
 
 @dataclass(frozen=True, eq=False)
-class Anchor:
+class GradientLink:
     """Ties the gradients of a tap to its forward records, whose `step` and `call` they take."""
 
     name: str
-
-
-@dataclass(frozen=True, eq=False)
-class Bundle:
-    """The taps that share one call of a callback."""
-
-    name: str
-    callback: Callable[[Record], object]
-    assemble: Callable[[dict[str, Any]], Any]  # from the values by tap name to the shape that the user gave
 
 
 @dataclass(frozen=True)
 class Entry:
     """One tap in a write. Its numbers are positions among the write's tensors."""
 
-    spec: Spec
+    spec: TapSpec
     form: CaptureMode
-    role: Role
-    anchor: Anchor | None = None
-    kind: Kind = Kind.NONE
+    role: EntryType
+    link: GradientLink | None = None
+    kind: ValueKind = ValueKind.NONE
     dtype: str = ""
     values: tuple[int, ...] = ()  # the tensors of `kind`
     summary: tuple[int, int] | None = None  # a matrix of summaries, and this tap's row in it
@@ -85,26 +76,28 @@ class WriteGroup:
     """Taps that are written together."""
 
     entries: tuple[Entry, ...]
-    bundle: Bundle | None = None
+    callback_group: CallbackGroup | None = None
 
     def __hash__(self) -> int:
         return self._hash
 
     @functools.cached_property
     def _hash(self) -> int:
-        return hash((self.entries, self.bundle))
+        return hash((self.entries, self.callback_group))
 
     @functools.cached_property
     def firsts(self) -> dict[str, int]:
         """A count of 1 for each name, if every entry is a plain value with a name of its own. Else empty."""
-        names = [entry.spec.name for entry in self.entries if entry.role is Role.VALUE and not entry.anchor]
+        names = [
+            entry.spec.name for entry in self.entries if entry.role is EntryType.VALUE and not entry.link
+        ]
         return dict.fromkeys(names, 1) if len(set(names)) == len(self.entries) else {}
 
     @functools.cached_property
     def unwanted(self) -> WriteGroup:
         """What stands for these taps when their `when` is false."""
-        forward = (entry for entry in self.entries if entry.role is not Role.GRADIENT)
-        return WriteGroup(tuple(Entry(entry.spec, entry.form, Role.UNWANTED) for entry in forward))
+        forward = (entry for entry in self.entries if entry.role is not EntryType.GRADIENT)
+        return WriteGroup(tuple(Entry(entry.spec, entry.form, EntryType.UNWANTED) for entry in forward))
 
 
 @dataclass(frozen=True)

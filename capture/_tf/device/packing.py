@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from capture._core.record import Array
 from capture._tf import internals
-from capture._tf.device.buffer import ROW, Carrier
+from capture._tf.device.buffer import ROW, StorageType
 from capture._tf.device.layout import Part, Shape, WriteLayout
 from capture._tf.device.values import likely_size
 from capture._tf.internals import Tensor
@@ -26,10 +26,10 @@ SHAPES = 3
 _JOINED = 2048  # elements, below which the copy that joins a tensor to others costs less than a kernel
 
 
-class Run(NamedTuple):
+class Span(NamedTuple):
     """Tensors that one op writes, end to end, and then padding to a whole row."""
 
-    carrier: Carrier
+    storage: StorageType
     parts: tuple[int, ...]
 
 
@@ -44,28 +44,28 @@ class BufferLayout(WriteLayout):
         return whole_rows(self.header_size)
 
     @functools.cached_property
-    def runs(self) -> list[Run]:
+    def spans(self) -> list[Span]:
         """The small tensors of each carrier, and then each large one. So a large one can't crowd them out."""
         small, large = defaultdict(list), []
         for index, part in enumerate(self.parts):
             if part.shape_only:
                 continue
             if likely_size(part.shape) < _JOINED:
-                small[carrier_of(part.dtype)].append(index)
+                small[storage_type(part.dtype)].append(index)
             else:
-                large.append(Run(carrier_of(part.dtype), (index,)))
-        return [*(Run(carrier, tuple(parts)) for carrier, parts in small.items()), *large]
+                large.append(Span(storage_type(part.dtype), (index,)))
+        return [*(Span(storage, tuple(parts)) for storage, parts in small.items()), *large]
 
 
 def whole_rows(elements: int) -> int:
     return (elements + ROW - 1) // ROW
 
 
-def carrier_of(dtype: np.dtype[Any]) -> Carrier:
+def storage_type(dtype: np.dtype[Any]) -> StorageType:
     plain = _plain(dtype)
     if plain.itemsize == 8:
-        return Carrier.FLOAT64 if plain.kind == "f" else Carrier.INT64
-    return {1: Carrier.UINT8, 2: Carrier.UINT16, 4: Carrier.UINT32}[plain.itemsize]
+        return StorageType.FLOAT64 if plain.kind == "f" else StorageType.INT64
+    return {1: StorageType.UINT8, 2: StorageType.UINT16, 4: StorageType.UINT32}[plain.itemsize]
 
 
 def packed_size(part: Part, size: int) -> int:
@@ -80,10 +80,10 @@ def pack(tensor: Tensor, part: Part) -> list[Tensor]:
         # The shape may be only the user's word, given with `set_shape`, for one that depends on the data.
         flat = tf.raw_ops.Slice(input=flat, begin=[0], size=[part.known_size])
     planes = [tf.math.real(flat), tf.math.imag(flat)] if flat.dtype.is_complex else [flat]
-    carrier = tf.as_dtype(carrier_of(part.dtype).dtype)
-    if carrier.size == 8:
-        return [tf.cast(plane, carrier) for plane in planes]
-    return [tf.bitcast(tf.cast(plane, _plain(part.dtype)), carrier) for plane in planes]
+    storage = tf.as_dtype(storage_type(part.dtype).dtype)
+    if storage.size == 8:
+        return [tf.cast(plane, storage) for plane in planes]
+    return [tf.bitcast(tf.cast(plane, _plain(part.dtype)), storage) for plane in planes]
 
 
 def unpack(elements: Array, part: Part, shape: Shape) -> Array:

@@ -15,8 +15,8 @@ import tensorflow as tf
 
 from capture._tf import internals
 from capture._tf.device import epilogue, write
-from capture._tf.device.items import Item
-from capture._tf.device.layout import Role
+from capture._tf.device.items import PendingTap
+from capture._tf.device.layout import EntryType
 from capture._tf.device.target import Target
 from capture._tf.device.trace import Trace, note
 from capture._tf.internals import Graph, Tensor
@@ -24,11 +24,11 @@ from capture._tf.internals import Graph, Tensor
 
 @dataclass
 class _Waiting:
-    items: list[Item] = field(default_factory=list)
+    items: list[PendingTap] = field(default_factory=list)
     token: Tensor | None = None
 
 
-def add(target: Target, items: list[Item]) -> tuple[Tensor | None, list[Tensor]]:
+def add(target: Target, items: list[PendingTap]) -> tuple[Tensor | None, list[Tensor]]:
     """Has the items written.
 
     Returns the token that their gradients must carry, if any is tapped; and the tensors that must run for the
@@ -44,7 +44,7 @@ def add(target: Target, items: list[Item]) -> tuple[Tensor | None, list[Tensor]]
     epilogue.follow_region(graph)
     waiting = _waiting(graph).setdefault(target, _Waiting()) if deferred else _Waiting()
     for item in items:
-        followed = item.anchor is not None and item.role is not Role.GRADIENT
+        followed = item.link is not None and item.role is not EntryType.GRADIENT
         if followed and waiting.token is None:
             waiting.token = write.token(target)
         waiting.items.append(dataclasses.replace(item, token=waiting.token) if followed else item)
@@ -110,8 +110,14 @@ def _waiting(graph: Graph) -> dict[Target, _Waiting]:
     return internals.notes(graph).setdefault("waiting", {})  # type: ignore[no-any-return]
 
 
-def _groups(items: list[Item]) -> Iterator[list[Item]]:
-    def alike(item: Item) -> tuple[Any, ...]:
-        return item.rule, item.form.stats, id(item.when), item.bundle, item.is_text and item.bundle is None
+def _groups(items: list[PendingTap]) -> Iterator[list[PendingTap]]:
+    def alike(item: PendingTap) -> tuple[Any, ...]:
+        return (
+            item.rule,
+            item.form.stats,
+            id(item.when),
+            item.callback_group,
+            item.is_text and item.callback_group is None,
+        )
 
     return (list(group) for _, group in itertools.groupby(items, alike))

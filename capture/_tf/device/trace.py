@@ -8,13 +8,18 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from capture._core.sampling import Rule
-from capture._core.spec import CaptureMode, Spec
+import tensorflow as tf
+
+from capture._core.sampling import SamplingRule
+from capture._core.spec import CaptureMode, TapSpec
+from capture._runtime import features
+from capture._runtime.features import Feature
 from capture._tf import internals
-from capture._tf.device.buffer import Carrier, DeviceBuffer
+from capture._tf.device.buffer import DeviceBuffer, StorageType
 from capture._tf.device.host_queue import HostQueue
 from capture._tf.device.layout import Entry, WriteLayout
 from capture._tf.device.target import Target
+from capture._tf.internals import Graph
 
 _KEY = "trace"
 
@@ -30,24 +35,24 @@ class Term(NamedTuple):
 class Demand(NamedTuple):
     """One op that writes to a buffer."""
 
-    carrier: Carrier
+    storage: StorageType
     terms: tuple[Term, ...]
     loops: int = 0  # around it
 
 
 @dataclass
 class BufferUsage:
-    rules: set[Rule] = field(default_factory=set)
+    rules: set[SamplingRule] = field(default_factory=set)
     demands: Counter[Demand] = field(default_factory=Counter)
     #: The writes of one call under each rule, or `None` if only stamps can tell them from the next call's.
-    writes: Counter[Rule] | None = field(default_factory=Counter)
+    writes: Counter[SamplingRule] | None = field(default_factory=Counter)
 
 
 @dataclass
 class Epilogue:
     """What compiled code leaves to be done outside XLA each time that it has run."""
 
-    rules: dict[Target, set[Rule]] = field(default_factory=dict)  # of its writes
+    rules: dict[Target, set[SamplingRule]] = field(default_factory=dict)  # of its writes
     ticks: list[Target] = field(default_factory=list)  # one for each step that it ends
     #: The compiled code is a region of this graph, as on a TPU, and not the whole of its function.
     inline: bool = False
@@ -55,11 +60,11 @@ class Epilogue:
 
 @dataclass(eq=False)
 class Trace:
-    queues: dict[HostQueue, set[Rule]] = field(default_factory=dict)
+    queues: dict[HostQueue, set[SamplingRule]] = field(default_factory=dict)
     buffers: dict[DeviceBuffer, BufferUsage] = field(default_factory=dict)
     layouts: set[WriteLayout] = field(default_factory=set)
     #: The taps that it records, and in what form.
-    taps: dict[Spec, CaptureMode] = field(default_factory=dict)
+    taps: dict[TapSpec, CaptureMode] = field(default_factory=dict)
     #: By replica, the taps of one call in order, or `None` if that is only known at run time.
     reaches: dict[int, list[Entry] | None] = field(default_factory=dict)
     #: The taps that it reached and left out, each with the cause and the fix.
@@ -101,11 +106,11 @@ class Trace:
         self.callbacks |= other.callbacks
 
 
-def trace_of(graph: Any) -> Trace | None:
+def trace_of(graph: Graph) -> Trace | None:
     return internals.notes(graph).get(_KEY)
 
 
-def own_trace(graph: Any) -> Trace:
+def own_trace(graph: Graph) -> Trace:
     """The graph's trace, which is made if it has none."""
     trace: Trace = internals.notes(graph).setdefault(_KEY, Trace())
     return trace
@@ -113,6 +118,9 @@ def own_trace(graph: Any) -> Trace:
 
 def note(addition: Trace) -> None:
     """Adds to the trace of the graph being built and of those around it."""
+    features.need(Feature.TRACED_TAPS)
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        features.need(Feature.V1_GRAPH)
     loops = 0
     for depth, graph in enumerate(internals.enclosing(internals.default_graph())):
         certain = depth == 0 and internals.runs_in_order(graph)  # or TensorFlow may prune the write
@@ -132,12 +140,12 @@ def note_traced_without_session(name: str) -> None:
     _untapped.add(internals.outermost(internals.default_graph()))
 
 
-def note_seen(graph: Any) -> None:
+def note_seen(graph: Graph) -> None:
     """Marks a graph whose calls were all seen as it was traced."""
     internals.notes(graph)["searched"] = True
 
 
-def adopt_missed(graph: Any) -> None:
+def adopt_missed(graph: Graph) -> None:
     """Finds the taps in the functions that `graph` calls, for a graph that no session saw being traced."""
     if internals.notes(graph).get("searched") or not _untapped:
         return

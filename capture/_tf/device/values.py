@@ -8,20 +8,21 @@ from typing import Any
 
 import tensorflow as tf
 
-from capture._core.spec import HIGHEST_RANK, Spec
-from capture._tf.device.layout import Kind
+from capture._core.spec import HIGHEST_RANK, TapSpec
+from capture._tf.device.layout import ValueKind
+from capture._tf.internals import Tensor, Value
 
 LARGEST_RECORD = 2 << 30
 _LIKELY_EXTENT = 32  # of an unknown axis
 COMPOSITES = (tf.RaggedTensor, tf.SparseTensor, tf.IndexedSlices)
 
 
-def is_recordable(value: Any) -> bool:
+def is_recordable(value: Value) -> bool:
     is_tensor = isinstance(value, (tf.Tensor, *COMPOSITES)) or is_variable(value)
     return is_tensor and value.dtype not in (tf.variant, tf.resource)
 
 
-def check(spec: Spec, value: Any, *, alone: bool) -> None:
+def check(spec: TapSpec, value: Value, *, alone: bool) -> None:
     """Refuses a value that the user can't have meant. `alone` is false for one of several in a structure."""
     if not is_recordable(value):
         handle = isinstance(value, tf.Tensor)
@@ -39,7 +40,7 @@ def check(spec: Spec, value: Any, *, alone: bool) -> None:
         )
 
 
-def snapshot(spec: Spec, value: Any) -> Any:
+def snapshot(spec: TapSpec, value: Value) -> Any:
     """`value` as it is now, as a tensor or one of `COMPOSITES`."""
     if not isinstance(value, (tf.Tensor, *COMPOSITES)):
         value = tf.convert_to_tensor(value)
@@ -56,11 +57,11 @@ def snapshot(spec: Spec, value: Any) -> Any:
     return value
 
 
-def is_variable(value: Any) -> bool:
+def is_variable(value: Value) -> bool:
     return isinstance(value, tf.Variable) or (hasattr(value, "assign") and hasattr(value, "__tf_tensor__"))
 
 
-def in_common_dtype(value: Any) -> Any:
+def in_common_dtype(value: Value) -> Any:
     """The same numbers in a dtype that can be bitcast and can enter a `cond`, unlike float8, int4 and qint16."""
     dtype = value.dtype
     if not isinstance(value, tf.Tensor):
@@ -72,26 +73,26 @@ def in_common_dtype(value: Any) -> Any:
     return value
 
 
-def elements(value: Any) -> Any:
+def elements(value: Value) -> Any:
     """The tensor that holds the elements of a snapshot."""
     if isinstance(value, tf.Tensor):
         return value
     return value.flat_values if isinstance(value, tf.RaggedTensor) else value.values
 
 
-def take_apart(value: Any, examples: int | None) -> tuple[Kind, list[Any]]:
+def take_apart(value: Value, examples: int | None) -> tuple[ValueKind, list[Any]]:
     """The tensors of a snapshot, elements first, cut to its first `examples`."""
     if isinstance(value, tf.IndexedSlices):  # rows of a weight, not examples
         dense_shape = value.dense_shape
         if dense_shape is None:
             rows = tf.cast(tf.maximum(tf.reduce_max(value.indices), -1), tf.int32) + 1  # there may be none
             dense_shape = tf.concat([[rows], tf.shape(value.values, tf.int32)[1:]], 0)
-        return Kind.SPARSE, [value.values, tf.cast(value.indices, tf.int64)[:, None], dense_shape]
+        return ValueKind.SPARSE, [value.values, tf.cast(value.indices, tf.int64)[:, None], dense_shape]
     if isinstance(value, tf.SparseTensor):
         if examples is not None:
             size = tf.concat([[examples], value.dense_shape[1:]], 0)
             value = tf.sparse.slice(value, tf.zeros_like(size), size)
-        return Kind.SPARSE, [value.values, value.indices, value.dense_shape]
+        return ValueKind.SPARSE, [value.values, value.indices, value.dense_shape]
     if examples is not None and (value.shape.rank or isinstance(value, tf.RaggedTensor)):
         value = value[:examples]
     elif examples is not None and value.shape.rank is None:  # it may be a scalar
@@ -100,11 +101,11 @@ def take_apart(value: Any, examples: int | None) -> tuple[Kind, list[Any]]:
             value, tf.zeros_like(shape), tf.concat([tf.minimum(shape[:1], examples), shape[1:]], 0)
         )
     if isinstance(value, tf.RaggedTensor):
-        return Kind.RAGGED, [value.flat_values, *value.nested_row_splits]
-    return Kind.DENSE, [value]
+        return ValueKind.RAGGED, [value.flat_values, *value.nested_row_splits]
+    return ValueKind.DENSE, [value]
 
 
-def sum_repeats(rows: Any, indices: Any, dense_shape: Any) -> tuple[Any, Any]:
+def sum_repeats(rows: Tensor, indices: Tensor, dense_shape: Tensor) -> tuple[Any, Any]:
     """A sparse value's rows with those of one index added up, and the number of rows that this frees.
 
     Those are filled with NaN and not cut off, since the host would have to wait for a shape that depends on the data.
@@ -131,7 +132,7 @@ def likely_size(shape: Sequence[int | None] | None) -> int:
     return math.prod(_LIKELY_EXTENT if n is None else n for n in ((None,) * 3 if shape is None else shape))
 
 
-def _known_bytes(value: Any) -> int:
+def _known_bytes(value: Value) -> int:
     """The size of a snapshot, with each unknown axis taken as 1."""
     if not isinstance(value, tf.Tensor) or value.dtype == tf.string:
         return 0
@@ -141,7 +142,7 @@ def _known_bytes(value: Any) -> int:
     return size
 
 
-def check_size(spec: Spec, value: Any, examples: int | None) -> None:
+def check_size(spec: TapSpec, value: Value, examples: int | None) -> None:
     size = _known_bytes(value)
     if size > LARGEST_RECORD and examples and value.shape[0]:
         size = size // value.shape[0] * examples

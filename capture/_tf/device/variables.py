@@ -18,7 +18,7 @@ from capture._tf.internals import Tensor
 _ALIGNMENT = 64  # bytes, which TensorFlow wants of a tensor
 
 
-class Session(Protocol):
+class V1Session(Protocol):
     """A v1 Session, for resources that are in a v1 graph."""
 
     def run(self, fetches: Any, feed_dict: dict[Tensor, Any]) -> Any: ...
@@ -33,7 +33,7 @@ class HostOp:
             self._feeds = [tf.compat.v1.placeholder(dtype) for dtype in dtypes]
             self._fetches = build(*self._feeds)
 
-    def __call__(self, session: Session | None, *arguments: Any) -> Any:
+    def __call__(self, session: V1Session | None, *arguments: Any) -> Any:
         if session is None:
             return self._build(*arguments)
         return session.run(self._fetches, dict(zip(self._feeds, arguments, strict=True)))
@@ -52,7 +52,7 @@ class Variable:
         self._read_rows = HostOp(lambda rows: _first_rows(internals.read(handle, dtype), rows), tf.int32)
 
     def snapshot(
-        self, session: Session | None, unused: Callable[[Tensor], object] | None = None
+        self, session: V1Session | None, unused: Callable[[Tensor], object] | None = None
     ) -> Callable[[int], Array]:
         """A function that gives its first rows on the host. Only that function waits for the device.
 

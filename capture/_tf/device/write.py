@@ -7,23 +7,26 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from capture._core.sampling import Gate, Rule
+from capture._core.sampling import SamplingRule, Schedule
 from capture._tf import internals
 from capture._tf.device import epilogue, values, write_buffer, write_queue
-from capture._tf.device.items import Item
-from capture._tf.device.layout import Entry, Role
+from capture._tf.device.items import PendingTap
+from capture._tf.device.layout import Entry, EntryType
 from capture._tf.device.target import Target
 from capture._tf.device.trace import Epilogue, Trace, note
 from capture._tf.internals import Tensor
 
 
-def write(target: Target, items: Sequence[Item]) -> list[Tensor]:
+def write(target: Target, items: Sequence[PendingTap]) -> list[Tensor]:
     """Writes items that share a rule, a form, a `when` and a bundle. Returns tensors that await the write."""
     first = items[0]
     # A callback needs the real value, so its statistics are left to the host.
-    reduced = first.form.stats and first.bundle is None and not first.is_text
+    reduced = first.form.stats and first.callback_group is None and not first.is_text
     if reduced and first.form.sampled:
-        variants = {Rule(Gate.STATS, first.spec.every): True, Rule(Gate.SAMPLE, None): False}
+        variants = {
+            SamplingRule(Schedule.STATS, first.spec.every): True,
+            SamplingRule(Schedule.SAMPLE, None): False,
+        }
     else:
         variants = {first.rule: reduced}
 
@@ -41,11 +44,11 @@ def write(target: Target, items: Sequence[Item]) -> list[Tensor]:
     if target.compiled:
         epilogue.defer(Epilogue({target: set(variants)}))
 
-    regular = first.when is None and not any(item.anchor or item.role is Role.GRADIENT for item in items)
+    regular = first.when is None and not any(item.link or item.role is EntryType.GRADIENT for item in items)
     entries = [Entry(item.spec, item.form, item.role) for item in items] if regular else None
-    taps = {item.spec: item.form for item in items if item.role in (Role.VALUE, Role.GRADIENT)}
+    taps = {item.spec: item.form for item in items if item.role in (EntryType.VALUE, EntryType.GRADIENT)}
     reaches = {queue.replica: entries for queue in target.queues}
-    note(Trace(taps=taps, reaches=reaches, callbacks=first.bundle is not None))
+    note(Trace(taps=taps, reaches=reaches, callbacks=first.callback_group is not None))
     return done
 
 
@@ -60,7 +63,7 @@ def prepare_gradient(target: Target, dtype: tf.DType) -> None:
         write_buffer.prepare_gradient(target, dtype)
 
 
-def _in_common_dtype(item: Item) -> Item:
+def _in_common_dtype(item: PendingTap) -> PendingTap:
     if item.value is None or (value := values.in_common_dtype(item.value)) is item.value:
         return item
     return dataclasses.replace(item, value=value, dtype=item.value.dtype.name)

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from capture._core.sampling import Rule
+from capture._core.sampling import SamplingRule
 from capture._tf import internals
 from capture._tf.device import packing
-from capture._tf.device.buffer import MISSES, ROW, Carrier, DeviceBuffer
-from capture._tf.device.items import Item, lay_out
+from capture._tf.device.buffer import MISSES, ROW, DeviceBuffer, StorageType
+from capture._tf.device.items import PendingTap, lay_out
 from capture._tf.device.layout import shape_vectors
 from capture._tf.device.packing import BufferLayout
 from capture._tf.device.target import Target
@@ -22,7 +22,9 @@ from capture._tf.device.variables import Variable
 from capture._tf.internals import Tensor
 
 
-def write(target: Target, items: Sequence[Item], rule: Rule, reduced: bool) -> tuple[Tensor, Trace]:
+def write(
+    target: Target, items: Sequence[PendingTap], rule: SamplingRule, reduced: bool
+) -> tuple[Tensor, Trace]:
     """Returns a tensor that awaits the write, and what it needs of the host."""
     layouts: list[BufferLayout] = []
     gate = target.read(lambda buffer: buffer.gate(rule))
@@ -34,17 +36,21 @@ def write(target: Target, items: Sequence[Item], rule: Rule, reduced: bool) -> t
 
 def token(target: Target) -> Tensor:
     """Differs for each run of the graph being built that writes anything."""
-    return tf.concat([target.read(_stamp), [target.read(_cursor)[Carrier.LOG.value]]], 0)
+    return tf.concat([target.read(_stamp), [target.read(_cursor)[StorageType.LOG.value]]], 0)
 
 
 def prepare_gradient(target: Target, dtype: tf.DType) -> None:
     """Gives the forward graph the arrays that a gradient may need, since that of a loop can use no others."""
-    for carrier in (packing.carrier_of(np.dtype(dtype.as_numpy_dtype)), Carrier.UINT32, Carrier.INT64):
-        for choose in _array(carrier):
+    for storage in (
+        packing.storage_type(np.dtype(dtype.as_numpy_dtype)),
+        StorageType.UINT32,
+        StorageType.INT64,
+    ):
+        for choose in _array(storage):
             target.handle(choose)
 
 
-def _append(target: Target, items: Sequence[Item], reduced: bool) -> BufferLayout:
+def _append(target: Target, items: Sequence[PendingTap], reduced: bool) -> BufferLayout:
     group, tensors, parts = lay_out(items, target, reduced=reduced)
     layout = BufferLayout(group, parts)
     when = items[0].when
@@ -53,38 +59,38 @@ def _append(target: Target, items: Sequence[Item], reduced: bool) -> BufferLayou
     wanted = tf.constant(1) if when is None else tf.cast(tf.reshape(when, []), tf.int32)
     stamp = tf.bitcast(target.read(_stamp), tf.int32)
     header = tf.concat([[layout.id], stamp, [wanted], *shape_vectors(tensors, target.device_for)], 0)
-    blocks = defaultdict(list, {Carrier.LOG: [packing.as_rows([tf.bitcast(header, tf.uint32)])]})
-    for run in layout.runs:
-        vectors = [vector for index in run.parts for vector in packing.pack(tensors[index], parts[index])]
-        blocks[run.carrier].append(
-            packing.as_rows(vectors, dynamic=any(parts[index].dynamic for index in run.parts))
+    blocks = defaultdict(list, {StorageType.LOG: [packing.as_rows([tf.bitcast(header, tf.uint32)])]})
+    for span in layout.spans:
+        vectors = [vector for index in span.parts for vector in packing.pack(tensors[index], parts[index])]
+        blocks[span.storage].append(
+            packing.as_rows(vectors, dynamic=any(parts[index].dynamic for index in span.parts))
         )
 
     cursor = tf.bitcast(target.read(_cursor), tf.int32)
     places = tf.range(tf.size(cursor, tf.int32))
     moved = cursor
-    for carrier, own in blocks.items():
-        head = cursor[carrier.value]
-        rows, capacity = _update(target, carrier, own, head)
-        if carrier is Carrier.LOG:
+    for storage, own in blocks.items():
+        head = cursor[storage.value]
+        rows, capacity = _update(target, storage, own, head)
+        if storage is StorageType.LOG:
             missed = tf.cast(head + rows > capacity, tf.int32)
             moved += tf.where(tf.equal(places, MISSES + 2 * layout.id + wanted), missed, 0)
         # A head passes the capacity, so the host can tell how much room the writes needed.
         moved += tf.where(
-            tf.equal(places, carrier.value), rows if carrier is Carrier.LOG else rows * wanted, 0
+            tf.equal(places, storage.value), rows if storage is StorageType.LOG else rows * wanted, 0
         )
     internals.assign(target.handle(_cursor), tf.bitcast(moved, tf.uint32))
     return layout
 
 
 def _update(
-    target: Target, carrier: Carrier, blocks: list[tuple[Tensor, Tensor]], head: Tensor
+    target: Target, storage: StorageType, blocks: list[tuple[Tensor, Tensor]], head: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Writes the blocks in place. Returns the rows that they take, and the capacity.
 
     `Segment` repeats this arithmetic to learn which of them were kept.
     """
-    choose_rows, choose_spare = _array(carrier)
+    choose_rows, choose_spare = _array(storage)
     array = target.read(choose_rows)
     spare = tf.shape(target.read(choose_spare), tf.int32)[0]
     capacity, taken = tf.shape(array, tf.int32)[0] - spare, tf.constant(0)
@@ -97,13 +103,13 @@ def _update(
 
 
 def _demands(layout: BufferLayout) -> Iterator[Demand]:
-    yield Demand(Carrier.LOG, (Term(layout.header_rows * ROW, 0, 0),))
-    for run in layout.runs:
+    yield Demand(StorageType.LOG, (Term(layout.header_rows * ROW, 0, 0),))
+    for span in layout.spans:
         terms: Counter[tuple[int, int]] = Counter()
-        for part in (layout.parts[index] for index in run.parts):
+        for part in (layout.parts[index] for index in span.parts):
             shape = (None, None) if part.shape is None else part.shape
             terms[shape[:1].count(None), shape[1:].count(None)] += packing.packed_size(part, part.known_size)
-        yield Demand(run.carrier, tuple(Term(elements, *axes) for axes, elements in terms.items()))
+        yield Demand(span.storage, tuple(Term(elements, *axes) for axes, elements in terms.items()))
 
 
 def _cursor(buffer: DeviceBuffer) -> Variable:
@@ -115,5 +121,5 @@ def _stamp(buffer: DeviceBuffer) -> Variable:
 
 
 @functools.cache
-def _array(carrier: Carrier) -> tuple[Callable[[DeviceBuffer], Variable], ...]:
-    return (lambda buffer: buffer.array(carrier).rows), (lambda buffer: buffer.array(carrier).spare)
+def _array(storage: StorageType) -> tuple[Callable[[DeviceBuffer], Variable], ...]:
+    return (lambda buffer: buffer.array(storage).rows), (lambda buffer: buffer.array(storage).spare)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from capture._core.sampling import Rule
+from capture._core.sampling import SamplingRule
 from capture._tf import internals
 from capture._tf.device import host_callback
 from capture._tf.device.host_queue import (
@@ -26,7 +26,7 @@ from capture._tf.device.host_queue import (
     TOKENS,
     HostQueue,
 )
-from capture._tf.device.items import Item, Payload, lay_out
+from capture._tf.device.items import Payload, PendingTap, lay_out
 from capture._tf.device.layout import WriteGroup, WriteLayout, shape_vectors
 from capture._tf.device.target import Target
 from capture._tf.device.trace import Trace
@@ -53,19 +53,21 @@ class QueueLayout(WriteLayout):
         return any(part.shape_only and part.shape_words for part in self.parts)
 
 
-def write(target: Target, items: Sequence[Item], rule: Rule, reduced: bool) -> tuple[Tensor, Trace]:
+def write(
+    target: Target, items: Sequence[PendingTap], rule: SamplingRule, reduced: bool
+) -> tuple[Tensor, Trace]:
     """Returns a tensor that awaits the write, and what it needs of the host."""
     (queue,) = target.queues
     layouts: list[WriteLayout] = []
 
     def wanted() -> None:
-        most = len(items) if items[0].bundle else _MOST_TAPS
+        most = len(items) if items[0].callback_group else _MOST_TAPS
         with tf.device(None):
             payloads = [
                 lay_out(items[n : n + most], target, reduced=reduced) for n in range(0, len(items), most)
             ]
         with tf.control_dependencies([_send(target, payloads, layouts)]):
-            if items[0].bundle and target.calls_python:
+            if items[0].callback_group and target.calls_python:
                 host_callback.run_callbacks()
 
     def unwanted() -> None:
@@ -93,7 +95,7 @@ def token(target: Target) -> Tensor:
 
 
 def on_recorded_steps(
-    target: Target, queue: HostQueue, rules: Collection[Rule], effects: Callable[[], object]
+    target: Target, queue: HostQueue, rules: Collection[SamplingRule], effects: Callable[[], object]
 ) -> Tensor:
     """Runs `effects` on the steps that the host has opened for any of the rules."""
 
@@ -106,7 +108,7 @@ def on_recorded_steps(
         return _run_if(target, queue, _are_set_up(map(queue.gate, rules)), check)
 
 
-def is_open(queue: HostQueue, rules: Iterable[Rule], *, offset: int = 0) -> Tensor:
+def is_open(queue: HostQueue, rules: Iterable[SamplingRule], *, offset: int = 0) -> Tensor:
     """Whether any of the rules records the running step, or the one `offset` after it."""
     step = tf.unstack(read_clock(queue))[TICK]
     step = step + offset if offset else step

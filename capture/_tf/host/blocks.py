@@ -10,14 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from capture._core import statistics as _statistics
 from capture._core.record import KEYS, Array, Block, Ragged, Sparse, Unstacked
-from capture._core.sampling import Sampling
-from capture._core.spec import CaptureMode
 from capture._store.dtypes import numpy_dtype
 from capture._tf.device import histograms, summaries
-from capture._tf.device.layout import Entry, Kind, Role
+from capture._tf.device.layout import Entry, EntryType, ValueKind
 from capture._tf.host.batches import WRITE, Column, WriteBatch, stands_for_shape
+from capture._tf.internals import Tensor
 
 
 def blocks_of(batch: WriteBatch, worker: int, replica: int) -> Iterator[tuple[Entry, Block]]:
@@ -32,36 +30,11 @@ def blocks_of(batch: WriteBatch, worker: int, replica: int) -> Iterator[tuple[En
     tensors = batch.tensors()
     for index, (entry, count) in enumerate(zip(entries, recorded.sum(axis=1).tolist(), strict=True)):
         if count:
-            rows: Any = slice(None) if count == len(writes) else recorded[index]
+            rows: Tensor = slice(None) if count == len(writes) else recorded[index]
             arrays = {place: _rows(tensors[place], rows) for place in entry.tensors}
-            scale = loss_scale[rows] if entry.role is Role.GRADIENT and loss_scale.any() else None
+            scale = loss_scale[rows] if entry.role is EntryType.GRADIENT and loss_scale.any() else None
             for block in _blocks(entry, keys[index, rows], arrays, scale):
                 yield entry, block
-
-
-def in_form(block: Block, form: CaptureMode, sampling: Sampling) -> list[Block]:
-    """`block`, with statistics in place of the values that the device could not reduce."""
-    if not form.stats or block.values is None:
-        return [block]
-    sampled = np.array([sampling.wants_values(step) for step in block.keys["step"].tolist()])
-    if sampled.all():
-        return [block]
-    rest = block.take(np.flatnonzero(~sampled)) if sampled.any() else block
-    assert rest.values is not None
-    arrays = (
-        [rest.values]
-        if isinstance(rest.values, np.ndarray)
-        else [_statistics.elements(value)[None] for value in rest.values]
-    )
-    reduced = dataclasses.replace(
-        rest,
-        values=None,
-        stats=np.concatenate([_statistics.statistics(array) for array in arrays]),
-        histograms=np.concatenate([_statistics.histograms(array) for array in arrays])
-        if form.histogram
-        else None,
-    )
-    return [reduced, block.take(np.flatnonzero(sampled))] if sampled.any() else [reduced]
 
 
 def _keys(batch: WriteBatch, writes: Array) -> Array:
@@ -78,7 +51,7 @@ def _keys(batch: WriteBatch, writes: Array) -> Array:
     return keys
 
 
-def _rows(array: Column, rows: Any) -> Column:
+def _rows(array: Column, rows: Tensor) -> Column:
     if isinstance(array, Unstacked):
         return array if isinstance(rows, slice) else Unstacked(itertools.compress(array, rows))
     if isinstance(rows, slice) or not stands_for_shape(array):
@@ -90,7 +63,7 @@ def _blocks(
     entry: Entry, keys: Array, columns: dict[int, Column], loss_scale: Array | None
 ) -> Iterator[Block]:
     name, role, first = entry.spec.name, entry.spec.role, columns[entry.values[0]]
-    unchanged = entry.kind is Kind.DENSE and loss_scale is None
+    unchanged = entry.kind is ValueKind.DENSE and loss_scale is None
     if isinstance(first, Unstacked) and unchanged and first[0].dtype == numpy_dtype(entry.dtype):
         shape = first[0].shape
         yield Block(name, keys, entry.dtype, shape, first, dims=_dims(entry, shape), role=role)
@@ -120,7 +93,7 @@ def _blocks(
                 elements = elements.astype(dtype) / scale.astype(dtype).reshape(-1, *[1] * len(shape))
         block = dataclasses.replace(block, values=_values(entry.kind, [elements, *arrays[1:]]))
 
-    if entry.kind is not Kind.SPARSE:
+    if entry.kind is not ValueKind.SPARSE:
         yield block
         return
     dense_shapes = [tuple(row) for row in arrays[2].tolist()]
@@ -130,13 +103,13 @@ def _blocks(
 
 def _dims(entry: Entry, shape: tuple[int, ...]) -> tuple[str, ...] | None:
     dims = entry.spec.dims
-    return dims if entry.kind is not Kind.DENSE or len(dims or ()) == len(shape) else None
+    return dims if entry.kind is not ValueKind.DENSE or len(dims or ()) == len(shape) else None
 
 
-def _values(kind: Kind, arrays: list[Array]) -> Any:
-    if kind is Kind.DENSE:
+def _values(kind: ValueKind, arrays: list[Array]) -> Any:
+    if kind is ValueKind.DENSE:
         return arrays[0]
     rows = zip(*arrays, strict=True)
-    if kind is Kind.RAGGED:
+    if kind is ValueKind.RAGGED:
         return [Ragged(values, tuple(splits)) for values, *splits in rows]
     return [Sparse(indices, values, tuple(dense_shape.tolist())) for values, indices, dense_shape in rows]

@@ -15,11 +15,11 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
-from capture._core.sampling import Rule
-from capture._tf.device.buffer import MISSES, ROW, Carrier, DeviceBuffer
-from capture._tf.device.variables import Session
+from capture._core.sampling import SamplingRule
+from capture._tf.device.buffer import MISSES, ROW, DeviceBuffer, StorageType
+from capture._tf.device.variables import V1Session
 from capture._tf.host.segment import Segment, Snapshot
-from capture._tf.host.sizing import DRAIN_ROWS, Need, Size, size_for
+from capture._tf.host.sizing import DRAIN_ROWS, ArraySize, RowsNeeded, size_for
 from capture._tf.internals import Tensor
 
 #: Segments that may be waiting to leave the device. With two, one can be copied while the next step runs.
@@ -34,7 +34,9 @@ _first_stamps = itertools.cycle(range(0, 1 << 31, 1 << 21))
 class BufferReader:
     """Only the thread that holds `busy` makes calls that write to it, or changes its variables."""
 
-    def __init__(self, buffer: DeviceBuffer, worker: int, session: Session | None, limit: int | None) -> None:
+    def __init__(
+        self, buffer: DeviceBuffer, worker: int, session: V1Session | None, limit: int | None
+    ) -> None:
         self.resource, self.worker = buffer, worker
         self.busy = threading.Lock()
         #: Taken for each segment that is handed over, and given back once that has left the device.
@@ -42,13 +44,13 @@ class BufferReader:
         #: The stamp of the first run of compiled code that the drain has yet to number.
         self.next_stamp = next(_first_stamps)
         self._session, self._limit = session, limit
-        self._gates: dict[Rule, bool] = {}
-        self._sizes: dict[Carrier, Size] = {}
+        self._gates: dict[SamplingRule, bool] = {}
+        self._sizes: dict[StorageType, ArraySize] = {}
         self._zeros = np.zeros(0, np.uint32)  # what the cursor starts from
-        self._used: dict[Carrier, int] = {}  # an estimate
+        self._used: dict[StorageType, int] = {}  # an estimate
         self._full = False
         #: Arrays whose records have been stored. A GPU's allocator keeps its own, but on a CPU new pages are slow.
-        self._unused: dict[Carrier, deque[Tensor]] = {}
+        self._unused: dict[StorageType, deque[Tensor]] = {}
         self._fitting: object = None
         self._handed_over = -_OLDEST_SECONDS
         self._lock = threading.Lock()
@@ -59,7 +61,7 @@ class BufferReader:
     def written(self) -> bool:
         return bool(self._used)
 
-    def set_gates(self, plans: Mapping[Rule, tuple[bool, ...]]) -> None:
+    def set_gates(self, plans: Mapping[SamplingRule, tuple[bool, ...]]) -> None:
         for rule, plan in plans.items():
             if self._gates.get(rule) != plan[0] and rule in self.resource.gates:
                 self.resource.gates[rule].allocate(self._session, [int(plan[0])])
@@ -72,27 +74,27 @@ class BufferReader:
     def advance_stamp(self) -> None:
         self.resource.advance_stamp(self._session)
 
-    def fits(self, needs: dict[Carrier, Need], steps: int, layouts: int) -> bool:
+    def fits(self, needs: dict[StorageType, RowsNeeded], steps: int, layouts: int) -> bool:
         """Whether a call of this many recorded steps has room, and needs no array to be larger."""
         if self._fitting != (needs, steps, layouts):
             if self._sizes_for(needs, steps) != self._sizes or len(self._zeros) < MISSES + 2 * layouts:
                 return False
             self._fitting = (needs, steps, layouts)
-        for carrier, need in needs.items():
+        for storage, need in needs.items():
             used, capacity, rows = (
-                self._used.get(carrier, 0),
-                self._sizes[carrier].capacity,
+                self._used.get(storage, 0),
+                self._sizes[storage].capacity,
                 need.rows * steps,
             )
             if used and (used + rows > capacity if need.exact else 2 * (used + rows) > capacity):
                 return False
         return True
 
-    def count(self, needs: dict[Carrier, Need], steps: int) -> None:
+    def count(self, needs: dict[StorageType, RowsNeeded], steps: int) -> None:
         """Notes what a call is about to write."""
-        for carrier, need in needs.items():
-            used = self._used[carrier] = self._used.get(carrier, 0) + need.rows * steps
-            self._full |= used >= DRAIN_ROWS[carrier]
+        for storage, need in needs.items():
+            used = self._used[storage] = self._used.get(storage, 0) + need.rows * steps
+            self._full |= used >= DRAIN_ROWS[storage]
 
     def is_due(self) -> bool:
         """Whether the present segment is worth handing over."""
@@ -107,7 +109,7 @@ class BufferReader:
         self._handed_over = time.monotonic()
         return ended
 
-    def start_over(self, needs: dict[Carrier, Need], steps: int, layouts: int) -> None:
+    def start_over(self, needs: dict[StorageType, RowsNeeded], steps: int, layouts: int) -> None:
         """Empties the buffer, and gives it the size for such a call. All that it holds must have been drained."""
         with self._lock:
             if len(self._zeros) < MISSES + 2 * layouts:
@@ -122,26 +124,26 @@ class BufferReader:
 
     def release(self) -> None:
         """Frees the arrays and shuts the gates, so that the traces that use it record nothing from now on."""
-        self._unused = {carrier: deque(maxlen=0) for carrier in self._unused}
+        self._unused = {storage: deque(maxlen=0) for storage in self._unused}
         if not self.resource.invalidated:
             self.set_gates(dict.fromkeys(self.resource.gates, (False,)))
             for array in self.resource.arrays.values():
                 array.allocate(self._session, 0, 1)
 
-    def _sizes_for(self, needs: dict[Carrier, Need], steps: int) -> dict[Carrier, Size]:
-        sizes = dict.fromkeys(self.resource.arrays, Size(0, 1)) | self._sizes
-        for carrier, need in needs.items():
-            sizes[carrier] = size_for(carrier, need, steps, sizes[carrier], self._limit)
+    def _sizes_for(self, needs: dict[StorageType, RowsNeeded], steps: int) -> dict[StorageType, ArraySize]:
+        sizes = dict.fromkeys(self.resource.arrays, ArraySize(0, 1)) | self._sizes
+        for storage, need in needs.items():
+            sizes[storage] = size_for(storage, need, steps, sizes[storage], self._limit)
         return sizes
 
-    def _begin_segment(self, sizes: dict[Carrier, Size]) -> None:
-        for carrier, size in sizes.items():
-            array = self.resource.arrays[carrier]
-            if size != self._sizes.get(carrier):
+    def _begin_segment(self, sizes: dict[StorageType, ArraySize]) -> None:
+        for storage, size in sizes.items():
+            array = self.resource.arrays[storage]
+            if size != self._sizes.get(storage):
                 array.allocate(self._session, *size)
-                self._unused[carrier] = deque(maxlen=_MOST_WAITING)
-            elif self.segment.ended and self._unused[carrier]:
-                array.rows.assign(None, self._unused[carrier].pop())
+                self._unused[storage] = deque(maxlen=_MOST_WAITING)
+            elif self.segment.ended and self._unused[storage]:
+                array.rows.assign(None, self._unused[storage].pop())
             elif self.segment.ended and size.capacity:
                 array.rows.allocate(self._session, [sum(size), ROW])
         self.resource.cursor.assign(self._session, self._zeros)
@@ -157,11 +159,11 @@ class BufferReader:
         # In this order, a call that is running can only have added to what the stamp and the cursor tell of.
         buffer, session = self.resource, self._session
         stamp, cursor = (variable.snapshot(session) for variable in (buffer.stamp, buffer.cursor))
-        sizes = {carrier: size for carrier, size in self._sizes.items() if size.capacity}
+        sizes = {storage: size for storage, size in self._sizes.items() if size.capacity}
         arrays = {
-            carrier: buffer.arrays[carrier].rows.snapshot(
-                session, self._unused[carrier].append if reuse else None
+            storage: buffer.arrays[storage].rows.snapshot(
+                session, self._unused[storage].append if reuse else None
             )
-            for carrier in sizes
+            for storage in sizes
         }
         return Snapshot(stamp, cursor, arrays, self._sizes)

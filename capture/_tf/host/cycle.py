@@ -13,26 +13,29 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow as tf
 
-from capture._core.sampling import Gate, Rule
-from capture._runtime.expected import Stage
-from capture._runtime.steps import Steps
+from capture._core.options import Options
+from capture._core.sampling import SamplingRule, Schedule
+from capture._runtime.diagnostics import Diagnostics
+from capture._runtime.expected import ExpectedTaps, Progress
+from capture._runtime.sampler import Sampler
+from capture._runtime.steps import StepClock, StepSpan
 from capture._tf import internals
 from capture._tf.device.buffer import DeviceBuffer
 from capture._tf.device.host_queue import HostQueue
+from capture._tf.device.layout import WriteGroup
 from capture._tf.device.trace import Trace
+from capture._tf.frames import FrameClassifier, TraceContext
 from capture._tf.host.buffer_reader import BufferReader
-from capture._tf.host.events import BufferShare, Call, Moment, Outcome
-from capture._tf.host.gates import Plans, shut
+from capture._tf.host.drain import Drain
+from capture._tf.host.events import BufferShare, Call, EagerWrite, Outcome, WriteTime
+from capture._tf.host.gates import GatePlans, Gates, shut
 from capture._tf.host.sizing import Estimate
 from capture._tf.host.stream import Stream
-from capture._tf.internals import Tensor, TraceContext
-
-if TYPE_CHECKING:
-    from capture._recording import Recording
+from capture._tf.internals import Tensor
 
 _FREED = "a compiled function failed, and XLA may have freed the buffer."
 
@@ -40,7 +43,7 @@ _NO_LOCK = contextlib.nullcontext()
 _call_ids = itertools.count(1)
 
 
-class Place(enum.Enum):
+class CallSite(enum.Enum):
     """Where a call runs."""
 
     LOCAL = enum.auto()
@@ -53,7 +56,7 @@ class _Replica:
     """What one replica does in a trace."""
 
     number: int
-    rules: set[Rule] = field(default_factory=set)
+    rules: set[SamplingRule] = field(default_factory=set)
     queues: list[HostQueue] = field(default_factory=list)
     buffers: list[DeviceBuffer] = field(default_factory=list)
 
@@ -71,11 +74,19 @@ class _Seen:
     is_async: bool
 
 
+@dataclass(eq=False)
 class Cycle:
-    def __init__(self, recording: Recording) -> None:
-        self._recording, self._drain, self._gates = recording, recording.drain, recording.gates
-        self._seen: weakref.WeakKeyDictionary[Trace, _Seen] = weakref.WeakKeyDictionary()
-        self._v1_runs = 0
+    _options: Options
+    _worker: int
+    _sampler: Sampler
+    _clock: StepClock
+    _frames: FrameClassifier
+    _gates: Gates
+    _drain: Drain
+    _expected: ExpectedTaps
+    _diagnostics: Diagnostics
+    _seen: weakref.WeakKeyDictionary[Trace, _Seen] = field(default_factory=weakref.WeakKeyDictionary)
+    _v1_runs: int = 0
 
     def run(
         self,
@@ -83,11 +94,11 @@ class Cycle:
         readers: Mapping[Any, Any],
         inputs: Sequence[Tensor],
         run: Callable[[], Any],
-        place: Place,
+        place: CallSite,
     ) -> Any:
         """`readers` has the one that the call may use for each queue and buffer of the trace."""
         seen = self._seen.get(trace) or self._first_sight(trace)
-        steps = self._recording.clock.current()
+        steps = self._clock.current()
         if steps is not None:
             steps.began = True
         if seen.missed and self._is_real(trace):
@@ -97,14 +108,12 @@ class Cycle:
         try:
             with self._gates.lock if steps is None else _NO_LOCK:
                 for replica in seen.replicas:
-                    if (
-                        call := self._prepare(trace, seen, replica, readers, steps, inputs, place)
-                    ) is not None:
+                    if call := self._prepare(trace, seen, replica, readers, steps, inputs, place):
                         calls.append(call)
             result = run()
-            if calls and (seen.is_async or place is Place.REMOTE):
+            if calls and (seen.is_async or place is CallSite.REMOTE):
                 internals.wait_for_calls()
-            outcome = Outcome.ENDED_EARLY if place is Place.V1_SESSION else Outcome.RETURNED
+            outcome = Outcome.ENDED_EARLY if place is CallSite.V1_SESSION else Outcome.RETURNED
             return result
         except tf.errors.OpError as error:
             outcome = self._after_error(error, trace, readers, place)
@@ -114,10 +123,25 @@ class Cycle:
                 if calls:
                     self._finish(trace, calls, outcome, steps, place)
             finally:
-                if (
-                    trace.ticks or (trace.epilogue and trace.epilogue.ticks)
-                ) and outcome is not Outcome.CANCELLED:
-                    self._count_steps(trace, readers, None if place is Place.REMOTE else steps, outcome)
+                ticks = trace.ticks or (trace.epilogue and trace.epilogue.ticks)
+                if ticks and outcome is not Outcome.CANCELLED:
+                    self._count_steps(trace, readers, None if place is CallSite.REMOTE else steps, outcome)
+
+    def add_eager(
+        self, steps: StepSpan | None, replica: int, group: WriteGroup, tensors: Sequence[Tensor]
+    ) -> None:
+        """In place of a call, for tensors that are on hand."""
+        stream = self._drain.stream(self._worker, replica)
+        if steps is None:
+            self._gates.leave_to_drain(stream, (entry.spec.name for entry in group.entries))
+        else:
+            steps.began = True
+        offset = 0 if steps is None else steps.finished.get(replica, 0)
+        moment = WriteTime(steps, offset, self._clock.train_step, time.time())
+        nbytes = sum(tensor.shape.num_elements() * tensor.dtype.size for tensor in tensors)
+        self._drain.add_eager(stream, EagerWrite(moment, group, tensors, nbytes))
+        if group.callback_group is not None or (self._drain.prompt and steps is None):
+            self._drain.run()
 
     @contextlib.contextmanager
     def in_v1_run(self, trace: Trace) -> Iterator[None]:
@@ -133,10 +157,9 @@ class Cycle:
                 self._v1_runs -= 1
 
     def _is_real(self, trace: Trace) -> bool:
-        return not trace.muted and self._recording.passes.current() is not TraceContext.IDLE
+        return not trace.muted and self._frames.current() is not TraceContext.IDLE
 
     def _first_sight(self, trace: Trace) -> _Seen:
-        recording = self._recording
         replicas: dict[int, _Replica] = {}
         for queue, rules in trace.queues.items():
             replica = replicas.setdefault(queue.replica, _Replica(queue.replica))
@@ -151,28 +174,28 @@ class Cycle:
             {buffer: Estimate(usage.demands, ticks=trace.ticks) for buffer, usage in trace.buffers.items()},
             {entry.spec.name for layout in trace.layouts for entry in layout.group.entries},
             1 + max((layout.id for layout in trace.layouts), default=0),
-            {name: cause for name, cause in trace.missed.items() if self._drain.wants(name)},
+            {name: cause for name, cause in trace.missed.items() if self._sampler.wants(name)},
             (len(trace.layouts), len(trace.missed)),
             internals.is_async(),
         )
         in_v1 = any(queue.graph is not None for queue in trace.queues)
         for name in trace.missed:
-            recording.expected.advance(name, Stage.TRACED)
+            self._expected.advance(name, Progress.TRACED)
         for replica in replicas.values():
-            self._gates.rules |= replica.rules
+            self._sampler.rules |= replica.rules
         for spec, traced in trace.taps.items():
-            recording.expected.advance(spec.name, Stage.IN_V1_GRAPH if in_v1 else Stage.RAN)
-            wanted = spec.form(recording.options)
+            self._expected.advance(spec.name, Progress.IN_V1_GRAPH if in_v1 else Progress.RAN)
+            wanted = spec.form(self._options)
             reducible = not traced.stats and not wanted.sampled and traced.examples == wanted.examples
-            if traced != wanted and not reducible and self._drain.wants(spec.name):
-                recording.problems.warn(
+            if traced != wanted and not reducible and self._sampler.wants(spec.name):
+                self._diagnostics.warn(
                     "A function that an earlier session traced keeps that session's `keep`, `values_every`, "
                     "`histogram` and `examples`, and can't obey this one's. Make the tf.function again."
                 )
         return seen
 
-    def _count_missed(self, seen: _Seen, steps: Steps | None) -> None:
-        if steps is None or self._gates.is_open(Rule(Gate.DUE, None), steps.mode, steps.first):
+    def _count_missed(self, seen: _Seen, steps: StepSpan | None) -> None:
+        if steps is None or self._sampler.is_open(SamplingRule(Schedule.DUE, None), steps.mode, steps.first):
             for cause in set(seen.missed.values()):
                 self._drain.lose({name: 1 for name, its in seen.missed.items() if its == cause}, cause)
 
@@ -182,9 +205,9 @@ class Cycle:
         seen: _Seen,
         replica: _Replica,
         readers: Mapping[Any, Any],
-        steps: Steps | None,
+        steps: StepSpan | None,
         inputs: Sequence[Tensor],
-        place: Place,
+        place: CallSite,
     ) -> Call | None:
         """Readies one replica's queues and buffers. Returns its part in the call, if it will record anything."""
         offset, reached = 0, None
@@ -204,7 +227,7 @@ class Cycle:
             plans, due = shut(replica.rules), False
 
         # The runs of a v1 Session share its queue, so their elements can't be told apart.
-        call_id = next(_call_ids) if due and place is not Place.V1_SESSION else 0
+        call_id = next(_call_ids) if due and place is not CallSite.V1_SESSION else 0
         queues, shares = [], {}
         for queue in replica.queues:
             reader = readers[queue]
@@ -222,7 +245,7 @@ class Cycle:
                     shares[buffer] = share
         if not due:
             return None
-        moment = Moment(steps, offset, self._recording.clock.train_step, 0.0)
+        moment = WriteTime(steps, offset, self._clock.train_step, 0.0)
         call = Call(moment, call_id, trace, queues, shares, reached)
         self._stream(replica, readers).events.append(call)
         return call
@@ -235,17 +258,17 @@ class Cycle:
         trace: Trace,
         buffer: DeviceBuffer,
         reader: BufferReader,
-        plans: Plans,
+        plans: GatePlans,
         seen: _Seen,
         inputs: Sequence[Tensor],
-        place: Place,
+        place: CallSite,
     ) -> BufferShare | None:
         usage, estimate = trace.buffers[buffer], seen.estimates[buffer]
         recorded = sum(map(any, zip(*map(plans.get, usage.rules), strict=True)))
         needs, room = estimate.needs(inputs), recorded or 1
         estimate.sized.add(reader)
         if not reader.fits(needs, room, seen.layouts):
-            if place is not Place.V1_SESSION:
+            if place is not CallSite.V1_SESSION:
                 self._hand_over(reader)
                 reader.start_over(needs, room, seen.layouts)
             else:
@@ -265,23 +288,25 @@ class Cycle:
             self._drain.wait(lambda seconds: reader.room.acquire(timeout=seconds))
             self._drain.fetch_soon(reader.hand_over())
 
-    def _after_error(self, error: Any, trace: Trace, readers: Mapping[Any, Any], place: Place) -> Outcome:
-        if place is Place.REMOTE:  # the coordinator runs it again, or ends the job
+    def _after_error(
+        self, error: tf.errors.OpError, trace: Trace, readers: Mapping[Any, Any], place: CallSite
+    ) -> Outcome:
+        if place is CallSite.REMOTE:  # the coordinator runs it again, or ends the job
             return Outcome.CANCELLED
         if trace.buffers and internals.may_have_freed_variables(error):
             for buffer in trace.buffers:
                 readers[buffer].resource.invalidate()
                 readers[buffer].segment.lose(_FREED)
             return Outcome.CANCELLED if trace.epilogue else Outcome.FAILED
-        failed = place is Place.LOCAL and not isinstance(error, tf.errors.OutOfRangeError)
+        failed = place is CallSite.LOCAL and not isinstance(error, tf.errors.OutOfRangeError)
         return Outcome.FAILED if failed else Outcome.ENDED_EARLY
 
     def _finish(
-        self, trace: Trace, calls: list[Call], outcome: Outcome, steps: Steps | None, place: Place
+        self, trace: Trace, calls: list[Call], outcome: Outcome, steps: StepSpan | None, place: CallSite
     ) -> None:
         drain = self._drain
         # Remote workers and v1 Sessions can vanish, so nothing is left on them.
-        at_once = trace.callbacks or place is not Place.LOCAL or (drain.prompt and steps is None)
+        at_once = trace.callbacks or place is not CallSite.LOCAL or (drain.prompt and steps is None)
         shares: list[BufferShare] = []
         try:
             for call in calls:
@@ -300,17 +325,17 @@ class Cycle:
             unmeasured |= not share.estimate.trusted
             due = due or unmeasured or share.reader.is_due()
             share.estimate.trusted = True
-        for share in shares if due and place is not Place.V1_SESSION else ():
+        for share in shares if due and place is not CallSite.V1_SESSION else ():
             if not share.reader.resource.invalidated:
                 self._hand_over(share.reader)
         if at_once:
-            drain.run(force=place is not Place.REMOTE)
+            drain.run(force=place is not CallSite.REMOTE)
         elif unmeasured:
             # It has just been compiled, which took far longer. If the guess was too low, only this call loses records.
             drain.wait_for(calls)
 
     def _count_steps(
-        self, trace: Trace, readers: Mapping[Any, Any], steps: Steps | None, outcome: Outcome
+        self, trace: Trace, readers: Mapping[Any, Any], steps: StepSpan | None, outcome: Outcome
     ) -> None:
         """Tells `steps` how many of them the call finished. That count is in the host's memory."""
         if trace.ticks:

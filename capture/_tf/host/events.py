@@ -6,22 +6,22 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from capture._runtime.steps import Steps
-from capture._tf.device.buffer import Carrier, DeviceBuffer
+from capture._runtime.steps import StepSpan
+from capture._tf.device.buffer import DeviceBuffer, StorageType
 from capture._tf.device.layout import WriteGroup, WriteLayout
 from capture._tf.device.trace import Trace
 from capture._tf.host.buffer_reader import BufferReader
 from capture._tf.host.queue_reader import QueueReader
 from capture._tf.host.segment import Segment
-from capture._tf.host.sizing import Estimate, Need
+from capture._tf.host.sizing import Estimate, RowsNeeded
 from capture._tf.internals import Tensor
 
 
 @dataclass(slots=True)
-class Moment:
+class WriteTime:
     """When something was written."""
 
-    steps: Steps | None
+    steps: StepSpan | None
     offset: int  # how many of `steps` had finished before it
     train_step: int
     time: float
@@ -36,10 +36,10 @@ class Outcome(enum.Enum):
 
 
 @dataclass(eq=False, slots=True)
-class Handed:
+class EagerWrite:
     """Eager tensors."""
 
-    moment: Moment
+    moment: WriteTime
     group: WriteGroup
     tensors: Sequence[Tensor]
     nbytes: int
@@ -56,14 +56,14 @@ class BufferShare:
     estimate: Estimate
     steps: int  # that it records
     writes: int | None  # if they are known beforehand; else they end where the stamp changes
-    needs: dict[Carrier, Need] = field(default_factory=dict)
+    needs: dict[StorageType, RowsNeeded] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)
 class Call:
     """One replica's part in a call of a graph that records something. It is added before the call begins."""
 
-    moment: Moment
+    moment: WriteTime
     id: int
     trace: Trace  # keeps the layouts of its writes alive
     queues: list[QueueReader]
@@ -76,4 +76,4 @@ class Call:
     drained: bool = False
 
 
-Event = Handed | Call
+Event = EagerWrite | Call

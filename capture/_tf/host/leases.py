@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from capture._tf.device.buffer import DeviceBuffer
 from capture._tf.device.host_queue import HostQueue
-from capture._tf.device.variables import Session
+from capture._tf.device.variables import V1Session
 from capture._tf.host.buffer_reader import BufferReader
 from capture._tf.host.queue_reader import QueueReader
 
@@ -34,15 +34,15 @@ class Leases:
                 return reader
         with self._lock:
             if remote is not None:
-                reader = self._reader(resource.twin(remote[1]), remote[0], None)
+                reader = self._reader(resource.duplicate(remote[1]), remote[0], None)
             else:
-                own = resource.twin(resource.device) if pool or resource.invalidated else resource
+                own = resource.duplicate(resource.device) if pool or resource.invalidated else resource
                 reader = self._reader(own, self._worker, None)
             reader.busy.acquire()
             pool.append(reader)
             return reader
 
-    def in_v1_session(self, resource: Resource, session: Session) -> Reader:
+    def in_v1_session(self, resource: Resource, session: V1Session) -> Reader:
         """The one reader that a resource has in a v1 Session, whose runs share it."""
         with self._lock:
             pool = self._pools.setdefault((resource, session), [])
@@ -61,7 +61,7 @@ class Leases:
                 reader.release()
         self._pools.clear()
 
-    def _reader(self, resource: Resource, worker: int, session: Session | None) -> Reader:
+    def _reader(self, resource: Resource, worker: int, session: V1Session | None) -> Reader:
         if isinstance(resource, HostQueue):
             return QueueReader(resource, worker, session)
         return BufferReader(resource, worker, session, self._buffer_size)

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 
 from capture._core.record import ABSENT, MODES
 from capture._core.sampling import Sampling
-from capture._tf.device.layout import Anchor, Entry, Role
+from capture._tf.device.layout import Entry, EntryType, GradientLink
 from capture._tf.host.batches import WriteBatch
-from capture._tf.host.events import Moment
+from capture._tf.host.events import WriteTime
 
 _MODES = {mode: index for index, mode in enumerate(MODES)}
 _NO_RECORD = (0, 0, 0, -1)
@@ -20,7 +20,7 @@ _REMEMBERED = 8192  # forward records per tap that a gradient can still be match
 
 
 @dataclass
-class Tally:
+class WriteNotes:
     """What writes told that is no record."""
 
     #: Records that found no room.
@@ -46,16 +46,16 @@ class Numbering:
         self._wants = wants
         self._seq = 0
         self._loss_scale = 0.0  # 0: there is none
-        self._forwards: weakref.WeakKeyDictionary[Anchor, _Forwards] = weakref.WeakKeyDictionary()
+        self._forwards: weakref.WeakKeyDictionary[GradientLink, _Forwards] = weakref.WeakKeyDictionary()
 
     def number(
         self,
         batch: WriteBatch,
-        moment: Moment,
+        moment: WriteTime,
         tick: int,
         reached: dict[str, int] | None,
         sampling: Sampling,
-        tally: Tally,
+        notes: WriteNotes,
     ) -> None:
         """Numbers the latest write of the batch."""
         steps = moment.steps
@@ -84,37 +84,43 @@ class Numbering:
             if steps is not None and entry.spec.once_a_step and name in counts:
                 numbers += _NO_RECORD
                 continue
-            if role is Role.VALUE or role is Role.UNKEPT or (role is Role.UNWANTED and steps is None):
+            if (
+                role is EntryType.VALUE
+                or role is EntryType.UNKEPT
+                or (role is EntryType.UNWANTED and steps is None)
+            ):
                 count = counts.get(name, 0)
                 counts[name] = count + 1
                 found = (count, 0, 0) if steps is None else (step, count, 0)
-                if entry.anchor is not None:
-                    self._remember(entry.anchor, counts, token, found[:2])
-            elif role is Role.GRADIENT:
+                if entry.link is not None:
+                    self._remember(entry.link, counts, token, found[:2])
+            elif role is EntryType.GRADIENT:
                 found = self._recall(entry, counts, token, None if steps is None else step)
 
-            if (role is Role.VALUE or role is Role.GRADIENT) and wants(name):
+            if (role is EntryType.VALUE or role is EntryType.GRADIENT) and wants(name):
                 # In a step the gates have chosen already.
                 if steps is not None or sampling.allows(entry.form.rule(entry.spec.every), mode, found[0]):
                     # A gradient is of no use if the scale in it is unknown.
-                    if lost or (role is Role.GRADIENT and self._loss_scale < 0):
-                        tally.lost[name] += 1
+                    if lost or (role is EntryType.GRADIENT and self._loss_scale < 0):
+                        notes.lost[name] += 1
                     else:
                         numbers += (*found, self._seq)
                         self._seq += 1
                         continue
-            elif role is Role.UNWANTED:
-                tally.unwanted.add(name)
-            elif role is Role.LOSS_SCALE:
+            elif role is EntryType.UNWANTED:
+                notes.unwanted.add(name)
+            elif role is EntryType.LOSS_SCALE:
                 self._loss_scale = -1.0 if lost else batch.latest(entry.values[0]).item()
-            elif role is Role.SKIPPED and steps is not None and not lost and batch.latest(entry.values[0]):
-                tally.skipped.append((mode, step))
+            elif (
+                role is EntryType.SKIPPED and steps is not None and not lost and batch.latest(entry.values[0])
+            ):
+                notes.skipped.append((mode, step))
             numbers += _NO_RECORD
 
-    def _remember(self, anchor: Anchor, counts: object, token: bytes, found: tuple[int, int]) -> None:
-        forwards = self._forwards.get(anchor)
+    def _remember(self, link: GradientLink, counts: object, token: bytes, found: tuple[int, int]) -> None:
+        forwards = self._forwards.get(link)
         if forwards is None or forwards.counts is not counts:
-            forwards = self._forwards[anchor] = _Forwards(counts)
+            forwards = self._forwards[link] = _Forwards(counts)
         elif counts is self.reached and len(forwards.numbers) >= 2 * _REMEMBERED:
             forwards.numbers = dict(itertools.islice(forwards.numbers.items(), _REMEMBERED, None))
         forwards.numbers[token] = (*found, itertools.count())
@@ -123,13 +129,13 @@ class Numbering:
         self, entry: Entry, counts: dict[str, int], token: bytes, step: int | None
     ) -> tuple[int, int, int]:
         """The step and call of the forward record that a gradient belongs to, and the gradients that it had before."""
-        assert entry.anchor is not None
-        forwards = self._forwards.get(entry.anchor)
+        assert entry.link is not None
+        forwards = self._forwards.get(entry.link)
         if forwards is not None and forwards.counts is counts:
             its_step, call, passes = forwards.numbers.get(token) or next(reversed(forwards.numbers.values()))
             return its_step, call, next(passes)
         # The pass was a recomputation, and those run in the reverse order of the forward passes.
-        reached = max(counts.get(entry.anchor.name, 0), 1)
+        reached = max(counts.get(entry.link.name, 0), 1)
         if step is None:
             return reached - 1, 0, 0
         earlier = counts.get(entry.spec.name, 0)

@@ -12,11 +12,11 @@ import numpy as np
 import tensorflow as tf
 
 from capture._core.record import Array
-from capture._core.sampling import Rule
+from capture._core.sampling import SamplingRule
 from capture._tf import internals
 from capture._tf.device.host_queue import CALL, LAYOUT, TICK, HostQueue
 from capture._tf.device.layout import LAYOUTS, WriteLayout
-from capture._tf.device.variables import Session
+from capture._tf.device.variables import V1Session
 from capture._tf.device.write_queue import QueueLayout
 from capture._tf.internals import Tensor
 
@@ -35,11 +35,11 @@ class Element(NamedTuple):
 class QueueReader:
     """Only the thread that holds `busy` makes calls that write to it. Only the drain takes elements from it."""
 
-    def __init__(self, queue: HostQueue, worker: int, session: Session | None) -> None:
+    def __init__(self, queue: HostQueue, worker: int, session: V1Session | None) -> None:
         self.resource, self.worker = queue, worker
         self.busy = threading.Lock()
         self._session = session
-        self._plans: dict[Rule, tuple[bool, ...]] = {}
+        self._plans: dict[SamplingRule, tuple[bool, ...]] = {}
         #: Taken from the queue, and not yet numbered.
         self.backlog: deque[Element] = deque()
         queue.clock.assign(session, np.array([0, next(_first_tokens)], np.int32))
@@ -47,7 +47,7 @@ class QueueReader:
         # An op just after a step costs as much as all the rest that the host does for it.
         self._call = queue.call.share() if session is None and internals.is_local(queue.device) else None
 
-    def set_gates(self, plans: Mapping[Rule, tuple[bool, ...]]) -> None:
+    def set_gates(self, plans: Mapping[SamplingRule, tuple[bool, ...]]) -> None:
         for rule, plan in plans.items():
             if self._plans.get(rule) != plan:
                 self.resource.gate(rule).assign(self._session, np.array(plan))

@@ -18,6 +18,7 @@ from capture._runtime.diagnostics import Diagnostics
 from capture._tf import internals
 from capture._tf.computation import Computation, computation_of
 from capture._tf.device.trace import Trace, adopt_missed, trace_of
+from capture._tf.internals import ConcreteFunction, Function
 
 _CHANGED = (
     "their function was traced earlier, and tracing it again to add them gives another computation, so training goes "
@@ -37,34 +38,38 @@ class TapSource(Protocol):
     #: The new trace is needed even if it gains nothing.
     always: bool
 
-    def is_lacking(self, function: Any, trace: Trace) -> bool:
+    def is_lacking(self, function: ConcreteFunction, trace: Trace) -> bool:
         """Whether tracing the concrete function again may give other taps than `trace` has."""
 
-    def body(self, function: Any) -> Callable[..., Any]:
+    def body(self, function: Function) -> Callable[..., Any]:
         """What to trace in place of the `tf.function`'s Python function."""
 
-    def states(self, function: Any, computation: Computation) -> Iterable[AbstractContextManager[object]]:
+    def states(
+        self, function: ConcreteFunction, computation: Computation
+    ) -> Iterable[AbstractContextManager[object]]:
         """The states of Python in which the concrete function may have been traced, likeliest first."""
 
 
-class Choice(NamedTuple):
-    function: Any  # `None` for the user's own
+class ChosenTrace(NamedTuple):
+    function: ConcreteFunction | None  # `None` for the user's own
     trace: Trace | None
     version: int
 
 
 class Retraces:
-    def __init__(self, problems: Diagnostics, marks: set[object]) -> None:
-        self._problems, self._marks = problems, marks
+    def __init__(self, diagnostics: Diagnostics) -> None:
+        self._diagnostics = diagnostics
+        #: Stand for this session and for each of its watches, in the traces that they have had a part in.
+        self.marks = {object()}
         #: Weakly, so that a session which trains many models keeps none.
         self._sources: weakref.WeakKeyDictionary[Any, weakref.ref[TapSource]] = weakref.WeakKeyDictionary()
         #: For eager calls, and for those in a trace.
-        self._choices: list[weakref.WeakKeyDictionary[Any, Choice]] = [
+        self._choices: list[weakref.WeakKeyDictionary[Any, ChosenTrace]] = [
             weakref.WeakKeyDictionary() for _ in "01"
         ]
         self._version = 0
 
-    def follow(self, function: Any, source: TapSource) -> None:
+    def follow(self, function: Function, source: TapSource) -> None:
         """Has `source` asked about each trace of the `tf.function` that is called, for as long as both live."""
         self._sources[function] = weakref.ref(source)
         self.reconsider()
@@ -72,13 +77,13 @@ class Retraces:
     def reconsider(self) -> None:
         self._version += 1
 
-    def choose(self, own: Any, *, may_trace: bool = True) -> Choice:
+    def choose(self, own: ConcreteFunction, *, may_trace: bool = True) -> ChosenTrace:
         """What to run for a call of the concrete function `own`."""
         choices = self._choices[not tf.executing_eagerly()]
         choice = choices.get(own)
         if choice is None or (choice.version != self._version and may_trace):
             adopt_missed(own.graph)
-            choice = choice or Choice(None, trace_of(own.graph), 0)
+            choice = choice or ChosenTrace(None, trace_of(own.graph), 0)
             for function, reference in list(self._sources.items()) if may_trace else ():
                 if (source := reference()) is not None and internals.is_trace_of(own, function):
                     if source.is_lacking(own, choice.trace or Trace()):
@@ -88,7 +93,7 @@ class Retraces:
             choice = choices[own] = choice._replace(version=self._version)
         return choice
 
-    def _retrace(self, own: Any, function: Any, source: TapSource) -> Choice:
+    def _retrace(self, own: ConcreteFunction, function: Function, source: TapSource) -> ChosenTrace:
         before, expected = trace_of(own.graph) or Trace(), computation_of(own)
         after, failure = None, None
         for state in source.states(own, expected):
@@ -104,19 +109,21 @@ class Retraces:
                 and after.missed.keys() <= before.missed.keys()
                 and not source.always
             ):
-                return Choice(None, dataclasses.replace(before, marks=before.marks | after.marks), 0)
+                return ChosenTrace(None, dataclasses.replace(before, marks=before.marks | after.marks), 0)
             if _agree(expected, computation_of(new), [*before.taps, *after.taps]):
                 if expected.seeded:
-                    self._problems.warn(_RESEEDED)
-                return Choice(new, after, 0)
+                    self._diagnostics.warn(_RESEEDED)
+                return ChosenTrace(new, after, 0)
         if after is None:
             assert failure is not None
             raise failure
         missed = before.missed | {spec.name: _CHANGED for spec in after.taps if spec not in before.taps}
-        return Choice(None, dataclasses.replace(before, missed=missed, marks=before.marks | after.marks), 0)
+        return ChosenTrace(
+            None, dataclasses.replace(before, missed=missed, marks=before.marks | after.marks), 0
+        )
 
     def _only_ended_watches(self, trace: Trace) -> bool:
-        return bool(trace.taps) and trace.marks.isdisjoint(self._marks) and all(s.watch for s in trace.taps)
+        return bool(trace.taps) and trace.marks.isdisjoint(self.marks) and all(s.watch for s in trace.taps)
 
 
 def _muted(trace: Trace) -> Trace:

@@ -11,11 +11,11 @@ import numpy as np
 
 from capture._core.record import Array
 from capture._tf.device import packing
-from capture._tf.device.buffer import MISSES, ROW, Carrier
+from capture._tf.device.buffer import MISSES, ROW, StorageType
 from capture._tf.device.layout import LAYOUTS, Shape, WriteGroup
 from capture._tf.device.packing import LAYOUT, SHAPES, STAMP, WANTED, BufferLayout
 from capture._tf.host.batches import ArrayBatch, WriteBatch
-from capture._tf.host.sizing import Need, Size
+from capture._tf.host.sizing import ArraySize, RowsNeeded
 
 _ALL = 1 << 30  # rows
 _SMALLEST_VIEW = 1 << 20  # bytes; less is copied, so that it doesn't keep a whole array alive
@@ -29,36 +29,38 @@ class Snapshot(NamedTuple):
 
     stamp: Callable[[int], Array]
     cursor: Callable[[int], Array]
-    arrays: dict[Carrier, Callable[[int], Array]]
-    sizes: dict[Carrier, Size]
+    arrays: dict[StorageType, Callable[[int], Array]]
+    sizes: dict[StorageType, ArraySize]
 
 
 class _Contents(NamedTuple):
     stamp: int
     cursor: list[int]
-    arrays: dict[Carrier, Array]  # flat
-    sizes: dict[Carrier, Size]
+    arrays: dict[StorageType, Array]  # flat
+    sizes: dict[StorageType, ArraySize]
 
 
 class _Extents:
     """Where the tensors of a write with these shapes lie, counted from the head of each array."""
 
-    def __init__(self, layout: BufferLayout, numbers: Array, sizes: dict[Carrier, Size]) -> None:
+    def __init__(self, layout: BufferLayout, numbers: Array, sizes: dict[StorageType, ArraySize]) -> None:
         remaining = iter(numbers.tolist())
         self.shapes: list[Shape] = [part.read_shape(remaining) for part in layout.parts]
         #: For each run, its first row and the row after its last. A run that is too large takes none.
-        self.spans: list[tuple[int, float]] = []
+        self.ranges: list[tuple[int, float]] = []
         #: The rows by which each head moves, and those that were needed.
-        self.taken: Counter[Carrier] = Counter()
-        self.needs: dict[Carrier, Need] = {Carrier.LOG: Need(layout.header_rows, layout.header_rows)}
-        for carrier, parts in layout.runs:
+        self.taken: Counter[StorageType] = Counter()
+        self.needs: dict[StorageType, RowsNeeded] = {
+            StorageType.LOG: RowsNeeded(layout.header_rows, layout.header_rows)
+        }
+        for storage, parts in layout.spans:
             sized = (packing.packed_size(layout.parts[i], math.prod(self.shapes[i])) for i in parts)
-            rows, start = packing.whole_rows(sum(sized)), self.taken[carrier]
-            written = rows <= sizes[carrier].spare
-            self.spans.append((start, start + rows if written else math.inf))
-            self.taken[carrier] += rows * written
-            total, largest, _ = self.needs.get(carrier, Need())
-            self.needs[carrier] = Need(total + rows, max(largest, rows))
+            rows, start = packing.whole_rows(sum(sized)), self.taken[storage]
+            written = rows <= sizes[storage].spare
+            self.ranges.append((start, start + rows if written else math.inf))
+            self.taken[storage] += rows * written
+            total, largest, _ = self.needs.get(storage, RowsNeeded())
+            self.needs[storage] = RowsNeeded(total + rows, max(largest, rows))
 
 
 class BufferBatch(WriteBatch):
@@ -67,7 +69,9 @@ class BufferBatch(WriteBatch):
     def __init__(
         self, layout: BufferLayout, extents: _Extents, kept: tuple[bool, ...], contents: _Contents
     ) -> None:
-        gone = {index for run, fits in zip(layout.runs, kept, strict=True) if not fits for index in run.parts}
+        gone = {
+            index for span, fits in zip(layout.spans, kept, strict=True) if not fits for index in span.parts
+        }
         entries = enumerate(layout.group.entries)
         super().__init__(
             layout.group, frozenset(n for n, entry in entries if gone.intersection(entry.tensors))
@@ -94,11 +98,13 @@ class BufferBatch(WriteBatch):
 
     def _unpack(self, heads: list[tuple[int, ...]], only: int | None) -> Iterator[tuple[int, Array]]:
         layout, extents = self._layout, self._extents
-        for (carrier, parts), (start, stop), kept in zip(layout.runs, extents.spans, self._kept, strict=True):
+        for (storage, parts), (start, stop), kept in zip(
+            layout.spans, extents.ranges, self._kept, strict=True
+        ):
             if not kept or (only is not None and only not in parts):
                 continue
-            starts = [(head[carrier] + start) * ROW for head in heads]
-            elements, offset = _slices(self._arrays[carrier], starts, int(stop - start) * ROW), 0
+            starts = [(head[storage] + start) * ROW for head in heads]
+            elements, offset = _slices(self._arrays[storage], starts, int(stop - start) * ROW), 0
             for index in parts:
                 part, shape = layout.parts[index], extents.shapes[index]
                 if only in (None, index):
@@ -135,7 +141,7 @@ class Segment:
         self._contents: _Contents | None = None
         self._peeked: object | None = None
         self._lost: str | None = None
-        self._heads = [0] * len(Carrier)  # as far as it has been read
+        self._heads = [0] * len(StorageType)  # as far as it has been read
         self._extents: dict[tuple[BufferLayout, bytes], _Extents] = {}
         self._misses: Counter[int] = Counter()  # those of the cursor that have been reported
 
@@ -177,13 +183,13 @@ class Segment:
         return self.whole
 
     def take(
-        self, stamp: int, batches: Batches, needs: dict[Carrier, Need]
+        self, stamp: int, batches: Batches, needs: dict[StorageType, RowsNeeded]
     ) -> Iterator[tuple[BufferLayout, WriteBatch]]:
         """Adds each unread write up to this stamp to its batch, and to `needs`, and gives that batch."""
         contents, heads = self._contents, self._heads
         assert contents is not None
-        log, sizes = contents.arrays[Carrier.LOG].view(np.int32), contents.sizes
-        while (place := heads[Carrier.LOG] * ROW) < len(log):
+        log, sizes = contents.arrays[StorageType.LOG].view(np.int32), contents.sizes
+        while (place := heads[StorageType.LOG] * ROW) < len(log):
             number, its_stamp, wanted = (log.data[place + field] for field in (LAYOUT, STAMP, WANTED))
             layout = LAYOUTS.get(number)
             if its_stamp > stamp:
@@ -191,39 +197,39 @@ class Segment:
             if not isinstance(layout, BufferLayout):
                 raise SegmentLost("a function that no session saw being traced wrote to their buffer.")
             if place + layout.header_rows * ROW > len(log):  # it began in the last rows, and counts as a miss
-                heads[Carrier.LOG] = len(log) // ROW
+                heads[StorageType.LOG] = len(log) // ROW
                 return
             shapes = log[place + SHAPES : place + layout.header_size]
             key = (layout, shapes.tobytes())
             extents = self._extents.get(key) or self._extents.setdefault(key, _Extents(layout, shapes, sizes))
-            for carrier, need in extents.needs.items():
-                rows, largest, _ = needs.get(carrier, Need())
-                needs[carrier] = Need(rows + need.rows, max(largest, need.largest))
-            heads[Carrier.LOG] += layout.header_rows
+            for storage, need in extents.needs.items():
+                rows, largest, _ = needs.get(storage, RowsNeeded())
+                needs[storage] = RowsNeeded(rows + need.rows, max(largest, need.largest))
+            heads[StorageType.LOG] += layout.header_rows
             if not wanted:
                 yield layout, empty_write(layout.group.unwanted, batches)
                 continue
             kept = tuple(
-                heads[run.carrier] + stop <= sizes[run.carrier].capacity
-                for run, (_, stop) in zip(layout.runs, extents.spans, strict=True)
+                heads[span.storage] + stop <= sizes[span.storage].capacity
+                for span, (_, stop) in zip(layout.spans, extents.ranges, strict=True)
             )
             alike = (extents, kept, id(contents))
             batch: Any = batches.get(alike) or batches.setdefault(
                 alike, BufferBatch(layout, extents, kept, contents)
             )
             batch.heads.append(tuple(heads))
-            for carrier, rows in extents.taken.items():
-                heads[carrier] += rows
+            for storage, rows in extents.taken.items():
+                heads[storage] += rows
             yield layout, batch
 
     def take_misses(
-        self, batches: Batches, needs: dict[Carrier, Need]
+        self, batches: Batches, needs: dict[StorageType, RowsNeeded]
     ) -> Iterator[tuple[BufferLayout, WriteBatch]]:
         """As `take`, for the writes after the log had filled. Only their number is known."""
         contents = self._contents
-        if contents is None or self._heads[Carrier.LOG] * ROW < len(contents.arrays[Carrier.LOG]):
+        if contents is None or self._heads[StorageType.LOG] * ROW < len(contents.arrays[StorageType.LOG]):
             return
-        if contents.cursor[Carrier.LOG] <= contents.sizes[Carrier.LOG].capacity:
+        if contents.cursor[StorageType.LOG] <= contents.sizes[StorageType.LOG].capacity:
             return
         misses = Counter(dict(enumerate(contents.cursor[MISSES:])))
         for place, times in (misses - self._misses).items():
@@ -237,8 +243,8 @@ class Segment:
                     ),
                 )
         self._misses = misses
-        for carrier, need in needs.items():
-            needs[carrier] = need._replace(rows=max(need.rows, contents.cursor[carrier]))
+        for storage, need in needs.items():
+            needs[storage] = need._replace(rows=max(need.rows, contents.cursor[storage]))
 
 
 def empty_write(group: WriteGroup, batches: Batches, *, lost: bool = False) -> WriteBatch:
@@ -253,9 +259,9 @@ def empty_write(group: WriteGroup, batches: Batches, *, lost: bool = False) -> W
 
 def _fetched(snapshot: Snapshot, *, copy: bool) -> _Contents:
     stamp, cursor = int(snapshot.stamp(1)[0]), snapshot.cursor(_ALL).tolist()
-    arrays = {carrier: np.zeros(0, carrier.dtype) for carrier in snapshot.sizes}
-    for carrier, first_rows in snapshot.arrays.items():
-        if rows := min(cursor[carrier], snapshot.sizes[carrier].capacity):
+    arrays = {storage: np.zeros(0, storage.dtype) for storage in snapshot.sizes}
+    for storage, first_rows in snapshot.arrays.items():
+        if rows := min(cursor[storage], snapshot.sizes[storage].capacity):
             flat = first_rows(rows).reshape(-1)
-            arrays[carrier] = flat.copy() if copy or flat.nbytes < _SMALLEST_VIEW else flat
+            arrays[storage] = flat.copy() if copy or flat.nbytes < _SMALLEST_VIEW else flat
     return _Contents(stamp, cursor, arrays, snapshot.sizes)

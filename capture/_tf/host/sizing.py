@@ -9,7 +9,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from capture._tf import internals
-from capture._tf.device.buffer import ROW, Carrier
+from capture._tf.device.buffer import ROW, StorageType
 from capture._tf.device.packing import whole_rows
 from capture._tf.device.trace import Demand
 from capture._tf.internals import Tensor
@@ -21,7 +21,7 @@ _LEAST_BYTES, _MOST_BYTES = 16 << 20, 1 << 30
 _GUESS = 256  # for an unknown axis or loop, when the inputs give no hint
 
 
-class Need(NamedTuple):
+class RowsNeeded(NamedTuple):
     """The rows that one step writes to one array."""
 
     rows: int = 0
@@ -29,16 +29,16 @@ class Need(NamedTuple):
     exact: bool = True  # or else guessed
 
 
-class Size(NamedTuple):
+class ArraySize(NamedTuple):
     capacity: int = 0
     spare: int = 0
 
 
-def rows_in(nbytes: int, carrier: Carrier) -> int:
-    return nbytes // (ROW * carrier.dtype.itemsize)
+def rows_in(nbytes: int, storage: StorageType) -> int:
+    return nbytes // (ROW * storage.dtype.itemsize)
 
 
-DRAIN_ROWS = [rows_in(DRAIN_BYTES, carrier) for carrier in Carrier]
+DRAIN_ROWS = [rows_in(DRAIN_BYTES, storage) for storage in StorageType]
 
 
 class Estimate:
@@ -52,10 +52,10 @@ class Estimate:
         self.trusted = self.exact
         #: The readers whose arrays have been sized for it.
         self.sized: set[object] = set()
-        self._seen: dict[Carrier, Need] = {}
-        self._cached: tuple[object, dict[Carrier, Need]] = (None, {})
+        self._seen: dict[StorageType, RowsNeeded] = {}
+        self._cached: tuple[object, dict[StorageType, RowsNeeded]] = (None, {})
 
-    def needs(self, inputs: Sequence[Tensor]) -> dict[Carrier, Need]:
+    def needs(self, inputs: Sequence[Tensor]) -> dict[StorageType, RowsNeeded]:
         key = (() if self.exact else tuple(map(internals.shape_of, inputs)), self._seen)
         if key != self._cached[0]:
             shapes = [t.shape for t in inputs if t.dtype not in (tf.resource, tf.variant)]
@@ -64,38 +64,44 @@ class Estimate:
             self._cached = key, _larger(self._guess(batch, other), self._seen)
         return self._cached[1]
 
-    def learn(self, written: dict[Carrier, Need], steps: int) -> None:
+    def learn(self, written: dict[StorageType, RowsNeeded], steps: int) -> None:
         """Takes what this many steps wrote, or would have with room."""
         if not self.exact:
-            each = {carrier: Need(-(-need.rows // steps), need.largest) for carrier, need in written.items()}
+            each = {
+                storage: RowsNeeded(-(-need.rows // steps), need.largest) for storage, need in written.items()
+            }
             if (seen := _larger(self._seen, each)) != self._seen:
                 self._seen = seen
 
-    def _guess(self, batch: int, other: int) -> dict[Carrier, Need]:
+    def _guess(self, batch: int, other: int) -> dict[StorageType, RowsNeeded]:
         """With unknown axes and loops as long as the inputs' axes."""
-        needs: dict[Carrier, Need] = {}
+        needs: dict[StorageType, RowsNeeded] = {}
         for demand, times in self._demands:
             rows = whole_rows(sum(t.elements * batch**t.batches * other**t.others for t in demand.terms))
-            total, largest, exact = needs.get(demand.carrier, Need())
+            total, largest, exact = needs.get(demand.storage, RowsNeeded())
             total += times * rows * other**demand.loops
-            needs[demand.carrier] = Need(total, max(largest, rows), exact and _is_exact(demand))
+            needs[demand.storage] = RowsNeeded(total, max(largest, rows), exact and _is_exact(demand))
         return needs
 
 
-def size_for(carrier: Carrier, need: Need, steps: int, present: Size, limit: int | None) -> Size:
+def size_for(
+    storage: StorageType, need: RowsNeeded, steps: int, present: ArraySize, limit: int | None
+) -> ArraySize:
     """The size that suits a call of this many recorded steps. `limit` is the session's `buffer`."""
-    least, rows = rows_in(_LEAST_BYTES, carrier), need.rows * steps
-    chosen = limit is not None and carrier is not Carrier.LOG  # headers don't count against it
-    most = rows_in(limit if limit is not None and chosen else _MOST_BYTES, carrier)
+    least, rows = rows_in(_LEAST_BYTES, storage), need.rows * steps
+    chosen = limit is not None and storage is not StorageType.LOG  # headers don't count against it
+    most = rows_in(limit if limit is not None and chosen else _MOST_BYTES, storage)
     if need.exact:
-        wanted = Size(rows + DRAIN_ROWS[carrier], need.largest)
+        wanted = ArraySize(rows + DRAIN_ROWS[storage], need.largest)
     elif chosen:
-        wanted = Size(most, most)
+        wanted = ArraySize(most, most)
     else:
-        capacity = max(least, rows + rows // 2 + DRAIN_ROWS[carrier])
-        wanted = Size(capacity, need.largest if carrier is Carrier.LOG else max(least, 2 * need.largest))
+        capacity = max(least, rows + rows // 2 + DRAIN_ROWS[storage])
+        wanted = ArraySize(
+            capacity, need.largest if storage is StorageType.LOG else max(least, 2 * need.largest)
+        )
     # Each new size makes XLA compile again, so it grows in leaps.
-    return Size(
+    return ArraySize(
         *(
             now if new <= now else min(max(new, 2 * now), most)
             for now, new in zip(present, wanted, strict=True)
@@ -107,9 +113,11 @@ def _is_exact(demand: Demand) -> bool:
     return not demand.loops and not any(term.batches or term.others for term in demand.terms)
 
 
-def _larger(first: dict[Carrier, Need], second: dict[Carrier, Need]) -> dict[Carrier, Need]:
+def _larger(
+    first: dict[StorageType, RowsNeeded], second: dict[StorageType, RowsNeeded]
+) -> dict[StorageType, RowsNeeded]:
     both = dict(first)
-    for carrier, need in second.items():
-        rows, largest, exact = both.get(carrier, need)
-        both[carrier] = Need(max(rows, need.rows), max(largest, need.largest), exact)
+    for storage, need in second.items():
+        rows, largest, exact = both.get(storage, need)
+        both[storage] = RowsNeeded(max(rows, need.rows), max(largest, need.largest), exact)
     return both

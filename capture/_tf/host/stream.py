@@ -17,10 +17,10 @@ from capture._core.record import Array
 from capture._core.sampling import Sampling
 from capture._tf import internals
 from capture._tf.device.epilogue import Marker
-from capture._tf.device.layout import Role, WriteGroup, WriteLayout
+from capture._tf.device.layout import EntryType, WriteGroup, WriteLayout
 from capture._tf.host.batches import ArrayBatch, WriteBatch
-from capture._tf.host.events import BufferShare, Call, Event, Handed, Outcome
-from capture._tf.host.numbering import Numbering, Tally
+from capture._tf.host.events import BufferShare, Call, EagerWrite, Event, Outcome
+from capture._tf.host.numbering import Numbering, WriteNotes
 from capture._tf.host.queue_reader import Element, QueueReader
 from capture._tf.host.segment import Batches, SegmentLost, unreadable
 
@@ -39,11 +39,11 @@ _STRAY = (
 
 
 @dataclass
-class Drained:
+class DrainResult:
     sampling: Sampling
     peek: object | None  # if segments that have not ended may be read, what stands for this drain
     batches: Batches = field(default_factory=dict)
-    tally: Tally = field(default_factory=Tally)
+    notes: WriteNotes = field(default_factory=WriteNotes)
     #: Records that are gone, by cause.
     lost: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     #: The events that are done with.
@@ -65,14 +65,16 @@ class Stream:
         pairs = ((event, event.outcome) for event in self.events.copy())
         return list(itertools.takewhile(lambda pair: force or pair[1] is not Outcome.RUNNING, pairs))
 
-    def drain(self, events: Sequence[tuple[Event, Outcome]], sampling: Sampling, *, force: bool) -> Drained:
+    def drain(
+        self, events: Sequence[tuple[Event, Outcome]], sampling: Sampling, *, force: bool
+    ) -> DrainResult:
         """Fetches and numbers the events. Without `force` it stops at a segment that has not ended."""
-        drained = Drained(sampling, object() if force else None)
+        drained = DrainResult(sampling, object() if force else None)
         for event, outcome in events:
             try:
-                if isinstance(event, Handed):
+                if isinstance(event, EagerWrite):
                     batch = _add(event.group, list(map(internals.as_array, event.tensors)), drained.batches)
-                    self.numbering.number(batch, event.moment, 0, None, sampling, drained.tally)
+                    self.numbering.number(batch, event.moment, 0, None, sampling, drained.notes)
                 elif event.unreadable or outcome is Outcome.CANCELLED:
                     _discard(event, outcome)
                 elif not self._read(event, outcome, drained):
@@ -88,10 +90,10 @@ class Stream:
                     drained.lost[event.unreadable].update(self._names(event))
         for event in drained.finished:
             self.events.remove(event)
-        drained.lost[_FULL] = drained.tally.lost
+        drained.lost[_FULL] = drained.notes.lost
         return drained
 
-    def _read(self, call: Call, outcome: Outcome, drained: Drained) -> bool:
+    def _read(self, call: Call, outcome: Outcome, drained: DrainResult) -> bool:
         """Returns whether it got to the end of what the call has written so far."""
         running = outcome is Outcome.RUNNING
         if running:
@@ -133,7 +135,7 @@ class Stream:
         return True
 
     def _read_run(
-        self, call: Call, share: BufferShare, tick: int, drained: Drained, *, running: bool
+        self, call: Call, share: BufferShare, tick: int, drained: DrainResult, *, running: bool
     ) -> bool:
         """Reads the next run of compiled code, and returns whether it could."""
         segment, stamp = share.segment, share.reader.next_stamp
@@ -146,7 +148,13 @@ class Stream:
         return True
 
     def _take(
-        self, call: Call, share: BufferShare, stamp: int, tick: int, drained: Drained, most: int | None = None
+        self,
+        call: Call,
+        share: BufferShare,
+        stamp: int,
+        tick: int,
+        drained: DrainResult,
+        most: int | None = None,
     ) -> None:
         for layout, batch in itertools.islice(share.segment.take(stamp, drained.batches, share.needs), most):
             self._number(call, layout, batch, tick, drained)
@@ -154,14 +162,16 @@ class Stream:
             self._number(call, layout, batch, tick, drained)
 
     def _number(
-        self, call: Call, layout: WriteLayout, batch: WriteBatch, tick: int, drained: Drained
+        self, call: Call, layout: WriteLayout, batch: WriteBatch, tick: int, drained: DrainResult
     ) -> None:
         call.written.add(layout)
-        self.numbering.number(batch, call.moment, tick, call.reached, drained.sampling, drained.tally)
+        self.numbering.number(batch, call.moment, tick, call.reached, drained.sampling, drained.notes)
 
     def _names(self, event: Event) -> set[str]:
         names = (
-            _recorded_names(event.group) if isinstance(event, Handed) else (s.name for s in event.trace.taps)
+            _recorded_names(event.group)
+            if isinstance(event, EagerWrite)
+            else (s.name for s in event.trace.taps)
         )
         return set(filter(self._wants, names))
 
@@ -196,4 +206,4 @@ def _add(group: WriteGroup, arrays: Sequence[Array], batches: Batches) -> WriteB
 
 
 def _recorded_names(group: WriteGroup) -> Iterable[str]:
-    return (entry.spec.name for entry in group.entries if entry.role in (Role.VALUE, Role.GRADIENT))
+    return (entry.spec.name for entry in group.entries if entry.role in (EntryType.VALUE, EntryType.GRADIENT))

@@ -1,20 +1,65 @@
-"""Flags the records that hold a NaN or Inf, and reports the first."""
+"""The NaN guard: flags the records that hold a NaN or Inf, and reports the first."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections import deque
-from collections.abc import Container, Iterable
 
 import numpy as np
 
 from capture._core.errors import NonFiniteError
 from capture._core.record import MODES, Array, Block, NonFinite, Record
 from capture._core.statistics import elements
+from capture._runtime.stages.stage import Drained, Stage, StageContext, StepId, TapBlock
 
 
-def flag(block: Block, allowed: bool) -> bool:
+class NonFiniteGuard(Stage):
+    """Holds non-finite records until their step ends, when it is known whether the loss scaler skipped it."""
+
+    order = 30
+
+    def __init__(self, context: StageContext) -> None:
+        super().__init__(context)
+        self._held: list[TapBlock] = []
+        self._skipped: deque[StepId] = deque(maxlen=4096)
+        self._reported = False
+        selectors = context.options.allow_nonfinite
+        self._allows = functools.cache(lambda name: any(s.matches(name, None) for s in selectors))
+
+    def process(self, drained: Drained) -> None:
+        self._skipped.extend(drained.skipped)
+        new, drained.blocks = drained.blocks, []
+        for one in new:
+            found = _flag(one.block, one.spec.allow_nonfinite or self._allows(one.spec.name))
+            (self._held if found else drained.blocks).append(one)
+        faults = self._settle(drained) if self._held else []
+        self.holding = bool(self._held)
+        if faults and not self._reported:
+            first, options = min(faults, key=lambda record: (record.time, record.seq)), self.context.options
+            self._reported, drained.first_nonfinite = True, (first.mode, first.step)
+            error = _describe(first, self.context.path, options.flight)
+            self.context.diagnostics.report("nonfinite", error, options.on_nonfinite)
+
+    def _settle(self, drained: Drained) -> list[Record]:
+        """Passes on the held records whose steps have ended. Returns the first at fault in each block."""
+        held, self._held = self._held, []
+        faults, excused, unfinished = [], set(self._skipped), () if drained.flush else drained.unfinished()
+        for one in held:
+            steps = [(MODES[mode], step) for mode, step in one.block.keys[["mode", "step"]].tolist()]
+            flags = one.block.keys["nonfinite"]
+            flags[(flags == NonFinite.FOUND) & [step in excused for step in steps]] = NonFinite.SKIPPED
+            running = np.array([step in unfinished for step in steps])
+            if running.any():
+                self._held.append(one.take(np.flatnonzero(running)))
+                one = one.take(np.flatnonzero(~running))
+            drained.blocks += [one] if len(one.block) else []
+            rows = np.flatnonzero(one.block.keys["nonfinite"] == NonFinite.FOUND)
+            faults += [one.block.record(row, 0) for row in rows[:1]]
+        return faults
+
+
+def _flag(block: Block, allowed: bool) -> bool:
     """Fills in the block's `nonfinite` column, and returns whether any record is flagged as found."""
     if block.stats is not None:
         bad = (block.stats["nans"] + block.stats["infs"]) > 0
@@ -29,35 +74,7 @@ def flag(block: Block, allowed: bool) -> bool:
     return not allowed and bool(bad.any())
 
 
-class Suspects:
-    """Holds non-finite records until their step ends, when it is known whether the loss scaler skipped it."""
-
-    def __init__(self) -> None:
-        self.held: list[Block] = []
-        self._skipped: deque[tuple[str, int]] = deque(maxlen=4096)
-
-    def settle(
-        self, blocks: list[Block], skipped: Iterable[tuple[str, int]], unfinished: Container[tuple[str, int]]
-    ) -> tuple[list[Block], Record | None]:
-        """The blocks, new or held, that can go on, and the earliest record in them that is at fault."""
-        self._skipped.extend(skipped)
-        blocks, self.held = self.held + blocks, []
-        settled, found, excused = [], [], set(self._skipped)
-        for block in blocks:
-            steps = [(MODES[mode], step) for mode, step in block.keys[["mode", "step"]].tolist()]
-            flags = block.keys["nonfinite"]
-            flags[(flags == NonFinite.FOUND) & [step in excused for step in steps]] = NonFinite.SKIPPED
-            running = np.array([step in unfinished for step in steps])
-            if running.any():
-                self.held.append(block.take(np.flatnonzero(running)))
-                block = block.take(np.flatnonzero(~running))
-            settled += [block] if len(block) else []
-            rows = np.flatnonzero(block.keys["nonfinite"] == NonFinite.FOUND)
-            found += [block.record(row, 0) for row in rows[:1]]
-        return settled, min(found, key=lambda record: (record.time, record.seq), default=None)
-
-
-def describe(record: Record, path: str, flight: int | None) -> NonFiniteError:
+def _describe(record: Record, path: str, flight: int | None) -> NonFiniteError:
     if record.stats is not None:
         nans, infs, where = record.stats["nans"], record.stats["infs"], ""
     else:

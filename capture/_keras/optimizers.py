@@ -1,0 +1,68 @@
+"""Sees the gradients that a Keras optimizer gets, its loss scale, and the steps that it skips."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from capture._core.nests import Nest
+from capture._keras import internals
+from capture._keras.internals import KerasFlavor
+from capture._keras.types import Loss, Optimizer
+from capture._keras.watch.thread_state import KerasState
+from capture._keras.watch.watchers import Watchers
+from capture._runtime.patches import Original
+from capture._tf.device.layout import EntryType
+from capture._tf.tapping import Tapper
+
+
+@dataclass(frozen=True)
+class Optimizers:
+    _state: KerasState
+    _watchers: Watchers
+    _tapper: Tapper
+
+    def scale_loss(self, scale_loss: Original, optimizer: Optimizer, loss: Loss) -> Any:
+        scaled, scale = scale_loss(optimizer, loss), internals.loss_scale(optimizer)
+        return scaled if scale is None else self._tapper.follow_scale(scaled, scale)
+
+    def apply(
+        self, flavor: KerasFlavor, apply: Original, optimizer: Optimizer, /, *args: Nest, **kwargs: Nest
+    ) -> Any:
+        """Around the outermost call that hands gradients to an optimizer."""
+        if self._state.applying or tf.distribute.in_cross_replica_context() or _inside_loss_scaler(optimizer):
+            return apply(optimizer, *args, **kwargs)
+        if flavor.is_legacy:
+            pairs = list(args[0] if args else kwargs.pop("grads_and_vars"))
+            args = (pairs, *args[1:])
+        else:
+            given = dict(zip(("grads", "trainable_variables"), args, strict=False)) | kwargs
+            variables = given.get("trainable_variables")
+            variables = None if variables is None else list(variables)
+            args, kwargs = (given["grads"], variables), {}
+            pairs = list(zip(given["grads"], variables or internals.optimized(optimizer), strict=False))
+
+        scale = internals.loss_scale(optimizer)
+        dynamic = hasattr(optimizer, "inner_optimizer")
+        if dynamic:
+            object.__setattr__(optimizer.inner_optimizer, "_capture_inner", True)
+        self._state.applying = True
+        try:
+            # tf-keras has taken the scale out already.
+            with self._watchers.applying(pairs, None if flavor.is_legacy else scale):
+                result = apply(optimizer, *args, **kwargs)
+        finally:
+            self._state.applying = False
+            if dynamic:
+                vars(optimizer.inner_optimizer).pop("_capture_inner", None)
+        if dynamic:
+            # At a scale of 1 or less the scale is not to blame, and the NaN is real.
+            self._tapper.signal(EntryType.SKIPPED, (internals.loss_scale(optimizer) < scale) & (scale > 1))
+        return result
+
+
+def _inside_loss_scaler(optimizer: Optimizer) -> bool:
+    """Under a strategy, a loss scaler calls its inner optimizer from new threads."""
+    return "_capture_inner" in vars(optimizer)

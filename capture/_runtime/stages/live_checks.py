@@ -1,0 +1,41 @@
+"""`checks=`: the chief judges the stored run while it grows, and once more at its end."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from capture._core import siblings
+from capture._core.errors import FindingError
+from capture._runtime.diagnostics import listing
+from capture._runtime.periodic import Periodic
+from capture._runtime.stages.stage import Stage, StageContext, StepId
+
+
+class LiveChecks(Stage):
+    order = 50
+
+    @staticmethod
+    def is_needed(context: StageContext) -> bool:
+        return context.options.checks is not None and context.worker == 0
+
+    def __init__(self, context: StageContext) -> None:
+        super().__init__(context)
+        options = context.options
+        self._find = siblings.load("analysis").live_check(
+            context.path, options.checks, options.storage_options
+        )
+        self._thread = Periodic("capture-check", options.flush_every, self.finish, context.diagnostics)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self, failed_at: StepId | None) -> None:
+        self._thread.stop()
+
+    def finish(self) -> None:
+        by_rule = defaultdict(list)
+        for finding in self._find():
+            by_rule[finding.rule].append(finding)
+        for first, *others in by_rule.values():  # one fault often shows in dozens of taps
+            error = FindingError(first, f" Also in {listing(one.name for one in others)}." if others else "")
+            self.context.diagnostics.report((first.rule, first.name), error, self.context.options.on_finding)

@@ -1,0 +1,34 @@
+"""Keeps values only for the steps that are sampled for them, where the device could not reduce the others."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+
+from capture._core.statistics import elements, histograms, statistics
+from capture._runtime.stages.stage import Drained, Stage, TapBlock
+
+
+class ValueSampling(Stage):
+    order = 20
+
+    def process(self, drained: Drained) -> None:
+        drained.blocks = [part for whole in drained.blocks for part in self._split(whole)]
+
+    def _split(self, whole: TapBlock) -> Iterator[TapBlock]:
+        form, wants_values = whole.spec.form(self.context.options), self.context.sampler.sampling.wants_values
+        if not form.stats or whole.block.values is None:
+            yield whole
+            return
+        sampled = np.array([wants_values(step) for step in whole.block.keys["step"].tolist()])
+        if not sampled.all():
+            rest = whole.block.take(np.flatnonzero(~sampled)) if sampled.any() else whole.block
+            values = rest.values
+            arrays = [values] if isinstance(values, np.ndarray) else [elements(v)[None] for v in values or ()]
+            stats = np.concatenate(list(map(statistics, arrays)))
+            counts = np.concatenate(list(map(histograms, arrays))) if form.histogram else None
+            yield whole._replace(block=dataclasses.replace(rest, values=None, stats=stats, histograms=counts))
+        if sampled.any():
+            yield whole if sampled.all() else whole.take(np.flatnonzero(sampled))

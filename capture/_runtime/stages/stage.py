@@ -1,0 +1,83 @@
+"""What a stage is, and what passes through it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
+
+from capture._core.options import Options
+from capture._core.record import Array, Block
+from capture._core.spec import CallbackGroup, TapSpec
+from capture._runtime.diagnostics import Diagnostics
+from capture._runtime.notices import Notices
+from capture._runtime.sampler import Sampler
+
+#: A mode, and a step's number in it.
+StepId = tuple[str, int]
+
+
+class TapBlock(NamedTuple):
+    block: Block
+    spec: TapSpec
+    callback_group: CallbackGroup | None
+    batch: int  # the same for the blocks of one drain that were written together
+
+    def take(self, rows: Array) -> TapBlock:
+        return self._replace(block=self.block.take(rows))
+
+
+@dataclass
+class Drained:
+    """All that one drain brought from the replicas. A stage may change it."""
+
+    #: The steps that are running, or whose writes are not all drained.
+    unfinished: Callable[[], Container[StepId]]
+    #: Nothing may be held back for later.
+    flush: bool
+    blocks: list[TapBlock] = field(default_factory=list)
+    #: The steps that a loss scaler skipped.
+    skipped: list[StepId] = field(default_factory=list)
+    #: The step of the session's first NaN or Inf, if it is among these.
+    first_nonfinite: StepId | None = None
+
+
+@dataclass(frozen=True)
+class StageContext:
+    options: Options
+    sampler: Sampler
+    diagnostics: Diagnostics
+    notices: Notices
+    path: str
+    attempt: int
+    worker: int
+    workers: int
+
+
+class Stage:
+    #: Stages with lower numbers see the records first.
+    order: ClassVar[int]
+    #: It holds records that the next drain may release, so there should be one soon.
+    holding = False
+
+    def __init__(self, context: StageContext) -> None:
+        self.context = context
+
+    @staticmethod
+    def is_needed(context: StageContext) -> bool:
+        return True
+
+    def start(self) -> None:
+        """As the session opens. `stop` is called even if this was cut short."""
+
+    def process(self, drained: Drained) -> None:
+        """In whichever thread drains, with the drain's lock held."""
+
+    def after_drain(self) -> None:
+        """In a thread of the user's that has waited for a drain, with no lock held."""
+
+    def stop(self, failed_at: StepId | None) -> None:
+        """Before the last drain. `failed_at` is the latest training step, if an error ends the session."""
+
+    def finish(self) -> None:
+        """Once a session that ended well has stored everything."""

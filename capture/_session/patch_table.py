@@ -1,0 +1,84 @@
+"""Everything that a session replaces in TensorFlow and Keras, with the feature that needs it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import tensorflow as tf
+
+from capture._keras import internals, multi_worker
+from capture._keras.layer_calls import LayerCalls
+from capture._keras.optimizers import Optimizers
+from capture._keras.step_function import PHASES
+from capture._keras.training import Epochs, StepFunctions
+from capture._keras.watch.losses import Losses
+from capture._keras.watch.watchers import Watchers
+from capture._runtime.features import Feature, Features
+from capture._runtime.patches import Original, Patches
+from capture._tf import hooks
+from capture._tf.frames import FrameClassifier
+from capture._tf.gradients import Tapes, watch_probe
+from capture._tf.host.calls import Calls
+from capture._tf.op_watch import OpWatches
+
+
+def patch_tensorflow(
+    patches: Patches, features: Features, calls: Calls, frames: FrameClassifier, tapes: Tapes, ops: OpWatches
+) -> None:
+    table: list[tuple[Feature, Callable[[], None]]] = [
+        # These must be in place before a function's first tap is reached.
+        (Feature.ALWAYS, partial(hooks.hook_calls, patches, calls.function)),
+        (Feature.ALWAYS, partial(hooks.hook_trace_ends, patches, ops.finish_trace)),
+        (Feature.ALWAYS, partial(hooks.hook_trace_keys, patches, frames.current)),
+        (Feature.ALWAYS, partial(hooks.hook_xla_contexts, patches)),
+        (Feature.ALWAYS, partial(hooks.hook_tapes, patches, watch_probe)),
+        (Feature.TRACED_TAPS, partial(hooks.hook_dispatch, patches, calls.scheduled, calls.running)),
+        (Feature.V1_GRAPH, partial(hooks.hook_v1_runs, patches, calls.v1_run, ops.targets)),
+        (Feature.GRADIENTS, partial(patches.wrap, tf.GradientTape, "gradient", tapes.gradient)),
+    ]
+    for row in table:
+        features.when(*row)
+
+
+def patch_keras(
+    name: str,
+    patches: Patches,
+    features: Features,
+    functions: StepFunctions,
+    epochs: Epochs,
+    layers: LayerCalls,
+    optimizers: Optimizers,
+    watchers: Watchers,
+    losses: Losses,
+) -> None:
+    """Once the Keras of this name has been imported."""
+    if (keras := internals.flavor(name)) is None:
+        return
+    api, apply = keras.api, partial(optimizers.apply, keras)
+    table: list[tuple[Feature, list[internals.Attribute], Original]] = [
+        *(
+            (Feature.ALWAYS, [(keras.trainer, f"make_{p}_function")], partial(functions.make, p))
+            for p in PHASES
+        ),
+        (Feature.ALWAYS, [(keras.trainer, "fit")], partial(epochs.fit, keras)),
+        (Feature.ALWAYS, [(api.layers.Layer, "__call__")], partial(layers.call, keras)),
+        (Feature.ALWAYS, keras.scaling_optimizers, apply),
+        (Feature.GRADIENTS, keras.loss_scalers, optimizers.scale_loss),
+        (Feature.WATCH, [keras.build], watchers.build),
+        (
+            Feature.WATCH,
+            [] if keras.is_legacy else [(api.layers.TimeDistributed, "call")],
+            watchers.time_distributed,
+        ),
+        (Feature.WATCH_OPTIMIZER, keras.optimizers, apply),
+        (Feature.WATCH_STATE, [keras.rnn], watchers.rnn),
+        (Feature.WATCH_BATCH, [(api.losses.Loss, "__call__")], losses.call),
+        (Feature.WATCH_BATCH, [keras.loss_reduction], partial(losses.reduce, keras)),
+    ]
+    for feature, attributes, around in table:
+        for attribute in attributes:
+            features.when(feature, partial(patches.wrap, *attribute, around))
+    if not keras.is_legacy:
+        multi_worker.fix_build(patches)
+        features.when(Feature.MULTI_WORKER, partial(multi_worker.fix_steps, patches))

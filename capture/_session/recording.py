@@ -1,0 +1,196 @@
+"""Makes the parts of an open session, hands each what it needs, and closes them in order."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+from functools import partial
+
+import tensorflow as tf
+
+from capture._core import siblings
+from capture._core.options import Options
+from capture._core.record import ABSENT
+from capture._keras import internals as keras_internals
+from capture._keras.layer_calls import LayerCalls
+from capture._keras.optimizers import Optimizers
+from capture._keras.retracing import StepTaps
+from capture._keras.step_function import StepFunction
+from capture._keras.training import Epochs, StepFunctions
+from capture._keras.watch.losses import Losses
+from capture._keras.watch.thread_state import KerasState
+from capture._keras.watch.watchers import Watchers
+from capture._keras.watch.weights import Weights
+from capture._runtime import active, forks
+from capture._runtime.diagnostics import Diagnostics
+from capture._runtime.expected import ExpectedTaps
+from capture._runtime.features import Features
+from capture._runtime.imports import when_imported
+from capture._runtime.notices import Notices
+from capture._runtime.patches import Patches
+from capture._runtime.sampler import Sampler
+from capture._runtime.signals import DeferredSignals
+from capture._runtime.stages import create_stages
+from capture._runtime.stages.stage import Stage, StageContext
+from capture._runtime.steps import StepClock
+from capture._session.patch_table import patch_keras, patch_tensorflow
+from capture._tf.device.host_callback import HostCallbacks
+from capture._tf.device.layout import EntryType
+from capture._tf.device.trace import taps_in_earlier_datasets
+from capture._tf.frames import FrameClassifier
+from capture._tf.gradients import Tapes
+from capture._tf.host.calls import Calls
+from capture._tf.host.cycle import Cycle
+from capture._tf.host.drain import Drain
+from capture._tf.host.gates import Gates
+from capture._tf.host.leases import Leases
+from capture._tf.host.retracing import Retraces
+from capture._tf.op_watch import OpWatches
+from capture._tf.step import Stepper
+from capture._tf.tapping import Tapper
+from capture._transport import connect
+from capture._transport.protocol import Destination
+
+
+class Recording:
+    """Only `Session` holds this."""
+
+    def __init__(self, options: Options) -> None:
+        self.diagnostics, self.sampler, self.signals = (
+            Diagnostics(options.on_error),
+            Sampler(options),
+            DeferredSignals(),
+        )
+        #: It has begun to close, or it is a copy in a forked child, where the run is none of ours.
+        self.ended = False
+        self._options, self._expected = options, ExpectedTaps(options)
+        self._patches, self._closers = Patches(), contextlib.ExitStack()
+        self._stages: list[Stage] = []
+        self._clean = False
+
+    def open(self, path: str | os.PathLike[str] | None) -> None:
+        """If it raises, as Ctrl-C may at any point, `close` undoes all that it has done."""
+        options, sampler, diagnostics, closers = self._options, self.sampler, self.diagnostics, self._closers
+        closers.callback(self._patches.restore)
+        active.publish(self._patches, self)
+        if options.worker is None or options.workers is None:
+            worker, workers, job = siblings.load("strategies").identity()
+        else:
+            worker, workers, job = options.worker, options.workers, None
+        if options.checks is not None:  # a bad one is refused before the run is touched
+            siblings.load("analysis").live_check(path, options.checks, options.storage_options)
+        names = ("via", "if_exists", "flush_every", "stall_timeout", "compression", "storage_options")
+        settings = {name: getattr(options, name) for name in names}
+        destination = Destination(
+            path,
+            worker=worker,
+            workers=workers,
+            job=options.job or job,
+            description=options.describe(),
+            **settings,
+        )
+        transport = self.transport = connect(destination, diagnostics.lost)
+        closers.callback(lambda: transport.close(clean=self._clean))
+
+        clock, notices = StepClock(options.start_step or 0, tf.distribute.has_strategy), Notices(transport)
+        drain = self.drain = Drain(options, sampler, clock, self._stages, transport, diagnostics)
+        leases = Leases(worker, options.buffer)
+        closers.callback(leases.release)
+        closers.callback(lambda: drain.run(everything=not self._clean))
+        context = StageContext(
+            options, sampler, diagnostics, notices, transport.path, transport.attempt, worker, workers
+        )
+        for stage in create_stages(context):
+            closers.callback(self._stop_stage, stage, clock)
+            self._stages.append(stage)
+            stage.start()
+        closers.callback(drain.stop)
+        self._install(worker, clock, leases, notices)
+        drain.start()
+
+    def flush(self) -> None:
+        if not self.ended:
+            with self.signals:
+                self.drain.run(everything=True)
+                self.transport.flush()
+
+    def close(self, *, clean: bool) -> None:
+        """Stores all that is left and undoes every patch, whichever of those steps fails."""
+        if self.ended:
+            return
+        with self.signals, self._closers:
+            self._closers.callback(setattr, self, "ended", True)
+            if clean:
+                self._calls.join()
+                self._clean = True
+        if clean:
+            for stage in self._stages:
+                stage.finish()
+            recorded = set(self.drain.recorded)
+            if self._earlier_datasets:  # one that has been built again since is no cause for complaint
+                self._expected.in_earlier_datasets |= (
+                    self._earlier_datasets - recorded
+                ) | taps_in_earlier_datasets()
+            for message in self._expected.silences(recorded, self.drain.unwanted):
+                self.diagnostics.warn(message)
+
+    def _install(self, worker: int, clock: StepClock, leases: Leases, notices: Notices) -> None:
+        options, sampler, expected, diagnostics = (
+            self._options,
+            self.sampler,
+            self._expected,
+            self.diagnostics,
+        )
+        patches, signals, drain, transport = self._patches, self.signals, self.drain, self.transport
+        features, frames, retraces = (
+            Features(),
+            FrameClassifier(keras_internals.frame_test),
+            Retraces(diagnostics),
+        )
+        cycle = Cycle(options, worker, sampler, clock, frames, Gates(sampler), drain, expected, diagnostics)
+        calls = self._calls = Calls(cycle, leases, retraces, clock, signals, expected, diagnostics)
+        placement = siblings.load("strategies").placement
+        tapper = Tapper(placement, options, sampler, clock, frames, calls, expected, diagnostics)
+        stepper, op_watches = (
+            Stepper(clock, drain, signals, diagnostics),
+            OpWatches(tapper, retraces, expected),
+        )
+        tapes = Tapes(clock.here, partial(tapper.signal, EntryType.LOSS_SCALE, 0))
+        self._earlier_datasets = taps_in_earlier_datasets()
+
+        state = KerasState()
+        weights, losses = Weights(state, placement, frames, clock), Losses(state, patches, diagnostics.warn)
+        watchers = Watchers(state, weights, losses, tapper, retraces, sampler, expected, diagnostics.warn)
+        taps = partial(StepTaps, options, sampler, retraces, watchers, op_watches)
+        functions = StepFunctions(partial(StepFunction, stepper, retraces, watchers, placement, taps))
+        resumed = transport.next_steps if transport.attempt and options.start_step is None else None
+        epochs = Epochs(clock, watchers, notices, worker == 0, resumed)
+        keras_parts = (
+            functions,
+            epochs,
+            LayerCalls(watchers, expected),
+            Optimizers(state, watchers, tapper),
+            watchers,
+            losses,
+        )
+
+        host = HostCallbacks(partial(calls.hand, None, 0), drain.run)
+        active.publish(patches, features, tapper, stepper, op_watches, watchers, expected, host)
+        forks.in_children(self._leave, patches)
+        patch_tensorflow(patches, features, calls, frames, tapes, op_watches)
+        patches.on_restore(functions.restore)
+        for name in keras_internals.FLAVORS:
+            when_imported(name, partial(patch_keras, name, patches, features, *keras_parts), patches)
+        abort = partial(self.close, clean=False)
+        signals.install(patches, self.flush, abort)
+        atexit.register(abort)
+        patches.on_restore(lambda: atexit.unregister(abort))
+
+    def _stop_stage(self, stage: Stage, clock: StepClock) -> None:
+        stage.stop(None if self._clean or clock.train_step == ABSENT else ("train", clock.train_step))
+
+    def _leave(self) -> None:
+        """In a forked child, which has none of the session's threads."""
+        self.ended = True
+        self._patches.restore()

@@ -1,0 +1,174 @@
+"""`capture.session`."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import threading
+from collections.abc import Collection
+from functools import partial
+from types import TracebackType
+from typing import TypedDict, Unpack
+
+import tensorflow as tf
+
+from capture._core.options import SessionOptions, disabled, parse
+from capture._core.sampling import Every
+from capture._keras import multi_worker
+from capture._runtime import active
+from capture._runtime.imports import when_imported
+from capture._runtime.patches import Patches
+from capture._session.recording import Recording
+
+_opening = threading.Lock()
+
+
+class _Sampling(TypedDict, total=False):
+    every: Every | None
+    steps: int | Collection[int] | None
+    modes: str | Collection[str] | None
+    values_every: Every | None
+
+
+class Session:
+    """One run being recorded. `capture.session` makes it, and `with` opens and closes it."""
+
+    def __init__(self, path: str | os.PathLike[str] | None = None, **options: Unpack[SessionOptions]) -> None:
+        self._path = path
+        self._options = parse(options)
+        self._recording: Recording | None = None
+        self._entered = False
+        self._dropped: dict[str, int] = {}
+        self._fixes = Patches()
+
+    @property
+    def path(self) -> str | None:
+        """The run's folder or URL. Before the session opens, and under `CAPTURE_DISABLE`, it is as given."""
+        return None if self._path is None else os.fspath(self._path)
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        """How many records of each tap have been lost so far. Empty when none has."""
+        return dict(self._dropped) if self._recording is None else self._recording.transport.dropped
+
+    def flush(self) -> None:
+        """Returns once all that was recorded can be read, with the steps that `flight` holds."""
+        if self._recording is not None:
+            self._recording.flush()
+            self._recording.diagnostics.raise_pending()
+
+    def sample(self, **options: Unpack[_Sampling]) -> None:
+        """Changes `every`, `steps`, `modes` or `values_every` from the next call of the step on, with no retrace.
+
+        `None` restores an option's default. Any thread may call this.
+        """
+        if unknown := options.keys() - _Sampling.__optional_keys__:
+            raise TypeError(
+                f"`{min(unknown)}` can't change in an open session. Only `every`, `steps`, `modes` and "
+                "`values_every` can."
+            )
+        parsed = parse(options)
+        if parsed.values_every is not None and self._options.values_every is None:
+            raise ValueError(
+                "`values_every` can change only in a session that opened with it, because keeping values is part "
+                "of the trace. Open the session with any values_every=."
+            )
+        changes = {name: getattr(parsed, name) for name in options}
+        if (recording := self._recording) is None or recording.ended:
+            self._options = dataclasses.replace(self._options, **changes)
+            return
+        with recording.signals, recording.drain.lock:
+            recording.drain.run()  # what is waiting was recorded under the old options
+            recording.sampler.sampling = dataclasses.replace(recording.sampler.sampling, **changes)
+
+    def __enter__(self) -> Session:
+        if self._entered:
+            raise RuntimeError("A session can be opened only once. Call capture.session again for another.")
+        if tf.inside_function():
+            raise RuntimeError(
+                "capture.session is inside a tf.function. Put it around the call of that function."
+            )
+        self._entered = True
+        if disabled():  # a program that needs these must also run when recording is turned off
+            for fix in (multi_worker.fix_build, multi_worker.fix_steps):
+                when_imported("keras", partial(fix, self._fixes), self._fixes)
+            return self
+        with _opening:
+            if (other := active.get(Recording)) is not None:
+                raise RuntimeError(
+                    f"A session is already recording to {other.transport.path}, and sessions "
+                    "don't nest. Close it first, or choose among the taps with include= and exclude=."
+                )
+            recording = Recording(self._options)
+            try:
+                recording.open(self._path)
+                self._recording, self._path = recording, recording.transport.path
+            except BaseException:
+                recording.close(clean=False)
+                raise
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._fixes.restore()
+        if (recording := self._recording) is None or recording.ended:
+            return
+        clean = error is None or (isinstance(error, SystemExit) and not error.code)
+        try:
+            recording.close(clean=clean)
+        finally:  # the recording holds the watched models
+            self._dropped, self._recording = recording.transport.dropped, None
+        pending = recording.diagnostics.pending
+        if clean:
+            recording.diagnostics.raise_pending()
+        elif error is not None and pending is not None and type(pending) is not kind:
+            error.add_note(f"capture also found: {pending}")
+
+
+def session(path: str | os.PathLike[str] | None = None, **options: Unpack[SessionOptions]) -> Session:
+    """Records every tap that runs inside the `with` block.
+
+    Open it before the first call of the functions that have taps. `None` always means an option's default.
+
+    Args:
+        path: A folder, or an `s3://` or `gs://` URL. By default, a new folder under `captures/`.
+        every: Record every Nth step, or those of `capture.log_spaced`.
+        steps: Record only these steps: a range, or a collection of numbers.
+        modes: Record only these of `"train"`, `"eval"`, `"predict"` and `"other"`.
+        include: Record only the taps whose names match: a glob, a compiled regex or a list of them.
+        exclude: Leave out the taps whose names match.
+        keep: `"values"`, or `"stats"` for only the statistics of each value.
+        values_every: With `keep="stats"`, also keep the values of every Nth step.
+        histogram: With `keep="stats"`, also keep histograms.
+        examples: Keep only the first N examples of each value, on each replica.
+        buffer: Under XLA, the device memory for each replica's records, such as `"256MiB"`.
+        start_step: The number of the first training step.
+        on_error: `"warn"` or `"raise"` when records are lost.
+        on_nonfinite: `"warn"`, `"raise"` or `"ignore"` at the first NaN or Inf.
+        allow_nonfinite: The names of taps that hold NaN or Inf on purpose.
+        flight: Hold the last N steps in memory, and store them only when something goes wrong.
+        checks: The rules of `capture.check` to apply during training, or `True` for all.
+        on_finding: `"warn"` or `"raise"` when one of those finds a fault.
+        if_exists: `"error"`, `"resume"` or `"overwrite"` when `path` has a run already.
+        flush_every: The seconds within which a finished step can be read.
+        stall_timeout: The seconds that training waits for a store that doesn't answer.
+        compression: `"zstd"` or `"lz4"`.
+        storage_options: Settings and credentials for a bucket.
+        via: `"local"` writes from a thread, and `"ray"` through an actor. `"auto"` uses Ray if it is connected.
+        worker: This process's number among `workers`. By default both come from Ray Train or `TF_CONFIG`.
+        workers: The number of processes that write the run.
+        job: Any text that is the same on all workers of one start of a job.
+
+    Returns:
+        A `Session`, which `with` opens and closes.
+
+    Example:
+        >>> double = tf.function(lambda x: capture.tap("doubled", 2 * x), jit_compile=True)
+        >>> with capture.session("runs/session", every=2):
+        ...     for x in tf.range(5):
+        ...         _ = double(x)
+        >>> [int(record.value) for record in capture.open("runs/session").records("doubled")]
+        [0, 4, 8]
+    """
+    return Session(path, **options)

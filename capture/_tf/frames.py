@@ -1,0 +1,61 @@
+"""Tells from the call stack why the code around a tap is running."""
+
+from __future__ import annotations
+
+import enum
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType
+
+from tensorflow.python.saved_model import save_context
+
+from capture._tf.internals import DATASET_FRAME, function_of, traces_dataset_loop
+
+
+class TraceContext(enum.Enum):
+    """Why the code around a tap is running."""
+
+    REAL = enum.auto()
+    IDLE = enum.auto()  # to build or export a model, or to learn a shape or a mask
+    RECOMPUTED = enum.auto()  # the second forward pass of `recompute_grad`
+    DATASET = enum.auto()  # a `tf.data` function, which runs in many threads
+    VECTORIZED = enum.auto()  # the body of `vectorized_map`, which is rewritten after tracing
+
+
+#: Tells the context from a frame that runs a known function.
+FrameTest = Callable[[FrameType], TraceContext]
+_TESTS: dict[tuple[str, str], FrameTest] = {
+    ("tensorflow.python.ops.custom_gradient", "inner_recompute_grad"): lambda _: TraceContext.RECOMPUTED,
+    DATASET_FRAME: lambda frame: TraceContext.REAL if traces_dataset_loop(frame) else TraceContext.DATASET,
+    ("tensorflow.python.ops.parallel_for.control_flow_ops", "_pfor_impl"): lambda _: TraceContext.VECTORIZED,
+}
+
+
+class FrameClassifier:
+    """Tells the context from the call stack: neither TensorFlow nor Keras says why it runs a layer."""
+
+    def __init__(self, other_test: Callable[[str, CodeType], FrameTest | None]) -> None:
+        self._other_test = other_test
+        self._known: dict[int, tuple[CodeType, FrameTest | None]] = {}  # hashing a code object is slow
+
+    def current(self) -> TraceContext:
+        found = TraceContext.REAL
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            code = frame.f_code
+            _, frame_test = self._known.get(id(code)) or self._learn(frame)
+            if frame_test is not None:
+                seen = frame_test(frame)
+                if seen is TraceContext.IDLE:
+                    return seen
+                found = seen if found is TraceContext.REAL else found
+            frame = frame.f_back
+        return TraceContext.IDLE if save_context.in_save_context() else found
+
+    def _learn(self, frame: FrameType) -> tuple[CodeType, FrameTest | None]:
+        code, place = frame.f_code, function_of(frame)
+        known = self._known[id(code)] = (
+            code,
+            _TESTS.get(place) or self._other_test(place[0], code),
+        )
+        return known
