@@ -39,8 +39,8 @@ class DeferredSignals:
             previous = signal.getsignal(number)
             if callable(previous) or (previous == signal.SIG_DFL and number == signal.SIGTERM):
                 handler = functools.partial(self._handle, functools.partial(respond, previous=previous))
-                signal.signal(number, handler)
                 patches.on_restore(functools.partial(_put_back, number, handler, previous))
+                signal.signal(number, handler)
 
     def _handle(self, respond: Callable[..., None], number: int, frame: FrameType | None) -> None:
         if self._depth and self._waiting is None:

@@ -106,8 +106,13 @@ class Recording:
             self._stages.append(stage)
             stage.start()
         closers.callback(drain.stop)
-        self._install(worker, clock, leases, notices)
-        drain.start()
+        abort = partial(self.close, clean=False)
+        self.signals.install(self._patches, self.flush, abort)
+        with self.signals:  # or Ctrl-C could come between a patch and its undoing
+            atexit.register(abort)
+            self._patches.on_restore(lambda: atexit.unregister(abort))
+            self._install(worker, clock, leases, notices)
+            drain.start()
 
     def flush(self) -> None:
         if not self.ended:
@@ -182,10 +187,6 @@ class Recording:
         patches.on_restore(functions.restore)
         for name in keras_internals.FLAVORS:
             when_imported(name, partial(patch_keras, name, patches, features, *keras_parts), patches)
-        abort = partial(self.close, clean=False)
-        signals.install(patches, self.flush, abort)
-        atexit.register(abort)
-        patches.on_restore(lambda: atexit.unregister(abort))
 
     def _stop_stage(self, stage: Stage, clock: StepClock) -> None:
         stage.stop(None if self._clean or clock.train_step == ABSENT else ("train", clock.train_step))

@@ -95,7 +95,10 @@ def test_the_device_gets_only_ops_that_a_gpu_has_and_waits_for_nothing_on_a_skip
     assert set(from_host) == {tf.bool}  # conditions, which a GPU's switch takes in the host's memory
 
 
-def test_each_value_crosses_to_the_host_once_as_it_is(path):
+def test_each_value_crosses_to_the_host_once_as_it_is(path, monkeypatch):
+    monkeypatch.setattr(
+        "capture._tf.gradients.Tapes.any_loss_scaled", False
+    )  # as an earlier test may have set
     device, _, _ = placed(path, {})
     crossing = [node for node in device.node if node.op == "_Send"]
     by_name = {node.name: node for node in device.node}

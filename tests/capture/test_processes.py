@@ -6,8 +6,10 @@ import subprocess
 import sys
 import threading
 
+import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from small_models import scale
 from stored import column, values
 
@@ -62,12 +64,23 @@ def interrupted_at(count, act):
     return False
 
 
-def test_ctrl_c_at_any_moment_of_opening_leaves_nothing_running(tmp_path):
+def test_ctrl_c_at_any_moment_of_opening_leaves_nothing_running_or_patched(tmp_path):
     with capture.session(tmp_path / "imports"):
         pass
-    threads, count = set(threading.enumerate()), 0
+
+    def patched():
+        owners = (
+            tf.GradientTape,
+            type(tf.function(lambda: 0).get_concrete_function()),
+            keras.Layer,
+            *keras.Model.__mro__,
+        )
+        return [dict(vars(owner)) for owner in owners], sys.meta_path[:], signal.getsignal(signal.SIGTERM)
+
+    threads, count, before = set(threading.enumerate()), 0, patched()
     while interrupted_at(count, (session := capture.session(tmp_path / str(count))).__enter__):
         assert set(threading.enumerate()) <= threads, count
+        assert patched() == before, count
         count += 1
     session.__exit__(None, None, None)
     assert count > 100

@@ -20,7 +20,7 @@ from capture._runtime.patches import Patches
 
 RECORDING = ["session", "tap", "step", "watch", "watch_ops", "tensors", "log_spaced"]
 STAGE = """
-import dataclasses
+from dataclasses import replace
 from capture._runtime.stages.stage import Stage
 
 class Negate(Stage):
@@ -31,7 +31,7 @@ class Negate(Stage):
         return context.options.job == "negate"
 
     def process(self, drained):
-        drained.blocks = [b._replace(block=dataclasses.replace(b.block, values=-b.block.values)) for b in drained.blocks]
+        drained.blocks = [b._replace(block=replace(b.block, values=-b.block.values)) for b in drained.blocks]
 """
 
 

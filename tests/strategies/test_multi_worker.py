@@ -67,6 +67,12 @@ def test_one_workers_nan_makes_every_worker_write_its_last_steps(keras_3):
     assert ["probe" in warning for warning in worker["warnings"]] == [True]
 
 
+def test_fit_runs_with_recording_turned_off(keras_3):
+    folder, results = keras_3
+    assert [result["disabled"] for result in results] == [None, None]
+    assert not (folder / "disabled").exists()
+
+
 def test_several_workers_with_no_path_are_refused(keras_3):
     for result in keras_3[1]:
         assert isinstance(result["no_path"], ValueError)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import tensorflow as tf
 import worker_jobs
 
 import capture
 import strategies
-from capture._keras import internals, multi_worker
+from capture._keras import multi_worker
+from capture._runtime.patches import Patches
 
 
 def failure(action):
@@ -24,7 +27,7 @@ def failure(action):
 
 
 def upstream_failures(strategy):
-    """What Keras 3 raises in each place that we mend, with no session open."""
+    """What Keras 3 raises in each place that we fix, with no session open."""
     from keras.src.backend.tensorflow import trainer
 
     log = strategy.run(tf.constant, (1.0,))
@@ -32,9 +35,10 @@ def upstream_failures(strategy):
         "_maybe_symbolic_build": str(failure(lambda: worker_jobs.fit(strategy))),
         "reduce_per_replica": str(failure(lambda: trainer.reduce_per_replica(log, strategy, "auto"))),
     }
-    for replacement in multi_worker.replacements(trainer, internals.line("keras").trainer):
-        if replacement[1] in failures:
-            setattr(*replacement)
+    unfixed = trainer.TensorFlowTrainer._make_function
+    multi_worker.fix_build(Patches())
+    multi_worker.fix_steps(Patches())
+    trainer.TensorFlowTrainer._make_function = unfixed
     return failures | {
         "_make_function": str(failure(lambda: worker_jobs.fit(strategy, steps_per_execution=2)))
     }
@@ -56,6 +60,8 @@ def keras_3(folder):
         strategy = tf.distribute.MultiWorkerMirroredStrategy()
         result = worker_jobs.exercise(strategy)
     result["warnings"] = watch_and_fly(strategy, folder)
+    with mock.patch.dict(os.environ, CAPTURE_DISABLE="1"), capture.session(folder / "disabled"):
+        result["disabled"] = failure(lambda: worker_jobs.fit(strategy))
     result["upstream"] = upstream_failures(strategy)
     result["no_path"] = failure(lambda: capture.session().__enter__())
     return result

@@ -72,9 +72,13 @@ def test_a_fitted_model_is_watched_as_the_flags_say(tmp_path):
     (tmp_path / "train.py").write_text(FIT.format(imports="import keras", ending="sys.exit(0)"))
     (tmp_path / "analysis.py").write_text("raise SystemExit('a file of the user was run')")
     done = capture_run(
-        tmp_path, "-o run --every 2 --layers d --what output,weight_grad --exclude */bias/*", "train.py", "0"
+        tmp_path,
+        "-o run --every 2 --layers d --what output,weight_grad,attention --exclude */bias/*",
+        "train.py",
+        "0",
     )
     assert (done.returncode, done.stdout) == (0, "keras\n"), done.stderr
+    assert "has attention scores" in done.stderr
     run = capture.open(tmp_path / "run")
     assert run.complete
     assert run.taps == ["d/kernel/grad", "d/output"]
