@@ -22,9 +22,9 @@ from analysis._columns import numbers, of_text
 from analysis._filters import Filter, Span
 from capture._core.errors import CaptureWarning, StoreError
 from capture._store import commits, index, layout, values
-from capture._store.files import Files
 from capture._store.index import Footer, IndexFile
 from capture._store.manifest import Inventory
+from capture._store.protocol import Files
 
 _SCHEMA = pa.schema([*index.LIVE_SCHEMA, ("file", index.TEXT), ("position", pa.int32())])
 _GROUPS_AT_ONCE = 16

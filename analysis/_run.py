@@ -27,9 +27,10 @@ from analysis._catalog import Catalog, Query
 from analysis._filters import Where
 from analysis._selection import Selection
 from capture._core.record import Record
-from capture._store.files import Files, open_files
+from capture._store.files import open_files
 from capture._store.index import STATISTICS
 from capture._store.manifest import Inventory
+from capture._store.protocol import Files
 from capture._store.workers import Status
 
 if TYPE_CHECKING:

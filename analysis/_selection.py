@@ -20,8 +20,8 @@ from capture._core.statistics import elements
 from capture._store import values
 from capture._store.chunks import Grid
 from capture._store.dtypes import numpy_dtype
-from capture._store.files import Files
 from capture._store.index import STATISTICS
+from capture._store.protocol import Files
 from capture._store.values import Places, ValueReader
 
 COLUMNS = (*_columns.INDEX, "dims", *values.COLUMNS)

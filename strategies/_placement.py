@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 
 @dataclass(frozen=True)
-class Home:
+class ReplicaDevice:
     """Where one replica's buffer lives."""
 
     replica: int
@@ -18,19 +17,13 @@ class Home:
 class Placement:
     """Which replica this is, where its buffer lives, and how the host gets at it."""
 
-    homes: tuple[Home, ...]
-    #: One trace runs on every home at once, always compiled, and the replica id exists only at run time.
+    homes: tuple[ReplicaDevice, ...]
+    #: One trace runs on all these devices at once, always compiled, and the replica id exists only at run time.
     replicated: bool = False
     #: A coordinator sends the trace to any of its workers. `homes` then only stands in for their buffers,
     #: and the trace can't call Python.
     dispatched: bool = False
 
 
-class Backend(Protocol):
-    """What each strategy's module has."""
-
-    def handles(self, strategy: Any) -> bool:
-        """Whether this module is the one for `strategy`."""
-
-    def place(self, strategy: Any, context: Any | None) -> Placement:
-        """The placement in this replica context, which is `None` outside any replica."""
+#: With no strategy, with `OneDeviceStrategy`, and outside any replica: replica 0, on the current device.
+ONE_REPLICA = Placement((ReplicaDevice(0),))

@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 import ray.cloudpickle
@@ -19,6 +19,9 @@ import ray.train
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from strategies._identity import identity
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 #: How many of Ray Train's waits for nodes, of a minute each, a cluster that may grow is given.
 GROWTH_WAITS = 15
@@ -48,10 +51,10 @@ class _Failure:
     rank: int
     error: bytes | None
     traceback: str
-    collateral: bool  # as TensorFlow fails when a peer has gone
+    lost_peer: bool  # as TensorFlow fails when a peer has gone
 
 
-class _Mailbox:
+class _Outcomes:
     """Ray Train returns only the chief's result, and shortens tracebacks."""
 
     def __init__(self) -> None:
@@ -78,7 +81,7 @@ class _Mailbox:
         return [self._results[rank] for rank in sorted(self._results)]
 
     def cause(self) -> _Failure | None:
-        return min(self._failures, key=lambda failure: failure.collateral, default=None)
+        return min(self._failures, key=lambda failure: failure.lost_peer, default=None)
 
 
 def shortfall(workers: int, resources: Mapping[str, float]) -> str | None:
@@ -109,13 +112,18 @@ def _nodes() -> list[dict[str, Any]]:
 
 def pickled(work: Callable[[Start], Any]) -> bytes:
     """`work` as `run` takes it. Unpickling it may import Keras, so that waits until a worker is set up."""
+    return _dumps(
+        work,
+        "The function, its arguments or an option can't be sent to the workers",
+        "Make models, datasets and open files inside the function, and pass it plain values.",
+    )
+
+
+def _dumps(value: object, problem: str, fix: str) -> bytes:
     try:
-        return ray.cloudpickle.dumps(work)  # type: ignore[no-any-return,no-untyped-call]
+        return ray.cloudpickle.dumps(value)  # type: ignore[no-any-return,no-untyped-call]
     except Exception as error:
-        raise TypeError(
-            f"The function, its arguments or an option can't be sent to the workers ({error}). "
-            "Make models, datasets and open files inside the function, and pass it plain values."
-        ) from error
+        raise TypeError(f"{problem} ({error}). {fix}") from error
 
 
 def run(
@@ -133,9 +141,9 @@ def run(
     if _MEMORY_GROWTH in os.environ:
         environment[_MEMORY_GROWTH] = os.environ[_MEMORY_GROWTH]
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    mailbox: Any = ray.remote(_Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
+    outcomes: Any = ray.remote(_Outcomes).options(num_cpus=0, scheduling_strategy=here).remote()
     trainer = TensorflowTrainer(
-        lambda: _work_and_report(work, mailbox, environment),
+        lambda: _work_and_report(work, outcomes, environment),
         scaling_config=ray.train.ScalingConfig(
             num_workers=workers, use_gpu=resources.get("GPU", 0) > 0, resources_per_worker=dict(resources)
         ),
@@ -151,18 +159,18 @@ def run(
     try:
         with _interruptible(), _in_the_working_directory():
             trainer.fit()
-        return [ray.cloudpickle.loads(result) for result in ray.get(mailbox.results.remote())]
+        return [ray.cloudpickle.loads(result) for result in ray.get(outcomes.results.remote())]
     except ray.train.TrainingFailedError as stopped:
-        failure: _Failure | None = ray.get(mailbox.cause.remote())
+        failure: _Failure | None = ray.get(outcomes.cause.remote())
         if failure is None:
             raise RuntimeError(
                 f"The workers died or could not start. Ray Train says:\n{stopped}"
             ) from stopped
-        raise _rebuilt(failure, stopped) from WorkerTraceback(
+        raise _exception_of(failure, stopped) from WorkerTraceback(
             f"on worker {failure.rank}\n{failure.traceback}"
         )
     finally:
-        ray.kill(mailbox)
+        ray.kill(outcomes)
 
 
 def require_gpus(assigned: int) -> None:
@@ -188,7 +196,7 @@ def require_gpus(assigned: int) -> None:
     )
 
 
-def worker_strategy(workers: int) -> Any:
+def worker_strategy(workers: int) -> tf.distribute.Strategy:
     """The strategy for a worker that Ray Train has set up. Its GPUs are the only ones that it can see."""
     import tensorflow as tf
 
@@ -218,33 +226,25 @@ def _enable_memory_growth() -> None:
             tf.config.experimental.set_memory_growth(gpu, True)
 
 
-def _work_and_report(work: bytes, mailbox: Any, environment: Mapping[str, str]) -> None:
+def _work_and_report(work: bytes, outcomes: Any, environment: Mapping[str, str]) -> None:
     os.environ.update(environment)  # Ray Train has just chosen tf-keras, whatever the caller uses
     rank, _, start = identity()
 
     def failing(error: BaseException) -> None:
-        ray.get(mailbox.fail.remote(_describe(rank, error)))
+        ray.get(outcomes.fail.remote(_describe(rank, error)))
 
-    again = ray.get(mailbox.arrive.remote(start))
+    again = ray.get(outcomes.arrive.remote(start))
     try:
         result = ray.cloudpickle.loads(work)(
-            Start(again, lambda: ray.get(mailbox.begin.remote(start)), failing)
+            Start(again, lambda: ray.get(outcomes.begin.remote(start)), failing)
         )
-        ray.get(mailbox.finish.remote(rank, _pickled_result(result)))
+        problem = "The function finished, but its result can't be sent back from the worker"
+        fix = "Return plain values, such as `model.get_weights()` or `history.history`."
+        ray.get(outcomes.finish.remote(rank, _dumps(result, problem, fix)))
     except BaseException as error:
         failing(error)
         # Ray Train pickles what is raised, and not every exception survives that.
         raise RuntimeError(f"{type(error).__name__}: {error}") from None
-
-
-def _pickled_result(result: Any) -> bytes:
-    try:
-        return ray.cloudpickle.dumps(result)  # type: ignore[no-any-return,no-untyped-call]
-    except Exception as error:
-        raise TypeError(
-            f"The function finished, but its result can't be sent back from the worker ({error}). "
-            "Return plain values, such as `model.get_weights()` or `history.history`."
-        ) from error
 
 
 def _describe(rank: int, error: BaseException) -> _Failure:
@@ -254,12 +254,12 @@ def _describe(rank: int, error: BaseException) -> _Failure:
         sent = ray.cloudpickle.dumps(error)  # type: ignore[no-untyped-call]
     except Exception:
         sent = None
-    collateral = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError)
-    return _Failure(rank, sent, "".join(traceback.format_exception(error)), isinstance(error, collateral))
+    lost_peer = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError)
+    return _Failure(rank, sent, "".join(traceback.format_exception(error)), isinstance(error, lost_peer))
 
 
-def _rebuilt(failure: _Failure, stopped: Exception) -> Exception:
-    if failure.collateral:
+def _exception_of(failure: _Failure, stopped: Exception) -> Exception:
+    if failure.lost_peer:
         return RuntimeError(f"Worker {failure.rank} lost its peers. Ray Train says:\n{stopped}")
     try:
         error = ray.cloudpickle.loads(failure.error or b"")

@@ -15,7 +15,7 @@ from capture._core.record import Array
 from capture._store import layout
 from capture._store.chunks import Grid
 from capture._store.dtypes import stored_dtype
-from capture._store.files import Files, Write
+from capture._store.protocol import Files, Write
 
 CHUNK_BYTES = 2 << 20
 REMOTE_CHUNK_BYTES = 8 << 20

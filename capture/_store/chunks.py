@@ -17,7 +17,7 @@ from crc32c import crc32c
 from capture._core.record import Array
 from capture._store import layout
 from capture._store.dtypes import stored_dtype
-from capture._store.files import Files, Pieces
+from capture._store.protocol import Files, Pieces
 
 _CODECS: dict[str | None, list[dict[str, Any]]] = {
     None: [],

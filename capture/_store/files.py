@@ -1,4 +1,4 @@
-"""What the store needs from a folder or a bucket."""
+"""Turns the path or URL that a user gives into a run's files."""
 
 from __future__ import annotations
 
@@ -6,64 +6,14 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Mapping
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
-#: Buffers of bytes that make a file when joined.
-Pieces = Sequence[Any]
+from capture._store.protocol import Files
 
 
-class Write(NamedTuple):
-    key: str
-    pieces: Pieces
-    #: Nothing names the file yet, so it may be seen half written.
-    unnamed: bool = False
-
-
-class Files(Protocol):
-    """The files of one run, by keys such as `"index/a/b.parquet"`. It can be pickled.
-
-    Reading a missing file raises `FileNotFoundError`. Every other failure is a `StoreError`.
-    """
-
-    path: str
-    remote: bool
-
-    def create(self) -> None:
-        """Makes the run's folder. No other method does, so a run that vanishes is noticed."""
-
-    def is_file(self) -> bool:
-        """Whether the run's path is that of a file, where a folder should be."""
-
-    def read(self, key: str) -> bytes: ...
-
-    def open(self, key: str) -> AbstractContextManager[Any]:
-        """A seekable file that pyarrow can read."""
-
-    def write(self, key: str, data: Any, *, exclusive: bool = False) -> None:
-        """Makes or replaces a file atomically. With `exclusive`, an existing one is a `FileExistsError`.
-
-        Exclusive `data` must differ between callers: a bucket recognizes its own write by the content.
-        """
-
-    def write_all(self, writes: Iterable[Write]) -> None:
-        """Writes in any order. After a failure, any of the files may exist."""
-
-    def names(self, folder: str) -> list[str]:
-        """The sorted names of the files and folders directly in a folder, which need not exist."""
-
-    def walk(self, folder: str) -> list[str]:
-        """The sorted keys of all the files below a folder."""
-
-    def delete(self, keys: Sequence[str]) -> None:
-        """Deletes those of the files that exist."""
-
-    def delete_folder(self, folder: str) -> None: ...
-
-
-def open_files(path: Any, storage_options: Mapping[str, Any] | None = None) -> Files:
+def open_files(path: object, storage_options: Mapping[str, Any] | None = None) -> Files:
     """The files at a path or URL, as a user spells it. Touches none of them."""
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(f"A run's path is a str, a Path or a URL, not {type(path).__name__}: {path!r}.")

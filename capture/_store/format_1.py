@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from capture._store import commits, layout
 from capture._store.commits import Commits
-from capture._store.files import Files
 from capture._store.index import IndexFile
+from capture._store.protocol import Files
 from capture._store.workers import Status, WorkerKey
 
 _MOST = 1 << 16  # attempts or workers, so that a damaged number can't use up the memory

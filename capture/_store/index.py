@@ -19,7 +19,7 @@ from capture._core.errors import StoreError
 from capture._core.record import MODES, Array, NonFinite
 from capture._core.statistics import STATS
 from capture._store import layout
-from capture._store.files import Files
+from capture._store.protocol import Files
 
 TEXT = pa.dictionary(pa.int32(), pa.string())
 STATISTICS: tuple[str, ...] = STATS.names or ()

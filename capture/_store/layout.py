@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from capture._core.errors import StoreError
-from capture._store.files import Files
+from capture._store.protocol import Files
 
 FORMAT = 2
 METADATA = "zarr.json"

@@ -14,7 +14,7 @@ from typing import Any
 import pyarrow as pa
 
 from capture._core.errors import StoreError
-from capture._store.files import Pieces, Write
+from capture._store.protocol import Pieces, Write
 
 _TEMPORARY = ".writing-"
 _MOST_PIECES = 1024  # IOV_MAX

@@ -13,7 +13,7 @@ from typing import Any
 from capture._core.errors import StoreError
 from capture._store import commits, format_1, index, layout, workers
 from capture._store.commits import Commits
-from capture._store.files import Files
+from capture._store.protocol import Files
 from capture._store.workers import Status, WorkerKey
 
 _NAMED = 5

@@ -18,7 +18,7 @@ import obstore.exceptions
 import obstore.store
 
 from capture._core.errors import StoreError
-from capture._store.files import Write
+from capture._store.protocol import Write
 
 Result = TypeVar("Result")
 

@@ -12,19 +12,18 @@ import secrets
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from capture._core.errors import StoreError
 from capture._store import index, layout, manifest, workers
-from capture._store.files import Files, new_path, open_files
+from capture._store.destination import Destination
+from capture._store.files import new_path, open_files
+from capture._store.protocol import Files
 from capture._store.sealing import seal_run
 from capture._store.workers import Status, WorkerFiles
 
-if TYPE_CHECKING:
-    from capture._transport.protocol import Destination
-
-_JOINING = "joining"
-_SHARE = (
+_FOLDER = "joining"
+_ADVICE = (
     "Start every worker with the same path, on a file system that they share or in a bucket (s3://, gs://), "
     'or record through Ray with via="ray". If they only start far apart, raise `stall_timeout`.'
 )
@@ -54,12 +53,12 @@ def files_for(destination: Destination) -> Files:
 def join(files: Files, destination: Destination) -> tuple[Attempt, WorkerFiles]:
     """Enters this worker in the run. It waits for the others, up to `stall_timeout`."""
     if destination.worker:
-        attempt = _ask(files, destination)
+        attempt = _ask_chief(files, destination)
         return attempt, enter(files, destination, attempt)
     attempt, own = begin(files, destination)
     if destination.workers > 1:
         try:
-            _admit(files, destination, attempt)
+            _answer_peers(files, destination, attempt)
         except BaseException:
             with contextlib.suppress(OSError):
                 own.report({}, {}, "failed")
@@ -117,7 +116,7 @@ def seal_earlier(files: Files, attempt: Attempt) -> None:
 
 def _holds_run(files: Files) -> bool:
     # Listed first: a chief that starts meanwhile writes the root before anything else.
-    others = [name for name in files.names("") if name not in (_JOINING, "lost+found", ".DS_Store")]
+    others = [name for name in files.names("") if name not in (_FOLDER, "lost+found", ".DS_Store")]
     if layout.read_root(files) is not None:
         return True
     if others:
@@ -156,29 +155,29 @@ def _next_attempt(inventory: manifest.Inventory) -> Attempt:
     return Attempt(inventory.run_id, number, next_steps, workers.last_notice_of_chief(files))
 
 
-def _admit(files: Files, destination: Destination, attempt: Attempt) -> None:
+def _answer_peers(files: Files, destination: Destination, attempt: Attempt) -> None:
     answered: set[str] = set()
     missing = set(range(1, destination.workers))
     answer = json.dumps({**vars(attempt), "workers": destination.workers, "job": destination.job}).encode()
     for _ in _polls(files, destination.stall_timeout):
-        for name in set(files.names(_JOINING)) - answered:
+        for name in set(files.names(_FOLDER)) - answered:
             if name.endswith(".request"):
-                files.write(f"{_JOINING}/{name.removesuffix('.request')}.answer", answer)
+                files.write(f"{_FOLDER}/{name.removesuffix('.request')}.answer", answer)
                 answered.add(name)
         missing -= {worker for number, worker in workers.entered(files) if number == attempt.number}
         if not missing:
             joined = [(attempt.number, worker) for worker in range(destination.workers)]
             manifest.extend(files, attempt.run_id, joined, {})
             with contextlib.suppress(OSError):
-                files.delete_folder(_JOINING)
+                files.delete_folder(_FOLDER)
             return
     raise StoreError(
         f"Of {destination.workers} workers, {sorted(missing)} did not join the run at {files.path} within "
-        f"{destination.stall_timeout:g} s. {_SHARE}"
+        f"{destination.stall_timeout:g} s. {_ADVICE}"
     )
 
 
-def _ask(files: Files, destination: Destination) -> Attempt:
+def _ask_chief(files: Files, destination: Destination) -> Attempt:
     # The chief would refuse these too, but then this worker would wait out its time to learn of it.
     if (
         _holds_run(files)
@@ -187,7 +186,7 @@ def _ask(files: Files, destination: Destination) -> Attempt:
     ):
         raise already_exists(files)
     files.create()
-    name = f"{_JOINING}/{destination.worker}-{secrets.token_hex(8)}"
+    name = f"{_FOLDER}/{destination.worker}-{secrets.token_hex(8)}"
     files.write(f"{name}.request", b"{}")
     try:
         for _ in _polls(files, destination.stall_timeout):
@@ -197,7 +196,7 @@ def _ask(files: Files, destination: Destination) -> Attempt:
         else:
             raise StoreError(
                 f"Worker {destination.worker} got no answer from the chief (worker 0) through {files.path} "
-                f"within {destination.stall_timeout:g} s. If it failed, its error says why. {_SHARE}"
+                f"within {destination.stall_timeout:g} s. If it failed, its error says why. {_ADVICE}"
             )
     finally:
         with contextlib.suppress(OSError):

@@ -20,8 +20,9 @@ from capture._core.errors import CaptureWarning
 from capture._store import index, layout
 from capture._store.arrays import Arrays
 from capture._store.dtypes import numpy_dtype
-from capture._store.files import Files, open_files
+from capture._store.files import open_files
 from capture._store.manifest import Inventory
+from capture._store.protocol import Files
 from capture._store.values import Places, ValueReader, located
 
 

@@ -16,8 +16,8 @@ from capture._core.record import Array
 from capture._store import index, layout
 from capture._store.chunks import Grid, read_grid
 from capture._store.dtypes import numpy_dtype
-from capture._store.files import Files
 from capture._store.packing import unpack
+from capture._store.protocol import Files
 
 #: What `Places` needs of a table. A reader adds the last three: where a live row's inline value is.
 COLUMNS = ("kind", "dtype", "shape", "array", "start", "stop", "split", "file", "position")

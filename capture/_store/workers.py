@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from capture._store import commits, layout
 from capture._store.commits import Commits
-from capture._store.files import Files
+from capture._store.protocol import Files
 
 _STATUS = re.compile(r"(\d+)-(\d+)\.json", re.ASCII)
 _RESERVE_BYTES = 64 << 10

@@ -16,9 +16,9 @@ from capture._core.statistics import elements
 from capture._store import commits, index, layout
 from capture._store.arrays import Arrays
 from capture._store.dtypes import numpy_dtype
-from capture._store.files import Files
 from capture._store.packing import pack, stored_elements
 from capture._store.pending import Pending
+from capture._store.protocol import Files
 from capture._store.sealing import seal_writer
 
 # Live files are sealed into one index file when any of these is reached.

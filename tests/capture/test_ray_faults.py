@@ -1,11 +1,13 @@
 """Writers and workers are real processes here, and are really killed, stopped and starved of disk."""
 
+import contextlib
 import errno
 import os
 import random
 import signal
 import time
 from collections import Counter
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -16,7 +18,7 @@ from synthetic import writing
 import capture
 from capture._transport.protocol import Destination
 from capture._transport.ray import actor as ray_writer
-from capture._transport.ray import rendezvous as ray_joining
+from capture._transport.ray import rendezvous as ray_rendezvous
 from capture._transport.ray import transport as ray_transport
 from capture._transport.ray.transport import RayTransport
 
@@ -137,13 +139,13 @@ def test_a_worker_killed_at_seeded_moments_leaves_a_run_that_resumes(tmp_path):
 
 
 def send_and_die(path, flush_every, lease):
-    ray_joining.LEASE_SECONDS = lease
+    ray_rendezvous.LEASE_SECONDS = lease
     os.environ[ray_writer.GROUP] = "orphans"
     transport = RayTransport(Destination(path, flush_every=flush_every), Losses())
     transport._schedule = lambda share=0: transport._wake()  # it will never ask for a commit
-    eventually(lambda: not transport._link.busy and transport._heartbeat)
+    eventually(lambda: not transport._client.busy and transport._heartbeat)
     transport.send(steps(0, 5, size=MIB))
-    eventually(lambda: in_writer(lambda writer: writer._last))
+    eventually(lambda: in_writer(lambda actor: actor._writer._last))
     os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -248,8 +250,8 @@ def test_a_slow_writer_slows_its_worker_and_drops_nothing(tmp_path, monkeypatch)
     monkeypatch.setattr(ray_transport, "IN_FLIGHT_BYTES", 11 << 20)
 
     def slow_down(writer):
-        add = writer._writer.add
-        writer._writer.add = lambda *arguments: (time.sleep(0.1), add(*arguments))
+        add = writer._writer.store.add
+        writer._writer.store.add = lambda *arguments: (time.sleep(0.1), add(*arguments))
 
     losses = Losses()
     transport = RayTransport(Destination(tmp_path), losses)
@@ -281,3 +283,30 @@ def test_losing_ray_inside_a_session_is_a_counted_loss_and_starts_no_new_ray(
     assert not capture.open(tmp_path).complete
     ray.init()
     ray_writer.retire("left")
+
+
+class SlowToUnpickle:
+    def __reduce__(self):
+        return time.sleep, (11,)
+
+
+@pytest.mark.slow
+def test_a_loss_is_stored_though_the_new_writer_is_slow_to_start(tmp_path, monkeypatch):
+    """As on a busy machine, where a new process may take far longer than `stall_timeout`."""
+    transport = RayTransport(Destination(tmp_path, stall_timeout=0.5), Losses())
+    start = ray_writer.start
+
+    def start_slowly(config):
+        destination = replace(config.destination, description={"delay": SlowToUnpickle()})
+        return start(replace(config, destination=destination))
+
+    monkeypatch.setattr(ray_writer, "start", start_slowly)
+    writer = psutil.Process(writer_pid())
+    writer.suspend()
+    try:
+        transport.send(steps(0, 5))
+        transport.close(clean=True)
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            writer.kill()
+    assert transport.dropped == capture.open(tmp_path).dropped == {"a": 5}

@@ -9,22 +9,22 @@ from strategies import _ray_train
 
 
 def test_only_a_start_after_one_that_began_the_run_resumes_it():
-    mailbox = _ray_train._Mailbox()
-    assert not mailbox.arrive("refused the path")
-    assert not mailbox.arrive("second")
-    mailbox.begin("second")
-    assert not mailbox.arrive("second"), "a late worker of the same start"
-    assert mailbox.arrive("third")
+    outcomes = _ray_train._Outcomes()
+    assert not outcomes.arrive("refused the path")
+    assert not outcomes.arrive("second")
+    outcomes.begin("second")
+    assert not outcomes.arrive("second"), "a late worker of the same start"
+    assert outcomes.arrive("third")
 
 
 def test_the_cause_is_the_last_starts_first_error_that_is_no_lost_peer():
-    mailbox = _ray_train._Mailbox()
-    mailbox.arrive("first")
-    mailbox.fail(_ray_train._describe(0, KeyError("earlier")))
-    mailbox.arrive("second")
+    outcomes = _ray_train._Outcomes()
+    outcomes.arrive("first")
+    outcomes.fail(_ray_train._describe(0, KeyError("earlier")))
+    outcomes.arrive("second")
     for rank, error in enumerate([tf.errors.UnavailableError(None, None, "gone"), ValueError(), OSError()]):
-        mailbox.fail(_ray_train._describe(rank, error))
-    assert type(_ray_train._rebuilt(mailbox.cause(), Exception())) is ValueError
+        outcomes.fail(_ray_train._describe(rank, error))
+    assert type(_ray_train._exception_of(outcomes.cause(), Exception())) is ValueError
 
 
 def test_an_exception_that_pickle_cannot_rebuild_keeps_its_text():
@@ -36,7 +36,7 @@ def test_an_exception_that_pickle_cannot_rebuild_keeps_its_text():
     with pytest.raises(TypeError):
         pickle.loads(failure.error)
     with pytest.raises(RuntimeError, match=r"Worker 3 failed with .*Odd: this and that"):
-        raise _ray_train._rebuilt(failure, Exception())
+        raise _ray_train._exception_of(failure, Exception())
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from tensorflow.python.framework import kernels
 import capture
 import strategies
 from capture._tf import internals
-from strategies import _tpu
+from strategies._backends import tpu
 
 CORES = [f"/job:localhost/replica:0/task:0/device:CPU:{n}" for n in (1, 2)]
 
@@ -82,7 +82,7 @@ def test_the_step_traces_through_replication_with_only_ops_that_xla_compiles(pat
 
 
 def test_the_same_ops_run_under_xla_on_each_cores_buffer(path, strategy, monkeypatch):
-    placement = _tpu.place(strategy, context=object())
+    placement = tpu.place(strategy, context=object())
     monkeypatch.setattr(strategies, "placement", lambda: placement)
     with capture.session(path, every=2):
         steps = []

@@ -46,7 +46,7 @@ def started(
                 [sys.executable, *map(str, arguments)],
                 env={
                     **os.environ,
-                    "PYTHONPATH": str(SUPPORT),
+                    "PYTHONPATH": os.pathsep.join(filter(None, [str(SUPPORT), os.environ.get("PYTHONPATH")])),
                     "TF_CONFIG": json.dumps({"cluster": cluster, "task": task}),
                     **environment,
                 },

@@ -11,19 +11,20 @@ from typing import Any
 
 import ray
 
+from capture._transport.batch_writer import Acknowledgement
 from capture._transport.ray import actor
-from capture._transport.ray.actor import Assignment, Receipt
+from capture._transport.ray.actor import WriterConfig
 
 _PAUSE_SECONDS = 0.1
 
 
-class Link:
+class WriterClient:
     """Any thread may `ask`. All else is for one thread at a time."""
 
-    def __init__(self, assignment: Assignment, on_reply: Callable[[], None]) -> None:
-        self._assignment, self._on_reply = assignment, on_reply
-        self._actor = actor.start(assignment)
-        self._calls: deque[tuple[Future[Receipt], int | None]] = deque()
+    def __init__(self, config: WriterConfig, on_reply: Callable[[], None]) -> None:
+        self._config, self._on_reply = config, on_reply
+        self._actor = actor.start(config)
+        self._calls: deque[tuple[Future[Acknowledgement], int | None]] = deque()
 
     @property
     def busy(self) -> bool:
@@ -31,37 +32,37 @@ class Link:
 
     @property
     def committing(self) -> bool:
-        """Whether a call with a ticket is unanswered."""
-        return any(ticket is not None for _, ticket in self._calls)
+        """Whether a commit that a flush may be waiting for is unanswered."""
+        return any(flush is not None for _, flush in self._calls)
 
     @property
     def answered(self) -> bool:
         return bool(self._calls) and self._calls[0][0].done()
 
-    def put(self, value: Any) -> Any:
+    def put(self, value: object) -> object:
         _require_ray()
         return ray.put(value)
 
-    def call(self, method: str, *arguments: Any, ticket: int | None = None) -> None:
-        """Starts a call, whose receipt `receipts` will give with the ticket."""
+    def call(self, method: str, *arguments: object, flush: int | None = None) -> None:
+        """Starts a call, whose answer `answers` will give together with `flush`."""
         reply = self._submit(method, *arguments).future()
-        self._calls.append((reply, ticket))
+        self._calls.append((reply, flush))
         reply.add_done_callback(lambda _: self._on_reply())
 
-    def receipts(self) -> Iterator[tuple[Receipt, int | None]]:
+    def answers(self) -> Iterator[tuple[Acknowledgement, int | None]]:
         """Those that have come, in the order of the calls. Raises what Ray says of a call that failed."""
         while self.answered:
-            reply, ticket = self._calls.popleft()
-            yield reply.result(), ticket
+            reply, flush = self._calls.popleft()
+            yield reply.result(), flush
 
     def forget(self) -> None:
         """Ignores the answers to all calls so far."""
         self._calls.clear()
 
-    def ask(self, method: str, *arguments: Any, seconds: float) -> Any:
+    def ask(self, method: str, *arguments: object, seconds: float) -> Any:
         return ray.get(self._submit(method, *arguments), timeout=max(seconds, 0))
 
-    def insist(self, method: str, *arguments: Any, seconds: float) -> Any:
+    def ask_with_retries(self, method: str, *arguments: object, seconds: float) -> Any:
         """Asks until a writer answers or the time is up."""
         deadline = time.monotonic() + seconds
         while True:
@@ -83,7 +84,7 @@ class Link:
     def replace(self) -> None:
         _require_ray()
         self.end()
-        self._actor = actor.start(self._assignment)
+        self._actor = actor.start(self._config)
 
     def end(self) -> None:
         self.forget()
@@ -91,7 +92,7 @@ class Link:
             with contextlib.suppress(Exception):  # if this fails, its lease ends it
                 ray.kill(self._actor)
 
-    def _submit(self, method: str, *arguments: Any) -> Any:
+    def _submit(self, method: str, *arguments: object) -> Any:
         _require_ray()
         return getattr(self._actor, method).remote(*arguments)
 

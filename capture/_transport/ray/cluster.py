@@ -88,13 +88,13 @@ def _start(home: Path, cpus: int) -> None:
             address="local",
             num_cpus=cpus if cpus > get_num_cpus() else None,
             include_dashboard=False,
-            runtime_env={"env_vars": {"HOME": own}, "worker_process_setup_hook": _hush},
+            runtime_env={"env_vars": {"HOME": own}, "worker_process_setup_hook": _silence_dashboard_warning},
         )
     finally:
         os.environ["HOME"] = own
 
 
-def _hush() -> None:
+def _silence_dashboard_warning() -> None:
     """With no dashboard to ask, one of Ray Train's actors would warn every second that it can't ask it."""
     cleaner = logging.getLogger("ray.train.v2._internal.execution.controller.placement_group_cleaner")
     cleaner.addFilter(lambda record: "State API" not in record.getMessage())

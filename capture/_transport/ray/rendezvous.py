@@ -14,11 +14,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from capture._core.errors import StoreError
 from capture._store import layout, rendezvous
-from capture._store.files import Files
+from capture._store.protocol import Files
 from capture._store.workers import Status
 from capture._transport.protocol import Destination
 from capture._transport.ray import cluster
-from capture._transport.ray.actor import Assignment
+from capture._transport.ray.actor import WriterConfig
 
 #: What Ray may take to start a process, on top of any wait for the store.
 START_SECONDS = 60.0
@@ -28,19 +28,21 @@ LEASE_SECONDS = 60.0
 _CREDENTIALS = ("AWS_", "GOOGLE_", "SERVICE_ACCOUNT")
 
 
-def join(destination: Destination) -> Assignment:
+def join(destination: Destination) -> WriterConfig:
     files = rendezvous.files_for(destination)
     destination = dataclasses.replace(destination, path=files.path)
     node = ray.get_runtime_context().get_node_id()
-    home = node if files.remote else cluster.driver_node()
-    if home == node:
+    driver_node = node if files.remote else cluster.driver_node()
+    if driver_node == node:
         attempt, status = _join(files, destination)
     else:
-        attempt, status = _join_on(home, files, destination)
+        attempt, status = _join_on(driver_node, files, destination)
         if not _sees(files, attempt.run_id):
-            node = home
+            node = driver_node
     credentials = {name: value for name, value in os.environ.items() if name.startswith(_CREDENTIALS)}
-    return Assignment(destination, attempt, status, node, LEASE_SECONDS, credentials if files.remote else {})
+    return WriterConfig(
+        destination, attempt, status, node, LEASE_SECONDS, credentials if files.remote else {}
+    )
 
 
 def _join(files: Files, destination: Destination) -> tuple[rendezvous.Attempt, Status]:

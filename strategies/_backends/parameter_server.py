@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import tensorflow as tf
 
-from strategies._placement import Home, Placement
+from strategies._placement import Placement, ReplicaDevice
+
+STRATEGIES = (tf.distribute.ParameterServerStrategy,)
 
 
-def handles(strategy: Any) -> bool:
-    return isinstance(strategy, tf.distribute.ParameterServerStrategy)
-
-
-def place(strategy: Any, context: Any | None) -> Placement:
+def place(strategy: tf.distribute.Strategy, context: tf.distribute.ReplicaContext | None) -> Placement:
     # A variable would go to a parameter server, where the workers would race for it.
     replica = 0 if context is None else int(tf.get_static_value(context.replica_id_in_sync_group))
-    return Placement((Home(replica, "/job:chief/replica:0/task:0/device:CPU:0"),), dispatched=True)
+    return Placement((ReplicaDevice(replica, "/job:chief/replica:0/task:0/device:CPU:0"),), dispatched=True)

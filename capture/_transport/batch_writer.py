@@ -1,0 +1,84 @@
+"""The writing end of a transport: takes one worker's numbered batches, and says which are durable."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from capture._core.errors import StoreError
+from capture._core.record import Block
+from capture._store import rendezvous
+from capture._store.protocol import Files
+from capture._store.workers import State, WorkerFiles
+from capture._store.writer import Writer
+
+
+class Acknowledgement(NamedTuple):
+    durable: int  # the last batch that is readable and survives the writer
+    failure: str | None  # if set, every later batch that was sent is forgotten
+
+
+class BatchWriter:
+    """Batches are numbered from 1 and each names the one before it, so a gap or a repeat is noticed.
+
+    One caller at a time may use it. `source` is the name under which the index stores the last batch's number.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        own: WorkerFiles,
+        attempt: rendezvous.Attempt,
+        compression: str | None,
+        source: str,
+    ) -> None:
+        self._files, self._own, self._attempt, self._source = files, own, attempt, source
+        slot = f"w{own.status.worker}"
+        self.store = Writer(files, attempt.number, slot, run_id=attempt.run_id, compression=compression)
+        self._last = self._durable
+        self._failure = "A batch did not reach its writer."
+        self._sealed = False
+
+    def write(self, number: int, after: int, blocks: Sequence[Block]) -> Acknowledgement:
+        if after <= self._last < number:
+            self._last = number
+            self._try(lambda: self.store.add(self._source, number, blocks))
+        return self._answer(number)
+
+    def commit(self, through: int) -> Acknowledgement:
+        self._try(self.store.commit)
+        return self._answer(through)
+
+    def seal(self, through: int = 0) -> Acknowledgement:
+        self._sealed = self._try(self.store.close)
+        return self._answer(through)
+
+    def report(self, dropped: Mapping[str, int], state: State = "open") -> None:
+        with contextlib.suppress(OSError):  # the next report has these losses too
+            self._own.report(dropped, self.store.commits, state)
+
+    def finish(self, dropped: Mapping[str, int], state: State) -> None:
+        """Stores how the worker ended, after `seal`. If that fails, the run stays incomplete."""
+        with contextlib.suppress(OSError):
+            self._own.report(dropped, self.store.commits, state if self._sealed else "failed")
+            if not self._own.status.worker:
+                rendezvous.seal_earlier(self._files, self._attempt)
+
+    @property
+    def _durable(self) -> int:
+        return self.store.durable.get(self._source, 0)
+
+    def _answer(self, expected: int) -> Acknowledgement:
+        return Acknowledgement(self._durable, None if self._last >= expected else self._failure)
+
+    def _try(self, action: Callable[[], None]) -> bool:
+        try:
+            action()
+        except Exception as error:
+            self._failure = (
+                str(error) if isinstance(error, StoreError) else f"The writer failed with {error!r}."
+            )
+            self._last = self._durable
+            return False
+        return True
