@@ -1,7 +1,7 @@
 """Reading stored runs. Private to tf-capture: users reach what `__all__` names through `capture`."""
 
 from analysis._checks.finding import Finding
-from analysis._checks.live import live_check  # noqa: F401 - for a session's `checks`
+from analysis._checks.live import LiveCheck as live_check  # noqa: F401 - for a session's `checks`
 from analysis._checks.offline import check
 from analysis._diff.result import Diff, Difference
 from analysis._diff.runs import diff

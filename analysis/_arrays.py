@@ -11,8 +11,8 @@ import xarray as xr
 from xarray.core import indexing
 
 from analysis import _columns, _filters
-from analysis._backward import require_one_pass
-from analysis._lazy import Joined, Lazy, Stacked
+from analysis._backward import pairing_keys
+from analysis._lazy import Joined, LazyArray, Stacked
 from analysis._record_index import RecordIndex
 from analysis._selection import Selection
 from capture._core.record import Array
@@ -20,7 +20,7 @@ from capture._store import layout
 from capture._store.dtypes import numpy_dtype
 from capture._store.values import parse_shape
 
-_ONE_FIRING = ("attempt", "mode", "step", "worker", "replica", "call")
+_RECORD_KEYS = ("attempt", "mode", "step", "worker", "replica", "call")
 
 
 def stacked(selection: Selection, name: str) -> xr.DataArray:
@@ -50,10 +50,7 @@ def rows(selection: Selection, name: str) -> xr.DataArray:
 
 def aligned(selections: Mapping[str, Selection]) -> xr.Dataset:
     valued = {name: _valued(selection, name) for name, selection in selections.items()}
-    keys = {
-        name: pd.MultiIndex.from_frame(_firings(selection, name))
-        for name, (selection, _, _) in valued.items()
-    }
+    keys = {name: _record_keys(selection, name) for name, (selection, _, _) in valued.items()}
     common = next(iter(keys.values()))
     for found in keys.values():
         common = common[found.get_indexer(common) >= 0]
@@ -88,11 +85,9 @@ def aligned(selections: Mapping[str, Selection]) -> xr.Dataset:
     return xr.Dataset(variables, _coordinates(latest_pass, "example", lengths, taken))
 
 
-def _firings(selection: Selection, name: str) -> pd.DataFrame:
-    frame = _columns.to_frame(selection.table, (*_ONE_FIRING, "backward")).astype({"mode": str})
-    require_one_pass(frame, "backward", repr(name), "run.examples(names, backward=0)")
-    del frame["backward"]
-    return frame.assign(repeat=frame.groupby(list(_ONE_FIRING), sort=False).cumcount())
+def _record_keys(selection: Selection, name: str) -> pd.MultiIndex:
+    frame = _columns.to_frame(selection.table, (*_RECORD_KEYS, "backward")).astype({"mode": str})
+    return pairing_keys(frame, "backward", repr(name), "run.examples(names, backward=0)")
 
 
 def _valued(selection: Selection, name: str) -> tuple[Selection, np.dtype[Any], list[tuple[int, ...]]]:
@@ -155,7 +150,7 @@ def _names(first: str, given: Sequence[str | None], start: int) -> list[str]:
     return names
 
 
-def _variable(dims: Sequence[str], array: Lazy) -> xr.Variable:
+def _variable(dims: Sequence[str], array: LazyArray) -> xr.Variable:
     # The wrappers that `xarray.open_dataset` uses: values are read once, and can then be changed.
     wrap: Any = indexing
     data = wrap.MemoryCachedArray(wrap.CopyOnWriteArray(wrap.LazilyIndexedArray(array)))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from analysis._columns import mode_numbers, numbers, of_text
 from capture._core.record import MODES, Array
@@ -16,10 +16,10 @@ COLUMNS = ("name", "mode", "step", "attempt", "train_step")
 _TRAIN, _OTHER = MODES.index("train"), MODES.index("other")
 
 
-class Steps:
+class RecordedSteps:
     """The steps that one attempt recorded."""
 
-    def __init__(self, tables: Iterable[Any]) -> None:
+    def __init__(self, tables: Iterable[pa.Table]) -> None:
         train, rest = [np.empty(0, np.int64)], []
         for table in tables:
             training = mode_numbers(table) == _TRAIN
@@ -29,7 +29,7 @@ class Steps:
         self._train = np.sort(pd.unique(np.concatenate(train)))
         self._rest = rest[0].append(rest[1:]).unique() if rest else None
 
-    def replace(self, table: Any) -> Array:
+    def replace(self, table: pa.Table) -> Array:
         """Which of an earlier attempt's records these steps replace."""
         training = mode_numbers(table) == _TRAIN
         found = np.zeros(len(table), bool)
@@ -43,7 +43,7 @@ class Steps:
         return found
 
 
-def _keys(table: Any) -> pd.MultiIndex:
+def _keys(table: pa.Table) -> pd.MultiIndex:
     """Outside training, steps may be counted from 0 again, so it takes `train_step` too to name one."""
     mode = mode_numbers(table)
     counter = np.where(mode == _OTHER, of_text(table, "name", str, object), "")

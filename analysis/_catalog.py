@@ -12,15 +12,16 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from analysis import _attempts
 from analysis._columns import numbers, of_text
-from analysis._filters import Filter, Span
+from analysis._filters import Filter, Interval
 from capture._core.errors import CaptureWarning, StoreError
+from capture._core.record import Array
 from capture._store import commits, index, layout, values
 from capture._store.index import Footer, IndexFile
 from capture._store.manifest import Inventory
@@ -48,7 +49,7 @@ class Query:
     def takes_attempt(self, attempt: int) -> bool:
         return "attempt" not in self.filters or self.filters["attempt"].meets(attempt, attempt)
 
-    def may_match(self, group: index.Group) -> bool:
+    def may_match(self, group: index.RowGroup) -> bool:
         if self.names is not None:
             next_name = bisect.bisect_left(self.names, group.first_name)
             if next_name == len(self.names) or self.names[next_name] > group.last_name:
@@ -76,8 +77,8 @@ class Catalog:
         keys = {file.key for file in self._current}
         known = earlier._footers if earlier else {}
         self._footers: dict[str, Footer] = {key: known[key] for key in keys & known.keys()}
-        self._metadata: OrderedDict[str, Any] = OrderedDict()
-        self._steps: dict[int, _attempts.Steps] = {}
+        self._metadata: OrderedDict[str, pq.FileMetaData] = OrderedDict()
+        self._steps: dict[int, _attempts.RecordedSteps] = {}
         self._lock = threading.RLock()
 
     def refreshed(self) -> Catalog:
@@ -111,7 +112,7 @@ class Catalog:
             return sorted(names)
         raise self._keeps_changing()
 
-    def require(self, name: Any) -> str:
+    def require(self, name: object) -> str:
         if not isinstance(name, str):
             raise TypeError(f"A tap's name is a str, not {name!r}. `run.taps` lists them.")
         place = bisect.bisect_left(self.taps, name)
@@ -122,8 +123,8 @@ class Catalog:
             hint = self.inventory.describe_missing()
         elif any(name in status.dropped for status in self.inventory.statuses):
             hint = "All its records were dropped: see `run.dropped`."
-        elif nearest := difflib.get_close_matches(name, self.taps) or [t for t in self.taps if name in t][:3]:
-            hint = f"Did you mean {' or '.join(map(repr, nearest))}?"
+        elif suggestion := did_you_mean(name, self.taps):
+            hint = suggestion
         elif self.taps:
             hint = f"It has {', '.join(map(repr, self.taps[:5]))}{' and more' * (len(self.taps) > 5)}."
         else:
@@ -133,13 +134,13 @@ class Catalog:
     def has_all_statistics(self, query: Query) -> bool:
         return not any(table["count"].null_count for table in self.scan(query, ["count"]))
 
-    def table(self, query: Query, columns: Iterable[str]) -> Any:
+    def table(self, query: Query, columns: Iterable[str]) -> pa.Table:
         """The matching rows, in no order."""
         columns = list(dict.fromkeys(columns))
         tables = list(self.scan(query, columns)) or [_SCHEMA.empty_table().select(columns)]
         return pa.concat_tables(tables).combine_chunks()
 
-    def scan(self, query: Query, columns: Iterable[str]) -> Iterator[Any]:
+    def scan(self, query: Query, columns: Iterable[str]) -> Iterator[pa.Table]:
         """The matching rows, in tables of bounded size and in no order."""
         columns = list(dict.fromkeys(columns))
         done = dict(query.after)
@@ -161,10 +162,10 @@ class Catalog:
                 self._relist()
         raise self._keeps_changing()
 
-    def _read(self, file: IndexFile, query: Query, columns: list[str]) -> Iterator[Any]:
+    def _read(self, file: IndexFile, query: Query, columns: list[str]) -> Iterator[pa.Table]:
         footer = self._footer(file)
         groups = [number for number, group in enumerate(footer.groups) if query.may_match(group)]
-        if not groups or (query.names is not None and not _share(query.names, footer.taps)):
+        if not groups or (query.one_tap and set(query.names or ()).isdisjoint(footer.taps)):
             return
         low, high = query.after.get(file.writer, -1), self.commits[file.writer]
         later = [] if self.every_attempt or query.every_attempt else self._later_steps(file.attempt)
@@ -203,13 +204,13 @@ class Catalog:
                 'with `capture.open(path, attempt="all")`.'
             )
 
-    def _later_steps(self, attempt: int) -> list[_attempts.Steps]:
+    def _later_steps(self, attempt: int) -> list[_attempts.RecordedSteps]:
         with self._lock:
             later = sorted(number for number in self._attempts if number > attempt)
             for number in later:
                 if number not in self._steps:
-                    query = Query(filters={"attempt": Span(number, number)}, every_attempt=True)
-                    self._steps[number] = _attempts.Steps(self.scan(query, _attempts.COLUMNS))
+                    query = Query(filters={"attempt": Interval(number, number)}, every_attempt=True)
+                    self._steps[number] = _attempts.RecordedSteps(self.scan(query, _attempts.COLUMNS))
             return [self._steps[number] for number in later]
 
     def _footer(self, file: IndexFile) -> Footer:
@@ -251,11 +252,12 @@ class Catalog:
         )
 
 
-def _share(names: Sequence[str], taps: Sequence[str]) -> bool:
-    return len(names) > 1 or any(name in taps for name in names)
+def did_you_mean(name: str, taps: Sequence[str]) -> str:
+    nearest = difflib.get_close_matches(name, taps) or [tap for tap in taps if name in tap][:3]
+    return f"Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
 
 
-def _matches(table: Any, query: Query) -> Any:
+def _matches(table: pa.Table, query: Query) -> Array:
     keep = np.ones(len(table), bool)
     if query.names is not None:
         keep &= of_text(table, "name", set(query.names).__contains__)

@@ -2,44 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from numpy.typing import DTypeLike
 
 from capture._core.record import ABSENT, MODES, Array
-from capture._store.index import STATISTICS, TEXT, codes
+from capture._store.index import SCHEMA, STATISTICS, TEXT, codes
 from capture._store.values import parse_shape
 
 #: The fields of a `Record` that say when and where it was made.
-KEYS = (
-    "name",
-    "mode",
-    "step",
-    "epoch",
-    "replica",
-    "call",
-    "backward",
-    "worker",
-    "attempt",
-    "seq",
-    "time",
-    "train_step",
-)
+KEYS = tuple(SCHEMA.names[: SCHEMA.names.index("nonfinite")])
 INDEX = (*KEYS, "nonfinite", "kind", "dtype", "shape")
 COUNTS = ("count", "zeros", "nans", "infs")
 
 
-def numbers(table: Any, name: str) -> Array:
+def numbers(table: pa.Table, name: str) -> Array:
     """A column of integers, with `ABSENT` for null."""
     column = table[name]
     found: Array = (column.fill_null(ABSENT) if column.null_count else column).to_numpy()
     return found
 
 
-def of_text(table: Any, name: str, function: Callable[[str], Any], dtype: Any = bool) -> Array:
+def of_text(table: pa.Table, name: str, function: Callable[[str], object], dtype: DTypeLike = bool) -> Array:
     """A function of a text column that has no nulls, computed once for each distinct value. Read-only."""
     positions, choices = codes(table[name])
     results = np.array([function(choice) for choice in choices], dtype)
@@ -48,11 +35,11 @@ def of_text(table: Any, name: str, function: Callable[[str], Any], dtype: Any = 
     return results[positions]
 
 
-def mode_numbers(table: Any) -> Array:
+def mode_numbers(table: pa.Table) -> Array:
     return of_text(table, "mode", MODES.index, np.int8)
 
 
-def used(table: Any, name: str) -> list[str]:
+def used(table: pa.Table, name: str) -> list[str]:
     """The distinct values of a text column, sorted."""
     positions, choices = codes(table[name])
     if _all_alike(positions):
@@ -60,7 +47,19 @@ def used(table: Any, name: str) -> list[str]:
     return sorted(choices[code] for code in np.flatnonzero(np.bincount(positions + 1)[1:]))
 
 
-def to_frame(table: Any, columns: Sequence[str]) -> pd.DataFrame:
+def plain_fields(names: Iterable[str]) -> list[pa.Field]:
+    """The index's fields as other tools get them, with text as plain strings."""
+    fields = map(SCHEMA.field, names)
+    return [field.with_type(pa.string()) if field.type == TEXT else field for field in fields]
+
+
+def rows_by(key: Array) -> list[Array]:
+    """The positions of each distinct key, by key, and within one key as they were."""
+    order = np.argsort(key, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(key[order])) + 1) if len(key) else []
+
+
+def to_frame(table: pa.Table, columns: Sequence[str]) -> pd.DataFrame:
     return pd.DataFrame({name: _series(table[name], name) for name in columns}, copy=False)
 
 
@@ -69,7 +68,7 @@ def _all_alike(positions: Array) -> bool:
     return bool(len(positions) and positions.min() == positions.max())
 
 
-def _series(column: Any, name: str) -> Any:
+def _series(column: pa.ChunkedArray, name: str) -> object:
     if name == "shape":
         positions, shapes = codes(column)
         return np.fromiter(map(parse_shape, shapes), object, len(shapes))[positions]

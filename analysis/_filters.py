@@ -34,7 +34,7 @@ COLUMNS = tuple(Where.__annotations__)
 
 
 @dataclass(frozen=True)
-class Span:
+class Interval:
     low: int | None
     high: int | None
     stride: int = 1
@@ -54,7 +54,7 @@ class Span:
 
 
 @dataclass(frozen=True, eq=False)
-class Among:
+class OneOf:
     choices: Array  # sorted
 
     def holds(self, values: Array) -> Array:
@@ -64,7 +64,11 @@ class Among:
         return bool(np.searchsorted(self.choices, low) < np.searchsorted(self.choices, high, "right"))
 
 
-Filter = Span | Among
+Filter = Interval | OneOf
+
+
+def listed(names: str | Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
 
 
 def parse_all(where: Mapping[str, Any]) -> dict[str, Filter]:
@@ -82,15 +86,15 @@ def parse(column: str, given: Any) -> Filter:
     several = isinstance(given, Iterable) and not isinstance(given, str)
     if column == "mode":
         if given == slice(None):
-            return Among(np.sort(MODES))
+            return OneOf(np.sort(MODES))
         modes = list(given) if several else [given]
         for mode in modes:
             if mode not in MODES:
                 raise ValueError(f"{mode!r} is not a mode. Use {', '.join(map(repr, MODES))}, or a list.")
-        return Among(np.sort(np.array(modes, str)))
+        return OneOf(np.sort(np.array(modes, str)))
     if isinstance(given, range) and given:
         first, last, apart = (_integer(column, part) for part in (given[0], given[-1], abs(given.step)))
-        return Span(min(first, last), max(first, last), apart)
+        return Interval(min(first, last), max(first, last), apart)
     if isinstance(given, slice):
         low, high, stride = (
             None if part is None else _integer(column, part) for part in (given.start, given.stop, given.step)
@@ -99,9 +103,9 @@ def parse(column: str, given: Any) -> Filter:
             raise ValueError(f"A slice of `{column}` goes upwards, so its stride can't be {stride}.")
         if low is None and high is not None and column in ("epoch", "train_step"):
             low = 0  # a record that has none is not before the first
-        return Span(low, high, stride or 1)
+        return Interval(low, high, stride or 1)
     numbers = [ABSENT if item is None else _integer(column, item) for item in (given if several else [given])]
-    return Among(np.unique(np.array(numbers, np.int64)))
+    return OneOf(np.unique(np.array(numbers, np.int64)))
 
 
 def _integer(column: str, given: Any) -> int:

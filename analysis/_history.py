@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,10 +13,10 @@ import pyarrow as pa
 
 from analysis import _roles, _selection, _trend
 from analysis._backward import PASSES, label
-from analysis._columns import mode_numbers, numbers, of_text
+from analysis._columns import mode_numbers, numbers, of_text, rows_by
 from analysis._filters import parse
 from analysis._nonfinite import first_nonfinite
-from analysis._progress import progress
+from analysis._progress import ProgressBar, progress
 from analysis._roles import TapInfo
 from analysis._run import Run
 from analysis._summaries import with_statistics
@@ -26,18 +27,8 @@ from capture._store.index import STATISTICS, codes
 
 POINTS = 512
 
-_COLUMNS = (
-    "name",
-    "mode",
-    "step",
-    "train_step",
-    "seq",
-    "replica",
-    "backward",
-    "nonfinite",
-    "kind",
-    *STATISTICS,
-)
+_KEYS = ("name", "mode", "step", "train_step", "seq", "replica", "backward")
+_COLUMNS = (*_KEYS, "nonfinite", "kind", *STATISTICS)
 _ROWS_AT_ONCE = 500_000
 _EVAL = MODES.index("eval")
 
@@ -65,7 +56,7 @@ class History:
         self.run, self.where = run, dict(where or {})
         self._query, self._lanes, self._tolerant = run._query(names, self.where), lanes, tolerant
         self._passes = passes
-        self._forms: dict[str, dict[str, Any]] = {}
+        self._first_rows: dict[str, dict[str, Any]] = {}
         #: For each label, the tap's name and the pass.
         self.sources: dict[str, tuple[str, int]] = {}
         #: By label and mode.
@@ -89,16 +80,16 @@ class History:
                     self.sources[label(name, backward)] = name, backward
                     trends = lanes.setdefault((label(name, backward), mode), {})
                     trends[lane] = trends.get(lane, EMPTY).plus(new, POINTS)
-                    if name not in self._forms:
+                    if name not in self._first_rows:
                         new_taps[name] = int(new["last_step"][-1])
-        self._learn_forms(new_taps)
+        self._read_first_rows(new_taps)
         self._query = replace(self._query, after=commits)
         if not records:
             return False
         self.records, self.lanes = self.records + records, lanes
         self.trends = {key: _joined(trends.values()) for key, trends in lanes.items()}
         first = sorted(self.trends, key=lambda key: (MODES.index(key[1]), self.trends[key]["seq"][0]))
-        described = _roles.describe(self._forms, set(self.run.taps))
+        described = _roles.describe(self._first_rows, set(self.run.taps))
         self.taps = {series: described[self.sources[series][0]] for series, _ in first}
         return True
 
@@ -126,15 +117,15 @@ class History:
     def first_nonfinite(self) -> Record | None:
         return first_nonfinite(self.run._catalog, skipped=False, filters=self._query.filters)
 
-    def _learn_forms(self, steps: Mapping[str, int]) -> None:
+    def _read_first_rows(self, steps: Mapping[str, int]) -> None:
         """One step of each tap tells what it holds, which spares the main pass those columns."""
         # A trend's steps are floats, so a huge one is rounded and matches no record.
         for narrowed in ({"step": parse("step", steps.values())}, {}):
-            if names := sorted(steps.keys() - self._forms.keys()):
+            if names := sorted(steps.keys() - self._first_rows.keys()):
                 query = replace(self._query, names=names, filters={**self._query.filters, **narrowed})
-                self._forms |= _roles.forms_of(self.run._catalog.scan(query, _roles.COLUMNS))
+                self._first_rows |= _roles.first_rows(self.run._catalog.scan(query, _roles.COLUMNS))
 
-    def _tables(self, bar: Any) -> Iterator[Any]:
+    def _tables(self, bar: ProgressBar) -> Iterator[pa.Table]:
         catalog = self.run._catalog
         # The index has no statistics of large stored values. Only then is it worth reading where values lie.
         known = catalog.has_all_statistics(self._query)
@@ -143,7 +134,7 @@ class History:
                 bar.update(len(part))
                 yield part.select(_COLUMNS)
 
-    def _completed(self, selection: _selection.Selection) -> Iterator[Any]:
+    def _completed(self, selection: _selection.Selection) -> Iterator[pa.Table]:
         try:
             yield with_statistics(selection)
         except StoreError as error:
@@ -157,7 +148,7 @@ class History:
                 yield from self._completed(selection.take(np.flatnonzero(positions == code)))
 
 
-def _gathered(tables: Iterable[Any]) -> Iterator[Any]:
+def _gathered(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
     """Small tables as a few large ones: each costs a little for every tap in it."""
     held, rows = [], 0
     for table in tables:
@@ -170,10 +161,8 @@ def _gathered(tables: Iterable[Any]) -> Iterator[Any]:
         yield pa.concat_tables(held).combine_chunks()
 
 
-def _trends_of(table: Any, passes: int, lanes: int) -> Iterator[tuple[str, int, str, int, Trend]]:
+def _trends_of(table: pa.Table, passes: int, lanes: int) -> Iterator[tuple[str, int, str, int, Trend]]:
     """The table's records by name, backward pass, mode and lane."""
-    if not len(table):
-        return
     positions, names = codes(table["name"])
     mode, step, train_step = mode_numbers(table), numbers(table, "step"), numbers(table, "train_step")
     lane = np.minimum(numbers(table, "replica"), lanes - 1)
@@ -187,8 +176,7 @@ def _trends_of(table: Any, passes: int, lanes: int) -> Iterator[tuple[str, int, 
         "kept": of_text(table, "kind", "stats".__ne__),
     }
     series = ((positions.astype(np.int64) * passes + backward) * len(MODES) + mode) * lanes + lane
-    order = np.argsort(series, kind="stable")
-    for rows in np.split(order, np.flatnonzero(np.diff(series[order])) + 1):
+    for rows in rows_by(series):
         first = rows[0]
         part = slice(first, rows[-1] + 1) if rows[-1] - first + 1 == len(rows) else rows
         new = _trend.of_records({name: column[part] for name, column in columns.items()})
@@ -196,7 +184,4 @@ def _trends_of(table: Any, passes: int, lanes: int) -> Iterator[tuple[str, int, 
 
 
 def _joined(trends: Iterable[Trend]) -> Trend:
-    whole, *others = trends
-    for other in others:
-        whole = whole.plus(other, POINTS)
-    return whole
+    return functools.reduce(lambda whole, other: whole.plus(other, POINTS), trends)

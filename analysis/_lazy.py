@@ -10,10 +10,11 @@ from xarray.backends import BackendArray
 from xarray.core import indexing
 
 from analysis._selection import BATCH_BYTES, Selection
-from capture._core.record import Array, Sparse
+from capture._core.record import Array
+from capture._store.packing import dense
 
 
-class Lazy(BackendArray):
+class LazyArray(BackendArray):
     """A subclass reads whole items of the first axis."""
 
     def __init__(self, selection: Selection, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
@@ -45,7 +46,7 @@ class Lazy(BackendArray):
         raise NotImplementedError
 
 
-class Stacked(Lazy):
+class Stacked(LazyArray):
     """`(record, *shape)`, padded to the largest shape."""
 
     def read(self, items: Array) -> Array:
@@ -57,12 +58,12 @@ class Stacked(Lazy):
         out = np.full((len(items), *shape), _padding(self.dtype), self.dtype)
         value_of = selection.reader()
         for place, row in enumerate(items.tolist()):
-            value = _dense(value_of(row))
+            value = dense(value_of(row))
             out[place, ...][tuple(slice(extent) for extent in value.shape)] = value
         return out
 
 
-class Joined(Lazy):
+class Joined(LazyArray):
     """Records joined along their first axis. A scalar is repeated to fill its record's length."""
 
     def __init__(
@@ -80,7 +81,7 @@ class Joined(Lazy):
             flat = selection.joined(rows)
         else:
             value_of = selection.reader()
-            flat = np.concatenate([_dense(value_of(row)).reshape(-1) for row in rows.tolist()])
+            flat = np.concatenate([dense(value_of(row)).reshape(-1) for row in rows.tolist()])
         held = np.array([shape[0] if shape else 1 for shape in places.shapes])[places.shape[rows]]
         read = np.cumsum(changes) - 1
         within = np.minimum(items - (self._ends - self._lengths)[record], held[read] - 1)
@@ -95,12 +96,7 @@ def _outer(values: Array, key: list[Any]) -> Array:
     return values
 
 
-def _dense(value: Any) -> Array:
-    dense: Array = value.to_dense() if isinstance(value, Sparse) else value
-    return dense
-
-
-def _padding(dtype: np.dtype[Any]) -> Any:
+def _padding(dtype: np.dtype[Any]) -> bytes | float:
     if dtype.kind == "O":
         return b""
     return np.nan if "float" in dtype.name or dtype.kind == "c" else 0

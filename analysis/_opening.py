@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+from analysis._catalog import did_you_mean
+from analysis._filters import listed
 from analysis._run import Run, open
 
 RunLike = Run | str | os.PathLike[str]
@@ -22,17 +23,10 @@ def matching(names: Sequence[str], patterns: str | Iterable[str] | None) -> list
     if patterns is None:
         return list(names)
     chosen: set[str] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for pattern in listed(patterns):
         found = [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
         if not found:
-            nearest = [name for name in names if pattern in name][:3] or difflib.get_close_matches(
-                pattern, names
-            )
-            hint = (
-                f"Did you mean {' or '.join(map(repr, nearest))}?"
-                if nearest
-                else "`capture ls` lists the taps."
-            )
+            hint = did_you_mean(pattern, names) or "`capture ls` lists the taps."
             raise KeyError(f"No tap matches {pattern!r}. {hint}")
         chosen.update(found)
     return [name for name in names if name in chosen]

@@ -5,9 +5,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
+import pyarrow as pa
 
 from analysis._columns import mode_numbers, numbers
 from capture._core.record import MODES, Array
@@ -18,8 +17,8 @@ COLUMNS = ("name", "mode", "step", "replica", "call", "worker", "attempt", "seq"
 _TRAIN, _OTHER = MODES.index("train"), MODES.index("other")
 
 
-def ordered(table: Any, *, by_call: bool) -> Any:
-    """Steps as they ran, then by replica, then by call or in program order."""
+def ordered(table: pa.Table, *, by_call: bool) -> pa.Table:
+    """RecordedSteps as they ran, then by replica, then by call or in program order."""
     if len(table) < 2:
         return table
     replica, worker, seq, call = (numbers(table, name) for name in ("replica", "worker", "seq", "call"))
@@ -30,11 +29,11 @@ def ordered(table: Any, *, by_call: bool) -> Any:
     return table.take(np.lexsort((*within, worker, replica, step_ranks(table))))
 
 
-def streams(table: Any) -> Array:
+def streams(table: pa.Table) -> Array:
     return np.asarray(numbers(table, "replica").astype(np.int64) << 32 | numbers(table, "worker"))
 
 
-def step_ranks(table: Any) -> Array:
+def step_ranks(table: pa.Table) -> Array:
     """For each record, how many of the table's steps ran before its own."""
     attempt, step, seq = (numbers(table, name) for name in ("attempt", "step", "seq"))
     mode, stream = mode_numbers(table), streams(table)

@@ -3,82 +3,65 @@
 from __future__ import annotations
 
 import html
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
 from analysis._catalog import Catalog, Query
-from capture._core.errors import StoreError
 from capture._core.record import MODES
 from capture._store.values import parse_shape
 
-if TYPE_CHECKING:
-    from analysis._run import Run
-
 _SHOWN = 12
-_FORM = ["name", "mode", "kind", "dtype", "shape"]
+_GROUPED_BY = ["name", "mode", "kind", "dtype", "shape"]
 _COLUMNS = ["name", "records", "values", "modes", "first_step", "last_step", "dtype", "shape"]
 
 
 def overview(catalog: Catalog, query: Query) -> pd.DataFrame:
     taps: dict[str, list[dict[str, Any]]] = {}
-    for table in catalog.scan(query, [*_FORM, "step"]):
-        forms = table.group_by(_FORM, use_threads=False).aggregate(
+    for table in catalog.scan(query, [*_GROUPED_BY, "step"]):
+        groups = table.group_by(_GROUPED_BY, use_threads=False).aggregate(
             [("step", f) for f in ("count", "min", "max")]
         )
-        for form in forms.to_pylist():
-            taps.setdefault(form["name"], []).append(form)
+        for group in groups.to_pylist():
+            taps.setdefault(group["name"], []).append(group)
     return pd.DataFrame([_row(name, taps[name]) for name in sorted(taps)], columns=_COLUMNS)
 
 
-def as_text(run: Run) -> str:
-    try:
-        lines, taps = [f"<capture.Run {run.path}: {_summary(run)}>"], run._catalog.taps
-    except StoreError as error:
-        return f"<capture.Run: {error}>"
+def as_text(catalog: Catalog) -> str:
+    lines, taps = [f"<capture.Run {catalog.files.path}: {_summary(catalog)}>"], catalog.taps
     lines += [f"  {name if name.isprintable() else ascii(name)}" for name in taps[:_SHOWN]]
     return "\n".join(lines + [f"  and {len(taps) - _SHOWN} more"] * (len(taps) > _SHOWN))
 
 
-def as_html(run: Run) -> str:
-    try:
-        table = run.overview(run.taps[:_SHOWN]).to_html(index=False, border=0, escape=True)
-    except StoreError as error:
-        return f"<p><b>capture.Run</b>: {html.escape(str(error))}</p>"
-    more = f"<p>and {len(run.taps) - _SHOWN} more: see <code>run.overview()</code></p>"
-    heading = f"<p><b>capture.Run</b> <code>{html.escape(run.path)}</code>: {_summary(run)}</p>"
-    return f"<div>{heading}{table}{more * (len(run.taps) > _SHOWN)}</div>"
+def as_html(catalog: Catalog) -> str:
+    taps, path = catalog.taps, html.escape(catalog.files.path)
+    table = overview(catalog, Query(taps[:_SHOWN])).to_html(index=False, border=0, escape=True)
+    more = f"<p>and {len(taps) - _SHOWN} more: see <code>run.overview()</code></p>" * (len(taps) > _SHOWN)
+    return f"<div><p><b>capture.Run</b> <code>{path}</code>: {_summary(catalog)}</p>{table}{more}</div>"
 
 
-def state(run: Run) -> str:
-    if run._catalog.inventory.missing:
-        return "files are missing"
-    return "complete" if run.complete else "ended early" if run.closed else "still open, or crashed"
-
-
-def _summary(run: Run) -> str:
-    taps, missing = len(run._catalog.taps), run._catalog.inventory.missing_files()
-    parts = [
-        f"{taps} tap{'s' * (taps != 1)}",
-        state(run) + f" ({'; '.join(missing[:_SHOWN])})" * bool(missing),
-    ]
-    parts += [f"{run.attempts} attempts"] * (run.attempts > 1)
-    parts += [f"{sum(run.dropped.values())} records dropped"] * bool(run.dropped)
+def _summary(catalog: Catalog) -> str:
+    catalog.require_same_run()
+    taps, inventory = len(catalog.taps), catalog.inventory
+    missing = f" ({'; '.join(inventory.missing_files()[:_SHOWN])})" * bool(inventory.missing)
+    parts = [f"{taps} tap{'s' * (taps != 1)}", inventory.state + missing]
+    parts += [f"{inventory.attempts} attempts"] * (inventory.attempts > 1)
+    parts += [f"{sum(inventory.dropped.values())} records dropped"] * bool(inventory.dropped)
     return ", ".join(parts)
 
 
-def _row(name: str, forms: list[dict[str, Any]]) -> tuple[Any, ...]:
-    shapes = {parse_shape(form["shape"]) for form in forms}
+def _row(name: str, groups: list[dict[str, Any]]) -> tuple[Any, ...]:
+    shapes = {parse_shape(group["shape"]) for group in groups}
     shape = None
     if len({len(one) for one in shapes}) == 1:
         shape = tuple(axis[0] if len(set(axis)) == 1 else None for axis in zip(*shapes, strict=True))
     return (
         name,
-        sum(form["step_count"] for form in forms),
-        sum(form["step_count"] for form in forms if form["kind"] != "stats"),
-        tuple(mode for mode in MODES if any(form["mode"] == mode for form in forms)),
-        min(form["step_min"] for form in forms),
-        max(form["step_max"] for form in forms),
-        ", ".join(sorted({form["dtype"] for form in forms})),
+        sum(group["step_count"] for group in groups),
+        sum(group["step_count"] for group in groups if group["kind"] != "stats"),
+        tuple(mode for mode in MODES if any(group["mode"] == mode for group in groups)),
+        min(group["step_min"] for group in groups),
+        max(group["step_max"] for group in groups),
+        ", ".join(sorted({group["dtype"] for group in groups})),
         shape,
     )

@@ -10,6 +10,9 @@ from tqdm import tqdm
 _DELAY = 1.0  # seconds
 
 
+ProgressBar = Any  # a `tqdm`, which is generic only in its stubs
+
+
 def progress(
     label: str,
     unit: str,
@@ -17,15 +20,6 @@ def progress(
     *,
     total: int | None = None,
     quiet: bool = False,
-) -> Any:
-    scaled = unit == "records"
-    return tqdm(
-        items,
-        label,
-        total,
-        leave=False,
-        unit=f" {unit}",
-        unit_scale=scaled,
-        delay=_DELAY,
-        disable=quiet or None,
-    )
+) -> ProgressBar:
+    units: dict[str, Any] = {"unit": f" {unit}", "unit_scale": unit == "records"}
+    return tqdm(items, label, total, leave=False, delay=_DELAY, disable=quiet or None, **units)

@@ -14,7 +14,7 @@ import xarray as xr
 from xarray.core.indexing import IndexSelResult, PandasIndexingAdapter
 
 from analysis import _filters
-from analysis._backward import require_one_pass
+from analysis._backward import pairing_keys
 from capture._core.record import Array
 
 
@@ -38,17 +38,19 @@ class RecordIndex(xr.Index):
         attrs = {name: variable.attrs for name, variable in (variables or {}).items()}
         return {name: _variable(self.dim, column, attrs.get(name)) for name, column in self.columns.items()}
 
-    def sel(self, labels: dict[Any, Any], method: Any = None, tolerance: Any = None) -> IndexSelResult:
+    def sel(
+        self, labels: dict[Any, Any], method: Any = None, tolerance: float | None = None
+    ) -> IndexSelResult:
         keep = np.ones(len(self), bool)
         for name, label in labels.items():
             column = self.columns[name]
             wanted = _filters.parse("mode" if column.dtype.kind in "OU" else name, label)
-            if isinstance(wanted, _filters.Among) and method and keep.any():
+            if isinstance(wanted, _filters.OneOf) and method and keep.any():
                 present = pd.Index(column[keep]).unique().sort_values()
                 nearest = present.get_indexer(pd.Index(wanted.choices), method, tolerance=tolerance)
-                wanted = _filters.Among(np.where(nearest < 0, wanted.choices, present.to_numpy()[nearest]))
+                wanted = _filters.OneOf(np.where(nearest < 0, wanted.choices, present.to_numpy()[nearest]))
             found = wanted.holds(column)
-            if isinstance(wanted, _filters.Among) and not isinstance(label, slice):
+            if isinstance(wanted, _filters.OneOf) and not isinstance(label, slice):
                 for absent in wanted.choices[~np.isin(wanted.choices, column[found])]:
                     raise KeyError(f"No record has {name}={absent}. {_span(np.sort(pd.unique(column)))}")
             keep &= found
@@ -94,7 +96,7 @@ class RecordIndex(xr.Index):
         )
 
     def reindex_like(
-        self, other: RecordIndex, method: Any = None, tolerance: Any = None
+        self, other: RecordIndex, method: object = None, tolerance: object = None
     ) -> dict[Hashable, Any]:
         return {self.dim: self._unique_keys().get_indexer(other._unique_keys())}
 
@@ -127,15 +129,11 @@ class RecordIndex(xr.Index):
         return next((name for name in ("record_backward", "backward") if name in self.columns), None)
 
     def _unique_keys(self) -> pd.MultiIndex:
-        """The rows of one record share its keys, so they are numbered too."""
         frame = pd.DataFrame({str(name): self.columns[name] for name in sorted(self.columns, key=str)})
-        if (passes := self._backward) is not None:
-            require_one_pass(frame, passes, "An array", f".sel({passes}=0)")
-            del frame[passes]
-        return pd.MultiIndex.from_frame(frame.assign(_=frame.groupby(list(frame), sort=False).cumcount()))
+        return pairing_keys(frame, self._backward, "An array", f".sel({self._backward}=0)")
 
 
-def _variable(dim: Hashable, column: Array, attrs: Any) -> xr.Variable:
+def _variable(dim: Hashable, column: Array, attrs: Mapping[Hashable, object] | None) -> xr.Variable:
     """dask leaves an IndexVariable in memory, so a chunked array can still be grouped by step."""
     if column.dtype.kind in "OU":
         # Modes are held as shared `str` objects, which is quick, and shown as text, which dask can size.

@@ -8,6 +8,8 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import pyarrow as pa
+
 from capture._store.values import parse_shape
 
 #: What `describe` needs of the index.
@@ -72,27 +74,27 @@ class TapInfo:
     is_data: bool  # the model's own input
 
 
-def forms_of(tables: Iterable[Any]) -> dict[str, dict[str, Any]]:
+def first_rows(tables: Iterable[pa.Table]) -> dict[str, dict[str, Any]]:
     """For each tap, the `COLUMNS` of one record. One with a role wins, as in a resumed run of format 1."""
-    forms: dict[str, dict[str, Any]] = {}
+    rows: dict[str, dict[str, Any]] = {}
     for table in tables:
-        for form in table.group_by(COLUMNS, use_threads=False).aggregate([]).to_pylist():
-            if form["role"] or form["name"] not in forms:
-                forms[form["name"]] = form
-    return forms
+        for row in table.group_by(COLUMNS, use_threads=False).aggregate([]).to_pylist():
+            if row["role"] or row["name"] not in rows:
+                rows[row["name"]] = row
+    return rows
 
 
-def describe(forms: Mapping[str, Mapping[str, Any]], taps: Container[str]) -> dict[str, TapInfo]:
+def describe(rows: Mapping[str, Mapping[str, Any]], taps: Container[str]) -> dict[str, TapInfo]:
     """What each of these taps holds, in a run that has `taps`."""
-    roles = {name: _role(name, forms, taps) for name in forms}
-    shapes = {name: parse_shape(form["shape"]) for name, form in forms.items()}
+    roles = {name: _role(name, rows, taps) for name in rows}
+    shapes = {name: parse_shape(row["shape"]) for name, row in rows.items()}
     layers: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
     for name, role in roles.items():
         if role in OF_WEIGHTS:
             layers[_weight_of(name, role).rpartition("/")[0]][_weight_of(name, role)] = shapes[name]
     found = {}
-    for name, form in forms.items():
-        role, stored, shape = roles[name], form["role"], shapes[name]
+    for name, row in rows.items():
+        role, stored, shape = roles[name], row["role"], shapes[name]
         if stored is None:
             bias = name.removesuffix("/grad").removesuffix("/update").rpartition("/")[2] in _VECTORS
             data = role is Role.INPUT and "/batch/x/" in f"/{name}/"
@@ -103,15 +105,15 @@ def describe(forms: Mapping[str, Mapping[str, Any]], taps: Container[str]) -> di
             bias, data = role in OF_WEIGHTS and _is_bias(leaf, shape, others), stored == "x"
         # A scalar, or a number for each example or for each of its tokens.
         loss = role is Role.LOSS or (stored == "tap" and _is_named_loss(name) and len(shape) <= 2)
-        found[name] = TapInfo(role, stored, form["dtype"], shape, loss, bias, data)
+        found[name] = TapInfo(role, stored, row["dtype"], shape, loss, bias, data)
     return found
 
 
-def _role(name: str, forms: Mapping[str, Mapping[str, Any]], taps: Container[str]) -> Role:
-    stored = forms[name]["role"]
+def _role(name: str, rows: Mapping[str, Mapping[str, Any]], taps: Container[str]) -> Role:
+    stored = rows[name]["role"]
     if stored is None:
         return role_of(name, taps)
-    if stored == "tap_grad" and forms.get(name.removesuffix("/grad"), {}).get("role") == "weight":
+    if stored == "tap_grad" and rows.get(name.removesuffix("/grad"), {}).get("role") == "weight":
         return Role.WEIGHT_GRADIENT
     return _STORED.get(stored, Role.UNKNOWN)
 

@@ -2,36 +2,27 @@
 
 from __future__ import annotations
 
+import html
 import math
 import os
 import time
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import pandas as pd
 
-from analysis import (
-    _columns,
-    _filters,
-    _nonfinite,
-    _order,
-    _overview,
-    _roles,
-    _selection,
-    _summaries,
-    _tables,
-)
+from analysis import _columns, _filters, _nonfinite, _order, _overview, _roles, _selection, _summaries
 from analysis._catalog import Catalog, Query
-from analysis._filters import Where
+from analysis._filters import Where, listed
 from analysis._selection import Selection
+from analysis._tables import to_arrow, to_pandas, to_ray
+from capture._core.errors import StoreError
 from capture._core.record import Record
 from capture._store.files import open_files
 from capture._store.index import STATISTICS
 from capture._store.manifest import Inventory
 from capture._store.protocol import Files
-from capture._store.workers import Status
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -48,10 +39,25 @@ def open(
     attempt: Literal["latest", "all"] = "latest",
     storage_options: Mapping[str, Any] | None = None,
 ) -> Run:
-    """Opens the run in a folder or at an `s3://` or `gs://` URL. It may be live, closed or crashed.
+    """Opens a run for reading. It may be closed, crashed or still being written.
 
-    Where a restarted job ran steps again, the run shows the latest attempt of each, unless `attempt="all"`.
-    `storage_options` are the keyword arguments of obstore's `S3Store` or `GCSStore`.
+    Args:
+        path: The run's folder, or its `s3://` or `gs://` URL.
+        attempt: A job that restarts may record a step twice. `"latest"` shows only the newer records of such a
+            step, and `"all"` shows both.
+        storage_options: For a bucket, the keyword arguments of obstore's `S3Store` or `GCSStore`.
+
+    Returns:
+        A `Run`. No value has been read yet.
+
+    Raises:
+        FileNotFoundError: There is nothing at the path.
+        StoreError: What is there is not a run, or can't be reached.
+
+    Example:
+        >>> run = capture.open("runs/a")
+        >>> run.taps
+        ['batch/loss', 'dense/output']
     """
     if attempt not in ("latest", "all"):
         raise ValueError(
@@ -64,23 +70,34 @@ def open(
 class Run:
     """The records that a run held when it was opened or last refreshed. `capture.open` makes one.
 
-    Most methods take the filters `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt`
-    and `train_step`. Each is one value, several, or a slice that includes both its ends.
+    `run[name]` is `run.array(name)`, `name in run` tells whether a tap has a record, and iterating over the run
+    is `run.follow()`. Once the run is overwritten, its members raise `StoreError` until `refresh` is called.
 
-    Once the run is overwritten, its members raise `StoreError` until `refresh` is called.
+    Example:
+        >>> run = capture.open("runs/a")
+        >>> run.complete, run.attempts, run.dropped
+        (True, 1, {})
+        >>> run["batch/loss"].values.tolist()
+        [4.0, 2.0, 1.0]
     """
 
     def __init__(self, files: Files, every_attempt: bool) -> None:
         self._catalog = Catalog(files, every_attempt=every_attempt)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Run, (self._catalog.files, self._catalog.every_attempt)
 
     def __repr__(self) -> str:
-        return _overview.as_text(self)
+        try:
+            return _overview.as_text(self._catalog)
+        except StoreError as error:
+            return f"<capture.Run: {error}>"
 
     def _repr_html_(self) -> str:
-        return _overview.as_html(self)
+        try:
+            return _overview.as_html(self._catalog)
+        except StoreError as error:
+            return f"<p><b>capture.Run</b>: {html.escape(str(error))}</p>"
 
     def _ipython_key_completions_(self) -> list[str]:
         return self.taps
@@ -109,23 +126,17 @@ class Run:
     @property
     def dropped(self) -> dict[str, int]:
         """How many records of each tap were lost, over all workers and attempts."""
-        return dict(sum((Counter(status.dropped) for status in self._inventory.statuses), Counter[str]()))
+        return self._inventory.dropped
 
     @property
     def complete(self) -> bool:
         """Whether every worker of the latest attempt closed its session cleanly, and no file is missing."""
-        return (
-            self.closed
-            and not self._catalog.inventory.missing
-            and all(status.state == "closed" for status in self._latest)
-        )
+        return self._inventory.state == "complete"
 
     @property
     def closed(self) -> bool:
         """Whether every worker of the latest attempt closed its session, cleanly or on an exception."""
-        latest = self._latest
-        ended = sum(status.state != "open" for status in latest)
-        return ended >= max((status.workers for status in latest), default=1)
+        return self._inventory.closed
 
     @property
     def attempts(self) -> int:
@@ -135,48 +146,126 @@ class Run:
     @property
     def options(self) -> dict[str, Any]:
         """The latest session's options, as JSON."""
-        return dict(next((status.options for status in self._latest if status.options), {}))
+        return dict(next((status.options for status in self._inventory.latest if status.options), {}))
 
     def refresh(self) -> None:
-        """Picks up what has been written since. Arrays that were made before keep their records."""
+        """Picks up what has been written since the run was opened. Earlier arrays keep their records.
+
+        Example:
+            >>> run = capture.open("runs/a")
+            >>> run.refresh()
+            >>> len(run.index())
+            6
+        """
         self._catalog = self._catalog.refreshed()
 
     def records(self, name: Names = None, **where: Unpack[Where]) -> Iterator[Record]:
-        """Exact records: steps as they ran, then by replica, then by call (for several taps, by `seq`)."""
+        """Reads records one by one, each with the exact shape, dtype and bits of its tensor.
+
+        Args:
+            name: A tap's exact name, a list of names, or `None` for all taps.
+            **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
+                `train_step`. Each is one value, several, or a slice that includes both its ends.
+
+        Returns:
+            An iterator of `Record`s: steps in the order they ran, then by replica, then by call. For several
+            taps, the records of one step and replica come in the order they were computed.
+
+        Example:
+            >>> run = capture.open("runs/a")
+            >>> [(record.step, float(record.value)) for record in run.records("batch/loss", step=[0, 2])]
+            [(0, 4.0), (2, 1.0)]
+        """
         return self._select(name, where, *STATISTICS).records()
 
     def follow(
         self, name: Names = None, *, poll: float = 1.0, timeout: float | None = 600.0, **where: Unpack[Where]
     ) -> Iterator[Record]:
-        """The stored records, and then each new one, until the run closes. It refreshes the run.
+        """Reads the stored records and then each new one, until the run closes. It refreshes the run.
 
-        A crashed run never closes, so `timeout` seconds with nothing written raise `TimeoutError`.
+        Args:
+            name: A tap's exact name, a list of names, or `None` for all taps.
+            poll: Seconds between looks for new records.
+            timeout: Seconds to wait with nothing written, or `None` to wait for ever.
+            **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
+                `train_step`. Each is one value, several, or a slice that includes both its ends.
+
+        Returns:
+            An iterator of `Record`s.
+
+        Raises:
+            TimeoutError: Nothing was written for `timeout` seconds. A crashed run never closes.
+
+        Example:
+            >>> run = capture.open("runs/a")
+            >>> [record.step for record in run.follow("batch/loss", timeout=60)]
+            [0, 1, 2]
         """
-        query = Query(None if name is None else _listed(name), _filters.parse_all(where))
+        query = Query(None if name is None else _distinct(name), _filters.parse_all(where))
         return self._follow(query, poll, math.inf if timeout is None else timeout)
 
     def array(self, name: str, **where: Unpack[Where]) -> xr.DataArray:
-        """A lazy `(record, *dims)` array, padded where shapes differ. With no filter it is `run[name]`."""
+        """Stacks a tap's records into one array, which reads values only when they are used.
+
+        Args:
+            name: A tap's exact name.
+            **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
+                `train_step`. Each is one value, several, or a slice that includes both its ends.
+
+        Returns:
+            A `(record, *dims)` DataArray with the filters as coordinates. Where shapes differ it is padded
+            with NaN, or with zero if the dtype has no NaN.
+
+        Example:
+            >>> run = capture.open("runs/a")
+            >>> dict(run.array("dense/output", step=slice(1, 2)).sizes)
+            {'record': 2, 'example': 4, 'unit': 2}
+        """
         from analysis import _arrays
 
         return _arrays.stacked(self._select_one(name, where), name)
 
     def rows(self, name: str, **where: Unpack[Where]) -> xr.DataArray:
-        """A lazy array of the records joined along their first axis. A scalar is one row."""
+        """Joins a tap's records along their first axis, as if all batches were one. A scalar is one row.
+
+        Args:
+            name: A tap's exact name.
+            **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
+                `train_step`. Each is one value, several, or a slice that includes both its ends.
+
+        Returns:
+            A DataArray that reads values only when they are used, with each row's step and so on as coordinates.
+
+        Example:
+            >>> run = capture.open("runs/a")
+            >>> run.rows("dense/output").shape  # three batches of four
+            (12, 2)
+        """
         from analysis import _arrays
 
         return _arrays.rows(self._select_one(name, where), name)
 
     def examples(self, names: str | Iterable[str], **where: Unpack[Where]) -> xr.Dataset:
-        """Lazy rows of several taps, lined up along `example`, from the steps that all of them have.
+        """Lines up several taps example by example, over the steps that all of them have.
 
-        A scalar, such as a batch's loss, is repeated for each example of its batch. The filter `backward`
-        chooses among gradients, and leaves the other taps as they are.
+        Args:
+            names: Taps whose first axis is the batch. A scalar is repeated for each example of its batch.
+            **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
+                `train_step`. Each is one value, several, or a slice that includes both its ends.
+                `backward` chooses among gradients, and leaves the other taps as they are.
+
+        Returns:
+            A Dataset along `example` with a variable for each tap. It reads values only when they are used.
+
+        Example:
+            >>> run = capture.open("runs/a")
+            >>> both = run.examples(["dense/output", "batch/loss"], step=1)
+            >>> both["dense/output"].shape, both["batch/loss"].values.tolist()
+            ((4, 2), [2.0, 2.0, 2.0, 2.0])
         """
         from analysis import _arrays
 
-        names = [names] if isinstance(names, str) else list(names)
-        if not names:
+        if not (names := listed(names)):
             raise ValueError("Name the taps to line up, as in `run.examples(['batch/x', 'batch/loss'])`.")
         forward: Mapping[str, Any] = {**where, "backward": None}
         gradients = self._gradients(names, forward) if where.get("backward") is not None else set()
@@ -186,7 +275,21 @@ class Run:
         )
 
     def index(self, name: Names = None, **where: Unpack[Where]) -> pd.DataFrame:
-        """One row for each record, in the order of `records`. Reads no value."""
+        """Lists records, and reads no value.
+
+        Args:
+            name: A tap's exact name, a list of names, or `None` for all taps.
+            **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
+                `train_step`. Each is one value, several, or a slice that includes both its ends.
+
+        Returns:
+            A row for each record, in the order of `records`, with its step, replica, dtype, shape and so on.
+
+        Example:
+            >>> run = capture.open("runs/a")
+            >>> run.index("dense/output")[["step", "dtype", "shape"]].values.tolist()[0]
+            [0, 'float32', (4, 2)]
+        """
         query = self._query(name, where)
         table = self._catalog.table(query, _columns.INDEX)
         return _columns.to_frame(_order.ordered(table, by_call=query.one_tap), _columns.INDEX)
@@ -194,10 +297,25 @@ class Run:
     def stats(
         self, name: Names = None, *, by: str | Iterable[str] | None = None, **where: Unpack[Where]
     ) -> pd.DataFrame:
-        """The index with `count, min, max, mean, std, l2, zeros, nans, infs` for each record.
+        """Gives the statistics of records, whether their values or only their statistics were kept.
 
-        With `by`, a tap's records that agree in those columns are merged as if their elements were one
-        tensor: `by="step"` merges replicas, calls and backward passes, and `by=()` everything.
+        Args:
+            name: A tap's exact name, a list of names, or `None` for all taps.
+            by: Merges a tap's records that agree in these columns, as if their elements were one tensor.
+                `by="step"` merges replicas, calls and backward passes, and `by=()` everything.
+            **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
+                `train_step`. Each is one value, several, or a slice that includes both its ends.
+
+        Returns:
+            The rows of `index`, or one for each group, with `count`, `min`, `max`, `mean`, `std`, `l2`, `zeros`,
+            `nans` and `infs`. The extremes and moments are those of the finite elements.
+
+        Example:
+            >>> run = capture.open("runs/a")
+            >>> run.stats("dense/output")["mean"].tolist()
+            [3.5, 13.5, 23.5]
+            >>> run.stats("dense/output", by=())["mean"].tolist()
+            [13.5]
         """
         keys = None if by is None else _summaries.merge_keys(by)
         table = _summaries.with_statistics(self._select(name, where, *STATISTICS))
@@ -207,7 +325,22 @@ class Run:
     def histogram(
         self, name: Names = None, *, by: str | Iterable[str] = (), **where: Unpack[Where]
     ) -> pd.DataFrame:
-        """The `count` of finite elements in each bin from `lower` to `upper`, merged as `stats` merges."""
+        """Counts the finite elements of records in 97 fixed bins, whose edges are powers of two.
+
+        Args:
+            name: A tap's exact name, a list of names, or `None` for all taps.
+            by: The columns to keep apart, as in `stats`. By default each tap has one histogram.
+            **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
+                `train_step`. Each is one value, several, or a slice that includes both its ends.
+
+        Returns:
+            A row for each bin of each histogram, with `lower`, `upper` and `count`.
+
+        Example:
+            >>> run = capture.open("runs/a")
+            >>> run.histogram("batch/loss").query("count > 0")["lower"].tolist()
+            [1.0, 2.0, 4.0]
+        """
         keys = _summaries.merge_keys(by)
         return _summaries.merged_histograms(self._select(name, where, "histogram"), keys)
 
@@ -219,45 +352,117 @@ class Run:
         compute: bool = True,
         **where: Unpack[Where],
     ) -> Iterator[pd.DataFrame]:
-        """The rows of `stats`, or some of its columns, in frames of bounded size and in no order.
+        """Gives the rows of `stats` a part at a time, for a run whose index does not fit in memory.
 
-        With `compute=False` it reads no value, and the statistics of large stored values are missing.
+        Args:
+            name: A tap's exact name, a list of names, or `None` for all taps.
+            columns: The columns to read. By default all; a few are much quicker.
+            compute: If false, no value is read, and the statistics of large stored values are missing.
+            **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
+                `train_step`. Each is one value, several, or a slice that includes both its ends.
+
+        Returns:
+            An iterator of DataFrames of bounded size, in no order.
+
+        Example:
+            >>> run = capture.open("runs/a")
+            >>> max(float(frame["max"].max()) for frame in run.scan(columns=["max"]))
+            27.0
         """
         known = (*_columns.INDEX, *STATISTICS)
-        wanted = list(known if columns is None else [columns] if isinstance(columns, str) else columns)
+        wanted = listed(known if columns is None else columns)
         for column in set(wanted) - set(known):
             raise ValueError(f"{column!r} is not a column. The columns are {', '.join(known)}.")
         return _summaries.scan(self._catalog, self._query(name, where), wanted, compute=compute)
 
     def overview(self, name: Names = None, **where: Unpack[Where]) -> pd.DataFrame:
-        """One row for each tap. In `shape`, an extent that varies is `None`."""
+        """Says what the run holds, and reads no value.
+
+        Args:
+            name: A tap's exact name, a list of names, or `None` for all taps.
+            **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
+                `train_step`. Each is one value, several, or a slice that includes both its ends.
+
+        Returns:
+            A row for each tap: how many `records` it has and how many of them have `values`, its `modes`,
+            `first_step`, `last_step`, `dtype` and `shape`. In `shape`, an extent that varies is `None`.
+
+        Example:
+            >>> run = capture.open("runs/a")
+            >>> run.overview()[["name", "records", "shape"]].values.tolist()
+            [['batch/loss', 3, ()], ['dense/output', 3, (4, 2)]]
+        """
         return _overview.overview(self._catalog, self._query(name, where))
 
     def first_nonfinite(self, *, skipped: bool = True) -> Record | None:
-        """The earliest record, in the order of computation, that holds a NaN or Inf.
+        """Finds where a NaN or Inf first appeared. Taps in the session's `allow_nonfinite` never count.
 
-        Taps that are allowed them never count, nor with `skipped=False` do steps that a loss scaler skipped.
+        Args:
+            skipped: Whether steps that a loss scaler skipped count.
+
+        Returns:
+            The earliest such `Record` in the order of computation, or `None`.
+
+        Example:
+            >>> record = capture.open("runs/diverged").first_nonfinite()
+            >>> record.name, record.step
+            ('dense/output', 2)
         """
         return _nonfinite.first_nonfinite(self._catalog, skipped=skipped)
 
     def to_arrow(self, name: str, **where: Unpack[Where]) -> pa.RecordBatchReader:
-        """The index and each record's flat `value`, read a batch at a time."""
-        return _tables.to_arrow(self._select_one(name, where))
+        """Streams a tap's records as Arrow batches.
+
+        Args:
+            name: A tap's exact name.
+            **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
+                `train_step`. Each is one value, several, or a slice that includes both its ends.
+
+        Returns:
+            A reader with a row for each record: the columns of `index`, and the elements as a flat `value`.
+
+        Example:
+            >>> run = capture.open("runs/a")
+            >>> run.to_arrow("batch/loss").read_all()["value"].to_pylist()
+            [[4.0], [2.0], [1.0]]
+        """
+        return to_arrow(self._select_one(name, where))
 
     def to_pandas(self, name: str, **where: Unpack[Where]) -> pd.DataFrame:
-        """A tidy frame, for small values: each element's record, its place on each axis, and its `value`."""
-        return _tables.to_pandas(self._select_one(name, where), name)
+        """Gives a tap's values as a tidy table. It has a row for each element, so use it for small values.
+
+        Args:
+            name: A tap's exact name.
+            **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
+                `train_step`. Each is one value, several, or a slice that includes both its ends.
+
+        Returns:
+            A DataFrame of each element's step, replica and so on, its place on each axis, and its `value`.
+
+        Example:
+            >>> run = capture.open("runs/a")
+            >>> run.to_pandas("dense/output", step=0)[["example", "unit", "value"]].iloc[-1].tolist()
+            [3.0, 1.0, 7.0]
+        """
+        return to_pandas(self._select_one(name, where), name)
 
     def to_ray(self, name: str, **where: Unpack[Where]) -> ray.data.Dataset:
-        """The rows of `to_arrow` as a Ray dataset. Every node must be able to reach the run."""
-        dataset: ray.data.Dataset = _tables.to_ray(self._select_one(name, where))
-        return dataset
+        """Gives a tap's records as a Ray dataset. Its tasks read the run, so every node must reach it.
 
-    @property
-    def _latest(self) -> list[Status]:
-        inventory = self._inventory
-        latest = inventory.attempts - 1
-        return [status for status in inventory.statuses if status.attempt == latest]
+        Args:
+            name: A tap's exact name.
+            **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
+                `train_step`. Each is one value, several, or a slice that includes both its ends.
+
+        Returns:
+            A dataset with the rows of `to_arrow`.
+
+        Example:
+            >>> run = capture.open("runs/a")
+            >>> run.to_ray("dense/output").count()
+            3
+        """
+        return to_ray(self._select_one(name, where))
 
     @property
     def _inventory(self) -> Inventory:
@@ -265,7 +470,7 @@ class Run:
         return self._catalog.inventory
 
     def _query(self, name: Names, where: Mapping[str, Any]) -> Query:
-        names = None if name is None else sorted(map(self._catalog.require, _listed(name)))
+        names = None if name is None else sorted(map(self._catalog.require, _distinct(name)))
         return Query(names, _filters.parse_all(where))
 
     def _select(self, name: Names, where: Mapping[str, Any], *extra: str) -> Selection:
@@ -276,7 +481,7 @@ class Run:
 
     def _gradients(self, names: list[str], where: Mapping[str, Any]) -> set[str]:
         table = self._catalog.table(self._query(names, where), (*_roles.COLUMNS, "backward"))
-        taps = _roles.describe(_roles.forms_of([table]), self._catalog.taps)
+        taps = _roles.describe(_roles.first_rows([table]), self._catalog.taps)
         later = _columns.used(table.filter(_columns.numbers(table, "backward") > 0), "name")
         return {*later, *(name for name, tap in taps.items() if tap.role in _roles.GRADIENTS)}
 
@@ -307,5 +512,5 @@ class Run:
         self._catalog = fresh
 
 
-def _listed(name: str | Iterable[str]) -> list[str]:
+def _distinct(name: str | Iterable[str]) -> list[str]:
     return sorted(set(name)) if isinstance(name, Iterable) and not isinstance(name, str | bytes) else [name]

@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from analysis import _columns, _order
 from analysis._catalog import Catalog, Query
 from analysis._columns import numbers
-from analysis._filters import Among
+from analysis._filters import OneOf
 from capture._core.errors import StoreError
 from capture._core.record import Array, Record
 from capture._core.statistics import elements
@@ -22,7 +23,7 @@ from capture._store.chunks import Grid
 from capture._store.dtypes import numpy_dtype
 from capture._store.index import STATISTICS
 from capture._store.protocol import Files
-from capture._store.values import Places, ValueReader
+from capture._store.values import ValueLocations, ValueReader
 
 COLUMNS = (*_columns.INDEX, "dims", *values.COLUMNS)
 #: How many bytes of values a pass over many records holds at a time.
@@ -42,22 +43,22 @@ def select(catalog: Catalog, query: Query, *extra: str) -> Selection:
 class Selection:
     """It can be pickled, and read from several threads."""
 
-    def __init__(self, files: Files, table: Any) -> None:
+    def __init__(self, files: Files, table: pa.Table) -> None:
         self.files, self.table = files, table
         self._grids: dict[str, Grid] = {}
 
     def __len__(self) -> int:
         return len(self.table)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Selection, (self.files, self.table)
 
-    def __deepcopy__(self, memo: Any) -> Selection:
+    def __deepcopy__(self, memo: object) -> Selection:
         return self
 
     @functools.cached_property
-    def places(self) -> Places:
-        return Places(self.files, self.table)
+    def places(self) -> ValueLocations:
+        return ValueLocations(self.files, self.table)
 
     def take(self, rows: Array) -> Selection:
         return Selection(self.files, self.table.take(rows))
@@ -112,15 +113,15 @@ class Selection:
     def batches(self, rows: Array) -> list[Array]:
         """The rows in runs that hold about `BATCH_BYTES` of values."""
         batch = np.cumsum(self.places.nbytes[rows] + 256) // BATCH_BYTES
-        return np.split(rows, np.flatnonzero(np.diff(batch)) + 1) if len(rows) else []
+        return [rows[part] for part in _columns.rows_by(batch)]
 
     def stacks(self, rows: Array) -> Iterator[tuple[Array, Array]]:
         """Positions and their `(records, ...)` elements, a bounded number at a time and in any order."""
         places = self.places
         dense = rows[places.dense[rows]]
-        form = places.shape[dense].astype(np.int64) * len(places.dtypes) + places.dtype[dense]
-        order = np.lexsort((places.start[dense], places.array[dense], form))
-        for alike in np.split(dense[order], np.flatnonzero(np.diff(form[order])) + 1):
+        layout = places.shape[dense].astype(np.int64) * len(places.dtypes) + places.dtype[dense]
+        order = np.lexsort((places.start[dense], places.array[dense], layout))
+        for alike in np.split(dense[order], np.flatnonzero(np.diff(layout[order])) + 1):
             for batch in self.batches(alike):
                 yield batch, self.joined(batch).reshape(len(batch), *places.shapes[places.shape[batch[0]]])
         value_of = self.reader()
@@ -144,7 +145,7 @@ class Selection:
 
     def _relocate(self) -> None:
         """Looks the records up again, after a live file that held some of their values was sealed."""
-        steps = Among(np.sort(pd.unique(numbers(self.table, "step"))))
+        steps = OneOf(np.sort(pd.unique(numbers(self.table, "step"))))
         query = Query(_columns.used(self.table, "name"), {"step": steps})
         catalog = Catalog(self.files, every_attempt=True)
         fresh = catalog.table(query, (*_UNIQUE, "name", "time", *values.COLUMNS))
@@ -159,10 +160,10 @@ class Selection:
                 f"Records of the run at {self.files.path} have gone since it was opened: it was overwritten, "
                 "moved or deleted. Open it again."
             )
-        self.places = Places(self.files, fresh.take(rows))
+        self.places = ValueLocations(self.files, fresh.take(rows))
 
 
-def _to_list(table: Any, name: str) -> list[Any]:
+def _to_list(table: pa.Table, name: str) -> list[Any]:
     if name in ("name", "mode"):
         return list(_columns.of_text(table, name, str, object))
     column = table[name]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,13 +10,14 @@ import pyarrow as pa
 
 from analysis import _columns, _filters, _selection
 from analysis._catalog import Catalog, Query
+from analysis._pooling import pool_statistics
 from analysis._selection import Selection
 from capture._core.record import Array
 from capture._core.statistics import BINS, STATS, bin_edges, histograms, statistics
 from capture._store.index import STATISTICS
 
 
-def with_statistics(selection: Selection) -> Any:
+def with_statistics(selection: Selection) -> pa.Table:
     """The selection's table, with the statistics that its writer left out."""
     table = selection.table
     if not table["count"].null_count:
@@ -59,7 +59,7 @@ def histograms_of(selection: Selection) -> Array:
 
 def merge_keys(by: str | Iterable[str]) -> list[str]:
     """Taps are never merged with each other, and step 3 of training is not step 3 of validation."""
-    keys = [by] if isinstance(by, str) else list(by)
+    keys = _filters.listed(by)
     for key in keys:
         if key not in ("name", *_filters.COLUMNS):
             raise ValueError(f"Records can't be merged by {key!r}. Use any of {', '.join(_filters.COLUMNS)}.")
@@ -70,40 +70,14 @@ def merge_keys(by: str | Iterable[str]) -> list[str]:
 def merged_statistics(frame: pd.DataFrame, keys: Sequence[str]) -> pd.DataFrame:
     """What the statistics would be of each group's elements taken together."""
     group, out = _groups(frame, keys)
-    if "step" in keys:
-        first = np.unique(group, return_index=True)[1]
-        for name in ("epoch", "train_step"):
-            out[name] = frame[name].array[first]
-    out["records"] = np.bincount(group, minlength=len(out))
-
-    def total(values: Array) -> Array:
-        sums = np.zeros(len(out), values.dtype)
-        np.add.at(sums, group, values)
-        return sums
-
-    def extreme(function: np.ufunc, values: Array) -> Array:
-        found = np.full(len(out), np.nan)
-        function.at(found, group, values)
-        return found
-
-    column = {name: frame[name].to_numpy() for name in STATISTICS}
-    low, high = extreme(np.fmin, column["min"]), extreme(np.fmax, column["max"])
-    finite = np.where(np.isnan(column["mean"]), 0, column["count"] - column["nans"] - column["infs"])
-    with np.errstate(all="ignore"):
-        # Scaled so that squares stay in range, and centred so that a large mean can't swamp the spread.
-        scale = np.ldexp(1.0, np.frexp(np.nan_to_num(np.fmax(-low, high)))[1] - 1)
-        means, stds, l2s = (
-            np.where(finite, column[name], 0) / scale[group] for name in ("mean", "std", "l2")
-        )
-        mean = total(finite * means) / total(finite)
-        variance = total(finite * (stds**2 + (means - mean[group]) ** 2)) / total(finite)
-        moments = {
-            "mean": mean * scale,
-            "std": np.sqrt(variance) * scale,
-            "l2": np.sqrt(total(l2s**2)) * scale,
-        }
-    found = {"min": low, "max": high, **moments, **{name: total(column[name]) for name in _columns.COUNTS}}
-    return out.assign(**{name: found[name] for name in STATISTICS})
+    order = np.argsort(group, kind="stable")
+    starts = np.flatnonzero(np.diff(group[order], prepend=-1))
+    for name in ("epoch", "train_step") if "step" in keys else ():
+        out[name] = frame[name].array[order[starts]]
+    pooled = pool_statistics({name: frame[name].to_numpy()[order] for name in STATISTICS}, starts)
+    return out.assign(
+        records=np.diff(starts, append=len(order)), **{name: pooled[name] for name in STATISTICS}
+    )
 
 
 def merged_histograms(selection: Selection, keys: Sequence[str]) -> pd.DataFrame:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import pickle
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -14,20 +14,22 @@ import pyarrow as pa
 from analysis import _columns
 from analysis._selection import Selection
 from capture._core.record import Array, Ragged, Sparse
-from capture._store.dtypes import numpy_dtype, stored_dtype
-from capture._store.index import SCHEMA, TEXT
-from capture._store.packing import stored_elements
+from capture._store.dtypes import numpy_dtype, portable_dtype
+from capture._store.packing import Value, stored_elements
+
+if TYPE_CHECKING:
+    import ray.data
 
 _NUMBERS = pa.large_list(pa.int64())
 _BATCHES_IN_TASK = 4
 
 
-def to_arrow(selection: Selection) -> Any:
+def to_arrow(selection: Selection) -> pa.RecordBatchReader:
     schema = _schema(selection)
     return pa.RecordBatchReader.from_batches(schema, _batches(selection, schema))
 
 
-def to_ray(selection: Selection) -> Any:
+def to_ray(selection: Selection) -> ray.data.Dataset:
     import ray.data
 
     schema, batches = _schema(selection), selection.batches(np.arange(len(selection)))
@@ -49,17 +51,11 @@ def to_pandas(selection: Selection, name: str) -> pd.DataFrame:
         )
     places, value_of = selection.places, selection.reader()
     dtype, rank = _common_dtype(selection), max((len(places.shapes[s]) for s in set(places.shape)), default=0)
-    grids: dict[tuple[int, ...], Array] = {}
     values, positions = [np.empty(0, dtype)], [np.empty((0, rank), np.int64)]
     for row in range(len(selection)):
         value = value_of(row)
-        items = stored_elements(value)
-        if items.shape not in grids:
-            grids[items.shape] = np.indices(items.shape).reshape(items.ndim, items.size).T
-        where = grids[items.shape]
-        if isinstance(value, Sparse):
-            where = np.hstack([value.indices[where[:, 0]], where[:, 1:]])
-        values.append(items.reshape(-1).astype(dtype))
+        where = element_positions(value)
+        values.append(stored_elements(value).reshape(-1).astype(dtype))
         positions.append(np.hstack([where, np.full((len(where), rank - where.shape[1]), -1)]))
     frame = _columns.to_frame(selection.table, _columns.KEYS)
     frame = frame.loc[frame.index.repeat([len(part) for part in values[1:]])].reset_index(drop=True)
@@ -73,28 +69,33 @@ def to_pandas(selection: Selection, name: str) -> pd.DataFrame:
     return frame.assign(value=np.concatenate(values))
 
 
-def _read_tasks(tasks: Any) -> Iterator[Any]:
+def element_positions(value: Value) -> Array:
+    """For each stored element, in order, its place on each axis of the value."""
+    items = stored_elements(value)
+    where: Array = np.indices(items.shape).reshape(items.ndim, items.size).T
+    if isinstance(value, Sparse):
+        return np.hstack([value.indices[where[:, 0]], where[:, 1:]])
+    for splits in reversed(value.row_splits) if isinstance(value, Ragged) else ():
+        parents = np.searchsorted(splits, where[:, 0], "right") - 1
+        where = np.column_stack([parents, where[:, 0] - splits[parents], where[:, 1:]])
+    return where
+
+
+def _read_tasks(tasks: pa.Table) -> Iterator[pa.Table]:
     for task in tasks["task"].to_pylist():
         for batch in _batches(*pickle.loads(task)):  # made by `to_ray`, never read from a run
             yield pa.Table.from_batches([batch])
 
 
 def _common_dtype(selection: Selection) -> np.dtype[Any]:
-    """Arrow and pandas have no bfloat16 or the like, so those widen, exactly."""
-    dtypes = []
-    for name in _columns.used(selection.table, "dtype"):
-        dtype = numpy_dtype(name)
-        if name != "string" and stored_dtype(name) != dtype:
-            dtype = np.dtype(np.float32 if "float" in name else np.int8)
-        dtypes.append(dtype)
+    dtypes = [portable_dtype(numpy_dtype(name)) for name in _columns.used(selection.table, "dtype")]
     if len({dtype.kind == "O" for dtype in dtypes}) > 1:
         raise ValueError("These records hold both strings and numbers. Choose one kind with a filter.")
     return np.result_type(*dtypes) if dtypes else np.dtype(np.float32)
 
 
-def _schema(selection: Selection) -> Any:
-    fields = [SCHEMA.field(name) for name in _columns.INDEX if name != "shape"]
-    fields = [field.with_type(pa.string()) if field.type == TEXT else field for field in fields]
+def _schema(selection: Selection) -> pa.Schema:
+    fields = _columns.plain_fields(name for name in _columns.INDEX if name != "shape")
     item = _flat(np.empty(0, _common_dtype(selection))).type
     fields += [("shape", pa.list_(pa.int64())), ("value", pa.large_list(item))]
     kinds = _columns.used(selection.table, "kind")
@@ -103,7 +104,7 @@ def _schema(selection: Selection) -> Any:
     return pa.schema(fields, {"numpy_dtype": _common_dtype(selection).name})
 
 
-def _batches(selection: Selection, schema: Any) -> Iterator[Any]:
+def _batches(selection: Selection, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
     dtype, places = np.dtype(schema.metadata[b"numpy_dtype"].decode()), selection.places
     shapes = pa.array(places.shapes, pa.list_(pa.int64()))
     for rows in selection.batches(np.arange(len(selection))):
@@ -135,7 +136,7 @@ def _batches(selection: Selection, schema: Any) -> Iterator[Any]:
         yield pa.record_batch([columns[field.name].cast(field.type) for field in schema], schema=schema)
 
 
-def _flat(items: Array) -> Any:
+def _flat(items: Array) -> pa.Array:
     if items.dtype.kind == "c":
         return pa.StructArray.from_arrays([pa.array(items.real), pa.array(items.imag)], ["real", "imag"])
     return pa.array(items, pa.large_binary() if items.dtype == object else None)

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from analysis._pooling import finite_count, pool_moments
 from capture._core.record import Array
 
 #: The first steps never merge: initialisation and the first updates are judged on them.
@@ -21,8 +21,8 @@ HEAD = 32
 # tap's own step, but for validation the training step that it followed; then `placed` is 1.
 _LOWS = ("at", "first_step", "seq", "min", "l2_min", "mean_min", "zeros_min", "faulty_step", "kept_step")
 _HIGHS = ("until", "last_step", "max", "l2_max", "mean_max", "placed")
-_SUMS = ("records", "count", "zeros", "nans", "infs", "l2_sum", "mean_sum", "mean_squares", "finite")
-_ROWS = {name: row for row, name in enumerate((*_LOWS, *_HIGHS, *_SUMS, "mean", "std"))}
+_SUMS = ("records", "count", "zeros", "nans", "infs", "l2_sum", "mean_sum", "finite")
+_ROWS = {name: row for row, name in enumerate((*_LOWS, *_HIGHS, *_SUMS, "mean", "std", "mean_std"))}
 _LOW = slice(0, len(_LOWS))
 _HIGH = slice(_LOW.stop, _LOW.stop + len(_HIGHS))
 _SUM = slice(_HIGH.stop, _HIGH.stop + len(_SUMS))
@@ -32,7 +32,8 @@ _SUM = slice(_HIGH.stop, _HIGH.stop + len(_SUMS))
 class Trend:
     """Points in order of step. `trend["l2_max"]` is one number for each point, or NaN where it has none.
 
-    `mean` and `std` pool all finite elements of a point. `zeros_min` is the least share of zeros in any of
+    `mean` and `std` pool all finite elements of a point. `mean_std` is how much its records' means vary.
+    `zeros_min` is the least share of zeros in any of
     its records. `faulty_step` is its first step with an unexpected NaN or Inf, and `kept_step` its first
     with values.
     """
@@ -104,8 +105,7 @@ def of_records(columns: Mapping[str, Array]) -> Trend:
     """
     step, mean = columns["step"], columns["mean"]
     with np.errstate(all="ignore"):
-        level = np.where(np.isnan(mean), 0, mean)
-        made: dict[str, Any] = {
+        made: dict[str, Array | int] = {
             "until": columns["at"],
             "first_step": step,
             "last_step": step,
@@ -113,9 +113,9 @@ def of_records(columns: Mapping[str, Array]) -> Trend:
             "kept_step": np.where(columns["kept"], step, np.nan),
             "zeros_min": columns["zeros"] / columns["count"],
             "records": 1,
-            "finite": np.where(np.isnan(mean), 0, columns["count"] - columns["nans"] - columns["infs"]),
-            "mean_sum": level,
-            "mean_squares": level * level,
+            "finite": finite_count(columns),
+            "mean_sum": np.where(np.isnan(mean), 0, mean),
+            "mean_std": 0,
             **dict.fromkeys(("l2_min", "l2_max", "l2_sum"), columns["l2"]),
             **dict.fromkeys(("mean_min", "mean_max"), mean),
         }
@@ -130,17 +130,14 @@ def _merge(table: Array, starts: Array) -> Array:
     if len(starts) == table.shape[1]:
         return table
     out = np.empty((len(_ROWS), len(starts)))
-    weight = table[_ROWS["finite"]]
-    mean, std = (np.where(weight > 0, table[_ROWS[name]], 0) for name in ("mean", "std"))
     with np.errstate(all="ignore"):
         np.fmin.reduceat(table[_LOW], starts, axis=1, out=out[_LOW])
         np.fmax.reduceat(table[_HIGH], starts, axis=1, out=out[_HIGH])
         np.add.reduceat(table[_SUM], starts, axis=1, out=out[_SUM])
-        total = out[_ROWS["finite"]]
-        pooled = out[_ROWS["mean"]] = np.add.reduceat(weight * mean, starts) / total
-        # Two passes, so that the spread stays accurate when the mean dwarfs it.
-        mean -= np.repeat(pooled, np.diff(starts, append=len(mean)))
-        out[_ROWS["std"]] = np.sqrt(np.add.reduceat(weight * (std * std + mean * mean), starts) / total)
+    old = Trend(table)
+    out[_ROWS["mean"]], out[_ROWS["std"]] = pool_moments(old["finite"], old["mean"], old["std"], starts)
+    levels = old["mean_sum"] / old["records"]
+    out[_ROWS["mean_std"]] = pool_moments(old["records"], levels, old["mean_std"], starts)[1]
     return out
 
 

@@ -1,4 +1,4 @@
-"""The local transport beside plain file writes of the same bytes, and what compression costs and saves.
+"""The local transport beside plain files and the `zarr` library, and what compression costs and saves.
 
 python benchmarks/writing.py [--megabytes 256] [--rounds 7]
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import math
 import tempfile
 import time
 from collections.abc import Callable
@@ -14,10 +15,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import zarr
 
 import capture
 from capture._core.record import KEYS, Block
 from capture._core.statistics import statistics
+from capture._store.arrays import CHUNK_BYTES
 from capture._transport import connect
 from capture._transport.protocol import Destination
 
@@ -60,6 +63,33 @@ def plain(buffers: list[np.ndarray], count: int, folder: Path) -> None:
         (folder / str(n)).write_bytes(buffers[n % len(buffers)].data)
 
 
+def with_zarr(batches: list[list[Block]], folder: Path) -> None:
+    """The same chunks and checksums through `zarr`, at its best.
+
+    Each array is made once at its final length, only whole chunks are written, and there is no index.
+    """
+    records, shape = len(batches) * len(batches[0][0]), batches[0][0].shape
+    in_chunk = CHUNK_BYTES // (4 * math.prod(shape))
+    arrays = [
+        zarr.create_array(
+            folder / block.name,
+            shape=(records, *shape),
+            chunks=(in_chunk, *shape),
+            dtype="float32",
+            compressors=zarr.codecs.Crc32cCodec(),
+            chunk_key_encoding={"name": "default", "separator": "."},
+            config={"write_empty_chunks": True},  # spares it a scan of each chunk
+        )
+        for block in batches[0]
+    ]
+    sends = in_chunk // len(batches[0][0])
+    for first in range(0, len(batches), sends):
+        for tap, array in enumerate(arrays):
+            chunk = np.concatenate([blocks[tap].values for blocks in batches[first : first + sends]])
+            start = first // sends * in_chunk
+            array[start : start + len(chunk)] = chunk
+
+
 def record(batches: list[list[Block]], compression: Any, folder: Path) -> None:
     transport = connect(Destination(folder, "local", compression=compression), print)
     for blocks in batches:
@@ -92,7 +122,11 @@ def measure(
                 wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
                 size = sum(file.stat().st_size for file in Path(place).rglob("*") if file.is_file())
                 results[name].append((wall, cpu, size))
-                if name != "plain files":
+                if name == "the zarr library":
+                    last = batches[-1][-1]
+                    stored = zarr.open_array(Path(place, last.name), mode="r")
+                    np.testing.assert_array_equal(stored[-len(last) :], last.values)
+                elif name != "plain files":
                     check(Path(place), batches)
     return {name: np.min(found, axis=0) for name, found in results.items()}
 
@@ -109,6 +143,7 @@ def main() -> None:
         buffers = drains(record_bytes)
         batches = value_batches(buffers, count)
         ways = {"plain files": functools.partial(plain, buffers, count)}
+        ways["the zarr library"] = functools.partial(with_zarr, batches)
         ways |= {
             f"capture, {c or 'no compression'}": functools.partial(record, batches, c) for c in compressions
         }

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import importlib
 import json
-import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import xarray as xr
@@ -54,6 +54,6 @@ class Engine(xr.backends.BackendEntrypoint):
         return xr.DataTree.from_dict(self.open_groups_as_dict(filename_or_obj, **options))
 
 
-def _open(path: str | os.PathLike[str], attempt: str, storage_options: Any) -> tuple[Any, Any]:
+def _open(path: str, attempt: str, storage_options: Mapping[str, Any] | None) -> tuple[ModuleType, object]:
     run = siblings.load("analysis").open(path, attempt=attempt, storage_options=storage_options)
     return importlib.import_module("analysis._xarray_backend"), run

@@ -7,10 +7,20 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault in one tap.
+    """One fault in one tap. `capture.check` returns these, and a check of your own yields them.
 
-    `step` is the first step that shows it, counted in `mode`. `message` gives the evidence,
-    and `advice` what to try. `backward` is the backward pass, for a gradient that has several.
+    Args:
+        rule: The name of the rule that found it.
+        name: The tap.
+        step: The first step that shows the fault, counted in `mode`.
+        message: The evidence.
+        advice: What to try.
+        mode: "train", "eval", "predict" or "other".
+        backward: The backward pass, for a gradient that has several.
+
+    Example:
+        >>> print(capture.Finding("large-output", "dense/output", 2, "It exceeds 20."))
+        large-output: 'dense/output' at step 2: It exceeds 20.
     """
 
     rule: str

@@ -8,9 +8,9 @@ from typing import Any
 
 from analysis._checks.finding import Finding
 from analysis._checks.offline import apply
-from analysis._checks.rules import RULES, Checks, choose
+from analysis._checks.rules import Checks, choose
 from analysis._history import History
-from analysis._opening import as_run
+from analysis._opening import RunLike, as_run
 from capture._core.errors import CaptureWarning
 from capture._store.layout import OverwrittenError
 
@@ -21,9 +21,14 @@ _GROWTH = 0.02
 
 
 class LiveCheck:
-    """Each call reads only the records that are new, and returns only the findings that are."""
+    """A function to call every few seconds. It reads only new records, and returns only new findings.
 
-    def __init__(self, path: Any, checks: Checks, storage_options: Mapping[str, Any] | None) -> None:
+    Bad `checks` are refused as it is made, before the run exists.
+    """
+
+    def __init__(
+        self, path: RunLike, checks: Checks, storage_options: Mapping[str, Any] | None = None
+    ) -> None:
         self._rules = choose(checks)
         self._path, self._storage_options = path, storage_options
         self._history: History | None = None
@@ -46,7 +51,7 @@ class LiveCheck:
         if everything:
             self._checked_records = history.records
         new = []
-        for rule in [rule for rule in self._rules if everything or rule.urgent or rule not in RULES]:
+        for rule in [rule for rule in self._rules if everything or rule.urgent or rule.taps is None]:
             try:
                 findings = apply(rule, history, _PATIENCE)
             except OSError:
@@ -64,8 +69,3 @@ class LiveCheck:
                     self._reported.add((finding.rule, finding.name))
                     new.append(finding)
         return new
-
-
-def live_check(path: Any, checks: Checks, storage_options: Mapping[str, Any] | None = None) -> LiveCheck:
-    """A function to call every few seconds. Bad `checks` are refused here, before the run exists."""
-    return LiveCheck(path, checks, storage_options)

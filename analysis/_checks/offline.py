@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from analysis._checks.evidence import Evidence
+from analysis._checks.context import Context
 from analysis._checks.finding import Finding
 from analysis._checks.rules import Checks, Rule, choose, ignorer
 from analysis._history import History
@@ -16,13 +16,23 @@ _PATIENCE = 20
 
 
 def check(run: RunLike, checks: Checks = True, *, ignore: str | Iterable[str] = ()) -> list[Finding]:
-    """Looks for faults of training in a run, and returns the findings, the earliest first.
+    """Looks for faults of training in a run, such as dead units or an exploding gradient.
 
     Args:
-        run: a run, or its path.
-        checks: `True` for all built-in rules, or a list of rule names, `"all"`, and functions that take the
-            run and yield `Finding` objects.
-        ignore: findings to leave out, each as `"rule"` or `"rule:tap glob"`. The rule may be `*`.
+        run: A run, or its path.
+        checks: `True` for all built-in rules. Or a list of rule names, `"all"`, and functions that take the run and
+            yield `Finding` objects.
+        ignore: Findings to leave out, each as `"rule"` or `"rule:tap glob"`. The rule may be `*`, and a `*` in the
+            glob also matches `/`.
+
+    Returns:
+        The findings, the earliest first. The first is usually the cause of the rest.
+
+    Example:
+        >>> [(found.rule, found.name, found.step) for found in capture.check("runs/diverged")]
+        [('non-finite', 'dense/output', 2)]
+        >>> capture.check("runs/diverged", ignore="non-finite:dense/*")
+        []
     """
     return check_with_gaps(run, checks, ignore)[0]
 
@@ -40,14 +50,14 @@ def check_with_gaps(
 
 
 def without_taps(rules: Iterable[Rule], history: History) -> list[str]:
-    evidence = Evidence(history, _PATIENCE)
+    context = Context(history, _PATIENCE)
     with np.errstate(all="ignore"):
-        return [rule.name for rule in rules if rule.taps and not any(rule.taps(evidence))]
+        return [rule.name for rule in rules if rule.taps and not any(rule.taps(context))]
 
 
 def apply(rule: Rule, history: History, patience: int = _PATIENCE) -> list[Finding]:
     with np.errstate(all="ignore"):
-        return list(rule.apply(Evidence(history, patience)))
+        return list(rule.apply(Context(history, patience)))
 
 
 def in_order(findings: Iterable[Finding]) -> list[Finding]:

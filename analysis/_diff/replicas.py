@@ -8,15 +8,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from analysis._diff.values import Stats, stats_of
+from analysis._diff.values import Kept, Stats, stats_of
+from analysis._pooling import pool_statistics
 from analysis._roles import Role
 from capture._core.record import Ragged, Sparse
+from capture._store.packing import dense
 
 Combine = Literal["concat", "sum", "mean"]
 WAYS = ("concat", "sum", "mean")
 
 
-def infer(role: Role, a: Sequence[Any], b: Sequence[Any]) -> Combine:
+def infer(role: Role, a: Sequence[Kept], b: Sequence[Kept]) -> Combine:
     """How the values of one tap on several replicas make the value that one replica would have had."""
     if role is Role.WEIGHT_GRADIENT:
         return "sum"  # Keras has divided the loss by the number of replicas
@@ -44,7 +46,7 @@ def combine(values: Sequence[Any], way: Combine) -> Any:
             np.concatenate([getattr(v, field) for v in values]) for field in ("indices", "values")
         )
         return Sparse(indices, parts, values[0].dense_shape)
-    arrays = [value.to_dense() if isinstance(value, Sparse) else value for value in values]
+    arrays = list(map(dense, values))
     if way == "concat":
         arrays = [np.atleast_1d(array) for array in arrays if array.size] or arrays[:1]
         return np.concatenate(arrays) if len({array.shape[1:] for array in arrays}) == 1 else None
@@ -57,7 +59,7 @@ def combine(values: Sequence[Any], way: Combine) -> Any:
     return total if arrays[0].dtype.kind in "biu" else total.astype(arrays[0].dtype)
 
 
-def _size(value: Any) -> int:
+def _size(value: Kept) -> int:
     if isinstance(value, dict):
         return int(value["count"])
     if isinstance(value, Sparse):
@@ -72,19 +74,5 @@ def _joined(values: Sequence[Ragged]) -> Ragged:
 
 
 def _pooled(parts: Sequence[Stats]) -> Stats:
-    counts: Stats = {key: sum(part[key] for part in parts) for key in ("count", "zeros", "nans", "infs")}
-    finite = [part for part in parts if not math.isnan(part["mean"])]
-    if not finite:
-        return {**parts[0], **counts}
-    weights = [part["count"] - part["nans"] - part["infs"] for part in finite]
-    mean = float(np.average([part["mean"] for part in finite], weights=weights))
-    variance = np.average(
-        [np.hypot(part["std"], part["mean"] - mean) ** 2 for part in finite], weights=weights
-    )
-    return counts | {
-        "min": min(part["min"] for part in finite),
-        "max": max(part["max"] for part in finite),
-        "mean": mean,
-        "std": math.sqrt(variance),
-        "l2": math.hypot(*(part["l2"] for part in finite)),
-    }
+    columns = {name: np.array([part[name] for part in parts]) for name in parts[0]}
+    return {name: column.item() for name, column in pool_statistics(columns, np.array([0])).items()}

@@ -9,7 +9,13 @@ import pandas as pd
 
 @dataclass(frozen=True)
 class Difference:
-    """A record that differs. `replica` is `None` where the replicas were put together to compare them."""
+    """A record that differs. `replica` is `None` where the replicas were put together to compare them.
+
+    Example:
+        >>> first = capture.diff("runs/a", "runs/diverged").first
+        >>> first.name, first.mode, first.step, first.replica
+        ('dense/output', 'train', 2, 0)
+    """
 
     name: str
     mode: str
@@ -29,10 +35,15 @@ class Difference:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Diff:
-    """How two runs compare.
+    """How two runs compare. `capture.diff` returns one.
 
     `first` is the earliest record that differs, in the order of computation, or `None`. `taps` has a row
     for each tap of both runs, and `only_a` and `only_b` name the others.
+
+    Example:
+        >>> result = capture.diff("runs/a", "runs/diverged")
+        >>> result.taps[["name", "compared", "differing"]].values.tolist()
+        [['dense/output', 3, 1], ['batch/loss', 3, 0]]
     """
 
     first: Difference | None

@@ -18,7 +18,7 @@ from analysis import _roles
 from analysis._catalog import Query
 from analysis._diff import replicas
 from analysis._diff.result import Diff, Difference
-from analysis._diff.values import Error, compare
+from analysis._diff.values import Discrepancy, Kept, compare
 from analysis._opening import RunLike, as_run, matching
 from analysis._progress import progress
 from analysis._roles import Role
@@ -49,11 +49,22 @@ def diff(
     """Compares two runs at every tap, mode and step that both recorded.
 
     Args:
-        a, b: runs, or their paths.
-        rtol, atol: elements differ when `abs(a - b) > atol + rtol * abs(b)`. Integers must be equal.
-        taps: names or globs of the taps to compare; all by default.
-        combine: for runs with different numbers of replicas, how to put a tap's replicas together, by name or
+        a: A run, or its path.
+        b: The run to compare it with, or its path.
+        rtol: Elements differ when `abs(a - b) > atol + rtol * abs(b)`. Integers must be equal.
+        atol: See `rtol`.
+        taps: Names or globs of the taps to compare; all by default. A `*` also matches `/`.
+        combine: For runs with different numbers of replicas, how to put a tap's replicas together, by name or
             glob: `"concat"`, `"sum"` or `"mean"`. By default that follows from its role and shapes.
+
+    Returns:
+        A `Diff`, whose `first` is the earliest record that differs, or `None`.
+
+    Example:
+        >>> print(capture.diff("runs/a", "runs/diverged").first)
+        'dense/output' at step 2: 1 of 8 elements differ, most at [0, 0]: 20.0 and nan.
+        >>> capture.diff("runs/a", "runs/diverged", taps="batch/*")
+        No difference in 3 records of 1 taps (rtol=0.0001, atol=1e-05).
     """
     for label, tolerance in (("rtol", rtol), ("atol", atol)):
         if not isinstance(tolerance, numbers.Real) or not 0 <= tolerance < math.inf:
@@ -67,19 +78,23 @@ def diff(
     names = matching(sorted(everything), taps)
     shared = [name for name in names if name in in_a and name in in_b]
     roles = _roles_of(a, b, shared, everything)
-    tallies = []
+    comparisons = []
     for name in progress("Comparing", "taps", shared):
         ways = [
             way for pattern, way in (combine or {}).items() if name == pattern or fnmatchcase(name, pattern)
         ]
-        tally = _Tally(name, roles.get(name, Role.UNKNOWN), rtol, atol, ways[0] if ways else None)
+        comparison = _TapComparison(
+            name, roles.get(name, Role.UNKNOWN), rtol, atol, ways[0] if ways else None
+        )
         for left, right in _steps(a, b, name):
-            tally.add_step(left, right)
-        tallies.append(tally)
-    tallies.sort(key=lambda tally: (tally.first is None, tally.when))
+            comparison.add_step(left, right)
+        comparisons.append(comparison)
+    comparisons.sort(key=lambda comparison: (comparison.first is None, comparison.when))
     result = Diff(
-        first=tallies[0].first if tallies else None,
-        taps=pd.DataFrame([tally.row() for tally in tallies], columns=list(_COLUMNS)).astype(_COLUMNS),
+        first=comparisons[0].first if comparisons else None,
+        taps=pd.DataFrame([comparison.row() for comparison in comparisons], columns=list(_COLUMNS)).astype(
+            _COLUMNS
+        ),
         only_a=[name for name in names if name not in in_b],
         only_b=[name for name in names if name not in in_a],
         rtol=rtol,
@@ -95,12 +110,12 @@ def _roles_of(a: Run, b: Run, names: list[str], everything: set[str]) -> dict[st
     """A gradient's role depends on that of the tap before the slash, which need not be among those compared."""
     wanted = {*names, *(name.removesuffix("/grad") for name in names)}
     scans = (run._catalog.scan(Query(sorted(wanted)), _roles.COLUMNS) for run in (a, b))
-    forms = _roles.forms_of(itertools.chain.from_iterable(scans))
-    return {name: tap.role for name, tap in _roles.describe(forms, everything).items()}
+    rows = _roles.first_rows(itertools.chain.from_iterable(scans))
+    return {name: tap.role for name, tap in _roles.describe(rows, everything).items()}
 
 
 @dataclass
-class _Tally:
+class _TapComparison:
     """The comparison of one tap so far."""
 
     name: str
@@ -111,7 +126,7 @@ class _Tally:
     compared: int = 0
     differing: int = 0
     unmatched: int = 0
-    worst: Error = field(default_factory=Error)
+    worst: Discrepancy = field(default_factory=Discrepancy)
     first: Difference | None = None
     when: tuple[float, ...] = ()
 
@@ -127,7 +142,7 @@ class _Tally:
             if not a or not b:
                 what = "has this backward pass" if key[1] else "reached the tap this often in the step"
                 message = f"Only the {'first' if a else 'second'} run {what}."
-                self._note(Error(math.inf, math.inf, message), (a or left)[-1], key, None)
+                self._note(Discrepancy(math.inf, math.inf, message), (a or left)[-1], key, None)
             elif [record.replica for record in a] == [record.replica for record in b]:
                 for one, other in zip(a, b, strict=True):
                     self._note(compare(_kept(one), _kept(other), self.rtol, self.atol), one, key, one.replica)
@@ -146,10 +161,12 @@ class _Tally:
             error = replace(error, message=f"{error.message} Replicas were put together by {way}.")
         self._note(error, a[0], key, None)
 
-    def _note(self, error: Error, record: Record, key: tuple[int, int], replica: int | None) -> None:
+    def _note(self, error: Discrepancy, record: Record, key: tuple[int, int], replica: int | None) -> None:
         call, backward = key
         self.compared += 1
-        self.worst = Error(max(self.worst.absolute, error.absolute), max(self.worst.relative, error.relative))
+        self.worst = Discrepancy(
+            max(self.worst.absolute, error.absolute), max(self.worst.relative, error.relative)
+        )
         if error.message:
             self.differing += 1
             if self.first is None or _when(record) < self.when:
@@ -158,17 +175,10 @@ class _Tally:
                 )
                 self.when = _when(record)
 
-    def row(self) -> tuple[Any, ...]:
+    def row(self) -> tuple[object, ...]:
         step = None if self.first is None else self.first.step
-        return (
-            self.name,
-            step,
-            self.compared,
-            self.differing,
-            self.unmatched,
-            self.worst.absolute,
-            self.worst.relative,
-        )
+        counts = self.compared, self.differing, self.unmatched
+        return self.name, step, *counts, self.worst.absolute, self.worst.relative
 
 
 def _when(record: Record) -> tuple[float, ...]:
@@ -178,8 +188,9 @@ def _when(record: Record) -> tuple[float, ...]:
     return -math.inf if record.train_step is None else record.train_step, 1, record.attempt, record.seq
 
 
-def _kept(record: Record) -> Any:
-    return record.stats if record.value is None else record.value
+def _kept(record: Record) -> Kept:
+    kept: Kept = record.stats if record.value is None else record.value  # type: ignore[assignment]
+    return kept
 
 
 def _steps(a: Run, b: Run, name: str) -> Iterator[tuple[list[Record], list[Record]]]:

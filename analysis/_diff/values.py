@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from capture._core.record import Array, Ragged, Sparse
 from capture._core.statistics import elements, statistics
+from capture._store.packing import Value, dense
 
 #: What stands for a value of which only the statistics were kept.
 Stats = dict[str, float]
+#: What a run has of a record.
+Kept = Value | Stats
 
 
 @dataclass(frozen=True)
-class Error:
+class Discrepancy:
     """How far apart two values are. `message` is empty when that is within the tolerance."""
 
     absolute: float = 0.0  # the largest difference of two elements
@@ -23,33 +25,33 @@ class Error:
     message: str = ""
 
 
-def stats_of(value: Any) -> Stats:
+def stats_of(value: Kept) -> Stats:
     if isinstance(value, dict):
         return value
     row = statistics(elements(value)[None])[0]
     return dict(zip(row.dtype.names, row.item(), strict=True))
 
 
-def compare(a: Any, b: Any, rtol: float, atol: float) -> Error:
+def compare(a: Kept, b: Kept, rtol: float, atol: float) -> Discrepancy:
     if isinstance(a, dict) or isinstance(b, dict):
         return _compare_stats(stats_of(a), stats_of(b), rtol, atol)
     if isinstance(a, Ragged) or isinstance(b, Ragged):
-        if type(a) is not type(b) or [s.tolist() for s in a.row_splits] != [s.tolist() for s in b.row_splits]:
+        if not (isinstance(a, Ragged) and isinstance(b, Ragged) and _splits(a) == _splits(b)):
             return _unlike("The lengths of the rows differ.")
         a, b = a.values, b.values
     if isinstance(a, Sparse) and isinstance(b, Sparse) and _alike(a, b):
         a, b = _on_shared_indices(a, b)
-    a, b = (value.to_dense() if isinstance(value, Sparse) else value for value in (a, b))
+    a, b = dense(a), dense(b)
     if a.shape != b.shape:
         return _unlike(f"The shapes differ: {a.shape} and {b.shape}.")
     return _compare_arrays(a, b, rtol, atol)
 
 
-def _compare_arrays(a: Array, b: Array, rtol: float, atol: float) -> Error:
+def _compare_arrays(a: Array, b: Array, rtol: float, atol: float) -> Discrepancy:
     if (a.dtype == object) != (b.dtype == object):
         return _unlike("One holds strings, and the other numbers.")
     if a.dtype == b.dtype and np.array_equal(a, b):
-        return Error()
+        return Discrepancy()
     if a.dtype == object:
         return _unlike(_describe(a, b, a != b, a != b))
     wide = np.complex128 if "c" in (a.dtype.kind, b.dtype.kind) else np.float64
@@ -64,16 +66,16 @@ def _compare_arrays(a: Array, b: Array, rtol: float, atol: float) -> Error:
         absolute = float(gap.max(initial=0))
         relative = float(np.linalg.norm(gap.ravel()) / size) if absolute else 0.0
     if not beyond.any():
-        return Error(absolute, relative)
+        return Discrepancy(absolute, relative)
     message = _describe(a, b, beyond, np.where(beyond, gap, -1))
     if a.dtype != b.dtype:
         message += f" The dtypes are {a.dtype} and {b.dtype}."
         if min(a.dtype.itemsize, b.dtype.itemsize) == 2 and rtol < 1e-2:
             message += " For half precision, try rtol=0.02 and atol=0.02."
-    return Error(absolute, relative, message)
+    return Discrepancy(absolute, relative, message)
 
 
-def _compare_stats(a: Stats, b: Stats, rtol: float, atol: float) -> Error:
+def _compare_stats(a: Stats, b: Stats, rtol: float, atol: float) -> Discrepancy:
     for key in ("count", "nans", "infs"):
         if a[key] != b[key]:
             return _unlike(f"The statistics differ: {key} is {a[key]:.0f} and {b[key]:.0f}.")
@@ -85,7 +87,7 @@ def _compare_stats(a: Stats, b: Stats, rtol: float, atol: float) -> Error:
     beyond = [key for key, scale in scales.items() if gaps[key] > atol + rtol * scale]
     worst = max(beyond or gaps, key=gaps.__getitem__)
     message = f"The statistics differ: {worst} is {a[worst]:.7g} and {b[worst]:.7g}." if beyond else ""
-    return Error(max(gaps.values()), max(gaps.values()) / size if size else 0.0, message)
+    return Discrepancy(max(gaps.values()), max(gaps.values()) / size if size else 0.0, message)
 
 
 def _describe(a: Array, b: Array, beyond: Array, gap: Array) -> str:
@@ -94,6 +96,10 @@ def _describe(a: Array, b: Array, beyond: Array, gap: Array) -> str:
     if not a.ndim:
         return f"The values are {pair}."
     return f"{np.count_nonzero(beyond):,} of {a.size:,} elements differ, most at {list(at)}: {pair}."
+
+
+def _splits(value: Ragged) -> list[list[int]]:
+    return [splits.tolist() for splits in value.row_splits]
 
 
 def _alike(a: Sparse, b: Sparse) -> bool:
@@ -110,5 +116,5 @@ def _on_shared_indices(a: Sparse, b: Sparse) -> tuple[Array, Array]:
     return first, second
 
 
-def _unlike(message: str) -> Error:
-    return Error(np.inf, np.inf, message)
+def _unlike(message: str) -> Discrepancy:
+    return Discrepancy(np.inf, np.inf, message)

@@ -6,7 +6,7 @@ import contextlib
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import crc32c
 import numpy as np
@@ -21,6 +21,9 @@ from analysis._summaries import histograms_of, merged_statistics, with_statistic
 from capture._core.record import Array
 from capture._core.statistics import bin_edges
 from capture._store.index import STATISTICS
+
+if TYPE_CHECKING:
+    from tensorboardX.proto.event_pb2 import Event
 
 #: TensorBoard looks for "tfevents". One fixed name makes a second export replace the first.
 _FILE = "events.out.tfevents.0.capture"
@@ -48,8 +51,8 @@ def write(run: Run, names: Sequence[str], where: Mapping[str, Any], folder: Path
 
 def _summaries_of_passes(selection: Selection) -> Iterator[tuple[str, int, float, list[dict[str, Any]]]]:
     name, passes = _columns.used(selection.table, "name")[0], _columns.numbers(selection.table, "backward")
-    for backward in np.unique(passes).tolist():
-        yield from _summaries(selection.take(np.flatnonzero(passes == backward)), label(name, backward))
+    for rows in _columns.rows_by(passes):
+        yield from _summaries(selection.take(rows), label(name, int(passes[rows[0]])))
 
 
 def _summaries(selection: Selection, name: str) -> Iterator[tuple[str, int, float, list[dict[str, Any]]]]:
@@ -99,7 +102,7 @@ def _histogram(stats: Mapping[Any, Any], counts: Array) -> dict[str, Any]:
     }
 
 
-def _write_record(file: IO[bytes], event: Any) -> None:
+def _write_record(file: IO[bytes], event: Event) -> None:
     """TFRecord's framing: a length and then the data, each followed by its masked CRC32C."""
     data = event.SerializeToString()
     for part in (struct.pack("<Q", len(data)), data):

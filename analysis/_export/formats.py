@@ -25,16 +25,26 @@ def export(
     values: bool = False,
     **where: Unpack[Where],
 ) -> Path:
-    """Writes a run in another tool's format, a piece at a time, and returns the path.
+    """Writes a run as .npz, Parquet, CSV or TensorBoard events, a piece at a time.
 
     Args:
-        run: a run, or its path.
-        path: a file, which is replaced; for TensorBoard, a folder. In a folder whose path ends with a slash,
+        run: A run, or its path.
+        path: A file, which is replaced; for TensorBoard, a folder. In a folder whose path ends with a slash,
             the file is named after the run, and is CSV unless `format` is given.
-        taps: names or globs; all taps by default.
-        format: by default that of the path's suffix.
-        values: for Parquet and CSV, write values in place of statistics.
-        where: the filters that `Run.records` takes.
+        taps: Names or globs; all taps by default. A `*` also matches `/`.
+        format: By default that of the path's suffix.
+        values: For Parquet and CSV, write values in place of statistics.
+        **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
+            `train_step`. Each is one value, several, or a slice that includes both its ends.
+
+    Returns:
+        The path that was written.
+
+    Example:
+        >>> import numpy as np
+        >>> path = capture.export("runs/a", "a.npz", taps="dense/*", step=[0, 1])
+        >>> np.load(path)["dense/output"].shape
+        (8, 2)
     """
     into_folder, path = names_folder(path), local_path(path)
     chosen = format or ("csv" if into_folder else _SUFFIXES.get(path.suffix.lower()))

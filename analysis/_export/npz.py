@@ -16,8 +16,9 @@ from analysis._run import Run
 from analysis._selection import Selection
 from analysis._summaries import with_statistics
 from capture._core.record import Array, Ragged, Sparse
-from capture._store.dtypes import numpy_dtype
+from capture._store.dtypes import numpy_dtype, portable_dtype
 from capture._store.index import STATISTICS
+from capture._store.packing import Value
 
 #: What would let a member leave the folder that it is unzipped in, or be taken for another.
 _UNSAFE = re.compile(r"[%#\\:\x00-\x1f]|^/|(?<=/)/|/$|(?<![^/])\.(?=\.?(?:/|$))|\.(?=npy$)")
@@ -57,7 +58,7 @@ def _write_tap(archive: zipfile.ZipFile, key: str, selection: Selection) -> None
     _write_array(archive, f"{key}#index", index.dtype, index.shape, [index])
 
 
-def _parts(value: Any) -> Iterator[tuple[str, Array]]:
+def _parts(value: Value) -> Iterator[tuple[str, Array]]:
     if isinstance(value, Ragged):
         yield ".values", value.values
         yield from ((f".row_splits_{level}", splits) for level, splits in enumerate(value.row_splits))
@@ -70,12 +71,8 @@ def _parts(value: Any) -> Iterator[tuple[str, Array]]:
 
 
 def _portable(array: Array) -> Array:
-    """NumPy alone knows no bfloat16 or the like, which widen exactly, and would pickle objects."""
-    if array.dtype == object:
-        return array.astype(np.bytes_)
-    if array.dtype.isbuiltin == 2:
-        return array.astype(np.float32 if "float" in array.dtype.name else np.int8)
-    return array
+    """NumPy would pickle objects."""
+    return array.astype(np.bytes_ if array.dtype == object else portable_dtype(array.dtype), copy=False)
 
 
 def _write_array(

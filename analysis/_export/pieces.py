@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from analysis._columns import rows_by
 from analysis._progress import progress
 from analysis._run import Run
 from analysis._selection import Selection
@@ -23,7 +24,6 @@ def selections(run: Run, names: Sequence[str], where: Mapping[str, Any], *extra:
             selection = run._select(list(taps["name"]), where, *extra)
             positions, choices = codes(selection.table["name"])
             tap = np.argsort(sorted(range(len(choices)), key=choices.__getitem__))[positions]
-            order = np.argsort(tap, kind="stable")
-            for rows in np.split(order, np.flatnonzero(np.diff(tap[order])) + 1):
+            for rows in rows_by(tap):
                 yield selection.take(rows)
                 bar.update(len(rows))

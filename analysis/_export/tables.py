@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,12 +17,11 @@ from analysis._export.pieces import selections
 from analysis._progress import progress
 from analysis._run import Run
 from analysis._summaries import with_statistics
-from capture._core.record import Array, Ragged, Sparse
-from capture._store.index import SCHEMA, STATISTICS, TEXT, codes
-from capture._store.packing import stored_elements
+from analysis._tables import element_positions
+from capture._store.index import STATISTICS, codes
+from capture._store.packing import Value, stored_elements
 
-_FIELDS = [SCHEMA.field(name) for name in (*_columns.INDEX, *STATISTICS)]
-_SCHEMA = pa.schema([field.with_type(pa.string()) if field.type == TEXT else field for field in _FIELDS])
+_SCHEMA = pa.schema(_columns.plain_fields((*_columns.INDEX, *STATISTICS)))
 _KEYS = ("mode", "step", "epoch", "replica", "call", "backward")
 
 
@@ -36,9 +34,9 @@ def write_parquet(run: Run, names: Sequence[str], where: Mapping[str, Any], path
 def write_csv(run: Run, names: Sequence[str], where: Mapping[str, Any], path: Path) -> None:
     with pyarrow.csv.CSVWriter(path, _SCHEMA) as writer:
         for table in _statistics(run, names, where):
-            for column in (field.name for field in _FIELDS if field.type == TEXT):
+            for column in (field.name for field in _SCHEMA if field.type == pa.string()):
                 positions, texts = codes(table[column])
-                inert = pa.array(map(_inert, texts), pa.string()).take(positions)
+                inert = pa.array(map(_as_plain_text, texts), pa.string()).take(positions)
                 table = table.set_column(table.schema.get_field_index(column), column, inert)
             writer.write_table(table.cast(_SCHEMA))
 
@@ -62,12 +60,12 @@ def write_csv_values(run: Run, names: Sequence[str], where: Mapping[str, Any], p
         for name in progress("Exporting", "taps", _with_values(run, names, where)):
             for record in run.records(name, **where):
                 if record.value is not None:
-                    key = [_inert(name), *(getattr(record, column) for column in _KEYS)]
-                    cells = zip(_positions(record.value), _texts(record.value), strict=True)
-                    writer.writerows([*key, str(list(position)), text] for position, text in cells)
+                    key = [_as_plain_text(name), *(getattr(record, column) for column in _KEYS)]
+                    cells = zip(element_positions(record.value).tolist(), _texts(record.value), strict=True)
+                    writer.writerows([*key, str(position), text] for position, text in cells)
 
 
-def _statistics(run: Run, names: Sequence[str], where: Mapping[str, Any]) -> Iterator[Any]:
+def _statistics(run: Run, names: Sequence[str], where: Mapping[str, Any]) -> Iterator[pa.Table]:
     for selection in selections(run, names, where, *STATISTICS):
         yield with_statistics(selection).select(_SCHEMA.names)
 
@@ -79,31 +77,14 @@ def _with_values(run: Run, names: Sequence[str], where: Mapping[str, Any]) -> Se
     return names
 
 
-def _positions(value: Any) -> Iterator[Sequence[int]]:
-    items = stored_elements(value)
-    within = list(np.ndindex(items.shape[1:]))
-    if isinstance(value, Sparse):
-        leading = value.indices.tolist()
-    elif isinstance(value, Ragged):
-        rows = np.arange(len(items))
-        axes: list[Array] = []
-        for splits in reversed(value.row_splits):
-            parents = np.searchsorted(splits, rows, "right") - 1
-            rows, axes = parents, [rows - splits[parents], *axes]
-        leading = np.stack([rows, *axes], axis=1).tolist()
-    else:
-        return np.ndindex(items.shape)
-    return ([*head, *tail] for head, tail in itertools.product(leading, within))
-
-
-def _texts(value: Any) -> list[str]:
+def _texts(value: Value) -> list[str]:
     items = stored_elements(value).reshape(-1)
     if items.dtype == object:
-        return [_inert(item.decode(errors="backslashreplace")) for item in items]
-    return list((items.astype(np.float32) if items.dtype.isbuiltin == 2 else items).astype(str))
+        return [_as_plain_text(item.decode(errors="backslashreplace")) for item in items]
+    return list(items.astype(np.float32 if items.dtype.isbuiltin == 2 else items.dtype).astype(str))
 
 
-def _inert(text: str) -> str:
+def _as_plain_text(text: str) -> str:
     """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
     return (
         f"'{text}" if text.startswith(("\t", "\r", "'")) or text.lstrip().startswith(tuple("=+-@")) else text

@@ -11,7 +11,6 @@ import numpy as np
 from analysis._backward import PASSES, label
 from analysis._checks.finding import Finding
 from analysis._history import History
-from analysis._overview import state
 from analysis._progress import progress
 from analysis._report.packing import packed, rounded
 from analysis._report.samples import samples
@@ -43,7 +42,7 @@ def contents(history: History, findings: Sequence[Finding], idle_rules: Sequence
         taps.append({"name": name, "role": role.value, "spark": spark, "packed": packed(series)})
     return {
         "title": run.path.rstrip("/").replace("\\", "/").rpartition("/")[2],
-        "state": state(run),
+        "state": run._inventory.state,
         "facts": list(_facts(history)),
         "dropped": sorted(run.dropped.items()),
         "unreadable": sorted(history.unreadable.items()),

@@ -10,9 +10,8 @@ import traceback
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
-from typing import Any
 
-from capture._cli import judging, looking, script, writing
+from capture._cli import check_commands, file_commands, print_commands, script
 from capture._cli.arguments import add_traceback
 from capture._cli.printing import TROUBLE, complain
 from capture._core.errors import CaptureError, CaptureWarning
@@ -29,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.print_help()
         return TROUBLE
     if command is script.run:
-        if options.output == writing.STANDARD_OUTPUT:
+        if options.output == file_commands.STANDARD_OUTPUT:
             complain("A run is a folder, so it can't go to standard output. Give -o the name of a folder.")
             return TROUBLE
         return command(options)  # the script's errors, warnings and streams are its own
@@ -80,10 +79,10 @@ def _parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentP
     add_traceback(parser)
     parser.set_defaults(command=None)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (script, looking, judging, writing):
+    for module in (script, print_commands, check_commands, file_commands):
         module.add_commands(commands)
     return parser, commands.choices
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     complain(message, "warning")

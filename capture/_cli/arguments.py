@@ -52,12 +52,21 @@ def add_filters(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backward", type=integer, help="only the Nth gradient of each record, from 0")
 
 
+def add_taps(parser: argparse.ArgumentParser, without: str = "all taps by default") -> None:
+    parser.add_argument("taps", nargs="*", metavar="TAP", help=f"names or globs; {without}")
+
+
+def add_ignore(parser: argparse.ArgumentParser) -> None:
+    text = "leave out these findings; may be repeated"
+    parser.add_argument("--ignore", action="append", default=[], metavar="RULE[:TAP]", help=text)
+
+
 def filters(options: argparse.Namespace) -> dict[str, Any]:
-    return {
-        key: getattr(options, key)
-        for key in ("step", "mode", "epoch", "replica", "call", "backward")
-        if getattr(options, key) is not None
-    }
+    return given(options, "step", "mode", "epoch", "replica", "call", "backward")
+
+
+def given(options: argparse.Namespace, *flags: str) -> dict[str, Any]:
+    return {flag: getattr(options, flag) for flag in flags if getattr(options, flag) is not None}
 
 
 def storage_options(options: argparse.Namespace) -> dict[str, str] | None:

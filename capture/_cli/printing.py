@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 import math
 import numbers
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +24,15 @@ def printable(text: str) -> str:
 
 def say(text: str = "") -> None:
     print(printable(text))
+
+
+def paragraph(text: str) -> None:
+    """Indented, and wrapped on a terminal. In a pipe it stays one line, for grep."""
+    width = min(shutil.get_terminal_size().columns, 110) if sys.stdout.isatty() else sys.maxsize
+    wrapper = textwrap.TextWrapper(
+        width, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False
+    )
+    print(wrapper.fill(printable(text)))
 
 
 def complain(problem: BaseException | str, kind: str = "error") -> None:
@@ -52,11 +63,11 @@ def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
         print("  ".join(line).rstrip())
 
 
-def print_json(document: Any) -> None:
+def print_json(document: object) -> None:
     print(json.dumps(_strict(document), indent=2, allow_nan=False))
 
 
-def print_json_list(items: Iterable[Any]) -> None:
+def print_json_list(items: Iterable[object]) -> None:
     """A JSON list, one item to a line, that is never all in memory."""
     opening = "["
     for item in items:
@@ -65,13 +76,13 @@ def print_json_list(items: Iterable[Any]) -> None:
     print("[]" if opening == "[" else "\n]")
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     if value is None:
         return "-"
     return f"{value:.4g}" if isinstance(value, float) else printable(str(value))
 
 
-def _strict(value: Any) -> Any:
+def _strict(value: object) -> object:
     """JSON has no NaN or Inf. They become the strings that `float()` and JavaScript's `Number()` read."""
     if isinstance(value, Mapping):
         return {key: _strict(item) for key, item in value.items()}

@@ -7,7 +7,6 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from capture._core.record import Array
 from capture._store import layout
 from capture._store.chunks import Grid
 from capture._store.dtypes import stored_dtype
-from capture._store.protocol import Files, Write
+from capture._store.protocol import Bytes, Files, Write
 
 CHUNK_BYTES = 2 << 20
 REMOTE_CHUNK_BYTES = 8 << 20
@@ -35,9 +34,7 @@ _ZEROS = memoryview(bytes(256 << 10))
 class GrowingArray:
     """Rows below `_whole` are in whole chunks. The rest are in `_owned`, and then in `_views`."""
 
-    def __init__(
-        self, path: str, name: str, dtype: str, tail: tuple[int, ...], dims: tuple[str, ...]
-    ) -> None:
+    def __init__(self, path: str, name: str, dtype: str, tail: tuple[int, ...], dims: tuple[str, ...]):
         self.path, self.name, self.dtype, self.tail, self.dims = path, name, dtype, tail, dims
         self.row_bytes = math.prod(tail) * stored_dtype(dtype).itemsize
         self.record_rows = 1  # a chunk holds a whole number of records of this length
@@ -81,7 +78,7 @@ class GrowingArray:
         """The files for the whole chunks in memory and, if `partial`, for the rest. Changes nothing."""
         assert self.grid is not None
         chunk, size = self._whole // self.grid.chunk_rows, self.grid.chunk_bytes
-        pieces: list[Any] = []
+        pieces: list[Bytes] = []
         room = size
         # Slicing a bytearray copies. A view of it would stop it from growing while a traceback lived.
         owned = self._owned if len(self._owned) <= size else np.frombuffer(bytes(self._owned), np.uint8)
@@ -119,7 +116,7 @@ class GrowingArray:
         self.rows = self.committed
         self._whole, self.stored = min(self._whole, self.rows), min(self.stored, self.rows)
 
-    def _write(self, chunk: int, pieces: list[Any]) -> Write:
+    def _write(self, chunk: int, pieces: list[Bytes]) -> Write:
         assert self.grid is not None
         unnamed = chunk * self.grid.chunk_rows >= self.stored
         return Write(self.grid.key(chunk), self.grid.encode(pieces), unnamed)
@@ -140,7 +137,7 @@ class Arrays:
         self._grown: dict[GrowingArray, None] = {}  # since `write_whole`
         self._uncommitted: dict[GrowingArray, None] = {}
         self._pinning: set[GrowingArray] = set()
-        self._flowing: set[GrowingArray] = set()  # have filled a chunk since views were last copied
+        self._filling: set[GrowingArray] = set()  # have filled a chunk since views were last copied
         self._batches = self._bytes = 0  # since then
 
     def append(
@@ -166,15 +163,15 @@ class Arrays:
         self._pinning.update(grown)
         full = [a for a in grown if a.held_bytes >= self._chunk_rows(a) * a.row_bytes]
         self._write(full, partial=False)
-        self._flowing.update(full)
+        self._filling.update(full)
         self._batches += 1
         if self._batches >= _PINNED_BATCHES or self._bytes >= _PINNED_BYTES:
-            self._shed()
+            self._limit_memory()
             if self._bytes >= 2 * _PINNED_BYTES:  # a drain so large can't wait
-                self._flowing.clear()
-            for array in self._pinning - self._flowing:
+                self._filling.clear()
+            for array in self._pinning - self._filling:
                 array.unpin()
-            self._pinning, self._flowing = self._flowing, set()
+            self._pinning, self._filling = self._filling, set()
             self._batches = self._bytes = 0
 
     def write_large_ends(self) -> None:
@@ -224,7 +221,7 @@ class Arrays:
         """Deletes the files of the arrays that are not finished, and lets go of their rows."""
         arrays = [*self._open.values(), *self._ended]
         self._end(arrays)
-        self._ended, self._pinning, self._flowing = [], set(), set()
+        self._ended, self._pinning, self._filling = [], set(), set()
         for array in arrays:
             self._files.delete_folder(array.path)
 
@@ -266,7 +263,7 @@ class Arrays:
         metadata, groups = [], {}
         described = [a for a in arrays if not a.described or (describe and a.described != a.rows)]
         for array in described:
-            self._settle(array, self._chunk_rows(array))
+            self._fix_grid(array, self._chunk_rows(array))
             assert array.grid is not None
             document = array.grid.metadata(array.rows, array.name, array.dims)
             metadata.append(Write(f"{array.path}/{layout.METADATA}", [document], not array.described))
@@ -281,14 +278,14 @@ class Arrays:
         for array in arrays:
             array.wrote(partial=partial)
 
-    def _settle(self, array: GrowingArray, chunk_rows: int) -> None:
+    def _fix_grid(self, array: GrowingArray, chunk_rows: int) -> None:
         array.grid = array.grid or Grid(array.path, array.dtype, array.tail, chunk_rows, self._compression)
 
     def _finish(self, arrays: list[GrowingArray]) -> None:
         """Writes arrays that will not grow. One that is shorter than a chunk needs no padding."""
         arrays = [a for a in arrays if a.stored < a.rows or a.described != a.rows]
         for array in arrays:
-            self._settle(array, min(array.rows, self._chunk_rows(array)))
+            self._fix_grid(array, min(array.rows, self._chunk_rows(array)))
         self._write(arrays, partial=True, describe=True)
 
     def _end(self, arrays: Iterable[GrowingArray]) -> None:
@@ -297,7 +294,7 @@ class Arrays:
         self._ended += ending - set(self._ended)
         self._tails = Counter((name, dtype) for name, dtype, _ in self._open)
 
-    def _shed(self) -> None:
+    def _limit_memory(self) -> None:
         """Ends the arrays that hold the most, if together they hold too much."""
         arrays = [*self._open.values(), *self._ended]
         held = sum(array.held_bytes for array in arrays)

@@ -1,7 +1,7 @@
 """The Zarr v3 arrays that hold values: their metadata, and the bytes of a chunk.
 
-The `zarr` package reads these, but we don't go through it. It would copy each chunk on the way out, read a
-missing one as zeros, and run whichever codec a stranger's metadata names.
+The `zarr` package reads these, but we don't go through it. It writes more slowly (benchmarks/writing.py),
+and would read a missing one as zeros, and run whichever codec a stranger's metadata names.
 """
 
 from __future__ import annotations

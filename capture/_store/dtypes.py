@@ -26,6 +26,13 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     raise ValueError(f"the dtype {name!r} is not known")
 
 
+def portable_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Arrow, pandas and plain NumPy have no bfloat16 or the like, so those widen, exactly."""
+    if not _NARROW.fullmatch(dtype.name):
+        return dtype
+    return np.dtype(np.float32 if "float" in dtype.name else np.int8)
+
+
 @functools.cache
 def stored_dtype(name: str) -> np.dtype[Any]:
     """The dtype in Zarr: the same, or where Zarr has none, the unsigned integer that holds its bits."""

@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -64,19 +64,11 @@ _ADDED = {"backward": 0, "role": None}
 GROUP_ROWS = 16_384
 _SORTED_BYTES = 32 << 20  # of rows are sorted by tap at a time
 _TEXT_COLUMNS = [field.name for field in SCHEMA if field.type == TEXT]
+_REPEATING = ("epoch", "replica", "call", "backward", "worker", "attempt")
 _QUICK = {"compression": "none", "use_dictionary": _TEXT_COLUMNS, "write_statistics": False}
 _COMPACT = {
     "compression": "zstd",
-    "use_dictionary": [
-        *_TEXT_COLUMNS,
-        "epoch",
-        "replica",
-        "call",
-        "backward",
-        "worker",
-        "attempt",
-        "histogram.list.element",
-    ],
+    "use_dictionary": [*_TEXT_COLUMNS, *_REPEATING, "histogram.list.element"],
     "column_encoding": dict.fromkeys(
         ("step", "seq", "train_step", "start", "stop", "commit"), "DELTA_BINARY_PACKED"
     ),
@@ -99,7 +91,7 @@ class IndexFile(NamedTuple):
         return self.key.startswith("live/")
 
 
-class Group(NamedTuple):
+class RowGroup(NamedTuple):
     """What a row group holds, so that a query can pass it by."""
 
     first_name: str
@@ -112,7 +104,7 @@ class Group(NamedTuple):
 @dataclass(frozen=True)
 class Footer:
     taps: list[str]
-    groups: list[Group]
+    groups: list[RowGroup]
     #: These two cover all that the writer and its predecessors have committed, not only this file.
     batches: dict[str, int]
     next_steps: dict[str, int]
@@ -153,12 +145,12 @@ def latest_footer(files: Files, writer: str) -> Footer | None:
 
 
 @contextlib.contextmanager
-def opened(files: Files, key: str, metadata: Any = None) -> Iterator[Any]:
+def opened(files: Files, key: str, metadata: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
     """A `ParquetFile`. Whatever is wrong with it becomes an error that names it."""
     try:
         with files.open(key) as source:
             known = metadata is not None
-            metadata = metadata if known else pq.read_metadata(source)
+            metadata = pq.read_metadata(source) if metadata is None else metadata
             absent = _ADDED.keys() - metadata.schema.names
             parquet = pq.ParquetFile(
                 source,
@@ -178,7 +170,7 @@ def opened(files: Files, key: str, metadata: Any = None) -> Iterator[Any]:
         raise layout.damaged(files, key, str(error).strip(" .\n")) from None
 
 
-def read_columns(parquet: Any, groups: Sequence[int], columns: Sequence[str]) -> Any:
+def read_columns(parquet: pq.ParquetFile, groups: Sequence[int], columns: Sequence[str]) -> pa.Table:
     """Some row groups of a file of either format."""
     absent = _ADDED.keys() - parquet.metadata.schema.names
     table = parquet.read_row_groups(
@@ -192,27 +184,27 @@ def read_columns(parquet: Any, groups: Sequence[int], columns: Sequence[str]) ->
     return table
 
 
-def _has_columns(found: Any, wanted: Any) -> bool:
+def _has_columns(found: pa.Schema, wanted: pa.Schema) -> bool:
     """Each once and with our type, so that no extension type's code is ever given a stranger's values."""
     names = set(wanted.names)
     return Counter(field for field in found if field.name in names) == Counter(wanted)
 
 
-def check_modes(table: Any) -> None:
+def check_modes(table: pa.Table) -> None:
     """A mode is trusted from here on: an export names a folder after it."""
     for mode in set(codes(table["mode"])[1]) - set(MODES):
         raise ValueError(f"{mode!r} is not a mode")
 
 
-def read_footer(parquet: Any) -> Footer:
+def read_footer(parquet: pq.ParquetFile) -> Footer:
     found = json.loads(parquet.metadata.metadata[b"capture"])
-    groups = [Group(*group) for group in found["groups"]]
+    groups = [RowGroup(*group) for group in found["groups"]]
     if len(groups) != parquet.metadata.num_row_groups:
         raise ValueError("its footer does not match its row groups")
     return Footer(found["taps"], groups, found["batches"], found["next_steps"])
 
 
-def codes(column: Any) -> tuple[Array, list[str]]:
+def codes(column: pa.Array | pa.ChunkedArray) -> tuple[Array, list[str]]:
     """A text column as positions in a list of its values. Null is -1."""
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
@@ -233,23 +225,23 @@ class Encoder:
             store_schema=False,
             **(_QUICK if live else _COMPACT),
         )
-        self._waiting: list[Any] = []
+        self._waiting: list[pa.Table] = []
         self._waiting_bytes = 0
         self._taps: set[str] = set()
-        self._groups: list[Group] = []
+        self._groups: list[RowGroup] = []
 
     @property
     def nbytes(self) -> int:
         """The size of the file so far."""
         return int(self._sink.tell())
 
-    def append(self, table: Any) -> None:
+    def append(self, table: pa.Table) -> None:
         self._waiting.append(table)
         self._waiting_bytes += table.get_total_buffer_size()
         if self._waiting_bytes >= _SORTED_BYTES:
             self._encode()
 
-    def finish(self, batches: Mapping[str, int], next_steps: Mapping[str, int]) -> Any:
+    def finish(self, batches: Mapping[str, int], next_steps: Mapping[str, int]) -> memoryview:
         self._encode()
         footer = Footer(sorted(self._taps), self._groups, dict(batches), dict(next_steps))
         self._parquet.add_key_value_metadata({"capture": json.dumps(vars(footer))})
@@ -274,15 +266,15 @@ class Encoder:
             group = _with_used_text(table.take(rows), ("name", "shape", "array"))
             self._write_group(group, names[positions[rows[0]]], names[positions[rows[-1]]])
 
-    def _write_group(self, table: Any, first_name: str, last_name: str) -> None:
+    def _write_group(self, table: pa.Table, first_name: str, last_name: str) -> None:
         steps = pc.min_max(table["step"]).as_py()
         positions, states = codes(table["nonfinite"])
         flagged = np.array([state in ("found", "skipped") for state in states])[positions].any()
         self._parquet.write_table(table, row_group_size=len(table))
-        self._groups.append(Group(first_name, last_name, steps["min"], steps["max"], bool(flagged)))
+        self._groups.append(RowGroup(first_name, last_name, steps["min"], steps["max"], bool(flagged)))
 
 
-def _with_used_text(table: Any, columns: Sequence[str]) -> Any:
+def _with_used_text(table: pa.Table, columns: Sequence[str]) -> pa.Table:
     """Parquet would repeat the whole dictionary, of every tap, in each row group."""
     for name in columns:
         column = table[name].chunk(0)

@@ -50,7 +50,7 @@ def tap_folder(name: str) -> str:
     return f"values/{readable}-{hashlib.sha256(name.encode()).hexdigest()[:12]}"
 
 
-def group(**attributes: Any) -> bytes:
+def group(**attributes: object) -> bytes:
     """The metadata of a Zarr group."""
     return json.dumps({"zarr_format": 3, "node_type": "group", "attributes": attributes}, indent=1).encode()
 

@@ -8,13 +8,13 @@ import os
 import secrets
 import shutil
 import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from capture._core.errors import StoreError
-from capture._store.protocol import Pieces, Write
+from capture._store.protocol import Bytes, Pieces, Write
 
 _TEMPORARY = ".writing-"
 _MOST_PIECES = 1024  # IOV_MAX
@@ -27,56 +27,42 @@ class LocalFiles:
         self.path = path
 
     def create(self) -> None:
-        try:
-            os.makedirs(self.path, exist_ok=True)
-        except (FileExistsError, NotADirectoryError):
-            raise StoreError(
-                f"{self.path} can't hold a run: it is a file, or lies below one. Name a folder."
-            ) from None
-        except OSError as error:
-            raise self._failure("make", "", error) from error
+        with self._explaining("make", ""):
+            try:
+                os.makedirs(self.path, exist_ok=True)
+            except (FileExistsError, NotADirectoryError):
+                raise StoreError(
+                    f"{self.path} can't hold a run: it is a file, or lies below one. Name a folder."
+                ) from None
 
     def is_file(self) -> bool:
         return os.path.isfile(self.path)
 
     def read(self, key: str) -> bytes:
-        try:
-            with open(self._regular(key), "rb", buffering=0) as file:
-                return file.readall()
-        except (FileNotFoundError, StoreError):
-            raise
-        except OSError as error:
-            raise self._failure("read", key, error) from error
+        with self._explaining("read", key, FileNotFoundError), open(self._regular(key), "rb", 0) as file:
+            return file.readall()
 
-    def open(self, key: str) -> Any:
-        try:
+    def open(self, key: str) -> pa.NativeFile:
+        with self._explaining("read", key, FileNotFoundError):
             return pa.OSFile(os.fsencode(self._regular(key)))
-        except (FileNotFoundError, StoreError):
-            raise
-        except OSError as error:
-            raise self._failure("read", key, error) from error
 
-    def write(self, key: str, data: Any, *, exclusive: bool = False) -> None:
+    def write(self, key: str, data: Bytes, *, exclusive: bool = False) -> None:
         self._replace(key, [data], exclusive)
 
     def write_all(self, writes: Iterable[Write]) -> None:
         for key, pieces, unnamed in writes:
-            if not unnamed:
+            if unnamed:
+                with self._explaining("write", key):
+                    self._fill(key, pieces)
+            else:
                 self._replace(key, pieces, exclusive=False)
-                continue
-            try:
-                self._fill(key, pieces)
-            except OSError as error:
-                raise self._failure("write", key, error) from error
 
     def names(self, folder: str) -> list[str]:
-        try:
-            names = os.listdir(self._inside(folder))
-        except (FileNotFoundError, NotADirectoryError):
-            return []
-        except OSError as error:
-            raise self._failure("list", folder, error) from error
-        return sorted(name for name in names if not name.startswith(_TEMPORARY))
+        with self._explaining("list", folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return sorted(
+                name for name in os.listdir(self._inside(folder)) if not name.startswith(_TEMPORARY)
+            )
+        return []
 
     def walk(self, folder: str) -> list[str]:
         def fail(error: OSError) -> None:
@@ -95,12 +81,8 @@ class LocalFiles:
     def delete(self, keys: Sequence[str]) -> None:
         for key in keys:
             folder, _, name = key.rpartition("/")
-            try:
+            with self._explaining("delete", key), contextlib.suppress(FileNotFoundError):
                 os.unlink(f"{self._inside(folder)}/{name}")
-            except FileNotFoundError:
-                pass
-            except OSError as error:
-                raise self._failure("delete", key, error) from error
 
     def delete_folder(self, folder: str) -> None:
         def fail(_function: object, _path: str, raised: Any) -> None:
@@ -126,8 +108,6 @@ class LocalFiles:
             mode = os.stat(real).st_mode
         except (FileNotFoundError, NotADirectoryError):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), f"{self.path}/{key}") from None
-        except OSError as error:
-            raise self._failure("read", key, error) from error
         if not stat.S_ISREG(mode):
             raise StoreError(f"{self.path}/{key} is not a regular file. Restore it from a copy.")
         return real
@@ -137,15 +117,14 @@ class LocalFiles:
         self._inside(folder)
         temporary = f"{folder}/{_TEMPORARY}{secrets.token_hex(6)}"
         source, target = f"{self.path}/{temporary}", f"{self.path}/{key}"
-        try:
-            self._fill(temporary, pieces)
-            (_claim if exclusive else os.replace)(source, target)
-        except OSError as error:
-            with contextlib.suppress(OSError):
-                os.unlink(source)
-            if exclusive and isinstance(error, FileExistsError):
+        with self._explaining("write", key, *[FileExistsError] * exclusive):
+            try:
+                self._fill(temporary, pieces)
+                (_claim if exclusive else os.replace)(source, target)
+            except OSError:
+                with contextlib.suppress(OSError):
+                    os.unlink(source)
                 raise
-            raise self._failure("write", key, error) from error
 
     def _fill(self, key: str, pieces: Pieces) -> None:
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
@@ -170,9 +149,17 @@ class LocalFiles:
         finally:
             os.close(descriptor)
 
+    @contextlib.contextmanager
+    def _explaining(self, verb: str, key: str, *expected: type[OSError]) -> Iterator[None]:
+        """Turns any `OSError` but the expected ones into a `StoreError` with its fix."""
+        try:
+            yield
+        except OSError as error:
+            if isinstance(error, (StoreError, *expected)):
+                raise
+            raise self._failure(verb, key, error) from error
+
     def _failure(self, verb: str, key: str, error: OSError) -> StoreError:
-        if isinstance(error, StoreError):
-            return error
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             fix = 'Free some space, or record less with `every`, `include` or keep="stats".'
         elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):

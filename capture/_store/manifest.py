@@ -6,6 +6,7 @@ Each worker's status lists its commits. The root lists the statuses, and the com
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -64,6 +65,29 @@ class Inventory:
     def attempts(self) -> int:
         numbers = [attempt for attempt, _ in self.manifest.workers]
         return max([*numbers, *map(layout.attempt_of, self.manifest.commits)], default=-1) + 1
+
+    @property
+    def latest(self) -> list[Status]:
+        """The statuses of the latest attempt."""
+        latest = self.attempts - 1
+        return [status for status in self.statuses if status.attempt == latest]
+
+    @property
+    def closed(self) -> bool:
+        ended = sum(status.state != "open" for status in self.latest)
+        return ended >= max((status.workers for status in self.latest), default=1)
+
+    @property
+    def state(self) -> str:
+        if self.missing:
+            return "files are missing"
+        if not self.closed:
+            return "still open, or crashed"
+        return "complete" if all(status.state == "closed" for status in self.latest) else "ended early"
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        return dict(sum((Counter(status.dropped) for status in self.statuses), Counter[str]()))
 
     def list_files(self) -> tuple[list[index.IndexFile], list[index.IndexFile]]:
         """As `index.list_files`, of this run's writers."""

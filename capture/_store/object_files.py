@@ -18,7 +18,7 @@ import obstore.exceptions
 import obstore.store
 
 from capture._core.errors import StoreError
-from capture._store.protocol import Write
+from capture._store.protocol import Bytes, Write
 
 Result = TypeVar("Result")
 
@@ -63,7 +63,7 @@ class ObjectFiles:
             ) from None
         self._pauses = _RESEND_PAUSES[: (config["retry_config"] or {}).get("max_retries")]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return ObjectFiles, (self.path, self._options)
 
     def create(self) -> None:
@@ -80,13 +80,13 @@ class ObjectFiles:
     def read(self, key: str) -> bytes:
         return self._request("read", key, lambda: bytes(self._store.get(key).bytes()))
 
-    def open(self, key: str) -> Any:
+    def open(self, key: str) -> _Ranges:
         return _Ranges(self, key, self._request("read", key, lambda: self._store.head(key)["size"]))
 
     def read_range(self, key: str, start: int, stop: int) -> bytes:
         return bytes(self._request("read", key, lambda: self._store.get_range(key, start=start, end=stop)))
 
-    def write(self, key: str, data: Any, *, exclusive: bool = False) -> None:
+    def write(self, key: str, data: Bytes, *, exclusive: bool = False) -> None:
         content = bytes(data)
         if not exclusive:
             self._request("write", key, lambda: self._store.put(key, content, use_multipart=False))

@@ -10,13 +10,19 @@ from numpy.lib import format as npy
 from capture._core.record import Array, Ragged, Sparse
 from capture._store.dtypes import numpy_dtype, stored_dtype
 
+Value = Array | Ragged | Sparse
 
-def stored_elements(value: Array | Ragged | Sparse) -> Array:
+
+def dense(value: Array | Sparse) -> Array:
+    return value.to_dense() if isinstance(value, Sparse) else value
+
+
+def stored_elements(value: Value) -> Array:
     """A value's elements as they are stored. A sparse value has one for each index, even one that repeats."""
     return value if isinstance(value, np.ndarray) else value.values
 
 
-def pack(value: Array | Ragged | Sparse, dtype: str) -> bytes:
+def pack(value: Value, dtype: str) -> bytes:
     items = stored_elements(value)
     if dtype == "string":
         strings = [item.encode() if isinstance(item, str) else item for item in items.flat]
@@ -34,7 +40,7 @@ def pack(value: Array | Ragged | Sparse, dtype: str) -> bytes:
     return out.getvalue()
 
 
-def unpack(data: bytes, kind: str, dtype: str, shape: tuple[int, ...]) -> Array | Ragged | Sparse:
+def unpack(data: bytes, kind: str, dtype: str, shape: tuple[int, ...]) -> Value:
     source, parts = io.BytesIO(data), []
     while source.tell() < len(data):
         parts.append(npy.read_array(source, allow_pickle=False))

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike
 
 from capture._core.record import ABSENT, KEYS, MODES, Array, Block
 from capture._core.statistics import BINS, STATS, statistics
@@ -22,7 +23,7 @@ SMALL = 256
 
 
 @dataclass
-class _Spans:
+class _RowBytes:
     """Bytes that belong to some of the rows."""
 
     firsts: list[int] = field(default_factory=list)
@@ -42,15 +43,15 @@ class _Spans:
         return np.frombuffer(b"".join(self.data), dtype)
 
 
-class Pending:
+class PendingRows:
     def __init__(self) -> None:
         self.rows = 0
         self.nbytes = 0  # roughly, of the table that they will make
-        self._forms: dict[tuple[Any, ...], int] = {}  # name, kind, dtype, shape, dims, role, array
-        self._entries: list[tuple[int, int, int, int]] = []  # form, records, first row, rows of each
+        self._layouts: dict[tuple[Any, ...], int] = {}  # name, kind, dtype, shape, dims, role, array
+        self._entries: list[tuple[int, int, int, int]] = []  # layout, records, first row, rows of each
         self._keys: list[bytes] = []
-        self._stats, self._histograms = _Spans(), _Spans()
-        self._small: dict[tuple[str, int], _Spans] = defaultdict(_Spans)
+        self._stats, self._histograms = _RowBytes(), _RowBytes()
+        self._small: dict[tuple[str, int], _RowBytes] = defaultdict(_RowBytes)
 
     def add(
         self,
@@ -62,8 +63,8 @@ class Pending:
         """Adds a row for each record. `elements` is `(records, ...)`: what their statistics cover."""
         array, start, each = place
         count = len(block.keys)
-        form = (block.name, kind, block.dtype, block.shape, block.dims, block.role, array)
-        self._entries.append((self._forms.setdefault(form, len(self._forms)), count, start, each))
+        layout = (block.name, kind, block.dtype, block.shape, block.dims, block.role, array)
+        self._entries.append((self._layouts.setdefault(layout, len(self._layouts)), count, start, each))
         self._keys.append(block.keys.astype(KEYS, copy=False).tobytes())
         self.nbytes += 200 * count
         if block.stats is not None:
@@ -75,22 +76,22 @@ class Pending:
             self.nbytes += self._histograms.add(self.rows, block.histograms.astype(np.int64, copy=False))
         self.rows += count
 
-    def table(self, attempt: int, commit: int) -> tuple[Any, dict[str, int]]:
+    def table(self, attempt: int, commit: int) -> tuple[pa.Table, dict[str, int]]:
         """The rows as a live file holds them, and the first step after them in each mode."""
         keys = np.frombuffer(b"".join(self._keys), KEYS)
-        entry_forms, counts, firsts, each = np.array(self._entries, np.int64).T
-        forms = np.repeat(entry_forms, counts)
-        names, kinds, dtypes, shapes, dims, roles, arrays = zip(*self._forms, strict=True)
+        entry_layouts, counts, firsts, each = np.array(self._entries, np.int64).T
+        layouts = np.repeat(entry_layouts, counts)
+        names, kinds, dtypes, shapes, dims, roles, arrays = zip(*self._layouts, strict=True)
         lengths = np.repeat(each, counts)
         start = np.repeat(firsts, counts) + _places(counts) * lengths
         stop = start + lengths
 
         stored = np.array([array.stored if array else 0 for array in arrays])
-        split = np.clip(stored[forms], start, stop)
-        inline = (stop - split) * np.array([array.row_bytes if array else 0 for array in arrays])[forms]
-        begins, ends = np.maximum(firsts, stored[entry_forms]), firsts + counts * each
-        unwritten = np.stack([entry_forms, begins, ends], axis=1)[begins < ends].tolist()
-        held = b"".join([arrays[form].held(begin, end) for form, begin, end in unwritten])
+        split = np.clip(stored[layouts], start, stop)
+        inline = (stop - split) * np.array([array.row_bytes if array else 0 for array in arrays])[layouts]
+        begins, ends = np.maximum(firsts, stored[entry_layouts]), firsts + counts * each
+        unwritten = np.stack([entry_layouts, begins, ends], axis=1)[begins < ends].tolist()
+        held = b"".join([arrays[layout].held(begin, end) for layout, begin, end in unwritten])
 
         columns = {
             name: pa.array(keys[name])
@@ -98,16 +99,16 @@ class Pending:
         }
         columns |= {name: pa.array(keys[name], mask=keys[name] == ABSENT) for name in ("epoch", "train_step")}
         columns |= {
-            "name": _text(names, forms),
+            "name": _text(names, layouts),
             "mode": _text(MODES, keys["mode"]),
             "attempt": pa.array(np.full(self.rows, attempt, np.int32)),
             "nonfinite": _text(index.NONFINITE, keys["nonfinite"]),
-            "kind": _text(kinds, forms),
-            "dtype": _text(dtypes, forms),
-            "shape": _text([f"[{', '.join(map(str, shape))}]" for shape in shapes], forms),
-            "dims": _text([json.dumps(names) if names else None for names in dims], forms),
-            "role": _text(roles, forms),
-            "array": _text([array.path if array else None for array in arrays], forms),
+            "kind": _text(kinds, layouts),
+            "dtype": _text(dtypes, layouts),
+            "shape": _text([f"[{', '.join(map(str, shape))}]" for shape in shapes], layouts),
+            "dims": _text([json.dumps(names) if names else None for names in dims], layouts),
+            "role": _text(roles, layouts),
+            "array": _text([array.path if array else None for array in arrays], layouts),
             "start": pa.array(start),
             "stop": pa.array(stop),
             "commit": pa.array(np.full(self.rows, commit, np.int64)),
@@ -122,7 +123,7 @@ class Pending:
         next_steps = {mode: int(found.max()) + 1 for mode, found in steps.items() if len(found)}
         return pa.Table.from_pydict(columns, index.LIVE_SCHEMA), next_steps
 
-    def _statistics_columns(self) -> dict[str, Any]:
+    def _statistics_columns(self) -> dict[str, pa.Array]:
         stats, missing = np.zeros(self.rows, STATS), np.ones(self.rows, bool)
         found = [(self._stats.rows(), self._stats.joined(STATS))]
         for (dtype, size), spans in self._small.items():
@@ -133,7 +134,7 @@ class Pending:
             stats[rows], missing[rows] = values, False
         return {name: pa.array(stats[name], mask=missing) for name in index.STATISTICS}
 
-    def _histogram_column(self) -> Any:
+    def _histogram_column(self) -> pa.Array:
         lengths = np.zeros(self.rows, np.int64)
         lengths[self._histograms.rows()] = BINS
         return pa.ListArray.from_arrays(
@@ -144,16 +145,16 @@ class Pending:
         )
 
 
-def _offsets(lengths: Any) -> Array:
+def _offsets(lengths: ArrayLike) -> Array:
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
-def _places(counts: Any) -> Array:
+def _places(counts: Array | list[int]) -> Array:
     """0, 1, ... within each of several runs of these lengths."""
     offsets = _offsets(counts)
     return np.asarray(np.arange(offsets[-1]) - np.repeat(offsets[:-1], counts))
 
 
-def _text(choices: Sequence[str | None], chosen: Array) -> Any:
+def _text(choices: Sequence[str | None], chosen: Array) -> pa.Array:
     encoded = pa.array(choices, pa.string()).dictionary_encode()
     return pa.DictionaryArray.from_arrays(encoded.indices.take(pa.array(chosen)), encoded.dictionary)

@@ -23,14 +23,26 @@ from capture._store.dtypes import numpy_dtype
 from capture._store.files import open_files
 from capture._store.manifest import Inventory
 from capture._store.protocol import Files
-from capture._store.values import Places, ValueReader, located
+from capture._store.values import ValueLocations, ValueReader, located
 
 
 def seal(path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None) -> int:
     """Makes all of a crashed run readable with plain `zarr` and `pyarrow`, as closing it would have.
 
     `capture.open` needs no sealing. It is safe on a closed run, and on one that is still being written.
-    Returns the number of records that it moved from live files to the index.
+
+    Args:
+        path: The run's folder or URL.
+        storage_options: As for `capture.open`.
+
+    Returns:
+        The number of records that it moved from live files to the index.
+
+    Example:
+        >>> capture.seal("runs/crashed")
+        6
+        >>> capture.seal("runs/crashed")
+        0
     """
     inventory = Inventory(open_files(path, storage_options), tolerant=True)
     records = seal_run(inventory)
@@ -42,8 +54,8 @@ def seal(path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | N
 
 def seal_run(inventory: Inventory, *, before_attempt: int | None = None) -> int:
     current, replaced = inventory.list_files()
-    untidy = [*replaced, *(file for file in current if file.live)]
-    writers = {file.writer for file in untidy if before_attempt is None or file.attempt < before_attempt}
+    unsealed = [*replaced, *(file for file in current if file.live)]
+    writers = {file.writer for file in unsealed if before_attempt is None or file.attempt < before_attempt}
     return sum(seal_writer(inventory.files, writer) for writer in sorted(writers))
 
 
@@ -75,7 +87,7 @@ def seal_writer(files: Files, writer: str) -> int:
 def _seal(files: Files, writer: str, live: Sequence[index.IndexFile]) -> int:
     written: dict[str, int] = {}  # for each of the writer's arrays, the rows that are known to be in chunks
     for file in live:
-        places = Places(files, _read(files, file)[0])
+        places = ValueLocations(files, _read(files, file)[0])
         for code, path in enumerate(places.arrays):
             rows = places.split[(places.array == code) & (places.split > places.start)]
             written[path] = max(written.get(path, 0), int(rows.max(initial=0)))
@@ -97,14 +109,14 @@ def _seal(files: Files, writer: str, live: Sequence[index.IndexFile]) -> int:
     return records
 
 
-def _read(files: Files, file: index.IndexFile) -> tuple[Any, index.Footer]:
+def _read(files: Files, file: index.IndexFile) -> tuple[pa.Table, index.Footer]:
     with index.opened(files, file.key) as parquet:
         table = index.read_columns(parquet, range(parquet.num_row_groups), [*index.SCHEMA.names, "split"])
         return located(table, file), index.read_footer(parquet)
 
 
-def _move_inline(files: Files, table: Any, written: Mapping[str, int], arrays: Arrays) -> Any:
-    places = Places(files, table)
+def _move_inline(files: Files, table: pa.Table, written: Mapping[str, int], arrays: Arrays) -> pa.Table:
+    places = ValueLocations(files, table)
     reader = ValueReader(places)
     paths = table["array"].to_pylist()
     start, stop = places.start.copy(), places.stop.copy()

@@ -7,6 +7,7 @@ import json
 import math
 import re
 from collections import OrderedDict
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -19,17 +20,17 @@ from capture._store.dtypes import numpy_dtype
 from capture._store.packing import unpack
 from capture._store.protocol import Files
 
-#: What `Places` needs of a table. A reader adds the last three: where a live row's inline value is.
+#: What `ValueLocations` needs of a table. A reader adds the last three: where a live row's inline value is.
 COLUMNS = ("kind", "dtype", "shape", "array", "start", "stop", "split", "file", "position")
 
 _ARRAY = re.compile(r"values/[\w-]+/[\w-]+", re.ASCII)
 _CACHED_BYTES = 256 << 20
 
 
-class Places:
+class ValueLocations:
     """Where each of a table's records lies, and what it is."""
 
-    def __init__(self, files: Files, table: Any) -> None:
+    def __init__(self, files: Files, table: pa.Table) -> None:
         self.files = files
         self.kind, self.kinds = index.codes(table["kind"])
         self.dtype, self.dtypes = index.codes(table["dtype"])
@@ -57,10 +58,10 @@ class Places:
         except (ValueError, TypeError, OverflowError, IndexError) as error:
             raise layout.damaged(files, "index", str(error)) from None
         if (self.split < self.stop).any():
-            # Chunks are written in order, so a row that is in one vouches for all before it.
+            # Chunks are written in order, so a row that is in one proves that all before it are too.
             written = np.zeros(len(self.arrays), np.int64)
-            vouching = self.split > self.start
-            np.maximum.at(written, self.array[vouching], self.split[vouching])
+            in_chunks = self.split > self.start
+            np.maximum.at(written, self.array[in_chunks], self.split[in_chunks])
             self.split = np.clip(written[self.array], self.split, self.stop)
 
     @staticmethod
@@ -74,10 +75,10 @@ class ValueReader:
     `FileNotFoundError` means that a live file has been sealed since the rows were read: read them again.
     """
 
-    def __init__(self, places: Places, grids: dict[str, Grid] | None = None) -> None:
+    def __init__(self, places: ValueLocations, grids: dict[str, Grid] | None = None) -> None:
         self._places, self._files = places, places.files
         self._grids = {} if grids is None else grids
-        self._cache: OrderedDict[Any, Any] = OrderedDict()
+        self._cache: OrderedDict[Hashable, Array | pa.ChunkedArray] = OrderedDict()
         self._cached_bytes = 0
 
     def value(self, row: int) -> Any:
@@ -159,11 +160,11 @@ class ValueReader:
             raise layout.damaged(self._files, f"{path}/{layout.METADATA}", "its shape is not the index's")
         return self._grids[path]
 
-    def _read_inline(self, key: str) -> Any:
+    def _read_inline(self, key: str) -> pa.ChunkedArray:
         with index.opened(self._files, key) as parquet:
             return parquet.read(["value"], use_threads=False)["value"]
 
-    def _cached(self, key: Any, read: Any, *arguments: Any) -> Any:
+    def _cached(self, key: Hashable, read: Callable[..., Any], *arguments: object) -> Any:
         if key in self._cache:
             self._cache.move_to_end(key)
             return self._cache[key]
@@ -183,8 +184,8 @@ def parse_shape(text: str) -> tuple[int, ...]:
     return shape
 
 
-def located(table: Any, file: index.IndexFile) -> Any:
-    """Rows just as one whole file or row group gave them, with the columns that `Places` adds."""
+def located(table: pa.Table, file: index.IndexFile) -> pa.Table:
+    """Rows just as one whole file or row group gave them, with the columns that `ValueLocations` adds."""
     rows = len(table)
     if not file.live:
         table = table.append_column("split", table["stop"])

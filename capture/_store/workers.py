@@ -104,18 +104,10 @@ def read_status(files: Files, attempt: int, worker: int) -> Status:
     found = layout.read_json(files, key)
     try:
         dropped = {str(name): int(count) for name, count in found["dropped"].items()}
-        return Status(
-            attempt,
-            worker,
-            int(found["workers"]),
-            found["job"],
-            found["options"],
-            found["state"],
-            dropped,
-            float(found["started"]),
-            found.get("run_id"),
-            commits.parse(found.get("commits", {})),
-        )
+        written = {name: found[name] for name in ("job", "options", "state")}
+        status = Status(attempt, worker, int(found["workers"]), **written, started=float(found["started"]))
+        listed = commits.parse(found.get("commits", {}))
+        return replace(status, dropped=dropped, run_id=found.get("run_id"), commits=listed)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
         raise layout.damaged(files, key, "it is not a worker's status") from None
 
@@ -125,5 +117,5 @@ def _listed(files: Files, folder: str) -> list[WorkerKey]:
     return sorted((int(match[1]), int(match[2])) for match in matches)
 
 
-def _jsonable(value: Any) -> Any:
+def _jsonable(value: object) -> object:
     return dict(value) if isinstance(value, Mapping) else repr(value)

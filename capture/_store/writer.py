@@ -17,7 +17,7 @@ from capture._store import commits, index, layout
 from capture._store.arrays import Arrays
 from capture._store.dtypes import numpy_dtype
 from capture._store.packing import pack, stored_elements
-from capture._store.pending import Pending
+from capture._store.pending import PendingRows
 from capture._store.protocol import Files
 from capture._store.sealing import seal_writer
 
@@ -80,11 +80,11 @@ class Writer:
         )
         self._added = dict(self.durable)
         self._arrays = Arrays(files, self.name, compression)
-        self._pending = Pending()
+        self._pending = PendingRows()
         self._commit = 0  # the next one's number
         self._unsealed: index.Encoder | None = None  # the commits from `_first` on
         self._first, self._since = 0, clock()
-        self._finished: tuple[int, int, Any] | None = None  # an index file that is not yet written
+        self._finished: tuple[int, int, memoryview] | None = None  # an index file that is not yet written
 
     @property
     def dirty(self) -> bool:
@@ -197,7 +197,7 @@ class Writer:
                 self._files.write(key, live.finish(self._added, steps))
                 self._require_same_run()  # a write may have hung for longer than an overwrite takes
             self.commits = commits.union(self.commits, {self.name: [(self._commit - 1, self._commit - 1)]})
-            self._next_steps, self._pending = steps, Pending()
+            self._next_steps, self._pending = steps, PendingRows()
             self._arrays.commit()
             self.durable = dict(self._added)
             if self._unsealed is None:
@@ -234,7 +234,7 @@ class Writer:
         try:
             yield
         except BaseException as error:
-            self._added, self._pending = dict(self.durable), Pending()
+            self._added, self._pending = dict(self.durable), PendingRows()
             with contextlib.suppress(OSError):
                 self._files.delete(keys)
             self._arrays.roll_back()

@@ -10,7 +10,7 @@ from keras.optimizers import SGD, Adam
 from sklearn.datasets import load_digits
 
 import capture
-from analysis._checks.rules import RULES
+from analysis._checks.rules import built_in
 
 EVERYTHING = ("output", "output_grad", "weight", "weight_grad", "update", "batch")
 CROSS_ENTROPY = "sparse_categorical_crossentropy"
@@ -190,7 +190,7 @@ FAULTS = {
 
 
 def test_every_rule_has_a_faulty_model():
-    assert set(FAULTS.values()) == {rule.name for rule in RULES}
+    assert set(FAULTS.values()) == set(built_in())
 
 
 @pytest.mark.parametrize("fault", FAULTS)

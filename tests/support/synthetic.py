@@ -69,4 +69,4 @@ def writing(path, *, clean=True, **destination):
         yield Recorder(transport)
     finally:
         transport.close(clean=clean)
-    assert not losses
+    assert not losses, losses

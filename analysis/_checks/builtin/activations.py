@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from analysis._checks.evidence import ANY_MODE, Evidence, Series, final_stretch, is_indicator, is_normalised
+from analysis._checks.context import ANY_MODE, Context, Series, final_stretch, is_indicator, is_normalised
 from analysis._checks.finding import Finding
+from analysis._checks.rule import rule
 from analysis._roles import Role
 from analysis._trend import Trend
 from capture._core.record import Array
@@ -21,19 +22,20 @@ _SATURATED = 0.9  # mean square, with the bounds moved to -1 and 1: tanh's slope
 _FEWEST_RECORDS = 5
 
 
-def activations(evidence: Evidence) -> list[Series]:
+def activations(context: Context) -> list[Series]:
     """The taps that are activations, or may be."""
-    return list(evidence.series(Role.ACTIVATION, Role.UNKNOWN, modes=ANY_MODE))
+    return list(context.series(Role.ACTIVATION, Role.UNKNOWN, modes=ANY_MODE))
 
 
-def dead_units(evidence: Evidence) -> Iterator[Finding]:
-    for series in activations(evidence):
+@rule(taps=activations, order=70)
+def dead_units(context: Context) -> Iterator[Finding]:
+    for series in activations(context):
         stretch = final_stretch(series.trend, _is_mostly_zero)
         if stretch["records"].sum() < _FEWEST_RECORDS or is_normalised(stretch):
             continue
         if series.role is Role.UNKNOWN and is_indicator(series.trend):
             continue
-        if (alive := _alive(evidence, series, stretch)) is not None:
+        if (alive := _alive(context, series, stretch)) is not None:
             if np.mean(~alive) < _DEAD_UNITS:
                 continue
             holds = _is_mostly_zero
@@ -50,11 +52,12 @@ def dead_units(evidence: Evidence) -> Iterator[Finding]:
             "A unit that is always zero gets no gradient. Lower the learning rate, look for large "
             "negative biases, normalise the inputs, or use a leaky ReLU or GELU."
         )
-        yield series.finding("dead-units", evidence.onset(series, holds), message, advice)
+        yield series.finding(context.onset(series, holds), message, advice)
 
 
-def saturated_units(evidence: Evidence) -> Iterator[Finding]:
-    candidates = activations(evidence)
+@rule(taps=activations, order=80)
+def saturated_units(context: Context) -> Iterator[Finding]:
+    candidates = activations(context)
     last = [*candidates[-1:], *[series for series in candidates if not series.tap.is_loss][-1:]]
     for series in candidates:
         # A sigmoid at the model's end is meant to reach its bounds as the model grows sure.
@@ -65,7 +68,7 @@ def saturated_units(evidence: Evidence) -> Iterator[Finding]:
                 return within & (_closeness(trend, low) > _SATURATED)
 
             stretch = final_stretch(series.trend, holds)
-            if stretch["records"].sum() < _FEWEST_RECORDS or not _is_squashed(evidence, series, stretch, low):
+            if stretch["records"].sum() < _FEWEST_RECORDS or not _is_squashed(context, series, stretch, low):
                 continue
             slope = 1 - _closeness(stretch.total(), low)[0]
             message = (
@@ -76,7 +79,7 @@ def saturated_units(evidence: Evidence) -> Iterator[Finding]:
                 "Little gradient passes a saturated unit. Normalise the layer's inputs, shrink its "
                 "initialisation, or lower the learning rate."
             )
-            yield series.finding("saturated-units", evidence.onset(series, holds), message, advice)
+            yield series.finding(context.onset(series, holds), message, advice)
             break
 
 
@@ -90,12 +93,12 @@ def _is_nearly_all_zero(trend: Trend) -> Array:
     return nearly
 
 
-def _alive(evidence: Evidence, series: Series, stretch: Trend) -> Array | None:
+def _alive(context: Context, series: Series, stretch: Trend) -> Array | None:
     """For each unit (the last axis), whether it has fired lately; `None` where too few values were kept."""
     alive: Array | None = None
     rows = 0
     for step in stretch["kept_step"][~np.isnan(stretch["kept_step"])][::-1][:_MOST_STEPS_READ]:
-        for value in evidence.history.arrays(series.name, series.mode, int(step)):
+        for value in context.history.arrays(series.name, series.mode, int(step)):
             if value.ndim < 2 or not value.size or (alive is not None and len(alive) != value.shape[-1]):
                 continue
             fired = np.any(value.reshape(-1, value.shape[-1]) != 0, axis=0)
@@ -114,14 +117,14 @@ def _closeness(trend: Trend, low: int) -> Array:
     return square
 
 
-def _is_squashed(evidence: Evidence, series: Series, stretch: Trend, low: int) -> bool:
+def _is_squashed(context: Context, series: Series, stretch: Trend, low: int) -> bool:
     """Whether a tanh or sigmoid made these values. Masks, images and softmax lie at the bounds too."""
     total = stretch.total()
     if total["max"][0] < 0.95 or total["min"][0] > low + 0.05 or is_normalised(stretch):
         return False
     layer = series.name.rpartition("/")[0]
     if low == 0 and total.zero_share[0] > 0.25:
-        taps = evidence.history.taps
+        taps = context.history.taps
         if series.tap.stored_role is None:
             return any(f"{layer}/{part}" in taps for part in ("kernel", "preactivation"))
         parts = [tap for name, tap in taps.items() if layer and name.rpartition("/")[0] == layer]

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from analysis._checks.evidence import Evidence, Series
+from analysis._checks.context import Context, Series
 from analysis._checks.finding import Finding
+from analysis._checks.rule import rule
 from analysis._trend import Trend
 
 _LEAST_GAIN = 0.02
@@ -17,21 +18,22 @@ _RISE = 0.1  # of the best validation loss
 _PASSES = 3  # validation passes that must all be that much worse
 
 
-def losses(evidence: Evidence) -> Iterator[Series]:
-    return (series for series in evidence.series() if series.tap.is_loss)
+def losses(context: Context) -> Iterator[Series]:
+    return (series for series in context.series() if series.tap.is_loss)
 
 
-def validated_losses(evidence: Evidence) -> Iterator[tuple[Series, Series]]:
-    for series in losses(evidence):
-        if series.mode == "train" and (validation := evidence.find(series.name, ["eval"])):
+def validated_losses(context: Context) -> Iterator[tuple[Series, Series]]:
+    for series in losses(context):
+        if series.mode == "train" and (validation := context.find(series.name, ["eval"])):
             yield series, validation
 
 
-def stalled_loss(evidence: Evidence) -> Iterator[Finding]:
+@rule(taps=losses, order=120)
+def stalled_loss(context: Context) -> Iterator[Finding]:
     """A loss that fell and then went flat is left alone: it can't be told from one that converged."""
-    for series in losses(evidence):
+    for series in losses(context):
         trend = series.trend
-        if trend.clean.all() and len(trend) >= 12 and evidence.is_long(trend, times=2.5):
+        if trend.clean.all() and len(trend) >= 12 and context.is_long(trend, times=2.5):
             late = trend.part(slice(-(len(trend) // 4), None))
             if finding := _relapsed(series, late) or _never_fell(series, late):
                 yield finding
@@ -51,7 +53,7 @@ def _never_fell(series: Series, late: Trend) -> Finding | None:
         "Try to overfit one batch. Check the learning rate, that labels line up with inputs, that gradients "
         "reach the weights, and that the loss expects what the last layer gives (logits or probabilities)."
     )
-    return series.finding("stalled-loss", trend["first_step"][0], message, advice)
+    return series.finding(trend["first_step"][0], message, advice)
 
 
 def _relapsed(series: Series, late: Trend) -> Finding | None:
@@ -67,11 +69,12 @@ def _relapsed(series: Series, late: Trend) -> Finding | None:
         f"{trend['last_step'][-1]:.0f}."
     )
     advice = "Training undid its progress. Go back to a checkpoint from before, with a lower learning rate."
-    return series.finding("stalled-loss", best["last_step"][-1], message, advice)
+    return series.finding(best["last_step"][-1], message, advice)
 
 
-def overfitting(evidence: Evidence) -> Iterator[Finding]:
-    for series, validation in validated_losses(evidence):
+@rule(taps=validated_losses, order=130)
+def overfitting(context: Context) -> Iterator[Finding]:
+    for series, validation in validated_losses(context):
         passes = validation.trend.part(validation.trend.clean & (validation.trend["placed"] > 0))
         train = series.trend.part(series.trend.clean)
         if len(passes) <= _PASSES or not len(train):
@@ -92,7 +95,7 @@ def overfitting(evidence: Evidence) -> Iterator[Finding]:
             advice = (
                 "Stop early and keep the best weights, or add data, augmentation, dropout or weight decay."
             )
-            yield series.finding("overfitting", step, message, advice)
+            yield series.finding(step, message, advice)
 
 
 def _level(trend: Trend) -> float:
@@ -102,7 +105,7 @@ def _level(trend: Trend) -> float:
 
 def _noise(trend: Trend) -> float:
     """How much that varies from batch to batch."""
-    return float(np.sqrt(max(trend["mean_squares"].sum() / trend["records"].sum() - _level(trend) ** 2, 0)))
+    return float(trend.total()["mean_std"][0])
 
 
 def _is_above(high: Trend, low: Trend, noise: float) -> bool:

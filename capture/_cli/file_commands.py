@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 
 import capture
 from capture._cli import arguments
-from capture._cli.judging import add_ignore
 from capture._cli.printing import OK, counted, say
 
 if TYPE_CHECKING:
@@ -31,11 +30,11 @@ def add_commands(commands: Commands) -> None:
         metavar="FILE",
         help="a file, a folder/ or - for standard output; report.html by default",
     )
-    add_ignore(parser)
+    arguments.add_ignore(parser)
 
     parser = arguments.add_command(commands, export)
     parser.add_argument("run", metavar="RUN")
-    parser.add_argument("taps", nargs="*", metavar="TAP", help="names or globs; all taps by default")
+    arguments.add_taps(parser)
     parser.add_argument(
         "-o", "--output", required=True, metavar="PATH", help="a file, a folder/ or - for standard output"
     )

@@ -4,27 +4,13 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import shutil
-import sys
-import textwrap
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import capture
-from capture._cli import arguments
-from capture._cli.printing import (
-    FOUND,
-    OK,
-    TROUBLE,
-    complain,
-    counted,
-    print_json,
-    print_table,
-    printable,
-    rows_of,
-    say,
-)
+from capture._cli import arguments, printing
+from capture._cli.printing import FOUND, OK, TROUBLE, complain, counted, print_json, print_table, say
 
 if TYPE_CHECKING:
     from capture._cli.arguments import Commands
@@ -38,7 +24,7 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument(
         "--checks", action="extend", type=arguments.words, metavar="A,B", help="only these rules"
     )
-    add_ignore(parser)
+    arguments.add_ignore(parser)
     parser.add_argument(
         "--all", action="store_true", help=f"list more than {_SHOWN_FINDINGS} findings of a rule"
     )
@@ -46,7 +32,7 @@ def add_commands(commands: Commands) -> None:
     parser = arguments.add_command(commands, diff, json=True)
     parser.add_argument("a", metavar="RUN_A")
     parser.add_argument("b", metavar="RUN_B")
-    parser.add_argument("taps", nargs="*", metavar="TAP", help="names or globs; all taps by default")
+    arguments.add_taps(parser)
     parser.add_argument("--rtol", type=float, help="relative tolerance; 1e-4 by default")
     parser.add_argument("--atol", type=float, help="absolute tolerance; 1e-5 by default")
     parser.add_argument(
@@ -62,27 +48,16 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--all", action="store_true", help="list every tap")
 
 
-def add_ignore(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--ignore",
-        action="append",
-        default=[],
-        metavar="RULE[:TAP]",
-        help="leave out these findings; may be repeated",
-    )
-
-
 def check(options: argparse.Namespace) -> int:
     """Look for faults of training. Exits with 1 if there are any, and with 2 if the run has no records."""
     run = arguments.open_run(options)
     from analysis._checks.offline import check_with_gaps
-    from analysis._overview import state
 
     findings, idle = check_with_gaps(run, options.checks or True, options.ignore)
     notes = [
         f"No taps to judge: {', '.join(idle)}." if idle else "Every rule had taps to judge.",
         _dropped(run.dropped),
-        *[f"The run is not complete: {state(run)}."] * (not run.complete),
+        *[f"The run is not complete: {run._inventory.state}."] * (not run.complete),
     ]
     if not run.taps:
         complain(
@@ -97,7 +72,7 @@ def check(options: argparse.Namespace) -> int:
                 "taps": len(run.taps),
                 "rules_without_taps": idle,
                 "complete": run.complete,
-                "missing": run._catalog.inventory.missing_files(),
+                "missing": run._inventory.missing_files(),
                 "dropped": run.dropped,
             }
         )
@@ -110,11 +85,13 @@ def check(options: argparse.Namespace) -> int:
         shown = found if options.all else found[:_SHOWN_FINDINGS]
         for finding in shown:
             backward = f", backward {finding.backward}" if finding.backward else ""
-            _paragraph(f"{finding.name}, {finding.mode} step {finding.step}{backward}: {finding.message}")
+            printing.paragraph(
+                f"{finding.name}, {finding.mode} step {finding.step}{backward}: {finding.message}"
+            )
         if len(shown) < len(found):
-            _paragraph(f"... and {counted(len(found) - len(shown), 'more tap')}; --all lists them.")
+            printing.paragraph(f"... and {counted(len(found) - len(shown), 'more tap')}; --all lists them.")
         for advice in dict.fromkeys(finding.advice for finding in shown):
-            _paragraph(f"Try: {advice}")
+            printing.paragraph(f"Try: {advice}")
         say()
     say(
         f"{counted(len(findings), 'finding') if findings else 'No findings'} in "
@@ -135,10 +112,10 @@ def _dropped(counts: Mapping[str, int]) -> str:
 
 def diff(options: argparse.Namespace) -> int:
     """Find where two runs part. Exits with 1 if they do, or if they have nothing in common."""
-    tolerances = {key: getattr(options, key) for key in ("rtol", "atol") if getattr(options, key) is not None}
+    tolerances = arguments.given(options, "rtol", "atol")
     a, b = (arguments.open_run(options, path) for path in (options.a, options.b))
     result = capture.diff(a, b, taps=options.taps or None, combine=dict(options.combine or ()), **tolerances)
-    rows = rows_of(result.taps)
+    rows = printing.rows_of(result.taps)
     unmatched = bool(result.only_a or result.only_b or result.taps["unmatched"].any())
     differ = result.first is not None or (unmatched and (options.strict or not result.compared))
     if options.json:
@@ -161,13 +138,3 @@ def diff(options: argparse.Namespace) -> int:
         if len(rows) < len(result.taps):
             say(f"... and {counted(len(result.taps) - len(rows), 'more tap')}; --all lists them.")
     return FOUND if differ else OK
-
-
-def _paragraph(text: str) -> None:
-    """Wrapped on a terminal. In a pipe it stays one line, for grep."""
-    width = min(shutil.get_terminal_size().columns, 110) if sys.stdout.isatty() else sys.maxsize
-    print(
-        textwrap.fill(
-            printable(text), width, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False
-        )
-    )

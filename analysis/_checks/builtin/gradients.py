@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from analysis._checks.evidence import Evidence, Series
+from analysis._checks.context import Context, Series
 from analysis._checks.finding import Finding
+from analysis._checks.rule import rule
 from analysis._roles import Role
 from analysis._trend import Trend
 from capture._core.record import Array
@@ -28,26 +29,27 @@ _RATIO_HIGH, _RATIO_LOW = 0.25, 1e-5
 _RATIO_WINDOW = 10
 
 
-def peer_groups(evidence: Evidence) -> list[list[Series]]:
+def peer_groups(context: Context) -> list[list[Series]]:
     """Gradients that can be compared: of one kind and one backward pass, since passes differ in their loss."""
     groups = defaultdict(list)
     for kind in _KINDS:
-        for series in evidence.series(kind):
+        for series in context.series(kind):
             groups[kind, series.backward].append(series)
     return list(groups.values())
 
 
-def updated_kernels(evidence: Evidence) -> Iterator[tuple[Series, Series]]:
-    for weight in evidence.series(Role.WEIGHT):
-        update = evidence.find(f"{weight.name}/update", [weight.mode])
+def updated_kernels(context: Context) -> Iterator[tuple[Series, Series]]:
+    for weight in context.series(Role.WEIGHT):
+        update = context.find(f"{weight.name}/update", [weight.mode])
         if update is not None and update.role is Role.UPDATE and not weight.tap.is_bias:
             yield weight, update
 
 
-def vanishing_gradient(evidence: Evidence) -> Iterator[Finding]:
+@rule(taps=peer_groups, order=90)
+def vanishing_gradient(context: Context) -> Iterator[Finding]:
     """Judged against the other gradients, since all of them are small once a model has converged."""
-    for group in peer_groups(evidence):
-        peers = [series for series in group if evidence.is_long(series.trend)]
+    for group in peer_groups(context):
+        peers = [series for series in group if context.is_long(series.trend)]
         if not peers:
             continue
         top = max(peers, key=_latest_norm)
@@ -65,7 +67,7 @@ def vanishing_gradient(evidence: Evidence) -> Iterator[Finding]:
                 continue
             if len(peers) > 1 and _latest_norm(series) > _ARRIVED_SHARE * _latest_norm(top):
                 break  # it gets this far, so a small one further on is a side branch, such as a query
-            stretch = evidence.lasting(series, holds)
+            stretch = context.lasting(series, holds)
             if stretch is None or not stretch["l2_max"][-1]:
                 continue
             message = f"Its norm stays small, and ends at {stretch.l2[-1]:.2g}"
@@ -74,13 +76,14 @@ def vanishing_gradient(evidence: Evidence) -> Iterator[Finding]:
                 "This layer hardly learns. Try ReLU or GELU in place of sigmoid and tanh, residual "
                 "connections, normalisation, or a larger initialisation."
             )
-            yield series.finding("vanishing-gradient", evidence.onset(series, holds), message, advice)
+            yield series.finding(context.onset(series, holds), message, advice)
 
 
-def exploding_gradient(evidence: Evidence) -> Iterator[Finding]:
+@rule(taps=peer_groups, order=50, urgent=True)
+def exploding_gradient(context: Context) -> Iterator[Finding]:
     """One finding, for the earliest: an explosion reaches every layer within a few steps."""
     exploded: list[tuple[Series, int, float, float]] = []
-    for peers in peer_groups(evidence):
+    for peers in peer_groups(context):
         start = max((_first_norm(peer.trend) for peer in peers), default=0.0)
         limit = min(max(_EXPLODED_GROWTH * start, _EXPLODED_FLOOR), _EXPLODED_NORM)
         for series in peers:
@@ -92,7 +95,7 @@ def exploding_gradient(evidence: Evidence) -> Iterator[Finding]:
     found = []
     for series, point, limit, start in exploded:
         if series.trend["at"][point] <= earliest:
-            steps = evidence.steps_of(series, point)
+            steps = context.steps_of(series, point)
             steps = steps.part(steps["l2_max"] > limit)
             if len(steps):
                 found.append((steps["first_step"][0], steps["seq"][0], steps["l2_max"][0], start, series))
@@ -108,12 +111,13 @@ def exploding_gradient(evidence: Evidence) -> Iterator[Finding]:
         "Lower the learning rate or warm it up, set global_clipnorm, and check the scale of inputs and "
         "targets."
     )
-    yield series.finding("exploding-gradient", step, message, advice)
+    yield series.finding(step, message, advice)
 
 
-def update_ratio(evidence: Evidence) -> Iterator[Finding]:
+@rule(taps=updated_kernels, order=40)
+def update_ratio(context: Context) -> Iterator[Finding]:
     ratios = []
-    for weight, update in updated_kernels(evidence):
+    for weight, update in updated_kernels(context):
         trend = update.trend.part(update.trend.clean)
         if not weight.trend["l2_max"][0]:
             trend = trend.part(slice(_RATIO_WINDOW, None))  # any update is large beside a weight of zeros
@@ -129,16 +133,18 @@ def update_ratio(evidence: Evidence) -> Iterator[Finding]:
             message = (
                 f"Each step changes the weight by {means[over[0]]:.2g} of its norm; about 0.001 is usual."
             )
-            advice = "Steps this large erase what was learned. Lower the learning rate, or warm it up."
-            yield update.finding("update-ratio", trend["first_step"][first], message, advice)
+            advice = (
+                "RecordedSteps this large erase what was learned. Lower the learning rate, or warm it up."
+            )
+            yield update.finding(trend["first_step"][first], message, advice)
     if ratios:
         most, update = max(ratios, key=lambda entry: entry[0])
-        if 0 < most < _RATIO_LOW and evidence.is_long(update.trend):
+        if 0 < most < _RATIO_LOW and context.is_long(update.trend):
             message = f"No step changes any weight by more than {most:.2g} of its norm; about 0.001 is usual."
             advice = (
                 "The model hardly moves. Raise the learning rate, and check its schedule and any clipping."
             )
-            yield update.finding("update-ratio", update.trend["first_step"][0], message, advice)
+            yield update.finding(update.trend["first_step"][0], message, advice)
 
 
 def _latest_norm(series: Series) -> float:

@@ -6,17 +6,19 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from analysis._checks.evidence import Evidence, Series, final_stretch, is_indicator
+from analysis._checks.context import ANY_MODE, Context, Series, final_stretch, is_indicator
 from analysis._checks.finding import Finding
+from analysis._checks.rule import rule
 from analysis._roles import GRADIENTS, Role
 from analysis._trend import Trend
 from capture._core.record import Array
 from capture._core.statistics import elements, statistics
 
 
-def non_finite(evidence: Evidence) -> Iterator[Finding]:
+@rule(taps=lambda context: context.series(modes=ANY_MODE), order=60, urgent=True)
+def non_finite(context: Context) -> Iterator[Finding]:
     """Only the first NaN or Inf is a finding: it spreads, and the rest follow from it."""
-    history = evidence.history
+    history = context.history
     faulty = {
         history.sources[series][0]
         for (series, _), trend in history.trends.items()
@@ -47,24 +49,25 @@ def non_finite(evidence: Evidence) -> Iterator[Finding]:
             "lower the learning rate. If it is meant, as in a mask, name the tap in the session's "
             "allow_nonfinite."
         )
-    yield Finding("non-finite", record.name, record.step, message, advice, record.mode, record.backward)
+    yield Finding("", record.name, record.step, message, advice, record.mode, record.backward)
 
 
-def meant_to_be_nonzero(evidence: Evidence) -> Iterator[Series]:
+def meant_to_be_nonzero(context: Context) -> Iterator[Series]:
     """A weight that stays zero, and its update, are `unchanging`."""
-    return evidence.series(*set(Role) - {Role.WEIGHT, Role.UPDATE, Role.BOOKKEEPING})
+    return context.series(*set(Role) - {Role.WEIGHT, Role.UPDATE, Role.BOOKKEEPING})
 
 
-def meant_to_change(evidence: Evidence) -> Iterator[Series]:
-    learns = any(evidence.series(*GRADIENTS, Role.UPDATE))
-    for series in evidence.series(Role.WEIGHT, Role.INPUT, Role.ACTIVATION, Role.UNKNOWN):
+def meant_to_change(context: Context) -> Iterator[Series]:
+    learns = any(context.series(*GRADIENTS, Role.UPDATE))
+    for series in context.series(Role.WEIGHT, Role.INPUT, Role.ACTIVATION, Role.UNKNOWN):
         if series.role is not Role.WEIGHT or series.mode != "other" or learns:
             yield series
 
 
-def all_zero(evidence: Evidence) -> Iterator[Finding]:
-    for series in meant_to_be_nonzero(evidence):
-        if not evidence.lasting(series, _is_zero):
+@rule(taps=meant_to_be_nonzero, order=100)
+def all_zero(context: Context) -> Iterator[Finding]:
+    for series in meant_to_be_nonzero(context):
+        if not context.lasting(series, _is_zero):
             continue
         advice = (
             "Nothing flows back to here. Look for dead units, a layer of zeros, rounding, clipping or a "
@@ -73,11 +76,12 @@ def all_zero(evidence: Evidence) -> Iterator[Finding]:
             else "Look upstream for a product with zero, an empty mask, a cast to integers or an underflow."
         )
         message = f"Every element is zero from here to step {series.trend['last_step'][-1]:.0f}."
-        yield series.finding("all-zero", evidence.onset(series, _is_zero), message, advice)
+        yield series.finding(context.onset(series, _is_zero), message, advice)
 
 
-def unchanging(evidence: Evidence) -> Iterator[Finding]:
-    for series in meant_to_change(evidence):
+@rule(taps=meant_to_change, order=110)
+def unchanging(context: Context) -> Iterator[Finding]:
+    for series in meant_to_change(context):
         weight = series.role is Role.WEIGHT
         last = series.trend.part(slice(-1, None))
 
@@ -89,8 +93,8 @@ def unchanging(evidence: Evidence) -> Iterator[Finding]:
                 )
             return same
 
-        stretch = evidence.lasting(series, holds)
-        if stretch is None or not (weight or _is_constant(evidence, series, stretch)):
+        stretch = context.lasting(series, holds)
+        if stretch is None or not (weight or _is_constant(context, series, stretch)):
             continue
         advice = (
             "If it is not frozen on purpose, check that it is trainable, that the optimizer gets this "
@@ -100,7 +104,7 @@ def unchanging(evidence: Evidence) -> Iterator[Finding]:
             "the function was traced."
         )
         message = f"It stays the same from here to step {stretch['last_step'][-1]:.0f}."
-        yield series.finding("unchanging", evidence.onset(series, holds), message, advice)
+        yield series.finding(context.onset(series, holds), message, advice)
 
 
 def _is_zero(trend: Trend) -> Array:
@@ -108,22 +112,22 @@ def _is_zero(trend: Trend) -> Array:
     return zero
 
 
-def _is_constant(evidence: Evidence, series: Series, stretch: Trend) -> bool:
+def _is_constant(context: Context, series: Series, stretch: Trend) -> bool:
     """Equal statistics don't prove equal values: one-hot codes and shuffled rows have them too."""
     if len(final_stretch(stretch, _is_zero)):
         return False
     kept = stretch["kept_step"][~np.isnan(stretch["kept_step"])]
-    if _is_positions(evidence, series, stretch, kept):
+    if _is_positions(context, series, stretch, kept):
         return False
     if len(kept) < 2:
         return stretch["min"][0] == stretch["max"][0] or not is_indicator(stretch)
     first, *others = (
-        evidence.history.arrays(series.name, series.mode, int(step)) for step in kept[[0, 1, -1]]
+        context.history.arrays(series.name, series.mode, int(step)) for step in kept[[0, 1, -1]]
     )
     return bool(first) and all(other and np.array_equal(first[0], other[0]) for other in others)
 
 
-def _is_positions(evidence: Evidence, series: Series, stretch: Trend, kept: Array) -> bool:
+def _is_positions(context: Context, series: Series, stretch: Trend, kept: Array) -> bool:
     """Whether a layer's input counts up along one axis, as that of a position embedding does at every step."""
     if series.tap.stored_role != "input" or "int" not in series.tap.dtype:
         return False
@@ -132,7 +136,7 @@ def _is_positions(evidence: Evidence, series: Series, stretch: Trend, kept: Arra
     moments = [stretch["mean"][-1], stretch["std"][-1]]
     if length < 2 or not np.allclose(moments, [(low + high) / 2, np.sqrt((length**2 - 1) / 12)], rtol=1e-4):
         return False
-    values = evidence.history.arrays(series.name, series.mode, int(kept[-1])) if len(kept) else []
+    values = context.history.arrays(series.name, series.mode, int(kept[-1])) if len(kept) else []
     if not values:
         return length in series.tap.shape
     return any(

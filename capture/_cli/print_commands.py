@@ -25,6 +25,7 @@ from capture._store.index import STATISTICS
 if TYPE_CHECKING:
     from analysis import Run
     from capture._cli.arguments import Commands
+    from capture._store.packing import Value
 
 _RECORD_COLUMNS = ["name", "mode", "step", "replica", "call", "backward", *STATISTICS]
 
@@ -35,9 +36,7 @@ def add_commands(commands: Commands) -> None:
 
     parser = arguments.add_command(commands, show, json=True)
     parser.add_argument("run", metavar="RUN")
-    parser.add_argument(
-        "taps", nargs="*", metavar="TAP", help="names or globs; with none, the run's state and options"
-    )
+    arguments.add_taps(parser, "with none, the run's state and options")
     arguments.add_filters(parser)
     parser.add_argument(
         "-n",
@@ -51,7 +50,7 @@ def add_commands(commands: Commands) -> None:
 
     parser = arguments.add_command(commands, stats, json=True)
     parser.add_argument("run", metavar="RUN")
-    parser.add_argument("taps", nargs="*", metavar="TAP", help="names or globs; all taps by default")
+    arguments.add_taps(parser)
     arguments.add_filters(parser)
     parser.add_argument("--records", action="store_true", help="one row for each record, not each tap")
 
@@ -88,13 +87,8 @@ def show(options: argparse.Namespace) -> int:
             print_json(_state(run) | {"options": run.options})
         else:
             _print_state(run)
-            print_table(
-                [
-                    {"option": key, "value": str(value)}
-                    for key, value in run.options.items()
-                    if value not in (None, [])
-                ]
-            )
+            given = {key: value for key, value in run.options.items() if value not in (None, [])}
+            print_table([{"option": key, "value": str(value)} for key, value in given.items()])
         return OK
     names, where = matching(run.taps, options.taps), arguments.filters(options)
     if options.json:
@@ -150,28 +144,18 @@ def _runs_below(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
             if layout.METADATA not in open_files(path, arguments.storage_options(options)).names(""):
                 continue
             run = arguments.open_run(options, path)
-            yield {
-                "run": name,
-                "state": _word(run),
-                "taps": len(run.taps),
-                "dropped": sum(run.dropped.values()),
-            }
-
-
-def _word(run: Run) -> str:
-    from analysis._overview import state
-
-    return state(run)
+            state, dropped = run._inventory.state, sum(run.dropped.values())
+            yield {"run": name, "state": state, "taps": len(run.taps), "dropped": dropped}
 
 
 def _state(run: Run) -> dict[str, Any]:
     state = {key: getattr(run, key) for key in ("path", "complete", "closed", "attempts", "dropped")}
-    return state | {"missing": run._catalog.inventory.missing_files()}
+    return state | {"missing": run._inventory.missing_files()}
 
 
 def _print_state(run: Run) -> None:
     attempts = f", {run.attempts} attempts" if run.attempts > 1 else ""
-    say(f"{run.path}: {counted(len(run.taps), 'tap')}, {_word(run)}{attempts}")
+    say(f"{run.path}: {counted(len(run.taps), 'tap')}, {run._inventory.state}{attempts}")
     for name, count in run.dropped.items():
         say(f"dropped: {counted(count, 'record')} of {name}")
 
@@ -194,7 +178,7 @@ def _print_record(record: Record, full: bool) -> None:
             say(f"  {line}".rstrip())
 
 
-def _listed(value: Any) -> Any:
+def _listed(value: Value | None) -> object:
     if isinstance(value, Ragged):
         return value.to_list()
     if isinstance(value, Sparse):

@@ -37,12 +37,13 @@ class Series:
     def role(self) -> Role:
         return self.tap.role
 
-    def finding(self, rule: str, step: float, message: str, advice: str) -> Finding:
-        return Finding(rule, self.name, int(step), message, advice, self.mode, self.backward)
+    def finding(self, step: float, message: str, advice: str) -> Finding:
+        """`@rule` fills in the rule's name."""
+        return Finding("", self.name, int(step), message, advice, self.mode, self.backward)
 
 
 @dataclass(frozen=True)
-class Evidence:
+class Context:
     history: History
     patience: int  # steps for which nothing must happen before that is a fault
 
