@@ -10,12 +10,17 @@ from typing import Any
 from analysis._catalog import did_you_mean
 from analysis._filters import listed
 from analysis._run import Run, open
+from capture._store.protocol import Files
 
 RunLike = Run | str | os.PathLike[str]
 
 
 def as_run(run: RunLike, storage_options: Mapping[str, Any] | None = None) -> Run:
     return run if isinstance(run, Run) else open(run, storage_options=storage_options)
+
+
+def files_of(run: RunLike) -> Files:
+    return as_run(run)._catalog.files
 
 
 def matching(names: Sequence[str], patterns: str | Iterable[str] | None) -> list[str]:

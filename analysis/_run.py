@@ -19,10 +19,12 @@ from analysis._selection import Selection
 from analysis._tables import to_arrow, to_pandas, to_ray
 from capture._core.errors import StoreError
 from capture._core.record import Record
+from capture._core.replay import Cause
 from capture._store.files import open_files
 from capture._store.index import STATISTICS
 from capture._store.manifest import Inventory
 from capture._store.protocol import Files
+from capture._store.replay import kept_steps, read_cause
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -142,6 +144,16 @@ class Run:
     def attempts(self) -> int:
         """How many times the job has started."""
         return self._inventory.attempts
+
+    @property
+    def replayable(self) -> list[int]:
+        """The sorted numbers of the steps that were kept for `capture.replay` and `capture.explain`."""
+        return list(kept_steps(self._catalog.files))
+
+    @property
+    def cause(self) -> Cause | None:
+        """What `capture run --replay` found in the step that went wrong, if it found anything."""
+        return read_cause(self._catalog.files)
 
     @property
     def options(self) -> dict[str, Any]:

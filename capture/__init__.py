@@ -15,9 +15,11 @@ from capture._core.errors import (
     FindingError,
     NonFiniteError,
     RecordsLostError,
+    ReplayError,
     StoreError,
 )
 from capture._core.record import Ragged, Record, Sparse
+from capture._core.replay import Cause
 
 if TYPE_CHECKING:
     from analysis import Diff, Difference, Finding, Run, check, diff, export, open, report
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from capture._keras.tap import tap
     from capture._keras.watch.api import watch
     from capture._launch import launch
+    from capture._replay.api import explain, replay
     from capture._session.session import Session, session
     from capture._store.sealing import seal
     from capture._tf.op_watch import tensors, watch_ops
@@ -38,6 +41,8 @@ _HOMES: dict[str, str] = {
     "watch": "capture._keras.watch.api",
     "watch_ops": "capture._tf.op_watch",
     "tensors": "capture._tf.op_watch",
+    "replay": "capture._replay.api",
+    "explain": "capture._replay.api",
     "launch": "capture._launch",
     "log_spaced": "capture._core.sampling",
     "Diff": "analysis",
@@ -55,6 +60,7 @@ _HOMES: dict[str, str] = {
 __all__ = [
     "CaptureError",
     "CaptureWarning",
+    "Cause",
     "Diff",
     "Difference",
     "Finding",
@@ -63,16 +69,19 @@ __all__ = [
     "Ragged",
     "Record",
     "RecordsLostError",
+    "ReplayError",
     "Run",
     "Session",
     "Sparse",
     "StoreError",
     "check",
     "diff",
+    "explain",
     "export",
     "launch",
     "log_spaced",
     "open",
+    "replay",
     "report",
     "seal",
     "session",

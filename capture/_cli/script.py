@@ -23,6 +23,8 @@ from capture._runtime.patches import Patches
 
 if TYPE_CHECKING:
     from capture._cli.arguments import Commands
+    from capture._session.session import Session
+    from capture._tf.replay_recorder import ReplayRecorder
 
 
 def _schedule(text: str) -> Any:
@@ -68,6 +70,11 @@ _SESSION_FLAGS: dict[str, dict[str, Any]] = {
     "on_nonfinite": {"choices": ("warn", "raise", "ignore"), "help": "what to do at the first NaN or Inf"},
     "allow_nonfinite": {**_GLOBS, "help": "taps that hold NaN or Inf on purpose"},
     "flight": {**_COUNT, "help": "hold the last N steps, and write them only when something goes wrong"},
+    "replay": {
+        "action": "store_const",
+        "const": True,
+        "help": "keep the first step that goes wrong, and explain it",
+    },
     "compression": {"choices": ("zstd", "lz4"), "help": "compress the stored values"},
     "checks": {**_WORDS, "help": "rules to check during training, or `all`"},
     "on_finding": {"choices": ("warn", "raise"), "help": "what to do when a check finds a fault"},
@@ -135,9 +142,18 @@ def _record(options: argparse.Namespace, argv: list[str], code: types.CodeType) 
         sys.path[0] = os.path.dirname(os.path.realpath(code.co_filename))
 
     def open_session() -> None:
+        recorder = None
         with _refusing(options):
             watching = None if options.no_watch else _watcher(_given(options, _WATCH_FLAGS))
-            session = stack.enter_context(capture.session(options.output, **settings))
+            session = capture.session(options.output, **settings)
+            if options.replay:
+                stack.push(
+                    lambda kind, *_: (
+                        _explain(session, recorder, settings) if kind is not KeyboardInterrupt else None
+                    )
+                )
+            stack.enter_context(session)
+            recorder = session._recording and session._recording.replay
             if watching is not None:
                 watching()
         if not _options.disabled():
@@ -149,6 +165,27 @@ def _record(options: argparse.Namespace, argv: list[str], code: types.CodeType) 
     if "tensorflow" not in sys.modules:
         complain("The script never imported TensorFlow, so nothing was recorded.", "warning")
     return OK
+
+
+def _explain(session: Session, recorder: ReplayRecorder | None, settings: dict[str, Any]) -> None:
+    """Once the session has closed. Whatever goes wrong here, the script's own result stands."""
+    if recorder is None or recorder.fault is None:
+        return
+    from capture._store.files import open_files
+    from capture._store.replay import write_cause
+
+    try:
+        run = capture.open(str(session.path), storage_options=settings["storage_options"])
+        if recorder.workers > 1:
+            raise ValueError("its job has several workers. Call capture.explain in one process.")
+        cause = capture.explain(run, recorder.target, recorder.fault)
+        if cause is not None:
+            write_cause(open_files(run.path, settings["storage_options"]), cause)
+    except Exception as error:
+        complain(f"Step {recorder.fault} could not be explained: {error}", "warning")
+    else:
+        said = cause or f"No bad value reached the loss or a variable in step {recorder.fault}."
+        print("capture:", *map(printable, str(said).splitlines()), sep="\n", file=sys.stderr)
 
 
 def _watcher(settings: dict[str, Any]) -> Callable[[], object]:

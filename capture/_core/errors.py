@@ -17,6 +17,10 @@ class NonFiniteError(CaptureError, FloatingPointError):
     """A recorded tap holds a NaN or Inf, and the session has `on_nonfinite="raise"`."""
 
 
+class ReplayError(CaptureError, RuntimeError):
+    """A kept step doesn't go as it went in the job, so `capture.explain` can name no cause."""
+
+
 class StoreError(CaptureError, OSError):
     """A run can't be reached, written or understood, or one of its files is damaged."""
 

@@ -13,7 +13,10 @@ from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypedDict, get_type_hints
 
+import numpy as np
+
 from capture._core.record import MODES
+from capture._core.replay import HIDDEN
 from capture._core.sampling import Every, Sampling, as_every, as_modes, as_steps, whole
 from capture._core.selectors import Selector, selectors
 
@@ -48,6 +51,7 @@ class Options:
     on_nonfinite: Literal["warn", "raise", "ignore"] = "warn"
     allow_nonfinite: tuple[Selector, ...] = ()
     flight: int | None = None
+    replay: bool | Container[int] = False
     checks: Any = None
     on_finding: Literal["warn", "raise"] = "warn"
     compression: Literal["zstd", "lz4"] | None = None
@@ -58,9 +62,11 @@ class Options:
 
     @property
     def sampling(self) -> Sampling:
-        return Sampling(self.every, self.steps, self.modes, self.values_every)
+        return Sampling(self.every, self.steps, self.modes, self.values_every, self.replay is not False)
 
     def wants(self, name: str) -> bool:
+        if name.startswith(HIDDEN):
+            return self.replay is not False
         included = self.include is None or any(s.matches(name, None) for s in self.include)
         return included and not any(s.matches(name, None) for s in self.exclude)
 
@@ -152,6 +158,10 @@ def _size(option: str, given: Any) -> int | None:
     return size
 
 
+def _replay(option: str, given: Any) -> bool | Container[int]:
+    return bool(given) if isinstance(given, bool | np.bool_) else as_steps(option, given)
+
+
 def _mapping(option: str, given: Any) -> Mapping[str, Any]:
     if not isinstance(given, Mapping):
         raise TypeError(f"`{option}` must be a dict, not a {type(given).__name__}.")
@@ -196,6 +206,7 @@ class RunOptions(TypedDict, total=False):
     on_nonfinite: Annotated[Literal["warn", "raise", "ignore"] | None, one_of("warn", "raise", "ignore")]
     allow_nonfinite: Annotated[Names | None, selectors]
     flight: Annotated[int | None, count]
+    replay: Annotated[bool | int | Collection[int] | None, _replay]
     checks: Annotated[
         object, lambda _, given: given or None
     ]  # `analysis` knows the rules, and refuses bad ones

@@ -89,6 +89,7 @@ class Schedule(enum.IntEnum):  # an int hashes with no call of Python
     STATS = enum.auto()  # those, less the ones that `values_every` picks
     SAMPLE = enum.auto()  # those that `values_every` picks
     EITHER = enum.auto()  # those that either picks
+    REPLAY = enum.auto()  # every training step, in a session with `replay=`
     ANY = enum.auto()  # those on which any other write happens
 
 
@@ -105,8 +106,11 @@ class Sampling:
     steps: Container[int] | None = None
     modes: frozenset[str] = frozenset(MODES)
     values_every: Every | None = None
+    replay: bool = False
 
     def allows(self, rule: SamplingRule, mode: str, step: int) -> bool:
+        if rule.schedule is Schedule.REPLAY:
+            return self.replay and mode == "train"
         if mode not in self.modes or (self.steps is not None and step not in self.steps):
             return False
         schedule = rule.schedule

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, TypedDict
 
 from capture._core.options import Options, check, count, flag, one_of
 from capture._core.record import Record, TapRole
+from capture._core.replay import BatchTensor, Sums
 from capture._core.sampling import Every, SamplingRule, Schedule, as_every
 
 LONGEST_NAME = 1024
@@ -38,6 +39,8 @@ class TapSpec:
     watch: tuple[int, ...] | None = None
     #: That watch makes a recurrent layer run its cell in place of a fused kernel.
     unfuses: bool = False
+    #: For a hidden tap, what it holds for `replay=`.
+    replay: BatchTensor | Sums | None = None
 
     @property
     def once_a_step(self) -> bool:
@@ -51,6 +54,8 @@ class TapSpec:
         return dataclasses.replace(self.named(f"{self.name}/grad"), grad=False, callback=None, role=role)
 
     def form(self, options: Options) -> CaptureMode:
+        if self.replay is not None:
+            return CaptureMode()
         stats = (self.keep or options.keep) == "stats"
         histogram = options.histogram if self.histogram is None else self.histogram
         sampled = stats and options.values_every is not None

@@ -10,7 +10,7 @@ import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CellType, CodeType, FrameType
 from typing import Any
@@ -20,9 +20,9 @@ import tensorflow as tf
 from capture._core.nests import Nest
 from capture._keras.overrides import held, wrapped
 from capture._keras.types import Layer, Loss, Model, Optimizer, Variable
-from capture._runtime.patches import Original
+from capture._runtime.patches import Original, Patches
 from capture._tf.frames import FrameTest, TraceContext
-from capture._tf.internals import ConcreteFunction, Value
+from capture._tf.internals import ConcreteFunction, Value, with_autograph
 
 FLAVORS = ("keras", "tf_keras")
 Attribute = tuple[Any, str]  # a class or module, and the name of a function in it
@@ -357,3 +357,60 @@ def optimized(optimizer: Optimizer) -> list[Any]:
 
 def wraps_losses(loss: Loss) -> bool:
     return hasattr(loss, "_flat_losses")
+
+
+def split_gradients(
+    flavor: KerasFlavor, args: Sequence[Nest], kwargs: dict[str, Nest]
+) -> tuple[list[Value], list[Variable] | None, Callable[[Sequence[Value]], tuple[Nest, Nest]]]:
+    """The gradients and variables in a call of an optimizer, and what gives its arguments for any gradients."""
+    if flavor.is_legacy:
+        pairs = list(args[0] if args else kwargs.pop("grads_and_vars"))
+        variables = [variable for _, variable in pairs]
+        return (
+            [g for g, _ in pairs],
+            variables,
+            lambda new: ((list(zip(new, variables, strict=True)), *args[1:]), kwargs),
+        )
+    given = dict(zip(("grads", "trainable_variables"), args, strict=False)) | kwargs
+    named = None if given.get("trainable_variables") is None else list(given["trainable_variables"])
+    return list(given["grads"]), named, lambda new: ((new, named), {})
+
+
+# Replay
+
+
+def is_layer(thing: object) -> bool:
+    return flavor_of(thing) is not None and not is_symbolic(thing) and not hasattr(thing, "update_state")
+
+
+def owns(layer: Layer, handle: int | None) -> bool:
+    return any(handle in handle_ids(variable) for variable in own_variables(layer))
+
+
+def is_loss_scale(variable: tf.Variable) -> bool:
+    return variable.name.rpartition("/")[2].partition(":")[0] in ("dynamic_scale", "current_loss_scale")
+
+
+def build_for_training(model: Model, data: Nest) -> None:
+    """What `fit` does before it traces the step."""
+    model._assert_compile_was_called() if hasattr(model, "_is_compiled") else model._assert_compile_called(
+        "replay"
+    )
+    if hasattr(model, "_maybe_symbolic_build"):
+        model._maybe_symbolic_build(data_batch=data)
+
+
+def train_step(model: Model, data: Nest) -> Nest:
+    """As `fit` calls it. tf-keras runs AutoGraph on it, with the layers frozen as they were at `compile`."""
+    if not hasattr(model, "_is_compiled"):
+        return model.train_step(data)
+    with importlib.import_module("tf_keras.src.engine.training_utils").RespectCompiledTrainableState(model):
+        return (model.train_step if tf.executing_eagerly() else with_autograph(model.train_step))(data)
+
+
+def show_whole_tracebacks(patches: Patches) -> None:
+    """Keras and TensorFlow otherwise take their own frames out."""
+    for switches in (tf.debugging, *(one.api.config for one in flavors() if not one.is_legacy)):
+        if switches.is_traceback_filtering_enabled():
+            switches.disable_traceback_filtering()
+            patches.on_restore(switches.enable_traceback_filtering)

@@ -34,15 +34,11 @@ class Optimizers:
         """Around the outermost call that hands gradients to an optimizer."""
         if self._state.applying or tf.distribute.in_cross_replica_context() or _inside_loss_scaler(optimizer):
             return apply(optimizer, *args, **kwargs)
-        if flavor.is_legacy:
-            pairs = list(args[0] if args else kwargs.pop("grads_and_vars"))
-            args = (pairs, *args[1:])
-        else:
-            given = dict(zip(("grads", "trainable_variables"), args, strict=False)) | kwargs
-            variables = given.get("trainable_variables")
-            variables = None if variables is None else list(variables)
-            args, kwargs = (given["grads"], variables), {}
-            pairs = list(zip(given["grads"], variables or internals.optimized(optimizer), strict=False))
+        gradients, variables, arguments = internals.split_gradients(flavor, args, kwargs)
+        args, kwargs = arguments(gradients)  # the caller's iterator is used up
+        pairs = list(
+            zip(gradients, internals.optimized(optimizer) if variables is None else variables, strict=False)
+        )
 
         scale = internals.loss_scale(optimizer)
         dynamic = hasattr(optimizer, "inner_optimizer")

@@ -59,6 +59,7 @@ class StepTaps:
         ended = len(in_code) < len(trace.taps) and (bool(in_code) or not tf.executing_eagerly())
         return (
             self.always
+            or (self._trains and self._options.replay is not False)
             or ended
             or any(map(self._sampler.wants, trace.missed))
             or any(spec.form(self._options) != form for spec, form in in_code.items())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow as tf
 
@@ -22,10 +22,10 @@ from capture._tf.device import epilogue, pending
 from capture._tf.device.target import current_target
 from capture._tf.device.trace import Trace, note, trace_of
 from capture._tf.host.retracing import Retraces
+from capture._tf.replay_recorder import ReplayRecorder
+from capture._tf.replay_taps import trace_step
 from capture._tf.step import Stepper
-
-if TYPE_CHECKING:
-    from strategies._placement import Placement
+from capture._tf.tapping import Tapper
 
 #: Keras's word for each mode.
 PHASES = {"train": "train", "test": "eval", "predict": "predict"}
@@ -39,13 +39,15 @@ class StepFunction:
         stepper: Stepper,
         retraces: Retraces,
         watchers: Watchers,
-        placement: Callable[[], Placement],
+        tapper: Tapper,
+        replay: ReplayRecorder | None,
         taps: Callable[[Model, bool], StepTaps],
         model: Model,
         phase: str,
     ) -> None:
         self._stepper: Stepper | None = stepper
-        self._marks, self._watchers, self._placement = retraces.marks, watchers, placement
+        self._marks, self._watchers, self._tapper = retraces.marks, watchers, tapper
+        self._replay = replay if phase == "train" and not internals.has_coordinator(model) else None
         self._model, self._phase = weakref.ref(model), phase
         #: The model's own. It keeps its traces, those that it makes in the session too.
         self._function = getattr(model, f"{phase}_function")
@@ -65,6 +67,8 @@ class StepFunction:
         stepper, model = self._stepper, self._model()
         if stepper is None:
             return self._function(*args, **kwargs)
+        if self._replay is not None:
+            self._replay.follow(model)
         # Keras looks up `train_step` and its kin either when it makes the function or when it traces it.
         with held(model, f"{self._phase}_step", self._own_step):
             inside = stepper.clock.here.steps
@@ -95,7 +99,7 @@ class StepFunction:
         model, name = self._model(), f"{self._phase}_function"
         self._patches.restore()
         self._stepper = None
-        del self._taps, self._watchers
+        del self._taps, self._watchers, self._tapper, self._replay
         if model is not None and getattr(model, name) is self:
             traces = [trace_of(one.graph) for f in self._compiled for one in tf_internals.traces_of(f)]
             buffers = [buffer for trace in traces if trace for buffer in trace.buffers]
@@ -110,11 +114,12 @@ class StepFunction:
         assert stepper is not None
         converted = autograph.tf_convert(step, autograph.control_status_ctx(), convert_by_default=False)
         with self._watchers.keras_step(self._model(), data) as data:
-            result = converted(data)
+            traced = self._replay is not None and not tf.executing_eagerly()
+            result = trace_step(self._tapper, converted, data) if traced else converted(data)
         if not tf.executing_eagerly():
             note(Trace(marks=set(self._marks)))
         if self._several:
-            placement = self._placement()
+            placement = self._tapper.placement()
             if not tf.executing_eagerly():
                 pending.flush_all()
                 epilogue.tick(current_target(placement))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import enum
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from capture._core.options import Options
+from capture._core.replay import HIDDEN
 from capture._core.spec import MOST_TAPS
 from capture._runtime.diagnostics import listing
 
@@ -49,7 +50,7 @@ class ExpectedTaps:
         #: Taps in `tf.data` functions that were traced with no session open.
         self.in_earlier_datasets: set[str] = set()
         #: Each tells, from the names that were recorded, what else to complain of.
-        self.reporters: list[Callable[[set[str]], Iterator[str]]] = []
+        self.reporters: list[Callable[[set[str]], Iterable[str]]] = []
 
     def offer(self, name: str) -> None:
         """Notes a name that `include` and `exclude` were asked about."""
@@ -69,7 +70,8 @@ class ExpectedTaps:
         return name in self._stages
 
     def advance(self, name: str, stage: Progress) -> None:
-        self._offered.add(name)
+        if not name.startswith(HIDDEN):
+            self._offered.add(name)
         if name in self._stages:
             self.expect(name, stage)
 

@@ -24,6 +24,13 @@ class Notices:
         """The steps at which other workers have found a NaN or Inf."""
         return {tuple(notice["alarm"]) for notice in self._transport.notices() if "alarm" in notice}
 
+    def request_steps(self, steps: list[int]) -> None:
+        """Has the other workers store their shares of the steps that this one has kept for replay."""
+        self._post(replay=steps)
+
+    def requested_steps(self) -> set[int]:
+        return {step for notice in self._transport.notices() for step in notice.get("replay", ())}
+
     def mark_epoch(self, epoch: int, next_steps: Mapping[str, int]) -> None:
         """Notes each mode's step at the start of `epoch`, which the records don't show when steps are sampled."""
         others = [item for item in self._own["epochs"].items() if item[0] != str(epoch)]

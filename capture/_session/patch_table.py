@@ -21,10 +21,17 @@ from capture._tf.frames import FrameClassifier
 from capture._tf.gradients import Tapes, watch_probe
 from capture._tf.host.calls import Calls
 from capture._tf.op_watch import OpWatches
+from capture._tf.replay_recorder import ReplayRecorder
 
 
 def patch_tensorflow(
-    patches: Patches, features: Features, calls: Calls, frames: FrameClassifier, tapes: Tapes, ops: OpWatches
+    patches: Patches,
+    features: Features,
+    calls: Calls,
+    frames: FrameClassifier,
+    tapes: Tapes,
+    ops: OpWatches,
+    replay: ReplayRecorder | None,
 ) -> None:
     table: list[tuple[Feature, Callable[[], None]]] = [
         # These must be in place before a function's first tap is reached.
@@ -37,6 +44,9 @@ def patch_tensorflow(
         (Feature.V1_GRAPH, partial(hooks.hook_v1_runs, patches, calls.v1_run, ops.targets)),
         (Feature.GRADIENTS, partial(patches.wrap, tf.GradientTape, "gradient", tapes.gradient)),
     ]
+    if replay is not None:
+        table.append((Feature.ALWAYS, partial(hooks.hook_calls, patches, replay.call)))
+        table.append((Feature.ALWAYS, partial(hooks.hook_variable_writes, patches, replay.write)))
     for row in table:
         features.when(*row)
 

@@ -32,6 +32,7 @@ from capture._runtime.patches import Patches
 from capture._runtime.sampler import Sampler
 from capture._runtime.signals import DeferredSignals
 from capture._runtime.stages import create_stages
+from capture._runtime.stages.replay import StepKeeper
 from capture._runtime.stages.stage import Stage, StageContext
 from capture._runtime.steps import StepClock
 from capture._session.patch_table import patch_keras, patch_tensorflow
@@ -47,6 +48,7 @@ from capture._tf.host.gates import Gates
 from capture._tf.host.leases import Leases
 from capture._tf.host.retracing import Retraces
 from capture._tf.op_watch import OpWatches
+from capture._tf.replay_recorder import ReplayRecorder
 from capture._tf.step import Stepper
 from capture._tf.tapping import Tapper
 from capture._transport import connect
@@ -68,6 +70,7 @@ class Recording:
         self._patches, self._closers = Patches(), contextlib.ExitStack()
         self._stages: list[Stage] = []
         self._clean = False
+        self.replay: ReplayRecorder | None = None
 
     def open(self, path: str | os.PathLike[str] | None) -> None:
         """If it raises, as Ctrl-C may at any point, `close` undoes all that it has done."""
@@ -164,11 +167,18 @@ class Recording:
         tapes = Tapes(clock.here, partial(tapper.signal, EntryType.LOSS_SCALE, 0))
         self._earlier_datasets = taps_in_earlier_datasets()
 
+        for keeper in (stage for stage in self._stages if isinstance(stage, StepKeeper)):
+            parts = keeper, clock, frames, calls, retraces, drain, signals, diagnostics
+            self.replay = ReplayRecorder(*parts, keras_internals.is_loss_scale)
+            expected.reporters.append(self.replay.silences)
+
         state = KerasState()
         weights, losses = Weights(state, placement, frames, clock), Losses(state, patches, diagnostics.warn)
         watchers = Watchers(state, weights, losses, tapper, retraces, sampler, expected, diagnostics.warn)
         taps = partial(StepTaps, options, sampler, retraces, watchers, op_watches)
-        functions = StepFunctions(partial(StepFunction, stepper, retraces, watchers, placement, taps))
+        functions = StepFunctions(
+            partial(StepFunction, stepper, retraces, watchers, tapper, self.replay, taps)
+        )
         resumed = transport.next_steps if transport.attempt and options.start_step is None else None
         epochs = Epochs(clock, watchers, notices, worker == 0, resumed)
         keras_parts = (
@@ -183,7 +193,7 @@ class Recording:
         host = HostCallbacks(partial(calls.hand, None, 0), drain.run)
         active.publish(patches, features, tapper, stepper, op_watches, watchers, expected, host)
         forks.in_children(self._leave, patches)
-        patch_tensorflow(patches, features, calls, frames, tapes, op_watches)
+        patch_tensorflow(patches, features, calls, frames, tapes, op_watches, self.replay)
         patches.on_restore(functions.restore)
         for name in keras_internals.FLAVORS:
             when_imported(name, partial(patch_keras, name, patches, features, *keras_parts), patches)

@@ -57,6 +57,19 @@ class Session:
             self._recording.flush()
             self._recording.diagnostics.raise_pending()
 
+    def keep_step(self) -> int | None:
+        """Keeps the latest finished training step for `capture.replay`, and returns its number.
+
+        The session must have been opened with `replay=`. Under `CAPTURE_DISABLE` it returns `None`.
+        """
+        if self._entered and disabled():
+            return None
+        if self._recording is None or self._recording.ended or self._recording.replay is None:
+            raise RuntimeError(
+                "keep_step needs an open session that has been holding the batches. Open it with replay=True."
+            )
+        return self._recording.replay.keep_latest()
+
     def sample(self, **options: Unpack[_Sampling]) -> None:
         """Changes `every`, `steps`, `modes` or `values_every` from the next call of the step on, with no retrace.
 
@@ -148,6 +161,8 @@ def session(path: str | os.PathLike[str] | None = None, **options: Unpack[Sessio
         on_nonfinite: `"warn"`, `"raise"` or `"ignore"` at the first NaN or Inf.
         allow_nonfinite: The names of taps that hold NaN or Inf on purpose.
         flight: Hold the last N steps in memory, and store them only when something goes wrong.
+        replay: `True` keeps the first training step that goes wrong, for `capture.explain`. A list of step
+            numbers keeps those too.
         checks: The rules of `capture.check` to apply during training, or `True` for all.
         on_finding: `"warn"` or `"raise"` when one of those finds a fault.
         if_exists: `"error"`, `"resume"` or `"overwrite"` when `path` has a run already.

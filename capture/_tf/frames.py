@@ -6,10 +6,13 @@ import enum
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
+from typing import TypeVar
 
 from tensorflow.python.saved_model import save_context
 
 from capture._tf.internals import DATASET_FRAME, function_of, traces_dataset_loop
+
+_Result = TypeVar("_Result")
 
 
 class TraceContext(enum.Enum):
@@ -25,10 +28,16 @@ class TraceContext(enum.Enum):
 #: Tells the context from a frame that runs a known function.
 FrameTest = Callable[[FrameType], TraceContext]
 _TESTS: dict[tuple[str, str], FrameTest] = {
+    (__name__, "unrecorded"): lambda _: TraceContext.IDLE,
     ("tensorflow.python.ops.custom_gradient", "inner_recompute_grad"): lambda _: TraceContext.RECOMPUTED,
     DATASET_FRAME: lambda frame: TraceContext.REAL if traces_dataset_loop(frame) else TraceContext.DATASET,
     ("tensorflow.python.ops.parallel_for.control_flow_ops", "_pfor_impl"): lambda _: TraceContext.VECTORIZED,
 }
+
+
+def unrecorded(function: Callable[..., _Result], *args: object) -> _Result:
+    """Calls `function` such that no tap in it records."""
+    return function(*args)
 
 
 class FrameClassifier:

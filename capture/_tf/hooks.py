@@ -17,6 +17,7 @@ from tensorflow.python.eager.polymorphic_function import (
     polymorphic_function,
 )
 from tensorflow.python.framework import auto_control_deps, op_callbacks
+from tensorflow.python.ops import gen_resource_variable_ops
 
 from capture._runtime.patches import Original, Patches
 from capture._tf.frames import TraceContext
@@ -187,3 +188,16 @@ def hook_dispatch(
 
     patches.wrap(cluster_coordinator._CoordinatedClosureQueue, "put", put)
     patches.wrap(cluster_coordinator.Closure, "execute_on", execute_on)
+
+
+def hook_variable_writes(patches: Patches, around: Original) -> None:
+    """Sends the ops by which `assign`, its kin and a checkpoint write a variable through `around(op, handle, ...)`."""
+    for name in ("assign", "assign_add", "assign_sub"):
+        patches.wrap(gen_resource_variable_ops, f"{name}_variable_op", around)
+    for name in ("update", "add", "sub"):
+        patches.wrap(gen_resource_variable_ops, f"resource_scatter_{name}", around)
+
+
+def pretend_replicas(patches: Patches, count: int) -> None:
+    """Makes code with no strategy scale its loss as one of that many replicas would."""
+    patches.set(type(tf.distribute.get_strategy().extended), "_num_replicas_in_sync", count)

@@ -6,7 +6,8 @@ import contextlib
 import gc
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NoReturn, TypeAlias
 
@@ -16,13 +17,15 @@ from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.core.function import trace_type
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.distribute import tpu_util
+from tensorflow.python.distribute import values as distribute_values
 from tensorflow.python.eager import context, record
 from tensorflow.python.eager.polymorphic_function import (
     concrete_function,
     tracing_compilation,
 )
-from tensorflow.python.framework import func_graph
+from tensorflow.python.framework import auto_control_deps_utils, func_graph
 from tensorflow.python.ops import cond_v2, control_flow_util, control_flow_util_v2, gen_resource_variable_ops
+from tensorflow.python.saved_model import nested_structure_coder
 
 from capture._core.record import Array
 
@@ -40,6 +43,9 @@ read = gen_resource_variable_ops.read_variable_op
 variadic_reduce = gen_xla_ops.xla_variadic_reduce_v2
 dynamic_update_slice = gen_xla_ops.xla_dynamic_update_slice
 stop_recording = record.stop_recording
+is_taping = record.could_possibly_record
+resources_of = auto_control_deps_utils.get_read_write_resource_inputs
+structure_coder = nested_structure_coder
 default_graph = tf.compat.v1.get_default_graph
 
 #: The name scope of our ops. A user's layer or scope may well be called "capture".
@@ -499,3 +505,75 @@ def definition(graph: Graph, name: str) -> Any:
 def is_own(op: Operation) -> bool:
     """Whether the op or node was made under `own_ops`."""
     return any(part.rstrip("_0123456789") == OWN_SCOPE for part in op.name.split("/")[:-1])
+
+
+# Variables, and eager steps
+
+GRADIENT_FRAME = ("tensorflow.python.eager.backprop", "_gradient_function")
+BACKWARD_FRAME = ("tensorflow.python.eager.imperative_grad", "imperative_grad")
+
+
+def eager_origins(graph: Graph) -> dict[int, Tensor]:
+    """For the `id` of each placeholder that stands for an eager tensor, that tensor."""
+    outer = eager_origins(graph.outer_graph) if graph.outer_graph.building_function else {}
+    pairs = ((inner, outer.get(id(given), given)) for given, inner in graph.captures)
+    return {id(inner): given for inner, given in pairs if not tf.is_symbolic_tensor(given)}
+
+
+def variable_spec(handle: Tensor) -> tf.TensorSpec | None:
+    """Of what a `tf.Variable`'s handle holds. `None` for any other resource."""
+    found = getattr(getattr(handle, "_handle_data", None), "shape_and_type", None)
+    return tf.TensorSpec(found[0].shape, found[0].dtype) if found else None
+
+
+def variables_by_handle(objects: Iterable[object]) -> dict[int, tf.Variable]:
+    """The variables among the objects, by the `id` of each handle. A replica's copy gives its distributed variable."""
+    found = {}
+    for variable in (one for one in objects if issubclass(type(one), tf.Variable)):
+        for copy in vars(variable).get("_values") or [variable]:
+            if "_handle" in vars(copy) and "_parent_op" not in vars(copy):
+                container = vars(copy).get("_distributed_container")
+                found[id(vars(copy)["_handle"])] = container() if container else variable
+    return found
+
+
+def creation_order(variable: tf.Variable) -> int:
+    return int(variable.handle._id)
+
+
+def replica_specs(spec: object) -> list[tf.TypeSpec] | None:
+    return list(spec._value_specs) if isinstance(spec, distribute_values.PerReplicaSpec) else None
+
+
+def calling_function() -> Function | None:
+    """The `tf.function` whose call this thread is in."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "__call__")
+    owners = (frame.f_locals.get("self") for frame in frames)
+    return next((one for one in owners if isinstance(one, tf.types.experimental.PolymorphicFunction)), None)
+
+
+def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+    return tf.__internal__.autograph.tf_convert(function, ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED))  # type: ignore[no-any-return]
+
+
+def failed_op(error: tf.errors.OpError, frames: Sequence[FrameType]) -> tuple[str, dict[str, Tensor]]:
+    """The type and the inputs of the eager op that raised, given the frames of its traceback."""
+    named = re.search(r"\[Op:(\w+)\]", error.message)
+    for frame in frames if named else ():
+        if function_of(frame)[0].startswith("tensorflow.python.ops.gen_"):
+            given = (
+                (name, frame.f_locals[name]) for name in frame.f_code.co_varnames[: frame.f_code.co_argcount]
+            )
+            tensors = {name: t for name, t in given if isinstance(t, tf.Tensor) and t.dtype != tf.resource}
+            return named[1] if named else "", tensors
+    return named[1] if named else "Assert", {}
+
+
+def index_limit(error: tf.errors.OpError) -> int | None:
+    """The number of rows that a failed gather had to choose from."""
+    limit = re.search(r"is not in \[0, (\d+)\)", error.message)
+    return int(limit[1]) if limit else None
+
+
+def plain_message(error: tf.errors.OpError) -> str:
+    return re.sub(r"\{\{.*?\}\}|\[Op:.*", "", error.message, flags=re.DOTALL).strip()[:300]

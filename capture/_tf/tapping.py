@@ -47,7 +47,7 @@ class TappedValue:
 
     spec: TapSpec
     value: Value
-    minus: Tensor | None = None
+    transform: Callable[[Value], Value] | None = None
     gradient_only: bool = False
     optional: bool = False  # no cause for complaint if it never gives a record
 
@@ -182,7 +182,11 @@ class Tapper:
             item = PendingTap(spec, form, EntryType.UNKEPT, when=None if when is True else when, link=link)
             if kept:
                 item = dataclasses.replace(
-                    item, role=EntryType.VALUE, value=value, minus=leaf.minus, callback_group=callback_group
+                    item,
+                    role=EntryType.VALUE,
+                    value=value,
+                    transform=leaf.transform,
+                    callback_group=callback_group,
                 )
             items[index] = item
         return items

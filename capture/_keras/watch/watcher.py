@@ -113,7 +113,9 @@ class Watcher:
         yield
         with tf_internals.stop_recording():
             for name, variable, old in before:
-                self.tap(f"{name}/update", variable, "update", minus=old)
+                self.tap(
+                    f"{name}/update", variable, "update", transform=functools.partial(tf.subtract, y=old)
+                )
 
     def tap_states(self, layer: Layer, states: list[Any]) -> None:
         stem, _ = self.plan.layers[id(layer)]

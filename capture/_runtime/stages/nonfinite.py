@@ -9,8 +9,10 @@ from collections import deque
 import numpy as np
 
 from capture._core.errors import NonFiniteError
+from capture._core.options import Options
 from capture._core.record import MODES, Array, Block, NonFinite, Record
 from capture._core.statistics import elements
+from capture._runtime.stages.replay import how_to_explain
 from capture._runtime.stages.stage import Drained, Stage, StageContext, StepId, TapBlock
 
 
@@ -31,14 +33,16 @@ class NonFiniteGuard(Stage):
         self._skipped.extend(drained.skipped)
         new, drained.blocks = drained.blocks, []
         for one in new:
-            found = _flag(one.block, one.spec.allow_nonfinite or self._allows(one.spec.name))
+            found = one.spec.replay is None and _flag(
+                one.block, one.spec.allow_nonfinite or self._allows(one.spec.name)
+            )
             (self._held if found else drained.blocks).append(one)
         faults = self._settle(drained) if self._held else []
         self.holding = bool(self._held)
         if faults and not self._reported:
             first, options = min(faults, key=lambda record: (record.time, record.seq)), self.context.options
             self._reported, drained.first_nonfinite = True, (first.mode, first.step)
-            error = _describe(first, self.context.path, options.flight)
+            error = _describe(first, self.context.path, options)
             self.context.diagnostics.report("nonfinite", error, options.on_nonfinite)
 
     def _settle(self, drained: Drained) -> list[Record]:
@@ -74,7 +78,7 @@ def _flag(block: Block, allowed: bool) -> bool:
     return not allowed and bool(bad.any())
 
 
-def _describe(record: Record, path: str, flight: int | None) -> NonFiniteError:
+def _describe(record: Record, path: str, options: Options) -> NonFiniteError:
     if record.stats is not None:
         nans, infs, where = record.stats["nans"], record.stats["infs"], ""
     else:
@@ -88,11 +92,12 @@ def _describe(record: Record, path: str, flight: int | None) -> NonFiniteError:
             where = f", in example rows {rows[:10]}" + (
                 f" and {len(rows) - 10} more" if len(rows) > 10 else ""
             )
-    kept = f"The last {flight} steps are in {path}" if flight else f"It is in {path}"
+    kept = f"The last {options.flight} steps are in {path}" if options.flight else f"It is in {path}"
     return NonFiniteError(
         f"The tap {record.name!r} holds {nans:.0f} NaN and {infs:.0f} Inf at {record.mode} step {record.step}, "
         f"replica {record.replica}, call {record.call}{where}. {kept}: see `first_nonfinite()`. "
-        "If that is on purpose, as in a mask, pass allow_nonfinite=."
+        f"{how_to_explain(path, options.replay is not False)} "
+        "If the value is on purpose, as in a mask, pass allow_nonfinite=."
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -34,7 +34,7 @@ class PendingTap:
     form: CaptureMode
     role: EntryType
     value: Value = None  # a tensor, or one of `values.COMPOSITES`
-    minus: Tensor | None = None  # subtracted from `value`, on recorded steps only
+    transform: Callable[[Value], Value] | None = None  # applied to `value`, on recorded steps only
     when: Tensor | None = None  # a scalar bool
     link: GradientLink | None = None
     token: Tensor | None = None
@@ -43,6 +43,8 @@ class PendingTap:
 
     @property
     def rule(self) -> SamplingRule:
+        if self.spec.replay is not None:
+            return SamplingRule(Schedule.REPLAY, None)
         internal = self.role in (EntryType.LOSS_SCALE, EntryType.SKIPPED)
         return SamplingRule(Schedule.ANY, None) if internal else self.form.rule(self.spec.every)
 
@@ -75,7 +77,7 @@ def lay_out(items: Sequence[PendingTap], target: Target | None = None, *, reduce
         if item.value is not None:
             devices[index] = None if target is None else target.device_for(values.elements(item.value))
             with tf.device(devices[index]) if target else contextlib.nullcontext():
-                value = item.value if item.minus is None else item.value - item.minus
+                value = item.value if item.transform is None else item.transform(item.value)
                 kind, own = values.take_apart(value, item.form.examples)
             entry = dataclasses.replace(
                 entry, kind=kind, dtype=item.dtype or item.value.dtype.name, values=add(*own)

@@ -9,6 +9,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 
 from capture._core.options import Options
+from capture._core.replay import HIDDEN
 from capture._runtime.diagnostics import Diagnostics
 from capture._runtime.sampler import Sampler
 from capture._runtime.stages.stage import Drained, Stage, StepId, TapBlock
@@ -83,6 +84,10 @@ class Drain:
             self._wait_until(lambda: self._eager_bytes <= _MOST_EAGER_BYTES)
 
     def lose(self, counts: Mapping[str, int], cause: str) -> None:
+        # A missing batch is told of only if a step that needs it is to be kept.
+        counts = {name: count for name, count in counts.items() if not name.startswith(HIDDEN)}
+        if not counts:
+            return
         with self._progress:
             self.recorded.update(counts)
         self._transport.lose(counts)
@@ -171,8 +176,7 @@ class Drain:
     def _account(self, drained: DrainResult) -> None:
         self.unwanted |= drained.notes.unwanted
         for cause, counts in drained.lost.items():
-            if counts:
-                self.lose(counts, cause)
+            self.lose(counts, cause)
         with self._progress:
             for event in drained.finished:
                 if isinstance(event, EagerWrite):

@@ -1,0 +1,1 @@
+"""Runs a kept step again, and finds the op that made its first bad value."""

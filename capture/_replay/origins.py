@@ -1,0 +1,229 @@
+"""Follows each NaN and Inf of an eager step from the op that made it to the loss and the variables."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import traceback
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from types import FrameType
+
+import numpy as np
+import tensorflow as tf
+
+from capture._core.nests import Nest
+from capture._core.record import Array
+from capture._keras.types import Layer
+from capture._replay.location import Location, locate
+from capture._runtime.patches import Original
+from capture._tf import internals, step_state
+from capture._tf.internals import Tensor
+
+_ORIGIN, _OF_WEIGHTS = "_capture_origin", "_capture_of_weights"
+_WRITES = ("Assign", "ResourceApply", "ResourceSparseApply", "ResourceScatter")
+
+
+@dataclass(frozen=True)
+class Origin:
+    order: int
+    op: str
+    location: Location
+    inputs: Sequence[Array]
+    #: Where the op's result is bad, or `None` if that has no axis of examples.
+    bad: Array | None
+    kind: str  # "NaN", "Inf", or the message of the error that the op raised
+    replica: int
+    #: It is an Inf that no op of the step made, as in a mask, which is to blame only if nothing else is.
+    given: bool = False
+    variable: int | None = None  # the `id` of the handle that the op read or wrote
+
+
+class Origins:
+    """Each tensor that is not finite carries the `Origin` of that."""
+
+    def __init__(self, batches: list[Sequence[Array]]) -> None:
+        """Takes the tensors of each replica's share."""
+        self.replica = 0  # where the shares are run in turn
+        #: For the `id` of each handle, the origin of the bad values that it now holds.
+        self.in_variables: dict[int, Origin] = {}
+        self.in_losses: list[Origin] = []
+        self.in_gradients: list[Origin] = []
+        #: For each layer that has run, the layers down to it.
+        self.layers: dict[int, tuple[Layer, ...]] = {}
+        self._order = itertools.count()
+        self._forward: dict[int, tuple[object, Location, bool]] = {}
+        self._by_content: dict[tuple[object, ...], Origin] = {}
+        self._all: list[Origin] = []
+        self._after_backward = False
+        for replica, arrays in enumerate(batches):
+            for array in arrays:
+                if (bad := _bad(array)) is not None:
+                    origin = Origin(-1, "Input", Location("input"), [array], bad, _kind(array), replica)
+                    self._by_content.setdefault(_content(array), origin)
+                    self._all.append(origin)
+
+    def of(self, value: Nest) -> list[Origin]:
+        """Those of the bad tensors in a nest."""
+        return [origin for tensor in step_state.numbers_in(value) if (origin := self._origin(tensor))]
+
+    def after_op(self, op: str, inputs: Sequence[Nest], attrs: object, outputs: Nest, **_: object) -> None:
+        """An op callback."""
+        if not tf.executing_eagerly():
+            return
+        op, outputs = tf.compat.as_str(op), [t for t in tf.nest.flatten(outputs) if isinstance(t, tf.Tensor)]
+        given = [t if isinstance(t, tf.Tensor) else _as_tensor(t) for t in inputs]
+        location, of_weights = self._locate(traceback.walk_stack(sys._getframe(1)))
+        if location.phase != "backward":
+            of_weights = op == "ReadVariableOp" or all(
+                hasattr(t, _OF_WEIGHTS) or not t.shape.rank for t in given
+            )
+        self._forward[id(attrs)] = attrs, location, of_weights
+        for tensor in outputs if of_weights else ():
+            setattr(tensor, _OF_WEIGHTS, True)
+        handles = [id(t) for t in given if t.dtype == tf.resource]
+        if op.startswith(_WRITES):
+            self._after_write(op, given, location)
+        for tensor in filter(lambda t: step_state.is_number(t.dtype), outputs):
+            array = internals.as_array(tensor)
+            if (bad := _bad(array)) is None:
+                continue
+            origin = self.in_variables.get(handles[0]) if handles else self._passed_on(op, given, array)
+            if origin is None:
+                origin = self._new(op, location, given, None if of_weights else bad, _kind(array))
+                held = bool(handles) or op in ("_EagerConst", "Const")
+                origin = replace(
+                    origin, given=held and origin.kind == "Inf", variable=next(iter(handles), None)
+                )
+            setattr(tensor, _ORIGIN, origin)
+            if op != "_EagerConst":
+                self._by_content[_content(array)] = origin
+
+    def gradient(
+        self, original: Original, tape: tf.GradientTape, target: Nest, *args: Nest, **kwargs: Nest
+    ) -> Nest:
+        """Around `GradientTape.gradient`, whose target is the loss."""
+        self.in_losses += self.of(target)
+        gradients = original(tape, target, *args, **kwargs)
+        self.in_gradients += self.of(gradients)
+        self._after_backward = True
+        return gradients
+
+    def on_each_replica(self, first: Origin) -> list[Origin]:
+        """`first`, and the first time that the same op went wrong on each other replica."""
+        found = {first.replica: first}
+        for origin in self._all:
+            if (origin.op, origin.location[:3]) == (first.op, first.location[:3]):
+                found.setdefault(origin.replica, origin)
+        return list(found.values())
+
+    def begin(self, replica: int) -> None:
+        self.replica, self._after_backward = replica, False
+
+    def of_error(self, error: tf.errors.OpError) -> Origin:
+        frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+        op, arguments = internals.failed_op(error, [frame for frame, _ in frames])
+        arrays = {name: internals.as_array(value) for name, value in arguments.items()}
+        if earlier := self.of(list(arguments.values())):  # as when `check_numerics` raises
+            return earlier[0]
+        inputs, bad = list(arrays.values()), None
+        if "labels" in arrays and "features" in arrays:
+            bad = (arrays["labels"] < 0) | (arrays["labels"] >= arrays["features"].shape[-1])
+        elif op in ("GatherV2", "ResourceGather") and (limit := internals.index_limit(error)) is not None:
+            bad = (arrays["indices"] < 0) | (arrays["indices"] >= limit)
+        kind = internals.plain_message(error)
+        return Origin(next(self._order), op, self._locate(frames)[0], inputs, bad, kind, self._replica())
+
+    def _locate(self, frames: Iterable[tuple[FrameType, int]]) -> tuple[Location, bool]:
+        """Also whether a backward op's forward op had only weights as its inputs."""
+        location = locate(frames)
+        if location.phase == "backward" and id(location.forward) in self._forward:
+            _, forward, of_weights = self._forward[id(location.forward)]
+            return Location("backward", forward.layers, forward.source), of_weights
+        if location.layers:
+            self.layers[id(location.layers[-1])] = location.layers
+        elif location.phase == "forward" and self._after_backward and not internals.is_taping():
+            location = location._replace(phase="update")
+        return location, False
+
+    def _after_write(self, op: str, inputs: list[Tensor], location: Location) -> None:
+        for handle in (t for t in inputs if t.dtype == tf.resource):
+            spec = internals.variable_spec(handle)
+            if spec is None or not step_state.is_number(spec.dtype):
+                continue
+            with internals.without_op_callbacks(), internals.stop_recording():
+                array = np.array(internals.read(handle, spec.dtype))
+            earlier = self.in_variables.pop(id(handle), None)
+            if _bad(array) is not None:
+                origin = self._passed_on(op, inputs, array) or self._new(
+                    op, location, inputs, None, _kind(array)
+                )
+                origin = (
+                    earlier
+                    if earlier and op != "AssignVariableOp" and earlier.order < origin.order
+                    else origin
+                )
+                self.in_variables[id(handle)] = origin
+
+    def _origin(self, tensor: Tensor) -> Origin | None:
+        """A tensor that no op gave, such as an eager copy, is known by its elements."""
+        if not step_state.is_number(tensor.dtype) or hasattr(tensor, _ORIGIN):
+            return getattr(tensor, _ORIGIN, None)
+        array = internals.as_array(tensor)
+        if (bad := _bad(array)) is None:
+            return None
+        if (known := self._by_content.get(_content(array))) is not None:
+            return known
+        location = self._locate(traceback.walk_stack(sys._getframe(1)))[0]
+        return replace(self._new("Const", location, [tensor], bad, _kind(array)), given=_kind(array) == "Inf")
+
+    def _passed_on(self, op: str, inputs: list[Tensor], result: Array) -> Origin | None:
+        """The origin of the inputs that explain a bad result, or `None` if the op itself is to blame."""
+        found = [(origin, internals.as_array(t)) for t in inputs if (origin := self._origin(t))]
+        if op in ("Select", "SelectV2") and len(found) == 2:
+            condition = internals.as_array(inputs[0])
+            condition = condition.reshape(
+                condition.shape + (1,) * (result.ndim - condition.ndim) * (op == "Select")
+            )
+            pairs = zip(found, (condition, ~condition), strict=True)
+            found = [pair for pair, taken in pairs if (taken & ~np.isfinite(pair[1])).any()]
+        if _kind(result) == "NaN":
+            with_nan = [pair for pair in found if _kind(pair[1]) == "NaN"]
+            # An Inf in a mask, or -Inf before a softmax, is harmless until an op makes a NaN of it.
+            harmless = all(o.given or (op.endswith("Softmax") and not np.isposinf(a).any()) for o, a in found)
+            found = with_nan or ([] if harmless else found)
+        return min(
+            (origin for origin, _ in found), key=lambda origin: (origin.given, origin.order), default=None
+        )
+
+    def _new(self, op: str, location: Location, inputs: list[Tensor], bad: Array | None, kind: str) -> Origin:
+        arrays = [np.array(internals.as_array(t)) for t in inputs if t.dtype not in (tf.resource, tf.variant)]
+        self._all.append(Origin(next(self._order), op, location, arrays, bad, kind, self._replica()))
+        return self._all[-1]
+
+    def _replica(self) -> int:
+        context = tf.distribute.get_replica_context() if tf.distribute.has_strategy() else None
+        with internals.without_op_callbacks():
+            return self.replica if context is None else int(context.replica_id_in_sync_group)
+
+
+def _as_tensor(value: object) -> Tensor:
+    with internals.without_op_callbacks(), internals.stop_recording():
+        return tf.convert_to_tensor(value)
+
+
+def _bad(array: Array) -> Array | None:
+    if array.dtype.kind in "biuOSU":
+        return None
+    with np.errstate(invalid="ignore"):
+        bad = np.asarray(~np.isfinite(array))
+    return bad if bad.any() else None
+
+
+def _kind(array: Array) -> str:
+    with np.errstate(invalid="ignore"):
+        return "NaN" if np.isnan(array).any() else "Inf"
+
+
+def _content(array: Array) -> tuple[object, ...]:
+    return array.dtype, array.shape, hash(array.tobytes())

@@ -1,0 +1,175 @@
+"""The files of the steps that are kept for replay: Zarr arrays, and JSON that says what each is."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from capture._core.errors import StoreError
+from capture._core.record import Array
+from capture._core.replay import Cause, KeptStep, Share, StepInputs, VariableState
+from capture._store import layout
+from capture._store.dtypes import numpy_dtype, stored_dtype
+from capture._store.protocol import Files, Write
+
+_FOLDER, _CAUSE = "replay", "replay/cause.json"
+#: One worker's part is written last, so it names only arrays that are whole.
+_PART = re.compile(r"(?P<run>[0-9a-f]+)-(?P<attempt>\d+)-(?P<step>\d+)-w(?P<worker>\d+)\.json", re.ASCII)
+_GRAVITY = ["asked", "tap", "skipped", "nonfinite", "raised"]
+
+Json = dict[str, Any]
+
+
+def write_step(files: Files, kept: KeptStep, attempt: int, worker: int, workers: int) -> None:
+    """Stores one worker's part. Its `state` may be empty, if another worker stores that."""
+    name = f"{_FOLDER}/{_run(files)}-{attempt}-{kept.steps[-1].number}-w{worker}"
+    numbers = itertools.count()
+
+    def write(arrays: list[Array]) -> list[Json]:
+        return [_write_array(files, f"{name}/{next(numbers)}", np.asarray(array)) for array in arrays]
+
+    part = {
+        "workers": workers,
+        "reason": kept.reason,
+        "unreproducible": kept.unreproducible,
+        "state": [variable._replace(values=write(variable.values))._asdict() for variable in kept.state],  # type: ignore[arg-type]
+        "steps": [
+            {
+                "number": step.number,
+                "shares": [
+                    {"structure": json.loads(s.structure), "tensors": write(s.tensors)} for s in step.shares
+                ],
+                "assigned": {index: write(values) for index, values in step.assigned.items()},
+            }
+            for step in kept.steps
+        ],
+        # As text, since JSON has no NaN.
+        "sums": [
+            {index: repr(total) for index, total in sums.items()}
+            for sums in (kept.sums_before, kept.sums_after)
+        ],
+    }
+    files.write(f"{name}.json", json.dumps(part).encode())
+
+
+def kept_steps(files: Files) -> dict[int, dict[int, str]]:
+    """For each kept step, the files of its workers' parts, from the latest attempt that kept it."""
+    run, attempts = _run(files), dict[tuple[int, int], dict[int, str]]()
+    for match in filter(None, map(_PART.fullmatch, files.names(_FOLDER))):
+        if match["run"] == run:
+            parts = attempts.setdefault((int(match["step"]), int(match["attempt"])), {})
+            parts[int(match["worker"])] = f"{_FOLDER}/{match[0]}"
+    return {step: attempts[step, attempt] for step, attempt in sorted(attempts)}
+
+
+def read_step(files: Files, step: int, keys: Mapping[int, str]) -> KeptStep:
+    """The parts of all workers as one, from the latest state that any of them stored."""
+    parts = {worker: layout.read_json(files, keys[worker]) for worker in sorted(keys)}
+    try:
+        return _joined(files, step, parts)
+    except (KeyError, TypeError, ValueError, IndexError) as error:
+        raise layout.damaged(
+            files, min(keys.values()), f"it doesn't describe a kept step ({error!r})"
+        ) from None
+
+
+def write_cause(files: Files, cause: Cause) -> None:
+    files.write(_CAUSE, json.dumps(dataclasses.asdict(cause), indent=1).encode())
+
+
+def read_cause(files: Files) -> Cause | None:
+    try:
+        return Cause(**layout.read_json(files, _CAUSE))
+    except FileNotFoundError:
+        return None
+    except TypeError as error:
+        raise layout.damaged(files, _CAUSE, str(error)) from None
+
+
+def _joined(files: Files, step: int, parts: dict[int, Json]) -> KeptStep:
+    def read(arrays: list[Json]) -> list[Array]:
+        return [_read_array(files, array) for array in arrays]
+
+    gravest = max(parts.values(), key=lambda part: _GRAVITY.index(part["reason"]))
+    if missing := sorted(set(range(gravest["workers"])) - parts.keys()):
+        raise StoreError(
+            f"Step {step} of {files.path} can't be replayed, because worker {missing[0]} did not store its share of "
+            "the batch. That worker ended before it heard of the step, or it can't reach the run."
+        )
+    latest = max(
+        (part for part in parts.values() if part["state"]), key=lambda part: part["steps"][0]["number"]
+    )
+    by_worker = [{one["number"]: one for one in part["steps"]} for part in parts.values()]
+    steps = [
+        StepInputs(
+            one["number"],
+            [
+                Share(json.dumps(share["structure"]), read(share["tensors"]))
+                for own in by_worker
+                for share in own[one["number"]]["shares"]
+            ],
+            {int(index): read(values) for index, values in one["assigned"].items()},
+        )
+        for one in latest["steps"]
+    ]
+    state = [VariableState(one["name"], one["aggregation"], read(one["values"])) for one in latest["state"]]
+    before, after = ({int(index): float(total) for index, total in sums.items()} for sums in gravest["sums"])
+    return KeptStep(state, steps, gravest["reason"], gravest["unreproducible"], before, after)
+
+
+def _run(files: Files) -> str:
+    return layout.run_id(layout.require_root(files))[:8]
+
+
+def _write_array(files: Files, path: str, array: Array) -> Json:
+    import zarr.codecs
+
+    if array.dtype == object:
+        strings = array.reshape(-1).tolist()
+        lengths = np.array(list(map(len, strings)), np.int64).reshape(array.shape)
+        return {
+            "lengths": _write_array(files, f"{path}-lengths", lengths),
+            "bytes": _write_array(files, f"{path}-bytes", np.frombuffer(b"".join(strings), np.uint8)),
+        }
+    written: dict[str, Any] = {}
+    zarr.create_array(
+        zarr.storage.MemoryStore(written),
+        data=array.view(stored_dtype(array.dtype.name)),
+        chunks="auto" if array.size else (1,) * array.ndim,
+        compressors=zarr.codecs.Crc32cCodec(),
+        config={"write_empty_chunks": True},
+    )
+    files.write_all(
+        Write(f"{path}/{key}", [data.as_numpy_array()], unnamed=True) for key, data in written.items()
+    )
+    return {"path": path, "dtype": array.dtype.name, "files": sorted(written)}
+
+
+def _read_array(files: Files, described: Json) -> Array:
+    import zarr
+    from zarr.core.buffer.cpu import Buffer
+
+    if "lengths" in described:
+        lengths, joined = (
+            _read_array(files, described["lengths"]),
+            _read_array(files, described["bytes"]).tobytes(),
+        )
+        strings = np.empty(lengths.size, object)
+        strings[:] = [joined[start:stop] for start, stop in itertools.pairwise([0, *np.cumsum(lengths)])]
+        return strings.reshape(lengths.shape)
+    path = described["path"]
+    keys = [f"{path}/{key}" for key in described["files"]]
+    if not all(key.startswith(f"{_FOLDER}/") and ".." not in key for key in keys):
+        raise ValueError(f"{path!r} lies outside the kept steps")
+    try:
+        found: Any = {key.removeprefix(f"{path}/"): Buffer.from_bytes(files.read(key)) for key in keys}
+        array = zarr.open_array(zarr.storage.MemoryStore(found), mode="r")[...]
+    except (FileNotFoundError, ValueError) as error:
+        raise layout.damaged(files, path, str(error)) from None
+    return np.asarray(array).view(numpy_dtype(described["dtype"]))

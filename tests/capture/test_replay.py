@@ -1,0 +1,215 @@
+"""A kept step runs again as it ran."""
+
+import json
+import shutil
+
+import keras as keras3
+import numpy as np
+import pytest
+import tensorflow as tf
+import zarr
+from planted import BATCH, build, data, hand_written
+from stored import column, values
+
+import capture
+from capture._runtime.stages import replay as stage
+
+FIT = {"batch_size": BATCH, "shuffle": False, "verbose": 0}
+SLOW = pytest.mark.slow
+
+
+def fit_and_note(keras, model, x, y, *callbacks, **options):
+    """The weights after each call of the step."""
+    after = []
+
+    class Note(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            after.append(model.get_weights())
+
+    model.fit(x, y, callbacks=[Note(), *callbacks], **FIT | options)
+    return after
+
+
+@pytest.mark.parametrize("jit", [False, pytest.param(True, marks=SLOW)])
+def test_a_step_is_the_same_bit_for_bit_and_training_is_unchanged(path, keras, jit, monkeypatch):
+    monkeypatch.setattr(stage, "MOST_STEPS", 8)
+    x, y = data("healthy", steps=5)
+    schedule = keras.callbacks.LearningRateScheduler(lambda epoch, _: 0.1 / (1 + epoch))
+
+    def model():
+        keras.utils.set_random_seed(0)
+        return build(keras, "healthy", dropout=keras is keras3, jit_compile=jit)
+
+    with capture.session(path, replay=True, every=100) as session:
+        after = fit_and_note(keras, model(), x[:-3], y[:-3], schedule, epochs=3)
+        assert session.keep_step() == 14
+    np.testing.assert_equal(fit_and_note(keras, model(), x[:-3], y[:-3], schedule, epochs=3), after)
+    (part,) = (path / "replay").glob("*.json")
+    assert [step["number"] for step in json.loads(part.read_text())["steps"]] == [*range(8, 15)]
+
+    fresh = build(keras, "healthy", dropout=keras is keras3, jit_compile=jit)
+    assert "loss" in capture.replay(path, fresh, eager=False)
+    np.testing.assert_equal(fresh.get_weights(), after[14])
+
+
+def test_a_replay_is_eager_and_is_recorded_under_its_own_number(tmp_path, path):
+    x, y = data("healthy")
+    with capture.session(path, replay=[2, 4]):
+        after = fit_and_note(keras3, build(keras3, "healthy"), x, y)
+    model, seen = build(keras3, "healthy"), []
+    with capture.session(tmp_path / "again"):
+        capture.watch(
+            model, "first", what=("output", "batch"), callback=lambda _: seen.append(tf.executing_eagerly())
+        )
+        capture.replay(path, model, 4)
+    assert column(tmp_path / "again", "first/output", "step") == [4]
+    np.testing.assert_allclose(
+        values(tmp_path / "again", "first/output")[0], x[32:40] @ after[3][0], rtol=1e-5
+    )
+    np.testing.assert_array_equal(values(tmp_path / "again", "batch/y")[0], y[32:40])
+
+
+@pytest.mark.parametrize("loop", ["fit", "hand"])
+@pytest.mark.slow
+def test_the_replicas_of_a_job_are_run_in_turn_or_as_they_were(path, keras, loop):
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    dataset = tf.data.Dataset.from_tensor_slices(data("healthy")).batch(BATCH)
+
+    def make(strategy):
+        with strategy.scope():
+            layers = keras.layers
+            model = keras.Sequential(
+                [keras.Input((4,)), layers.Dense(4), layers.BatchNormalization(), layers.Dense(3)]
+            )
+            model.compile(
+                keras.optimizers.SGD(0.1, 0.9), keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+            )
+        return model, model if loop == "fit" else hand_written(model, strategy)
+
+    model, step = make(strategy)
+    with capture.session(path, replay=True) as session:
+        loss = model.fit(dataset, shuffle=False, verbose=0).history["loss"][0] if loop == "fit" else None
+        for batch in strategy.experimental_distribute_dataset(dataset) if loop == "hand" else ():
+            with capture.step():
+                loss = step(*batch)
+        session.keep_step()
+    for its_strategy, tolerance in ((tf.distribute.get_strategy(), 1e-5), (strategy, 0)):
+        fresh, target = make(its_strategy)
+        result = capture.replay(path, target, eager=False)
+        assert float(result["loss"] if loop == "fit" else result) == pytest.approx(
+            float(loss), rel=0.2 if loop == "fit" else 1e-5
+        )
+        for found, expected in zip(fresh.get_weights(), model.get_weights(), strict=True):
+            np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance)
+
+
+def test_arguments_of_every_kind_and_changes_between_steps(path):
+    total, table = tf.Variable(0.0), tf.Variable(tf.zeros(5000, tf.bfloat16))
+
+    @tf.function
+    def step(batch, scale, *, words):
+        size = tf.cast(tf.reduce_sum(tf.strings.length(words)), tf.float32) + tf.cast(table[0], tf.float32)
+        return total.assign_add(
+            scale * tf.reduce_sum(batch["rows"]) + tf.sparse.reduce_sum(batch["few"]) + size
+        )
+
+    batch = {
+        "rows": tf.ragged.constant([[1.0], [2.0, 3.0]]),
+        "few": tf.sparse.from_dense([0.0, 4.0]),
+        "no": None,
+    }
+    with capture.session(path, replay=True) as session:
+        for number in range(5):
+            if number == 2:
+                table.assign(tf.ones_like(table))
+            if number == 3:
+                total.assign(1000.0)
+            with capture.step():
+                expected = float(step(batch, 2, words=tf.constant([b"a\0", b"", b"\xff"])))
+        session.keep_step()
+    table.assign(tf.zeros_like(table))
+    assert expected == 1000 + 2 * (12 + 4 + 3 + 1) == float(capture.replay(path, step))
+
+    (part,) = (path / "replay").glob("*.json")
+    kept = json.loads(part.read_text())
+    assert [step["number"] for step in kept["steps"]] == [2, 3, 4]
+    assert zarr.open_array(path / kept["state"][0]["values"][0]["path"], mode="r")[...] == 2 * 19
+
+
+def test_the_batches_that_are_held_are_bounded(path, monkeypatch):
+    monkeypatch.setattr(stage, "MOST_BYTES", 3000)
+    w = tf.Variable(0.0)
+    step = tf.function(lambda x: w.assign_add(tf.reduce_sum(x)))
+    with capture.session(path, replay=True) as session:
+        for _ in range(20):
+            with capture.step():
+                step(tf.ones(256))
+            session.flush()
+        windows = session._recording.replay._keeper.windows
+        assert [len(window.steps) for window in windows] == [3, 2]
+
+
+@pytest.fixture(scope="module")
+def kept(tmp_path_factory):
+    path = tmp_path_factory.mktemp("kept") / "run"
+    with capture.session(path, replay=[1]):
+        build(keras3, "healthy").fit(*data("healthy"), **FIT)
+    return path
+
+
+def test_a_target_that_does_not_match_is_refused(kept):
+    other = build(keras3, "healthy")
+    other.compile("sgd", other.loss)
+    with pytest.raises(ValueError, match=r"doesn't match the run: the run has the variable '.*adam"):
+        capture.replay(kept, other)
+    with pytest.raises(ValueError, match=r"'.*kernel' of shape \(4, 4\).*'.*embeddings' of shape \(5, 2\)"):
+        capture.explain(kept, build(keras3, "id"))
+    with pytest.raises(TypeError, match="compiled Keras model"):
+        capture.explain(kept, print)
+    with pytest.raises(ValueError, match="compile"):
+        capture.explain(kept, keras3.Sequential([keras3.layers.Dense(1)]))
+    with pytest.raises(ValueError, match=r"kept steps are \[1\]"):
+        capture.replay(kept, other, 2)
+
+
+@pytest.mark.parametrize("damage", ["missing", "changed"])
+def test_a_damaged_step_says_so_and_an_overwrite_removes_it(kept, path, damage):
+    shutil.copytree(kept, path)
+    chunk = next(file for file in sorted((path / "replay").glob("*/*/c/**/0")) if file.is_file())
+    chunk.unlink() if damage == "missing" else chunk.write_bytes(b"x" + chunk.read_bytes()[1:])
+    with pytest.raises(capture.StoreError, match="damaged"):
+        capture.replay(path, build(keras3, "healthy"))
+    with capture.session(path, if_exists="overwrite"):
+        pass
+    with pytest.raises(ValueError, match="no step to replay"):
+        capture.replay(path, None)
+
+
+def test_what_cannot_be_kept_is_said(tmp_path):
+    w = tf.Variable(0.0)
+    with (
+        pytest.warns(capture.CaptureWarning) as caught,
+        capture.session(tmp_path / "a", replay=True),
+        capture.step(),
+    ):
+        tf.function(lambda batches: w.assign_add(next(batches)))(iter(tf.data.Dataset.from_tensors(1.0)))
+    assert ["iterator" in str(caught[0].message), "no training step" in str(caught[1].message)] == [
+        True,
+        True,
+    ]
+
+    first, second = tf.function(lambda: w.assign_add(1.0)), tf.function(lambda: w.read_value())
+    with (
+        pytest.warns(capture.CaptureWarning, match="before every call"),
+        capture.session(tmp_path / "b", replay=True),
+    ):
+        for _ in range(5):
+            with capture.step():
+                first(), second()
+    with capture.session(tmp_path / "c") as session, pytest.raises(RuntimeError, match="replay=True"):
+        session.keep_step()
+
+
+@pytest.mark.slow
+def test_from_a_bucket(s3):
+    raise NotImplementedError
