@@ -75,6 +75,8 @@ class KeptStep:
     reason: Literal["asked", "raised", "nonfinite", "skipped", "tap"]
     #: The types of its ops whose results can't be had again.
     unreproducible: list[str]
+    #: XLA ran it.
+    compiled: bool
     #: By index, the sum of each variable that the step writes, before and after it. Either may be empty.
     sums_before: dict[int, float]
     sums_after: dict[int, float]

@@ -134,7 +134,7 @@ def _load(
     if number not in steps:
         raise ValueError(f"Step {number} of {files.path} was not kept. The kept steps are {list(steps)}.")
     kept = read_step(files, number, steps[number])
-    ready = unrecorded(Target, target, kept.steps[-1].shares[0])
+    ready = unrecorded(Target, target, kept.steps[-1].shares[0], kept.compiled)
     ready.match(kept.state)
     replicas, shares = ready.strategy.num_replicas_in_sync, len(kept.steps[-1].shares)
     if replicas not in (1, shares):

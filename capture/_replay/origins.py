@@ -67,7 +67,9 @@ class Origins:
         """Those of the bad tensors in a nest."""
         return [origin for tensor in step_state.numbers_in(value) if (origin := self._origin(tensor))]
 
-    def after_op(self, op: str, inputs: Sequence[Nest], attrs: object, outputs: Nest, **_: object) -> None:
+    def after_op(
+        self, op: str, inputs: Sequence[Nest], attrs: object, outputs: Nest, *_: object, **__: object
+    ) -> None:
         """An op callback."""
         if not tf.executing_eagerly():
             return

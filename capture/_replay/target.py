@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -17,7 +18,8 @@ from capture._keras import internals as keras_internals
 from capture._keras.types import Model
 from capture._keras.watch.watchers import Watchers
 from capture._runtime import active
-from capture._tf import internals, step_state
+from capture._runtime.patches import Patches
+from capture._tf import hooks, internals, step_state
 from capture._tf.internals import ConcreteFunction, Function
 
 #: The positional arguments of a step, and its keywords with their names.
@@ -25,9 +27,11 @@ Arguments = tuple[tuple[Nest, ...], tuple[tuple[str, Nest], ...]]
 
 
 class Target:
-    def __init__(self, given: Model | Function, example: Share) -> None:
+    def __init__(self, given: Model | Function, example: Share, compiled: bool) -> None:
         """Traces the step once, which also builds the optimizer and the metrics."""
         self.model: Model | None = None
+        #: XLA ran the job's step. A model's own `jit_compile` may depend on this machine's devices.
+        self._compiled = compiled
         if isinstance(given, tf.types.experimental.PolymorphicFunction):
             self._python, self._settings = given.python_function, given
         elif keras_internals.flavor_of(given) is not None and hasattr(given, "train_step"):
@@ -43,8 +47,7 @@ class Target:
         self.variables = step_state.variables_of(
             traced, step_state.usage_of(traced.graph.get_operations()).used
         )
-        distributed = (v for v in self.variables if isinstance(v, tf.distribute.DistributedValues))
-        self.strategy = next((v.distribute_strategy for v in distributed), tf.distribute.get_strategy())
+        self.strategy = step_state.strategy_of(self.variables)
 
     def forget_traces(self) -> None:
         """Makes the step a new function. The user's own traces are never touched."""
@@ -56,7 +59,13 @@ class Target:
         """Runs one step. There must be one share for each of the target's replicas."""
         args, kwargs = arguments_of(shares[0]) if len(shares) == 1 else self._distributed(shares)
         if eager:
-            with _functions_eagerly():
+            with Patches() as patches:
+                patches.on_restore(
+                    functools.partial(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
+                )
+                tf.config.run_functions_eagerly(True)
+                if self._compiled:
+                    hooks.use_xla_gradients(patches)
                 return self._python(*args, **dict(kwargs))
         # With the shapes that the job's trace left unknown, since those decide how ops are fused.
         function = self._trace(shares[0]) if len(shares) == 1 else self._function
@@ -129,7 +138,7 @@ class Target:
             with watchers.keras_step(model, data) if watchers else contextlib.nullcontext(data) as data:
                 return keras_internals.train_step(model, data)
 
-        if model.jit_compile and not tf.executing_eagerly():
+        if self._compiled and not tf.executing_eagerly():
             step = tf.function(step, jit_compile=True, autograph=False)
         strategy = model.distribute_strategy
         return strategy.experimental_local_results(strategy.run(step, (data,)))[0]
@@ -167,13 +176,3 @@ def _pair(
 
 def _dtype_name(array: Array) -> str:
     return "string" if array.dtype == object else array.dtype.name
-
-
-@contextlib.contextmanager
-def _functions_eagerly() -> Iterator[None]:
-    before = tf.config.functions_run_eagerly()
-    tf.config.run_functions_eagerly(True)
-    try:
-        yield
-    finally:
-        tf.config.run_functions_eagerly(before)

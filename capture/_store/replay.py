@@ -38,6 +38,7 @@ def write_step(files: Files, kept: KeptStep, attempt: int, worker: int, workers:
         "workers": workers,
         "reason": kept.reason,
         "unreproducible": kept.unreproducible,
+        "compiled": kept.compiled,
         "state": [variable._replace(values=write(variable.values))._asdict() for variable in kept.state],  # type: ignore[arg-type]
         "steps": [
             {
@@ -120,7 +121,9 @@ def _joined(files: Files, step: int, parts: dict[int, Json]) -> KeptStep:
     ]
     state = [VariableState(one["name"], one["aggregation"], read(one["values"])) for one in latest["state"]]
     before, after = ({int(index): float(total) for index, total in sums.items()} for sums in gravest["sums"])
-    return KeptStep(state, steps, gravest["reason"], gravest["unreproducible"], before, after)
+    return KeptStep(
+        state, steps, gravest["reason"], gravest["unreproducible"], gravest["compiled"], before, after
+    )
 
 
 def _run(files: Files) -> str:

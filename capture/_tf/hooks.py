@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -17,11 +18,11 @@ from tensorflow.python.eager.polymorphic_function import (
     polymorphic_function,
 )
 from tensorflow.python.framework import auto_control_deps, op_callbacks
-from tensorflow.python.ops import gen_resource_variable_ops
+from tensorflow.python.ops import gen_math_ops, gen_resource_variable_ops
 
 from capture._runtime.patches import Original, Patches
 from capture._tf.frames import TraceContext
-from capture._tf.internals import Graph, Tensor, in_xla, is_own, outermost
+from capture._tf.internals import Graph, Tensor, in_xla, is_own, outermost, without_op_callbacks
 
 
 def hook_calls(
@@ -201,3 +202,28 @@ def hook_variable_writes(patches: Patches, around: Original) -> None:
 def pretend_replicas(patches: Patches, count: int) -> None:
     """Makes code with no strategy scale its loss as one of that many replicas would."""
     patches.set(type(tf.distribute.get_strategy().extended), "_num_replicas_in_sync", count)
+
+
+def use_xla_gradients(patches: Patches) -> None:
+    """Makes three eager kernels give what XLA's give.
+
+    Where the incoming gradient is 0, TensorFlow's give 0 whatever else they get. XLA's give NaN for 0 / 0 and 0 * Inf.
+    """
+    formulas = {
+        ("sqrt_grad", "SqrtGrad"): lambda y, dy: 0.5 * dy / y,
+        ("rsqrt_grad", "RsqrtGrad"): lambda y, dy: -0.5 * dy * (y * y * y),
+        ("reciprocal_grad", "ReciprocalGrad"): lambda y, dy: -dy * (y * y),
+    }
+
+    def run(
+        op: str, formula: Original, original: Original, y: Tensor, dy: Tensor, name: str | None = None
+    ) -> Tensor:
+        if not tf.executing_eagerly() or y.dtype.is_complex:
+            return original(y, dy, name)
+        with without_op_callbacks():
+            result = formula(y, dy)
+        op_callbacks.invoke_op_callbacks(op, (y, dy), ("T", y.dtype), (result,))
+        return result
+
+    for (name, op), formula in formulas.items():
+        patches.wrap(gen_math_ops, name, functools.partial(run, op, formula))

@@ -16,7 +16,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.core.function import trace_type
 from tensorflow.python.autograph.core import ag_ctx
-from tensorflow.python.distribute import tpu_util
+from tensorflow.python.distribute import distribute_utils, tpu_util
 from tensorflow.python.distribute import values as distribute_values
 from tensorflow.python.eager import context, record
 from tensorflow.python.eager.polymorphic_function import (
@@ -532,9 +532,14 @@ def variables_by_handle(objects: Iterable[object]) -> dict[int, tf.Variable]:
     for variable in (one for one in objects if issubclass(type(one), tf.Variable)):
         for copy in vars(variable).get("_values") or [variable]:
             if "_handle" in vars(copy) and "_parent_op" not in vars(copy):
-                container = vars(copy).get("_distributed_container")
-                found[id(vars(copy)["_handle"])] = container() if container else variable
+                found[id(copy._handle)] = distribute_utils.value_container(copy)
     return found
+
+
+def ordering_tokens(strategy: tf.distribute.Strategy) -> list[tf.Variable]:
+    """The variables by which a strategy keeps its collectives in order. They are no part of a model's state."""
+    launchers = [one for part in vars(strategy.extended).values() for one in getattr(part, "_launchers", ())]
+    return [launcher._ordering_token for launcher in launchers]
 
 
 def creation_order(variable: tf.Variable) -> int:

@@ -56,6 +56,7 @@ class _Step:
     identity: tuple[object, ...]
     variables: list[tf.Variable]
     unreproducible: list[str]
+    compiled: bool
     by_hand: HandWrittenStep | None
 
 
@@ -179,7 +180,7 @@ class ReplayRecorder:
                 return None
         identity = name, used, frozenset(usage.written)
         return _Step(
-            identity, step_state.variables_of(function, used), step_state.unreproducible(function), by_hand
+            identity, step_state.variables_of(function, used), *step_state.inspect_ops(function), by_hand
         )
 
     def _prepare(self, step: _Step, span: StepSpan) -> None:
@@ -219,7 +220,9 @@ class ReplayRecorder:
                 id(copy.handle): n for n, v in enumerate(variables) for copy in step_state.components(v)
             }
             scales = {n for n, variable in enumerate(variables) if self._is_loss_scale(variable)}
-            keeper.windows.append(Window(state, indexes, scales, step.unreproducible, irregular))
+            keeper.windows.append(
+                Window(state, indexes, scales, step.unreproducible, step.compiled, irregular)
+            )
         self._identity, self._held = step.identity, 0
         if step.by_hand:
             self.follow(internals.calling_function())

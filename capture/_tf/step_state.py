@@ -55,7 +55,14 @@ def variables_of(function: ConcreteFunction, handles: frozenset[int]) -> list[tf
     ):  # a graph doesn't list those that only raw ops use, as some optimizers' do
         found = internals.variables_by_handle(gc.get_objects()) | found
     unique = {id(found[handle]): found[handle] for handle in handles & found.keys()}
+    for token in internals.ordering_tokens(strategy_of(unique.values())):
+        unique.pop(id(token), None)
     return sorted(unique.values(), key=lambda variable: internals.creation_order(components(variable)[0]))
+
+
+def strategy_of(variables: Iterable[tf.Variable]) -> tf.distribute.Strategy:
+    distributed = (one for one in variables if isinstance(one, tf.distribute.DistributedValues))
+    return next((variable.distribute_strategy for variable in distributed), tf.distribute.get_strategy())
 
 
 def components(variable: tf.Variable) -> Sequence[tf.Variable]:
@@ -80,13 +87,14 @@ def aggregation(variable: tf.Variable) -> Literal["sum", "mean", "first"]:
     )
 
 
-def unreproducible(function: ConcreteFunction) -> list[str]:
-    """The types of its ops whose results depend on more than their inputs."""
-    graph = function.graph.as_graph_def()
-    nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+def inspect_ops(function: ConcreteFunction) -> tuple[list[str], bool]:
+    """The types of its ops whose results depend on more than their inputs, and whether XLA runs any of it."""
+    bodies = [function.function_def, *function.graph.as_graph_def().library.function]
+    types = {node.op for body in bodies for node in body.node_def if not internals.is_own(node)}
+    compiled = any("_XlaMustCompile" in body.attr and body.attr["_XlaMustCompile"].b for body in bodies)
     return sorted(
-        {node.op for node in nodes if node.op.startswith(_UNREPRODUCIBLE) and not internals.is_own(node)}
-    )
+        op for op in types if op.startswith(_UNREPRODUCIBLE)
+    ), compiled or "TPUReplicateMetadata" in types
 
 
 def is_number(dtype: tf.DType) -> bool:

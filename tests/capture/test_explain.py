@@ -72,7 +72,7 @@ def test_a_hand_written_loop(path, keras, jit):
     assert_cause(cause, "sqrt")
     assert str(cause).startswith(
         "Step 3: SqrtGrad made the first Inf, in the backward pass of the layer 'odd', for example 5.\n  planted.py:"
-    ) or "first NaN" in str(cause)
+    )
 
 
 def test_a_custom_train_step_with_dropout_several_steps_a_call_and_a_shuffled_generator(path):
@@ -122,6 +122,21 @@ def test_a_mirrored_step_is_explained_on_one_replica(path, keras, loop):
         "sqrt",
     )
     assert_cause(capture.explain(path, model if loop == "fit" else step), "sqrt")
+
+
+def test_a_nan_that_only_xla_makes(path):
+    w = tf.Variable(1.0)
+
+    @tf.function(jit_compile=True)
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(x * tf.sqrt(w * x))  # at 0, eager code takes the gradient of the root for 0
+        w.assign_sub(0.1 * tape.gradient(loss, w))
+
+    with recording(path), capture.step():
+        step(tf.constant([1.0, 0.0]))
+    cause = capture.explain(path, step)
+    assert (cause.op, cause.examples) == ("SqrtGrad", [1])
 
 
 def test_a_healthy_model_with_masks_has_no_cause(path):
@@ -174,7 +189,7 @@ def test_a_nan_in_a_tap_keeps_its_step_and_the_error_says_how_to_explain_it(tmp_
     w = tf.Variable(1.0)
     for replay, words in ((False, "replay=True"), (True, r"capture.explain\('.*True', model\)")):
         step = tf.function(lambda x: w.assign_add(tf.maximum(capture.tap("log", tf.math.log(x)), 0)))
-        with (
+        with (  # noqa: PT012
             pytest.raises(capture.NonFiniteError, match=f"'log'.*{words}"),
             capture.session(tmp_path / str(replay), replay=replay, on_nonfinite="raise"),
         ):

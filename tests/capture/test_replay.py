@@ -1,14 +1,18 @@
 """A kept step runs again as it ran."""
 
+import contextlib
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import keras as keras3
 import numpy as np
 import pytest
 import tensorflow as tf
 import zarr
-from planted import BATCH, build, data, hand_written
+from planted import BATCH, FAULTS, build, data, hand_written
 from stored import column, values
 
 import capture
@@ -211,5 +215,32 @@ def test_what_cannot_be_kept_is_said(tmp_path):
 
 
 @pytest.mark.slow
-def test_from_a_bucket(s3):
-    raise NotImplementedError
+def test_from_a_bucket_after_the_job_was_killed(s3):
+    job = (
+        "import os, sys, capture, keras, planted\n"
+        "with capture.session(sys.argv[1], replay=True) as session:\n"
+        "    planted.build(keras, 'sqrt').fit(*planted.data('sqrt'), batch_size=8, shuffle=False, verbose=0)\n"
+        "    while not capture.open(sys.argv[1]).replayable: pass\n"
+        "    os.kill(os.getpid(), 9)"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.run([sys.executable, "-c", job, s3.url], env=environment, timeout=300).returncode == -9
+    cause = capture.explain(s3.url, build(keras3, "sqrt"))
+    assert (cause.step, cause.op, cause.examples) == (3, "SqrtGrad", [5])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sqrt", "label"])
+def test_a_step_of_a_launched_job_of_two_workers(path, ray_connected, name):
+    def train(strategy):
+        import keras
+        import planted
+
+        with strategy.scope():
+            model = planted.build(keras, name)
+        model.fit(tf.data.Dataset.from_tensor_slices(planted.data(name)).batch(8), shuffle=False, verbose=0)
+
+    with pytest.raises(Exception, match="label value of 7") if name == "label" else contextlib.nullcontext():
+        capture.launch(train, path, workers=2, replay=True)
+    cause = capture.explain(path, build(keras3, name))
+    assert (cause.step, cause.op, cause.examples) == (3, FAULTS[name].op, [5])

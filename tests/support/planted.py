@@ -17,11 +17,11 @@ def line_of(mark):
 
 
 def square_root(x):
-    return x / (tf.sqrt(tf.reduce_sum(x * x, -1, keepdims=True)) + 1e-6)  # sqrt
+    return (x + 1e-6) / (tf.sqrt(tf.reduce_sum(x * x, -1, keepdims=True)) + 1e-6)  # sqrt
 
 
 def norm(x):
-    return x * tf.norm(x, axis=-1, keepdims=True)  # norm
+    return x + tf.math.reduce_euclidean_norm(x, -1, keepdims=True)  # norm
 
 
 def where_trap(x):
@@ -63,7 +63,7 @@ class Fault:
 
 FAULTS = {
     "sqrt": Fault("SqrtGrad", "backward", "odd", "sqrt", square_root),
-    "norm": Fault("SqrtGrad", "backward", "odd", "norm", norm),
+    "norm": Fault("RealDiv", "backward", "odd", "norm", norm),
     "where": Fault("Reciprocal", "backward", "odd", "where", where_trap),
     "float16": Fault("Mul", "forward", "odd", "float16", half, 3e3),
     "softmax": Fault("Softmax", "forward", "odd", "softmax", masked),

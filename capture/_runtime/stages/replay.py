@@ -44,6 +44,7 @@ class Window:
     indexes: dict[int, int]
     loss_scales: set[int]  # indexes
     unreproducible: list[str]
+    compiled: bool
     #: Other workers have no state from the same step, so this one must store its own.
     irregular: bool
     assigned: dict[int, dict[int, list[Array]]] = field(default_factory=dict)  # by step
@@ -166,6 +167,7 @@ class StepKeeper(Stage):
                 [_inputs(window, other) for other in numbers],
                 reason,
                 window.unreproducible,
+                window.compiled,
                 window.sums(numbers[-2] if len(numbers) > 1 else None),
                 window.sums(number),
             )
