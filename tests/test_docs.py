@@ -20,7 +20,14 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 RUNNABLE = [page for page in PAGES if snippets(page) and page.name not in ELSEWHERE]
 
 
-@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.slow] * ("capture.launch(" in snippets(page)))
+        for page in RUNNABLE
+    ],
+    ids=lambda page: page.name,
+)
 def test_the_snippets_run(page, tmp_path, monkeypatch, request):
     code = snippets(page)
     monkeypatch.chdir(tmp_path)

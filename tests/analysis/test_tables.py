@@ -114,6 +114,7 @@ def test_to_pandas_has_a_row_for_each_element(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_to_ray(tmp_path, ray_connected, monkeypatch):
     monkeypatch.setattr("analysis._selection.BATCH_BYTES", 1024)
     values = np.arange(200.0).reshape(40, 5)

@@ -21,7 +21,7 @@ def bucket():
         yield server
 
 
-@pytest.mark.parametrize("via", ["local", "ray"])
+@pytest.mark.parametrize("via", ["local", pytest.param("ray", marks=pytest.mark.slow)])
 def test_a_run_is_written_read_live_and_resumed(bucket, via, request):
     if via == "ray":
         request.getfixturevalue("ray_connected")

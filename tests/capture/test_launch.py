@@ -25,10 +25,15 @@ def nothing(strategy):
     pass
 
 
-def test_four_workers_record_every_example_once_with_the_callers_keras_3(ray_cluster, tmp_path):
-    results, connected, interruptible = ray_driver.run("four_workers", tmp_path, ray_cluster.environment)
-    assert_exercised(capture.open(tmp_path / "run"), results, workers=4, keras="keras")
-    assert [result["visible_gpus"] for result in results] == [""] * 4, "they asked for none of the node's 4"
+@pytest.mark.parametrize("workers", [2, pytest.param(4, marks=pytest.mark.slow)])
+def test_the_workers_record_every_example_once_with_the_callers_keras_3(ray_cluster, tmp_path, workers):
+    results, connected, interruptible = ray_driver.run(
+        "exercised", tmp_path, ray_cluster.environment, workers
+    )
+    assert_exercised(capture.open(tmp_path / "run"), results, workers=workers, keras="keras")
+    assert [result["visible_gpus"] for result in results] == [""] * workers, (
+        "they asked for none of the node's 4"
+    )
     assert (connected, interruptible) == (False, True)
 
 
@@ -54,6 +59,7 @@ def test_two_workers_record_to_a_bucket_with_the_callers_tf_keras(ray_cluster, s
     assert_exercised(capture.open(s3.url), results, workers=2, keras="tf_keras")
 
 
+@pytest.mark.slow
 def test_a_retry_resumes_the_run_and_leaves_no_writer_behind(ray_cluster, tmp_path):
     results, no_writers = ray_driver.run("retried", tmp_path, ray_cluster.environment)
     assert_resumed(lambda **arguments: capture.open(tmp_path / "run", **arguments), results)

@@ -91,7 +91,7 @@ def test_a_writer_killed_between_its_write_and_its_answer_doubles_nothing(tmp_pa
         (tmp_path / "away").rename(file)
 
 
-@pytest.mark.parametrize("kills", [8, pytest.param(45, marks=pytest.mark.slow)])  # 50, with the next test's
+@pytest.mark.parametrize("kills", [2, pytest.param(45, marks=pytest.mark.slow)])  # 50, with the next test's
 def test_a_writer_killed_at_seeded_moments_loses_and_doubles_nothing(tmp_path, kills):
     path, losses, chance, sent = tmp_path / "run", Losses(), random.Random(3), 0
     transport = RayTransport(Destination(path, flush_every=0.05), losses)
@@ -124,9 +124,10 @@ def work_until_killed(path, seed, group):
         os.kill(victim, signal.SIGKILL)
 
 
-def test_a_worker_killed_at_seeded_moments_leaves_a_run_that_resumes(tmp_path):
+@pytest.mark.parametrize("kills", [2, pytest.param(5, marks=pytest.mark.slow)])
+def test_a_worker_killed_at_seeded_moments_leaves_a_run_that_resumes(tmp_path, kills):
     before = 0
-    for seed in range(5):
+    for seed in range(kills):
         with pytest.raises(ray.exceptions.WorkerCrashedError):
             ray.get(ray.remote(max_retries=0)(work_until_killed).remote(tmp_path, seed, "killed"))
         ray_writer.retire("killed")

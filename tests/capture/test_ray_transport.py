@@ -87,6 +87,7 @@ def test_each_worker_has_a_writer_of_its_own_and_hears_the_others(ray_connected,
     assert stored_steps(tmp_path) == sorted([0, 1, 2, 3] * 3)
 
 
+@pytest.mark.slow
 def test_a_writer_reaches_a_bucket_with_its_workers_credentials(ray_cluster, s3, monkeypatch):
     """The cluster has none. This process is not connected, so the transport joins and leaves by itself."""
     monkeypatch.setenv("RAY_ADDRESS", ray_cluster.address)

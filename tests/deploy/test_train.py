@@ -8,6 +8,7 @@ from synthetic import writing
 import capture
 
 
+@pytest.mark.slow
 def test_the_job_runs_on_one_machine_as_the_docs_say(ray_cluster, tmp_path):
     (tmp_path / "deploy").symlink_to(ROOT / "deploy")
     train, look, *_ = commands("docs/guides/deploy.md")

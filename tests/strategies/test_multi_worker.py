@@ -91,6 +91,7 @@ def test_two_workers_of_two_devices_record_under_global_replica_ids(tmp_path):
     assert_exercised(capture.open(tmp_path / "run"), results, workers=2, devices=2, keras="keras")
 
 
+@pytest.mark.slow
 def test_a_dead_worker_leaves_whole_data_and_the_job_resumes_from_its_backup(tmp_path):
     with tf_cluster.started([JOB, "restarted", tmp_path], 2, environment=KERAS_3) as (chief, worker):
         assert worker.process.wait(tf_cluster.PATIENCE) == -signal.SIGKILL, worker.output

@@ -18,7 +18,7 @@ STRATEGIES = {
 X = np.arange(14, dtype="float32")[:, None]
 
 
-@pytest.fixture(params=STRATEGIES)
+@pytest.fixture
 def strategy(request):
     return STRATEGIES[request.param]()
 
@@ -29,6 +29,7 @@ def shares(strategy):
     return dataset, [[t.numpy() for t in strategy.experimental_local_results(batch)] for batch in dataset]
 
 
+@pytest.mark.parametrize("strategy", STRATEGIES, indirect=True)
 @pytest.mark.parametrize("way", ["eager", "function-outside", "function-inside"])
 def test_each_replica_records_its_own_share(path, strategy, way):
     dataset, expected = shares(strategy)
@@ -62,7 +63,18 @@ def test_each_replica_records_its_own_share(path, strategy, way):
     ]
 
 
-@pytest.mark.parametrize("steps_per_execution", [1, 2])
+@pytest.mark.parametrize(
+    ("strategy", "steps_per_execution"),
+    [
+        ("one-device", 1),
+        ("mirrored", 2),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("one-device", 2), ("mirrored", 1), ("central", 1), ("central", 2)]
+        ),
+    ],
+    indirect=["strategy"],
+)
 def test_fit_and_predict(path, keras, strategy, steps_per_execution):
     def train(session):
         with session, strategy.scope():

@@ -43,9 +43,11 @@ def raised(action):
     raise AssertionError("nothing was raised")
 
 
-def four_workers(folder):
+def exercised(folder, workers):
+    # A job that a shell starts in the background begins with SIGINT ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.chdir(folder)
-    results = capture.launch(worker_jobs.exercise, "run", workers=4)
+    results = capture.launch(worker_jobs.exercise, "run", workers=int(workers))
     return results, ray.is_initialized(), signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 

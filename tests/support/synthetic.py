@@ -14,7 +14,8 @@ import time
 import numpy as np
 
 from capture._core.record import ABSENT, KEYS, MODES, Block, NonFinite, Sparse
-from capture._core.statistics import elements, histograms, statistics
+from capture._core.statistics import histograms, statistics
+from capture._store.packing import stored_elements
 from capture._transport.local import LocalTransport
 from capture._transport.protocol import Destination
 
@@ -22,7 +23,7 @@ from capture._transport.protocol import Destination
 def block(name, values, *, step=None, seq=None, mode="train", stats=False, dims=None, role=None, **columns):
     """A block of `values[0]`, `values[1]`, ...; any column of `KEYS` can be given, for all or for each."""
     first = values[0, ...] if isinstance(values, np.ndarray) else values[0]
-    items = elements(first)
+    items = stored_elements(first)
     keys = np.zeros(len(values), KEYS)
     keys["step"] = np.arange(len(values)) if step is None else step
     keys["seq"] = keys["step"] if seq is None else seq

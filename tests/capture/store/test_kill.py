@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pyarrow.parquet as pq
+import pytest
 from synthetic import writing
 
 import capture
@@ -55,11 +56,12 @@ def true_steps(path):
     return steps
 
 
-def test_a_killed_run_opens_holds_only_true_records_and_resumes(tmp_path):
+@pytest.mark.parametrize("kills", [10, pytest.param(50, marks=pytest.mark.slow)])
+def test_a_killed_run_opens_holds_only_true_records_and_resumes(tmp_path, kills):
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-c", SERVER]
     with subprocess.Popen(command, stdin=-1, stdout=-1, text=True, env=environment) as server:
-        for number, delay in enumerate(np.random.default_rng(0).uniform(0, 0.08, 50)):
+        for number, delay in enumerate(np.random.default_rng(0).uniform(0, 0.08, kills)):
             path = tmp_path / str(number)
             print(path, delay, file=server.stdin, flush=True)
             flushed = int(server.stdout.readline())
