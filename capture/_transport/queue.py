@@ -24,7 +24,7 @@ _BLOCK_BYTES = 1024  # what Python's objects for one block take
 
 
 @dataclass
-class Batch:
+class PendingBatch:
     """Records that have left the queue, and are not yet durable."""
 
     number: int
@@ -53,7 +53,7 @@ class QueuedTransport:
         # The thread waits for `_work`, and callers wait for `_progress`.
         self._work, self._progress = threading.Condition(lock), threading.Condition(lock)
         self._queue: deque[tuple[list[Block], int]] = deque()  # each send, and its size
-        self._batches: deque[Batch] = deque()
+        self._batches: deque[PendingBatch] = deque()
         self._queued_bytes = self._batched_bytes = 0
         self._numbered = self._last = 0  # the last batch made, and the last that the writer should have
         self._lost: Counter[str] = Counter()
@@ -146,7 +146,7 @@ class QueuedTransport:
             self._on_loss(counts, self._stalled())
         return False
 
-    def _take(self, most_bytes: float) -> tuple[Batch, list[Block]] | None:
+    def _take(self, most_bytes: float) -> tuple[PendingBatch, list[Block]] | None:
         """Makes a batch of the oldest sends, until it has `most_bytes`."""
         blocks: list[Block] = []
         size = 0
@@ -158,13 +158,15 @@ class QueuedTransport:
             if not blocks:
                 return None
             self._numbered += 1
-            self._batches.append(batch := Batch(self._numbered, self._last, _count_records(blocks), size))
+            self._batches.append(
+                batch := PendingBatch(self._numbered, self._last, _count_records(blocks), size)
+            )
             self._queued_bytes -= size
             self._batched_bytes += size
             self._last = batch.number
         return batch, blocks
 
-    def _free(self, batch: Batch) -> None:
+    def _free(self, batch: PendingBatch) -> None:
         """Gives a batch's bytes back to the queue's capacity."""
         with self._work:
             self._batched_bytes -= batch.nbytes
