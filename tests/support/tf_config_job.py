@@ -14,7 +14,7 @@ import worker_jobs
 
 import capture
 import strategies
-from capture._keras import multi_worker
+from capture._keras import internals, multi_worker
 from capture._runtime.patches import Patches
 
 
@@ -35,10 +35,10 @@ def upstream_failures(strategy):
         "_maybe_symbolic_build": str(failure(lambda: worker_jobs.fit(strategy))),
         "reduce_per_replica": str(failure(lambda: trainer.reduce_per_replica(log, strategy, "auto"))),
     }
-    unfixed = trainer.TensorFlowTrainer._make_function
+    unfixed = internals.flavor("keras").trainer._make_function
     multi_worker.fix_build(Patches())
     multi_worker.fix_steps(Patches())
-    trainer.TensorFlowTrainer._make_function = unfixed
+    internals.flavor("keras").trainer._make_function = unfixed
     return failures | {
         "_make_function": str(failure(lambda: worker_jobs.fit(strategy, steps_per_execution=2)))
     }
