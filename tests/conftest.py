@@ -17,6 +17,17 @@ tf.config.set_logical_device_configuration(
 )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test` runs every case of a test on Keras 3, and its first on tf-keras. `make test-all` runs them all."""
+    seen = set()
+    for item in items:
+        if getattr(item, "callspec", None) and item.callspec.params.get("keras") == "tf_keras":
+            if (item.path, item.originalname) in seen:
+                item.add_marker(pytest.mark.slow)
+            seen.add((item.path, item.originalname))
+
+
 @pytest.fixture
 def path(tmp_path):
     """Where a test's run goes."""
@@ -25,7 +36,7 @@ def path(tmp_path):
 
 @pytest.fixture(params=["keras", "tf_keras"])
 def keras(request):
-    """Each Keras line in turn."""
+    """Keras 3 and tf-keras in turn."""
     line = importlib.import_module(request.param)
     line.utils.set_random_seed(0)
     yield line

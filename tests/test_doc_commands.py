@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pytest
 from shell import ROOT, as_typed, commands
 from synthetic import writing
 
@@ -13,6 +14,7 @@ TRAIN = """
 import argparse
 import keras
 import numpy as np
+import pytest
 
 flags = argparse.ArgumentParser()
 flags.add_argument("--epochs", type=int)
@@ -41,6 +43,7 @@ def test_the_checks_for_ci(tmp_path):
     assert (main(["check", nightly]), main(["diff", reference, nightly])) == (1, 1)
 
 
+@pytest.mark.slow
 def test_recording_a_script_and_its_report(tmp_path):
     (tmp_path / "train.py").write_text(TRAIN)
     for command in [*commands("docs/reference/cli.md")[2:], *commands("docs/guides/report.md")]:
@@ -50,6 +53,7 @@ def test_recording_a_script_and_its_report(tmp_path):
         assert "d/output" in (tmp_path / page).read_text()
 
 
+@pytest.mark.slow
 def test_the_accelerator_check(tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     on_any_machine, _on_a_tpu = commands("docs/guides/strategies.md")

@@ -12,7 +12,7 @@ from stored import assert_close, column, values
 import capture
 
 DTYPES = [tf.bool, tf.int8, tf.bfloat16, tf.float32, tf.int32, tf.uint64, tf.float64, tf.complex64]
-KEEPS = [{}, {"keep": "stats"}, {"keep": "stats", "histogram": True}]
+KEEPS = [{}, {"keep": "stats"}, pytest.param({"keep": "stats", "histogram": True}, marks=pytest.mark.slow)]
 
 
 def instructions(function, *args, stage="optimized_hlo"):
@@ -85,7 +85,7 @@ def test_only_shapes_that_may_depend_on_the_data_are_padded(path):
     assert_close(values(path, "inner"), [[2, 3, 2, 2]])
 
 
-@pytest.mark.parametrize("keep", ["values", "stats"])
+@pytest.mark.parametrize("keep", ["values", pytest.param("stats", marks=pytest.mark.slow)])
 def test_a_step_that_records_nothing_is_the_untapped_program(path, keep):
     inputs = keras.Input((4, 8))
     model = keras.Model(inputs, keras.layers.Dense(8)(keras.layers.MultiHeadAttention(2, 4)(inputs, inputs)))

@@ -242,6 +242,7 @@ def test_saving_exporting_and_checkpointing_leave_no_trace_of_the_session(tmp_pa
         assert b"PyFunc" not in (tmp_path / name / "saved_model.pb").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_line_imported_after_the_session_opens(path):
     script = f"""
 import sys, numpy as np, capture

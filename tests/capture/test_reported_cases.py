@@ -231,6 +231,7 @@ def test_a_moving_statistic_is_ruined_while_training_looks_healthy(tmp_path, ker
         fit(tmp_path / "b", on_nonfinite="raise")
 
 
+@pytest.mark.slow
 def test_saving_and_exporting_in_the_middle_of_training(tmp_path, path, keras):
     model = keras.Sequential([keras.Input((1,)), dense(keras, "d", 2)])
     model.compile(keras.optimizers.SGD(0.0), "mse")

@@ -149,7 +149,9 @@ def test_seeded_random_ops_go_on_in_an_empty_session_and_a_retrace_says_that_the
         model.train_on_batch(np.ones((4, 8)), np.ones(4))
 
 
-@pytest.mark.parametrize("way", ["graph", "several", "mirrored", "mixed"])
+@pytest.mark.parametrize(
+    "way", ["graph", "mixed", *(pytest.param(way, marks=pytest.mark.slow) for way in ("several", "mirrored"))]
+)
 def test_watching_everything_in_a_traced_model_finds_no_change(path, keras, way):
     keras.mixed_precision.set_global_policy("mixed_float16" if way == "mixed" else "float32")
     devices = tf.config.list_logical_devices("CPU")[:2]
@@ -263,7 +265,7 @@ def random_program(keras, seed, folder):
 
 
 @pytest.mark.filterwarnings("ignore:.*trainable weights", "ignore:.*gave no record:capture.CaptureWarning")
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 16))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 16))])
 def test_random_programs_train_as_with_no_session(tmp_path, keras, seed):
     recorded, plain = random_program(keras, seed, tmp_path), random_program(keras, seed, None)
     assert_close(recorded, plain, tolerance=1e-6)

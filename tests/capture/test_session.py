@@ -419,6 +419,7 @@ def test_a_file_that_hides_one_of_our_packages_is_named(tmp_path, name, use):
     assert not (tmp_path / "captures").exists()
 
 
+@pytest.mark.slow
 def test_ten_times_the_steps_take_no_more_memory(path):
     w = tf.Variable(1.0)
 

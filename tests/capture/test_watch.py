@@ -158,6 +158,7 @@ def test_every_what_in_a_hand_written_loop(path, keras, compiled):
     assert column(path, "head/out/kernel", "step") == [0, 1]
 
 
+@pytest.mark.slow
 def test_watching_everything_leaves_training_unchanged(path, keras):
     def train(watch):
         keras.utils.set_random_seed(3)

@@ -45,6 +45,7 @@ def test_a_tensor_from_train_step(path, example, jit):
     assert run.rows("y_pred").shape == (3000, 1)
 
 
+@pytest.mark.slow
 def test_inside_a_custom_layer(path, example):
     seen = []
     run, model, tokens = example("attention").main(path, lambda record: seen.append(record.value))
@@ -61,6 +62,7 @@ def test_inside_a_custom_layer(path, example):
     )
 
 
+@pytest.mark.slow
 def test_the_debugger_stops_on_the_real_array(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONBREAKPOINT", raising=False)  # Ray sets it
     commands = "p ('got', type(record.value).__name__, record.value.shape, record.step)\n" + "c\n" * 20
