@@ -54,7 +54,9 @@ def compare(name, make, steps, rounds):
                     train(steps)
                     times[kind].append((time.perf_counter() - start) / steps)
     low, middle, high = np.percentile(np.divide(times["replay"], times["none"]), [25, 50, 75])
-    print(f"{name:18}{np.median(times['none']) * 1e3:7.1f} ms  {middle:.3f} ({low:.3f}-{high:.3f})", flush=True)
+    print(
+        f"{name:18}{np.median(times['none']) * 1e3:7.1f} ms  {middle:.3f} ({low:.3f}-{high:.3f})", flush=True
+    )
 
 
 def main():

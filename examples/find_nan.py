@@ -1,50 +1,44 @@
-"""Trace a NaN in a transformer under XLA to its layer and its example, storing nothing until it happens."""
+"""From a NaN in a transformer under XLA to the op, the line and the example that made it."""
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 import capture
 
 BAD_EXAMPLE = 173
 
 
-def transformer(length=12, words=100, width=16):
-    tokens, durations = keras.Input((length,), dtype="int32"), keras.Input((length, 1))
-    x = keras.layers.Embedding(words, width, name="words")(tokens)
-    x = x + keras.layers.Dense(width, name="durations")(
-        keras.layers.Lambda(keras.ops.log, name="log")(durations)
-    )
-    for n in range(2):
-        x = keras.layers.LayerNormalization()(
-            x + keras.layers.MultiHeadAttention(2, width // 2, name=f"mha_{n}")(x, x)
-        )
-        x = keras.layers.LayerNormalization()(
-            x + keras.layers.Dense(width)(keras.layers.Dense(2 * width, "gelu")(x))
-        )
-    return keras.Model([tokens, durations], keras.layers.Dense(1)(keras.layers.GlobalAveragePooling1D()(x)))
+class UnitLength(keras.layers.Layer):
+    def call(self, x):
+        return x / (
+            tf.sqrt(tf.reduce_sum(x * x, -1, keepdims=True)) + 1e-6
+        )  # its gradient is not finite at 0
+
+
+def build(length=12, width=16):
+    inputs = keras.Input((length, 4))
+    x = UnitLength(name="norm")(keras.layers.Dense(width, use_bias=False)(inputs))
+    x = x + keras.layers.Dropout(0.1)(keras.layers.MultiHeadAttention(2, width // 2)(x, x))
+    model = keras.Model(inputs, keras.layers.Dense(1)(keras.layers.GlobalAveragePooling1D()(x)))
+    model.compile("adam", "mse", jit_compile=True)
+    return model
 
 
 def main(path=None):
     rng = np.random.default_rng(0)
-    tokens, durations = rng.integers(0, 100, (256, 12)), rng.uniform(0.1, 2, (256, 12, 1))
-    durations[BAD_EXAMPLE, 4] = -1  # the planted fault
-    model = transformer()
-    model.compile("adam", "mse", jit_compile=True)
+    x = rng.normal(size=(256, 12, 4))
+    x[BAD_EXAMPLE, 4] = 0  # the planted fault: one frame of silence
     try:
-        with capture.session(path, flight=3, on_nonfinite="raise") as session:
-            capture.watch(model, what=("output", "batch"))
-            model.fit([tokens, durations], rng.random(256), batch_size=16, shuffle=False, verbose=0)
+        with capture.session(path, replay=True, on_nonfinite="raise") as session:
+            build().fit(x, rng.random(256), batch_size=16, epochs=5, shuffle=False, verbose=0)
     except capture.NonFiniteError as error:
         print(error)
 
-    run = capture.open(session.path)
-    first = run.first_nonfinite()
-    row = np.flatnonzero(np.isnan(first.value).any((1, 2)))[0]
-    print(
-        f"It began in {first.name}, on these durations:",
-        next(run.records("batch/x/1", step=first.step)).value[row, :, 0],
-    )
-    return run, first, row
+    # This could be another process, on another machine.
+    cause = capture.explain(session.path, build())
+    print(cause)
+    return cause
 
 
 if __name__ == "__main__":

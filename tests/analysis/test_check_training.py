@@ -190,7 +190,7 @@ FAULTS = {
 
 
 def test_every_rule_has_a_faulty_model():
-    assert set(FAULTS.values()) == set(built_in())
+    assert set(FAULTS.values()) == built_in().keys() - {"cause"}  # test_explain.py has that one
 
 
 @pytest.mark.parametrize("fault", FAULTS)

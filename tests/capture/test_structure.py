@@ -18,7 +18,7 @@ import capture
 from capture._runtime import features, stages
 from capture._runtime.patches import Patches
 
-RECORDING = ["session", "tap", "step", "watch", "watch_ops", "tensors", "log_spaced"]
+RECORDING = ["session", "tap", "step", "watch", "watch_ops", "tensors", "log_spaced", "replay", "explain"]
 STAGE = """
 from dataclasses import replace
 from capture._runtime.stages.stage import Stage
@@ -80,7 +80,10 @@ def test_a_stage_is_one_new_file(path, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", [*RECORDING, "launch"])
 def test_help_names_every_argument_and_the_result(name):
     function = getattr(capture, name)
-    names, hints = [], typing.get_type_hints(function, localns={"pd": sys.modules["pandas"]})
+    names, hints = (
+        [],
+        typing.get_type_hints(function, localns={"pd": sys.modules["pandas"], "Run": capture.Run}),
+    )
     for parameter in inspect.signature(function).parameters.values():
         keywords = typing.get_args(hints[parameter.name]) if parameter.kind is parameter.VAR_KEYWORD else ()
         names += keywords[0].__optional_keys__ if keywords and name == "session" else [parameter.name]

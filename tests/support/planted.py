@@ -21,7 +21,7 @@ def square_root(x):
 
 
 def norm(x):
-    return x + tf.math.reduce_euclidean_norm(x, -1, keepdims=True)  # norm
+    return x + tf.reduce_sum(x * x, -1, keepdims=True) ** 0.5  # norm
 
 
 def where_trap(x):
@@ -63,7 +63,7 @@ class Fault:
 
 FAULTS = {
     "sqrt": Fault("SqrtGrad", "backward", "odd", "sqrt", square_root),
-    "norm": Fault("RealDiv", "backward", "odd", "norm", norm),
+    "norm": Fault("Pow", "backward", "odd", "norm", norm),
     "where": Fault("Reciprocal", "backward", "odd", "where", where_trap),
     "float16": Fault("Mul", "forward", "odd", "float16", half, 3e3),
     "softmax": Fault("Softmax", "forward", "odd", "softmax", masked),

@@ -143,9 +143,10 @@ def test_grad_cam_on_resnet50(path, example):
 
 def test_a_planted_nan_is_traced_to_its_layer_and_example(path, example):
     module = example("find_nan")
-    _, first, row = module.main(path)
-    assert (first.name, 16 * first.step + row) == ("log/output", module.BAD_EXAMPLE)
-    assert column(path, "mha_1/output", "step") == [8, 9, 10]
+    cause = module.main(path)
+    assert (cause.op, cause.layer) == ("SqrtGrad", "norm")
+    assert [16 * cause.step + row for row in cause.examples] == [module.BAD_EXAMPLE]
+    assert "tf.sqrt(" in cause.message
 
 
 @pytest.mark.slow
