@@ -29,7 +29,7 @@ class StepSpan:
     #: The records so far of each tap, by stream and step.
     calls: dict[tuple[Any, int], dict[str, int]] = field(default_factory=dict)
     #: The weights that eager code has tapped in it, by replica.
-    tapped_weights: dict[Any, set[str]] = field(default_factory=dict)
+    tapped_weights: dict[Any, set[tuple[str, object]]] = field(default_factory=dict)
 
     def number(self, offset: int) -> int:
         return self.first if self.marked else self.first + offset

@@ -305,6 +305,59 @@ def test_a_model_in_a_loop_stores_its_weights_once_a_step(path, keras, compiled,
     assert len(records(path, "d/output")) == 100
 
 
+@pytest.mark.parametrize("first", [False, True])
+def test_a_model_in_both_branches_stores_its_weights_whichever_runs(path, keras, compiled, first):
+    model = scale(keras, 2.0)
+
+    @compiled
+    def step(flag):
+        return tf.cond(flag, lambda: model(ONE), lambda: model(-ONE))
+
+    with capture.session(path):
+        capture.watch(model, what="weight")
+        with capture.step():
+            step(tf.constant(first))
+    assert_close(values(path, "d/kernel"), [2 * ONE])
+
+
+def test_a_train_step_that_may_skip_its_first_call_of_a_model_stores_its_weights(path, keras):
+    part = scale(keras, 2.0)
+
+    class Skipping(keras.Model):
+        def train_step(self, data):
+            x = data[0][0, 0]
+            y = tf.cond(x > 0, lambda: part(ONE), lambda: tf.constant(ONE))
+            return {"loss": tf.reduce_sum(y + part(ONE))}
+
+    model = Skipping()
+    model.compile("sgd")
+    with capture.session(path):
+        capture.watch(part, what="weight")
+        model.fit(np.float32([[1], [-1]]), np.zeros((2, 1)), batch_size=1, **QUIET)
+    assert [(r.step, r.value.item()) for r in records(path, "d/kernel")] == [(0, 2), (1, 2)]
+
+
+def test_a_batch_of_numpy_arrays_and_python_numbers(path, keras, compiled):
+    model = scale(keras, 2.0)
+    layer = keras.layers.Rescaling(1.0, name="r")
+    x, y = np.float32([[1], [2]]), np.float32([[0], [1]])
+
+    @compiled
+    def step():
+        layer(x)
+        return keras.losses.MeanSquaredError()(y, model(x), sample_weight=[1.0, 3.0])
+
+    with capture.session(path):
+        capture.watch(model, what="batch")
+        capture.watch(layer, what="input")
+        with capture.step():
+            step()
+        x[:] = 0
+    expected = {"x": [[1], [2]], "y": [[0], [1]], "sample_weight": [1, 3], "loss": [4, 27]}
+    assert {name: values(path, f"batch/{name}")[0].tolist() for name in expected} == expected
+    assert_close(values(path, "r/input"), [[[1], [2]]])
+
+
 class Outputs(collections.OrderedDict):
     pass
 

@@ -11,6 +11,7 @@ from capture._core.record import TapRole
 from capture._keras import internals
 from capture._keras.types import Loss
 from capture._keras.watch import origins
+from capture._keras.watch.arguments import as_tensors
 from capture._keras.watch.watcher import Watcher
 from capture._tf import internals as tf_internals
 from capture._tf.internals import Tensor
@@ -41,7 +42,7 @@ class Batch:
 
     def tap(self, **values: Any) -> None:
         for name, value in values.items():
-            self.watcher.tap(f"{self.watcher.request.prefix}batch/{name}", value, cast(TapRole, name))
+            self.watcher.tap(f"{self.watcher.request.prefix}batch/{name}", as_tensors(value), cast(TapRole, name))
 
     def predicted(self, output: Nest) -> None:
         origins.mark(output, self.watcher.model)

@@ -18,9 +18,9 @@ class KerasState(threading.local):
         self.rnn: list[tuple[Watcher, Layer]] = []  # who wants the states of the innermost layer
         self.batches: dict[Watcher, Batch] = {}
         self.reduced: list[Reduced] | None = None  # by the running loss
-        #: The names of the weights that have been tapped.
-        self.weights_in_step: set[str] | None = None
-        self.weights_in_call: set[str] = set()
+        #: The names of the weights that have been tapped, each with the graph that holds its tap.
+        self.weights_in_step: set[tuple[str, object]] | None = None
+        self.weights_in_call: set[tuple[str, object]] = set()
 
     @contextlib.contextmanager
     def keras_step(self) -> Iterator[None]:

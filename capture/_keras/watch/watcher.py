@@ -19,6 +19,7 @@ from capture._keras.internals import KerasFlavor
 from capture._keras.overrides import wrapped
 from capture._keras.tap import tap_spec
 from capture._keras.types import Layer, Model
+from capture._keras.watch.arguments import as_tensors
 from capture._keras.watch.plan import Plan
 from capture._keras.watch.request import Request
 from capture._runtime.patches import Original
@@ -79,7 +80,7 @@ class Watcher:
         """Runs one call of a layer, with the taps that the plan has for it."""
         stem, what = self.plan.layers.get(id(layer), ("", ()))
         if "input" in what:
-            self.tap(f"{stem}/input", first_argument, "input")
+            self.tap(f"{stem}/input", as_tensors(first_argument), "input")
         with contextlib.ExitStack() as stack:
             if "preactivation" in what:
                 before = functools.partial(self._before_activation, f"{stem}/preactivation")

@@ -30,20 +30,26 @@ class Weights:
         """Taps those of the watcher's weights that this step has not."""
         if "weight" not in watcher.request.what:
             return
-        done = self._done()
-        everything = f"/{id(watcher.plan)}"  # stands, among the names, for all of a plan's
-        new = [] if watcher.settled and everything in done else list(watcher.plan.variables.values())
-        if new and self._frames.current() is TraceContext.REAL:
-            with self._outside_loops(), internals.stop_recording():
-                for name, variable, trained in new:
-                    if name not in done:
-                        watcher.tap(name, variable, "weight" if trained else "non_trainable")
-            done.update([everything, *(name for name, *_ in new)])
+        done, around = self._done(), _graphs_around()
 
-    def _outside_loops(self) -> contextlib.AbstractContextManager[object]:
-        """Where that can't be, the loop writes the weights each time, and the drain keeps the step's first."""
+        def is_done(name: str) -> bool:
+            # A tap in another branch, or in a loop that has ended, may not have run.
+            return any((name, graph) in done for graph in around)
+
+        everything = f"/{id(watcher.plan)}"  # stands, among the names, for all of a plan's
+        new = [] if watcher.settled and is_done(everything) else list(watcher.plan.variables.values())
+        if new and self._frames.current() is TraceContext.REAL:
+            with self._outside_control_flow(), internals.stop_recording():
+                for name, variable, trained in new:
+                    if not is_done(name):
+                        watcher.tap(name, variable, "weight" if trained else "non_trainable")
+                graph = _graphs_around()[0]
+            done.update((name, graph) for name in [everything, *(name for name, *_ in new)])
+
+    def _outside_control_flow(self) -> contextlib.AbstractContextManager[object]:
+        """Where that can't be, each branch and iteration writes the weights, and the drain keeps the step's first."""
         graphs = [] if tf.executing_eagerly() else list(internals.enclosing(internals.default_graph()))
-        if self._state.weights_in_step is None and any(map(internals.is_loop_body, graphs)):
+        if self._state.weights_in_step is None and len(graphs) > 1:
             inside = self._placement(), internals.in_xla()
             with graphs[-1].as_default():
                 outside = self._placement(), internals.in_xla()
@@ -51,7 +57,7 @@ class Weights:
                     return graphs[-1].as_default()  # type: ignore[no-any-return]
         return contextlib.nullcontext()
 
-    def _done(self) -> set[str]:
+    def _done(self) -> set[tuple[str, object]]:
         here = self._state
         if here.weights_in_step is not None:
             return here.weights_in_step
@@ -61,3 +67,11 @@ class Weights:
             return internals.notes(root).setdefault("weighed", {}).setdefault(replica, set())  # type: ignore[no-any-return]
         steps = self._clock.current()
         return here.weights_in_call if steps is None else steps.tapped_weights.setdefault(replica, set())
+
+
+def _graphs_around() -> list[object]:
+    """The graph being built and those that it is traced in, and last `None` for eager code."""
+    graphs: list[object] = [None if tf.executing_eagerly() else internals.default_graph()]
+    while graphs[-1] is not None:
+        graphs.append(getattr(graphs[-1], "outer_graph", None))
+    return graphs
