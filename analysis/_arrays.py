@@ -24,33 +24,34 @@ _RECORD_KEYS = ("attempt", "mode", "step", "worker", "replica", "call")
 
 
 def stacked(selection: Selection, name: str) -> xr.DataArray:
-    selection, dtype, shapes = _valued(selection, name)
+    selection, dtype, shapes = with_values(selection, name)
     if len({len(shape) for shape in shapes}) > 1:
         raise _unlike(
             name, f"values of different ranks, such as {min(shapes, key=len)} and {max(shapes, key=len)}"
         )
     largest = tuple(map(max, zip(*shapes, strict=True)))
-    dims = _names("record", selection.dimensions(len(largest)), 0)
+    dims = dimension_names("record", selection.dimensions(len(largest)), 0)
     sizes = {}
     for axis, dim in enumerate(dims[1:]):
         if any(shape[axis] != largest[axis] for shape in shapes):
-            sizes[f"{dim}_size"] = ("record", _extents(selection, axis))
-    variable = _variable(dims, Stacked(selection, (len(selection), *largest), dtype))
-    return _array(variable, _coordinates(selection, "record", None, dims).assign(sizes), name)
+            sizes[f"{dim}_size"] = ("record", extents(selection, axis))
+    variable = lazy_variable(dims, Stacked(selection, (len(selection), *largest), dtype))
+    return data_array(variable, record_coordinates(selection, "record", None, dims).assign(sizes), name)
 
 
 def rows(selection: Selection, name: str) -> xr.DataArray:
-    selection, dtype, shapes = _valued(selection, name)
-    tail, lengths = _tail(name, shapes), _extents(selection, 0)
+    selection, dtype, shapes = with_values(selection, name)
+    tail, lengths = _tail(name, shapes), extents(selection, 0)
     first, *rest = selection.dimensions(max(map(len, shapes))) or [None]
-    dims = _names(first or "row", rest, 1)
-    variable = _variable(dims, Joined(selection, lengths, tail, dtype))
-    return _array(variable, _coordinates(selection, dims[0], lengths, dims), name)
+    dims = dimension_names(first or "row", rest, 1)
+    variable = lazy_variable(dims, Joined(selection, lengths, tail, dtype))
+    return data_array(variable, record_coordinates(selection, dims[0], lengths, dims), name)
 
 
-def aligned(selections: Mapping[str, Selection]) -> xr.Dataset:
-    valued = {name: _valued(selection, name) for name, selection in selections.items()}
-    keys = {name: _record_keys(selection, name) for name, (selection, _, _) in valued.items()}
+def aligned(selections: Mapping[str, Selection], ids: tuple[Selection, str] | None = None) -> xr.Dataset:
+    """`ids` gives the coordinate `id`, if it has a record for each that is lined up."""
+    valued = {name: with_values(selection, name) for name, selection in selections.items()}
+    keys = {name: record_keys(selection, name) for name, (selection, _, _) in valued.items()}
     common = next(iter(keys.values()))
     for found in keys.values():
         common = common[found.get_indexer(common) >= 0]
@@ -61,7 +62,7 @@ def aligned(selections: Mapping[str, Selection]) -> xr.Dataset:
         )
     chosen = {name: valued[name][0].take(found.get_indexer(common)) for name, found in keys.items()}
     shapes = {name: _shapes(selection) for name, selection in chosen.items()}
-    batched = {name: _extents(selection, 0) for name, selection in chosen.items() if shapes[name] != [()]}
+    batched = {name: extents(selection, 0) for name, selection in chosen.items() if shapes[name] != [()]}
     leader, lengths = next(iter(batched.items()), ("", np.ones(len(common), np.int64)))
     for name, own in batched.items():
         for row in np.flatnonzero(own != lengths)[:1]:
@@ -74,23 +75,45 @@ def aligned(selections: Mapping[str, Selection]) -> xr.Dataset:
     for name, selection in chosen.items():
         tail = _tail(name, shapes[name])
         given = selection.dimensions(len(tail) + 1)[1:]
-        dims = _names("example", given, 1)
+        dims = dimension_names("example", given, 1)
         for axis, extent in enumerate(tail, 1):
             shared = given[axis - 1] and dims[axis] not in chosen
             if not shared or sizes.setdefault(dims[axis], extent) != extent:
                 dims[axis] = f"{name}_{dims[axis]}"
-        variables[name] = _variable(dims, Joined(selection, lengths, tail, valued[name][1]))
+        variables[name] = lazy_variable(dims, Joined(selection, lengths, tail, valued[name][1]))
     taken = {*variables, *sizes}
     latest_pass = max(chosen.values(), key=lambda one: _columns.numbers(one.table, "backward").max())
-    return xr.Dataset(variables, _coordinates(latest_pass, "example", lengths, taken))
+    numbers = None if ids is None or "id" in taken else _ids(*ids, common, lengths)
+    if numbers is not None and numbers.dtype.kind in "iu":
+        return xr.Dataset(
+            variables, record_coordinates(latest_pass, "example", lengths, taken, {"id": numbers})
+        )
+    found = xr.Dataset(variables, record_coordinates(latest_pass, "example", lengths, taken))
+    return found if numbers is None else found.assign_coords(id=("example", numbers))
 
 
-def _record_keys(selection: Selection, name: str) -> pd.MultiIndex:
+def _ids(selection: Selection, name: str, keys: pd.MultiIndex, lengths: Array) -> Array | None:
+    selection = selection.take(selection.kept_values())
+    # A step has one record of ids, however many calls the other taps have in it.
+    places = (
+        record_keys(selection, name).droplevel("call").drop_duplicates().get_indexer(keys.droplevel("call"))
+        if len(selection)
+        else [-1]
+    )
+    if min(places) < 0 or not np.array_equal(
+        extents(selection := selection.take(np.asarray(places)), 0), lengths
+    ):
+        return None
+    found: Array = rows(selection, name).values
+    return found.reshape(-1) if found.size == len(found) else None
+
+
+def record_keys(selection: Selection, name: str) -> pd.MultiIndex:
     frame = _columns.to_frame(selection.table, (*_RECORD_KEYS, "backward")).astype({"mode": str})
     return pairing_keys(frame, "backward", repr(name), "run.examples(names, backward=0)")
 
 
-def _valued(selection: Selection, name: str) -> tuple[Selection, np.dtype[Any], list[tuple[int, ...]]]:
+def with_values(selection: Selection, name: str) -> tuple[Selection, np.dtype[Any], list[tuple[int, ...]]]:
     """The records that have values, their one dtype, and their shapes."""
     if not len(selection):
         raise KeyError(f"No record of {name!r} matches. `run.index({name!r})` lists those that exist.")
@@ -117,7 +140,7 @@ def _shapes(selection: Selection) -> list[tuple[int, ...]]:
     return [parse_shape(text) for text in _columns.used(selection.table, "shape")]
 
 
-def _extents(selection: Selection, axis: int) -> Array:
+def extents(selection: Selection, axis: int) -> Array:
     """Each record's extent on an axis, or 1 if it has no such axis."""
     return _columns.of_text(
         selection.table, "shape", lambda text: (*parse_shape(text)[axis:], 1)[0], np.int64
@@ -142,7 +165,7 @@ def _unlike(name: str, what: str) -> ValueError:
     )
 
 
-def _names(first: str, given: Sequence[str | None], start: int) -> list[str]:
+def dimension_names(first: str, given: Sequence[str | None], start: int) -> list[str]:
     names = [first]
     for axis, name in enumerate(given, start):
         name = name or f"dim_{axis}"
@@ -150,7 +173,7 @@ def _names(first: str, given: Sequence[str | None], start: int) -> list[str]:
     return names
 
 
-def _variable(dims: Sequence[str], array: LazyArray) -> xr.Variable:
+def lazy_variable(dims: Sequence[str], array: LazyArray) -> xr.Variable:
     # The wrappers that `xarray.open_dataset` uses: values are read once, and can then be changed.
     wrap: Any = indexing
     data = wrap.MemoryCachedArray(wrap.CopyOnWriteArray(wrap.LazilyIndexedArray(array)))
@@ -158,13 +181,17 @@ def _variable(dims: Sequence[str], array: LazyArray) -> xr.Variable:
     return xr.Variable(dims, data, encoding={"preferred_chunks": chunks})
 
 
-def _array(variable: xr.Variable, coordinates: xr.Coordinates, name: str) -> xr.DataArray:
+def data_array(variable: xr.Variable, coordinates: xr.Coordinates, name: str) -> xr.DataArray:
     # Unlike DataArray's constructor, this copies no coordinate.
     return xr.Dataset({"__value__": variable}, coordinates)["__value__"].rename(name)
 
 
-def _coordinates(
-    selection: Selection, dim: str, repeats: Array | None, taken: Collection[Hashable]
+def record_coordinates(
+    selection: Selection,
+    dim: str,
+    repeats: Array | None,
+    taken: Collection[Hashable],
+    more: Mapping[str, Array] | None = None,
 ) -> xr.Coordinates:
     """A coordinate whose name an axis or a tap has taken becomes `record_<name>`."""
     columns: dict[Hashable, Array] = {}
@@ -176,4 +203,4 @@ def _coordinates(
         if repeats is not None:
             column = np.repeat(column, repeats)
         columns[f"record_{name}" if name in taken else name] = column
-    return xr.Coordinates.from_xindex(RecordIndex(dim, columns))
+    return xr.Coordinates.from_xindex(RecordIndex(dim, {**columns, **(more or {})}))

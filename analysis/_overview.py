@@ -10,6 +10,7 @@ import pandas as pd
 from analysis._catalog import Catalog, Query
 from capture._core.record import MODES
 from capture._store.values import parse_shape
+from capture._store.workers import patched_names
 
 _SHOWN = 12
 _GROUPED_BY = ["name", "mode", "kind", "dtype", "shape"]
@@ -47,6 +48,7 @@ def _summary(catalog: Catalog) -> str:
     parts = [f"{taps} tap{'s' * (taps != 1)}", inventory.state + missing]
     parts += [f"{inventory.attempts} attempts"] * (inventory.attempts > 1)
     parts += [f"{sum(inventory.dropped.values())} records dropped"] * bool(inventory.dropped)
+    parts += ["patched"] * bool(patched_names(catalog.files))
     return ", ".join(parts)
 
 

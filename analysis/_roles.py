@@ -60,6 +60,8 @@ _STORED = {
     "sample_weight": Role.BATCH,
     "y_pred": Role.BATCH,
     "loss": Role.LOSS,
+    "id": Role.BOOKKEEPING,
+    "log": Role.BOOKKEEPING,
 }
 
 

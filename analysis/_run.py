@@ -18,13 +18,15 @@ from analysis._filters import Where, listed
 from analysis._selection import Selection
 from analysis._tables import to_arrow, to_pandas, to_ray
 from capture._core.errors import StoreError
-from capture._core.record import Record
+from capture._core.record import Array, Record
 from capture._core.replay import Cause
+from capture._core.sampling import whole
 from capture._store.files import open_files
 from capture._store.index import STATISTICS
 from capture._store.manifest import Inventory
 from capture._store.protocol import Files
 from capture._store.replay import kept_steps, read_cause
+from capture._store.workers import patched_names
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -144,6 +146,11 @@ class Run:
     def attempts(self) -> int:
         """How many times the job has started."""
         return self._inventory.attempts
+
+    @property
+    def patched(self) -> list[str]:
+        """The names whose values `capture.patch` changed while the run was recorded."""
+        return patched_names(self._catalog.files)
 
     @property
     def replayable(self) -> list[int]:
@@ -282,8 +289,70 @@ class Run:
         forward: Mapping[str, Any] = {**where, "backward": None}
         gradients = self._gradients(names, forward) if where.get("backward") is not None else set()
         _filters.parse_all(where)
+        # That of the model whose prefix the first tap has.
+        own = [
+            tap
+            for tap in self.taps
+            if tap.endswith("batch/id") and names[0].startswith(tap.removesuffix("batch/id"))
+        ]
+        ids = next(
+            ((self._select_one(tap, forward), tap) for tap in sorted(own, key=len, reverse=True)), None
+        )
         return _arrays.aligned(
-            {name: self._select_one(name, where if name in gradients else forward) for name in names}
+            {name: self._select_one(name, where if name in gradients else forward) for name in names}, ids
+        )
+
+    def tokens(self, name: str, mask: str | None = None, **where: Unpack[Where]) -> xr.DataArray:
+        """Joins batches of sequences token by token, whatever their lengths.
+
+        Args:
+            name: A tap whose first two axes are the example and the position.
+            mask: A tap of shape `(example, position)`, such as the token ids. Where it is zero, the token is left out.
+            **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
+                `train_step`. Each is one value, several, or a slice that includes both its ends.
+
+        Returns:
+            A `(token, *rest)` DataArray that reads values only when they are used. The coordinate `example` counts the
+            sequences from 0, and `position` is the token's place in its own.
+
+        Example:
+            >>> tokens = capture.open("runs/a").tokens("dense/output", step=0)
+            >>> tokens.sel(example=1)["position"].values.tolist()
+            [0, 1]
+        """
+        from analysis import _tokens
+
+        forward: Mapping[str, Any] = {**where, "backward": None}
+        masks = None if mask is None else (self._select_one(mask, forward), mask)
+        return _tokens.tokens(self._select_one(name, where), name, masks)
+
+    def batches(
+        self, name: str | xr.DataArray, size: int, shuffle: int | None = None, **where: Unpack[Where]
+    ) -> Iterator[Array]:
+        """Goes once through a tap's rows in batches, in bounded memory, as for training a probe on them.
+
+        Args:
+            name: A tap's exact name. Or an array of rows, such as `tokens` gives.
+            size: The rows in a batch. Only the last may have fewer.
+            shuffle: A seed by which to shuffle the rows. By default they are in order.
+            **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
+                `train_step`. Each is one value, several, or a slice that includes both its ends.
+
+        Returns:
+            An iterator of NumPy arrays.
+
+        Example:
+            >>> [batch.shape for batch in capture.open("runs/a").batches("dense/output", 5, shuffle=0)]
+            [(5, 2), (5, 2), (2, 2)]
+        """
+        from analysis import _tokens
+
+        size, seed = (
+            whole("size", size, least=1),
+            None if shuffle is None else whole("shuffle", shuffle, least=0),
+        )
+        return _tokens.batches(
+            self.rows(name, **where) if isinstance(name, str) else name.sel(dict(where)), size, seed
         )
 
     def index(self, name: Names = None, **where: Unpack[Where]) -> pd.DataFrame:

@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from capture._keras.tap import tap
     from capture._keras.watch.api import watch
     from capture._launch import launch
+    from capture._probe.layers import layers
+    from capture._probe.patch import patch
+    from capture._probe.peek import peek
     from capture._replay.api import explain, replay
     from capture._session.session import Session, session
     from capture._store.sealing import seal
@@ -43,6 +46,9 @@ _HOMES: dict[str, str] = {
     "tensors": "capture._tf.op_watch",
     "replay": "capture._replay.api",
     "explain": "capture._replay.api",
+    "layers": "capture._probe.layers",
+    "patch": "capture._probe.patch",
+    "peek": "capture._probe.peek",
     "launch": "capture._launch",
     "log_spaced": "capture._core.sampling",
     "Diff": "analysis",
@@ -79,8 +85,11 @@ __all__ = [
     "explain",
     "export",
     "launch",
+    "layers",
     "log_spaced",
     "open",
+    "patch",
+    "peek",
     "replay",
     "report",
     "seal",

@@ -17,7 +17,7 @@ from capture._core import options as _options
 from capture._core import siblings
 from capture._core.errors import CaptureWarning
 from capture._core.sampling import whole
-from capture._store.files import open_files
+from capture._store.files import in_memory, open_files
 from capture._store.layout import read_root
 from capture._store.rendezvous import already_exists
 
@@ -79,7 +79,7 @@ def launch(
     resources = _resources(gpus, resources_per_worker or {})
     if taken := sorted({"worker", "job"} & set(options)):
         raise TypeError(f"launch sets `{taken[0]}` for each worker itself. Leave it out.")
-    if path is None:
+    if path is None or in_memory(path):
         raise TypeError("launch needs a path, so that all workers write one run. Give a folder or a URL.")
     work = functools.partial(
         _work, fn, tuple(args), _free_path(path, _options.parse(options)), workers, gpus, dict(options)

@@ -84,7 +84,7 @@ _WATCH_FLAGS: dict[str, dict[str, Any]] = {
     "what": {
         **_WORDS,
         "help": "any of output (the default), input, preactivation, output_grad, weight, weight_grad, "
-        "update, state, attention and batch",
+        "update, state, attention, batch, id and logs",
     },
 }
 
@@ -107,7 +107,7 @@ def add_commands(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    """Run a script inside a session, and watch the models that it fits.
+    """Run a script inside a session, and watch the models that it trains.
 
     The script gets all arguments that follow its name, and its exit status is this command's.
     """

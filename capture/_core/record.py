@@ -35,6 +35,8 @@ TapRole = Literal[
     "sample_weight",
     "y_pred",
     "loss",
+    "id",  # of each example
+    "log",  # what a step returns, other than a loss
 ]
 
 #: Stands for `None` in the `epoch` and `train_step` columns of `KEYS`.

@@ -18,6 +18,7 @@ from typing import Any
 import tensorflow as tf
 
 from capture._core.nests import Nest
+from capture._keras import modules
 from capture._keras.overrides import held, wrapped
 from capture._keras.types import Layer, Loss, Model, Optimizer, Variable
 from capture._runtime.patches import Original, Patches
@@ -163,17 +164,34 @@ def carry_over(old: Value, new: Value) -> Any:
     return new
 
 
+def carry_mask(old: Value, new: Value) -> Value:
+    if isinstance(new, tf.Tensor) and hasattr(old, "_keras_mask"):
+        new = tf.identity(new)  # it may be a tensor of the user's
+        new._keras_mask = old._keras_mask
+    return new
+
+
 def sublayers(layer: Layer) -> list[Any]:
+    if modules.is_module(layer):
+        return modules.submodules(layer)
     return list(layer._flatten_layers(include_self=False, recursive=False))
 
 
 def nested_layers(layer: Layer) -> list[Any]:
     """The layer, and those inside it at any depth."""
-    return list(layer._flatten_layers())
+    if not modules.is_module(layer):
+        return list(layer._flatten_layers())
+    found = {id(layer): layer}
+    waiting = [layer]
+    for parent in waiting:
+        waiting += [found.setdefault(id(part), part) for part in sublayers(parent) if id(part) not in found]
+    return waiting
 
 
 def own_variables(layer: Layer) -> list[Any]:
     """The weights and seeds of the layer itself, without those of its sublayers and metrics."""
+    if modules.is_module(layer):
+        return modules.variables(layer)
     if hasattr(layer, "_trainable_weights"):
         generator = getattr(getattr(layer, "_random_generator", None), "_generator", None)
         seeds = [] if generator is None else [generator.state]
@@ -184,6 +202,8 @@ def own_variables(layer: Layer) -> list[Any]:
 
 def trainable_variables(layer: Layer) -> list[Any]:
     """Those of its own that an optimizer trains, or would if nothing were frozen."""
+    if modules.is_module(layer):
+        return [variable for variable in modules.variables(layer) if variable.trainable]
     if hasattr(layer, "_trainable_weights"):
         # tf-keras files the weights that a frozen layer makes with the non-trainable ones.
         unfrozen = [v for v in layer._non_trainable_weights if v.trainable]
@@ -193,7 +213,9 @@ def trainable_variables(layer: Layer) -> list[Any]:
 
 def freezable_variables(layer: Layer) -> list[Any]:
     """Those that have a `TRAINABLE` flag beside their layer's."""
-    return [] if hasattr(layer, "_trainable_weights") else trainable_variables(layer)
+    return (
+        [] if hasattr(layer, "_trainable_weights") or modules.is_module(layer) else trainable_variables(layer)
+    )
 
 
 #: The attribute behind `trainable`, which unlike that can be set for one layer alone.
@@ -209,6 +231,33 @@ def handle_ids(variable: Variable) -> list[int]:
     inner = unwrapped(variable)
     copies = getattr(inner, "_values", None) or [inner]
     return [id(copy._handle) for copy in copies if hasattr(copy, "_handle")]
+
+
+def handles_below(layer: Layer) -> set[int]:
+    return {
+        handle
+        for part in nested_layers(layer)
+        for variable in own_variables(part)
+        for handle in handle_ids(variable)
+    }
+
+
+def is_a(layer: Layer, kind: str) -> bool:
+    """Whether it is of that stock class of either Keras."""
+    return any(isinstance(layer, getattr(one.api.layers, kind)) for one in flavors())
+
+
+def is_built(layer: Layer) -> bool:
+    """Nothing tells whether a module has made all its variables."""
+    return bool(getattr(layer, "built", False))
+
+
+def owner_of(target: object) -> Layer | None:
+    """The layer or module itself, or that of which it is a method."""
+    function = getattr(target, "python_function", target)
+    weak = getattr(getattr(function, "__wrapped__", None), "__self__", None)  # as a `tf.function` holds it
+    owners = (target, getattr(function, "__self__", None), weak, getattr(weak, "target", None))
+    return next((one for one in owners if is_layer(one) or modules.is_module(one)), None)
 
 
 def layers_downstream(model: Model) -> Iterator[Any]:

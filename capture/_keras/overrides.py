@@ -50,7 +50,7 @@ class held:
 
 
 @contextlib.contextmanager
-def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
+def wrapped(owner: Any, name: str, around: Callable[..., Any], *, innermost: bool = False) -> Iterator[None]:
     """Makes `owner.name(...)` call `around(original, ...)`, in this thread only."""
 
     def dispatcher(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -66,7 +66,7 @@ def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
         return dispatch
 
     entry = (threading.get_ident(), id(owner), name), around
-    _arounds.append(entry)
+    _arounds.insert(0 if innermost else len(_arounds), entry)
     try:
         with held(owner, name, dispatcher):
             yield

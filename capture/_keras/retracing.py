@@ -69,6 +69,9 @@ class StepTaps:
     def body(self, function: Function) -> Callable[..., Any]:
         return function.python_function  # type: ignore[no-any-return]
 
+    def failed(self, function: ConcreteFunction, error: Exception) -> None:
+        raise error
+
     def states(
         self, function: ConcreteFunction, computation: Computation
     ) -> list[contextlib.AbstractContextManager[object]]:
@@ -87,21 +90,15 @@ class StepTaps:
 def _shares(watched: Layer, used: set[int]) -> bool:
     """Whether a step that uses these layers and handles may run a part of the watched model."""
     layers = internals.nested_layers(watched)
-    variables = [variable for layer in layers for variable in internals.own_variables(layer)]
-    handles = [handle for variable in variables for handle in internals.handle_ids(variable)]
+    handles = internals.handles_below(watched)
     return not handles or not used.isdisjoint([*map(id, layers), *handles])
 
 
 def _trained(root: Layer, used: set[int], computation: Computation) -> Iterator[tuple[Any, bool]]:
     """Layers and variables, each with what `trainable` was in the trace, to judge by what the trace writes."""
     for layer in internals.nested_layers(root):
-        handles = {
-            handle
-            for part in internals.nested_layers(layer)
-            for variable in internals.own_variables(part)
-            for handle in internals.handle_ids(variable)
-        }
-        if not handles.isdisjoint(used):
+        handles = internals.handles_below(layer)
+        if not handles.isdisjoint(used) and hasattr(layer, internals.TRAINABLE):
             yield layer, not handles.isdisjoint(computation.writes)
         for variable in internals.freezable_variables(layer):
             if not used.isdisjoint(own := internals.handle_ids(variable)):

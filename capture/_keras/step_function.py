@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,7 @@ from capture._tf.device import epilogue, pending
 from capture._tf.device.target import current_target
 from capture._tf.device.trace import Trace, note, trace_of
 from capture._tf.host.retracing import Retraces
+from capture._tf.op_watch import OpWatches
 from capture._tf.replay_recorder import ReplayRecorder
 from capture._tf.replay_taps import trace_step
 from capture._tf.step import Stepper
@@ -39,6 +41,7 @@ class StepFunction:
         stepper: Stepper,
         retraces: Retraces,
         watchers: Watchers,
+        op_watches: OpWatches,
         tapper: Tapper,
         replay: ReplayRecorder | None,
         taps: Callable[[Model, bool], StepTaps],
@@ -47,10 +50,13 @@ class StepFunction:
     ) -> None:
         self._stepper: Stepper | None = stepper
         self._marks, self._watchers, self._tapper = retraces.marks, watchers, tapper
+        self._op_watches = op_watches
         self._replay = replay if phase == "train" and not internals.has_coordinator(model) else None
         self._model, self._phase = weakref.ref(model), phase
         #: The model's own. It keeps its traces, those that it makes in the session too.
         self._function = getattr(model, f"{phase}_function")
+        if phase == "train":
+            watchers.fitting(model)
         self._several = internals.steps_per_call(model) != (1, False)
         self._counts = False  # whether its traces are known to count their steps
         self._taps, self._patches = taps(model, phase == "train"), Patches()
@@ -99,7 +105,7 @@ class StepFunction:
         model, name = self._model(), f"{self._phase}_function"
         self._patches.restore()
         self._stepper = None
-        del self._taps, self._watchers, self._tapper, self._replay
+        del self._taps, self._watchers, self._op_watches, self._tapper, self._replay
         if model is not None and getattr(model, name) is self:
             traces = [trace_of(one.graph) for f in self._compiled for one in tf_internals.traces_of(f)]
             buffers = [buffer for trace in traces if trace for buffer in trace.buffers]
@@ -113,9 +119,15 @@ class StepFunction:
         stepper, autograph = self._stepper, tf.__internal__.autograph
         assert stepper is not None
         converted = autograph.tf_convert(step, autograph.control_status_ctx(), convert_by_default=False)
-        with self._watchers.keras_step(self._model(), data) as data:
-            traced = self._replay is not None and not tf.executing_eagerly()
-            result = trace_step(self._tapper, converted, data) if traced else converted(data)
+        model = self._model()
+
+        def run(data: Nest) -> Nest:
+            with self._op_watches.keras_step(model, trains=self._phase == "train"):
+                return converted(data)
+
+        traced = self._replay is not None and not tf.executing_eagerly()
+        own = functools.partial(trace_step, self._tapper, run) if traced else run
+        result = self._watchers.keras_step(model, own, data, has_logs=self._phase != "predict")
         if not tf.executing_eagerly():
             note(Trace(marks=set(self._marks)))
         if self._several:

@@ -13,10 +13,10 @@ from capture._core.nests import Nest, map_leaves, named_leaves, plain_container
 from capture._core.options import disabled
 from capture._core.record import Record
 from capture._core.sampling import Every
-from capture._core.spec import CallbackGroup, TapSpec, parse_spec
+from capture._core.spec import MOST_TAPS, CallbackGroup, TapSpec, parse_spec
 from capture._keras import internals as keras_internals
 from capture._keras import symbolic
-from capture._runtime import active
+from capture._runtime import active, interventions
 from capture._runtime.patches import unconverted
 from capture._tf.device import values
 from capture._tf.device.trace import note_traced_without_session
@@ -70,11 +70,18 @@ def tap(
         >>> [float(next(run.records(name)).value) for name in ("h", "h/grad")]
         [6.0, 12.0]
     """
-    if active.get(Tapper) is None and disabled():
-        return value
-    options = {"every": every, "keep": keep, "dims": dims, "grad": grad, "callback": callback}
-    options |= {"examples": examples, "histogram": histogram, "allow_nonfinite": allow_nonfinite}
-    return tap_spec(parse_spec(name, options), value, when)  # type: ignore[no-any-return]
+    if isinstance(name, str) and len(interventions.tap_names) < MOST_TAPS:
+        interventions.tap_names.add(name)
+    outside = interventions.current[:]
+    for one in outside:
+        value = one.before_tap(name, value, when)
+    if active.get(Tapper) is not None or not disabled():
+        options = {"every": every, "keep": keep, "dims": dims, "grad": grad, "callback": callback}
+        options |= {"examples": examples, "histogram": histogram, "allow_nonfinite": allow_nonfinite}
+        value = tap_spec(parse_spec(name, options), value, when)
+    for one in outside[::-1]:
+        value = one.after_tap(name, value, grad)
+    return value
 
 
 def tap_spec(

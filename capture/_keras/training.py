@@ -13,6 +13,7 @@ from capture._keras import multi_worker
 from capture._keras.internals import KerasFlavor
 from capture._keras.step_function import StepFunction
 from capture._keras.types import Model
+from capture._keras.watch.ids import add_ids
 from capture._keras.watch.watchers import Watchers
 from capture._runtime.notices import Notices
 from capture._runtime.patches import Original, Patches
@@ -70,7 +71,7 @@ class Epochs:
                 patches.set(given, "callbacks", [ours, *given.callbacks])
             else:
                 call.arguments["callbacks"] = [ours, given or []]
-            return fit(*call.args, **call.kwargs)
+            return add_ids(self._watchers.wants_ids, fit, *call.args, **call.kwargs)
 
     def _begin(self, epoch: int, length: int | None) -> None:
         clock = self._clock

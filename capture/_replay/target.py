@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import re
 from collections import defaultdict
@@ -135,8 +134,8 @@ class Target:
         assert model is not None
 
         def step(data: Nest) -> Nest:
-            with watchers.keras_step(model, data) if watchers else contextlib.nullcontext(data) as data:
-                return keras_internals.train_step(model, data)
+            own = functools.partial(keras_internals.train_step, model)
+            return watchers.keras_step(model, own, data) if watchers else own(data)
 
         if self._compiled and not tf.executing_eagerly():
             step = tf.function(step, jit_compile=True, autograph=False)

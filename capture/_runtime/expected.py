@@ -66,6 +66,10 @@ class ExpectedTaps:
         if gradient:
             self._gradients.add(name)
 
+    @property
+    def any_offered(self) -> bool:
+        return bool(self._offered)
+
     def knows(self, name: str) -> bool:
         return name in self._stages
 

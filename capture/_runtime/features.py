@@ -22,6 +22,8 @@ class Feature(enum.Enum):
     WATCH_OPTIMIZER = enum.auto()
     WATCH_STATE = enum.auto()
     WATCH_BATCH = enum.auto()
+    WATCH_ID = enum.auto()
+    SCRIPT_LOOPS = enum.auto()
 
 
 #: The features that each new session starts with.

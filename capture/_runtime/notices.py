@@ -31,6 +31,11 @@ class Notices:
     def requested_steps(self) -> set[int]:
         return {step for notice in self._transport.notices() for step in notice.get("replay", ())}
 
+    def mark_patched(self, names: list[str]) -> None:
+        """Notes that `capture.patch` has changed these values while the run was recorded."""
+        if not set(names) <= set(known := self._own.get("patched", ())):
+            self._post(patched=sorted({*known, *names}))
+
     def mark_epoch(self, epoch: int, next_steps: Mapping[str, int]) -> None:
         """Notes each mode's step at the start of `epoch`, which the records don't show when steps are sampled."""
         others = [item for item in self._own["epochs"].items() if item[0] != str(epoch)]

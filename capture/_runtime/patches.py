@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Hashable
 from types import CellType
 from typing import Any, TypeVar
 
@@ -11,6 +12,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 #: A function that has been replaced, as its replacement gets it.
 Original = Callable[..., Any]
 _ABSENT = object()
+_shared: dict[Hashable, tuple[int, Patches]] = {}
+_lock = threading.RLock()
 
 
 def unconverted(function: _Function) -> _Function:
@@ -43,6 +46,24 @@ class Patches:
             return around(original, *args, **kwargs)
 
         self.set(owner, name, wrapper)
+
+    def share(self, key: Hashable, install: Callable[[Patches], None]) -> None:
+        """Has `install` done once for all who ask with this key, and undone when the last of them is restored."""
+
+        def release() -> None:
+            with _lock:
+                holders, patches = _shared.pop(key)
+                if holders > 1:
+                    _shared[key] = holders - 1, patches
+                else:
+                    patches.restore()
+
+        with _lock:
+            holders, patches = _shared.get(key) or (0, Patches())
+            _shared[key] = holders + 1, patches
+            self._undo.append(release)
+            if not holders:
+                install(patches)
 
     def fill(self, cell: CellType, value: Any) -> None:
         """Replaces a variable of a closure."""

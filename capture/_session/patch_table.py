@@ -10,8 +10,10 @@ import tensorflow as tf
 from capture._keras import internals, multi_worker
 from capture._keras.layer_calls import LayerCalls
 from capture._keras.optimizers import Optimizers
+from capture._keras.script_loops import ScriptLoops
 from capture._keras.step_function import PHASES
 from capture._keras.training import Epochs, StepFunctions
+from capture._keras.watch import ids
 from capture._keras.watch.losses import Losses
 from capture._keras.watch.watchers import Watchers
 from capture._runtime.features import Feature, Features
@@ -32,6 +34,7 @@ def patch_tensorflow(
     tapes: Tapes,
     ops: OpWatches,
     replay: ReplayRecorder | None,
+    loops: ScriptLoops,
 ) -> None:
     table: list[tuple[Feature, Callable[[], None]]] = [
         # These must be in place before a function's first tap is reached.
@@ -47,6 +50,8 @@ def patch_tensorflow(
     if replay is not None:
         table.append((Feature.ALWAYS, partial(hooks.hook_calls, patches, replay.call)))
         table.append((Feature.ALWAYS, partial(hooks.hook_variable_writes, patches, replay.write)))
+    table.append((Feature.SCRIPT_LOOPS, partial(hooks.hook_calls, patches, loops.function)))
+    table.append((Feature.SCRIPT_LOOPS, partial(patches.wrap, tf.GradientTape, "gradient", loops.gradient)))
     for row in table:
         features.when(*row)
 
@@ -61,6 +66,7 @@ def patch_keras(
     optimizers: Optimizers,
     watchers: Watchers,
     losses: Losses,
+    loops: ScriptLoops,
 ) -> None:
     """Once the Keras of this name has been imported."""
     if (keras := internals.flavor(name)) is None:
@@ -85,6 +91,18 @@ def patch_keras(
         (Feature.WATCH_STATE, [keras.rnn], watchers.rnn),
         (Feature.WATCH_BATCH, [(api.losses.Loss, "__call__")], losses.call),
         (Feature.WATCH_BATCH, [keras.loss_reduction], partial(losses.reduce, keras)),
+        (
+            Feature.WATCH_ID,
+            [(keras.trainer, name) for name in ("evaluate", "predict")],
+            partial(ids.add_ids, watchers.wants_ids),
+        ),
+        (
+            Feature.WATCH_ID,
+            [] if keras.is_legacy else [(keras.trainer, "_symbolic_build")],
+            ids.build_without_ids,
+        ),
+        (Feature.SCRIPT_LOOPS, [(api.layers.Layer, "__call__")], loops.layer),
+        (Feature.SCRIPT_LOOPS, [(api.losses.Loss, "__call__")], loops.loss),
     ]
     for feature, attributes, around in table:
         for attribute in attributes:

@@ -13,16 +13,18 @@ from capture._core import siblings
 from capture._core.options import Options
 from capture._core.record import ABSENT
 from capture._keras import internals as keras_internals
+from capture._keras.earlier_traces import EarlierTraces
 from capture._keras.layer_calls import LayerCalls
 from capture._keras.optimizers import Optimizers
 from capture._keras.retracing import StepTaps
+from capture._keras.script_loops import ScriptLoops
 from capture._keras.step_function import StepFunction
 from capture._keras.training import Epochs, StepFunctions
 from capture._keras.watch.losses import Losses
 from capture._keras.watch.thread_state import KerasState
 from capture._keras.watch.watchers import Watchers
 from capture._keras.watch.weights import Weights
-from capture._runtime import active, forks
+from capture._runtime import active, forks, interventions
 from capture._runtime.diagnostics import Diagnostics
 from capture._runtime.expected import ExpectedTaps
 from capture._runtime.features import Features
@@ -174,11 +176,15 @@ class Recording:
 
         state = KerasState()
         weights, losses = Weights(state, placement, frames, clock), Losses(state, patches, diagnostics.warn)
-        watchers = Watchers(state, weights, losses, tapper, retraces, sampler, expected, diagnostics.warn)
+        watchers = Watchers(
+            state, weights, losses, tapper, retraces, sampler, expected, diagnostics.warn, patches
+        )
         taps = partial(StepTaps, options, sampler, retraces, watchers, op_watches)
         functions = StepFunctions(
-            partial(StepFunction, stepper, retraces, watchers, tapper, self.replay, taps)
+            partial(StepFunction, stepper, retraces, watchers, op_watches, tapper, self.replay, taps)
         )
+        retraces.find_source = EarlierTraces(watchers, retraces, taps, diagnostics.warn).find
+        loops = ScriptLoops(state, watchers, stepper, expected)
         resumed = transport.next_steps if transport.attempt and options.start_step is None else None
         epochs = Epochs(clock, watchers, notices, worker == 0, resumed)
         keras_parts = (
@@ -188,12 +194,14 @@ class Recording:
             Optimizers(state, watchers, tapper),
             watchers,
             losses,
+            loops,
         )
 
         host = HostCallbacks(partial(calls.hand, None, 0), drain.run)
-        active.publish(patches, features, tapper, stepper, op_watches, watchers, expected, host)
+        active.publish(patches, features, tapper, stepper, op_watches, watchers, expected, host, notices)
+        notices.mark_patched([name for one in interventions.current for name in one.names])
         forks.in_children(self._leave, patches)
-        patch_tensorflow(patches, features, calls, frames, tapes, op_watches, self.replay)
+        patch_tensorflow(patches, features, calls, frames, tapes, op_watches, self.replay, loops)
         patches.on_restore(functions.restore)
         for name in keras_internals.FLAVORS:
             when_imported(name, partial(patch_keras, name, patches, features, *keras_parts), patches)

@@ -8,10 +8,11 @@ import threading
 from collections.abc import Collection
 from functools import partial
 from types import TracebackType
-from typing import TypedDict, Unpack
+from typing import TYPE_CHECKING, TypedDict, Unpack
 
 import tensorflow as tf
 
+from capture._core import siblings
 from capture._core.options import SessionOptions, disabled, parse
 from capture._core.sampling import Every
 from capture._keras import multi_worker
@@ -19,6 +20,10 @@ from capture._runtime import active
 from capture._runtime.imports import when_imported
 from capture._runtime.patches import Patches
 from capture._session.recording import Recording
+from capture._store.files import in_memory, open_files
+
+if TYPE_CHECKING:
+    from analysis import Run
 
 _opening = threading.Lock()
 
@@ -45,6 +50,16 @@ class Session:
     def path(self) -> str | None:
         """The run's folder or URL. Before the session opens, and under `CAPTURE_DISABLE`, it is as given."""
         return None if self._path is None else os.fspath(self._path)
+
+    @property
+    def run(self) -> Run:
+        """The run, opened for reading. In an open session it has all that has been recorded so far."""
+        if not self._entered or disabled():
+            raise RuntimeError(
+                "This session has no run, because it has not been opened or CAPTURE_DISABLE is set."
+            )
+        self.flush()
+        return siblings.load("analysis").open(self._path, storage_options=self._options.storage_options)  # type: ignore[no-any-return]
 
     @property
     def dropped(self) -> dict[str, int]:
@@ -114,6 +129,9 @@ class Session:
                 )
             recording = Recording(self._options)
             try:
+                if in_memory(self._path):
+                    self._memory = open_files(self._path)  # which lasts as long as this holds it
+                    self._path = self._memory.path
                 recording.open(self._path)
                 self._recording, self._path = recording, recording.transport.path
             except BaseException:
@@ -145,7 +163,7 @@ def session(path: str | os.PathLike[str] | None = None, **options: Unpack[Sessio
     Open it before the first call of the functions that have taps. `None` always means an option's default.
 
     Args:
-        path: A folder, or an `s3://` or `gs://` URL. By default, a new folder under `captures/`.
+        path: A folder, an `s3://` or `gs://` URL, or `"memory://"` for no file at all. By default, a new folder under `captures/`.
         every: Record every Nth step, or those of `capture.log_spaced`.
         steps: Record only these steps: a range, or a collection of numbers.
         modes: Record only these of `"train"`, `"eval"`, `"predict"` and `"other"`.

@@ -27,6 +27,10 @@ def open_files(path: object, storage_options: Mapping[str, Any] | None = None) -
         from capture._store.object_files import ObjectFiles
 
         return ObjectFiles(scheme + text[len(scheme) :], storage_options or {})
+    if scheme == "memory":
+        from capture._store.memory_files import memory_files
+
+        return memory_files(text)
     if scheme == "file":
         text = unquote(urlsplit(text).path)
     elif scheme is not None:
@@ -34,6 +38,10 @@ def open_files(path: object, storage_options: Mapping[str, Any] | None = None) -
     from capture._store.local_files import LocalFiles
 
     return LocalFiles(os.path.abspath(os.path.expanduser(text)))
+
+
+def in_memory(path: object) -> bool:
+    return isinstance(path, str) and path.lower().startswith("memory://")
 
 
 def new_path() -> str:

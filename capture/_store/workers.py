@@ -119,3 +119,12 @@ def _listed(files: Files, folder: str) -> list[WorkerKey]:
 
 def _jsonable(value: object) -> object:
     return dict(value) if isinstance(value, Mapping) else repr(value)
+
+
+def patched_names(files: Files) -> list[str]:
+    """What any worker's session saw `capture.patch` change."""
+    notices = (
+        layout.read_json(files, f"notices/{attempt}-{worker}.json")
+        for attempt, worker in _listed(files, "notices")
+    )
+    return sorted({name for notice in notices for name in notice.get("patched", ())})

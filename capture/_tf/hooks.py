@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.function.polymorphism import function_cache
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.client import session as v1_session
 from tensorflow.python.distribute.coordinator import cluster_coordinator
-from tensorflow.python.eager import context
+from tensorflow.python.eager import backprop, context, execute
 from tensorflow.python.eager.polymorphic_function import (
     concrete_function,
     function_context,
@@ -23,6 +25,10 @@ from tensorflow.python.ops import gen_math_ops, gen_resource_variable_ops
 from capture._runtime.patches import Original, Patches
 from capture._tf.frames import TraceContext
 from capture._tf.internals import Graph, Tensor, in_xla, is_own, outermost, without_op_callbacks
+
+#: These serve sessions and `capture.patch` together, which may end in any order.
+_key_parts: list[Callable[[], Hashable]] = []
+_on_trace: list[Callable[[Any, Any], None]] = []
 
 
 def hook_calls(
@@ -87,16 +93,49 @@ def hook_trace_keys(patches: Patches, current: Callable[[], TraceContext]) -> No
     TensorFlow would otherwise reuse, for training, a trace made only to learn a shape, and under XLA one that
     calls Python.
     """
-    original = function_context.make_function_context
 
-    def make(scope_type: Any = None) -> Any:
-        key, kind = original(scope_type), current()
-        compiled = not tf.executing_eagerly() and in_xla()
-        if kind is TraceContext.REAL and not compiled:
-            return key
-        return key._replace(scope_type=(scope_type, kind, compiled))
+    def part() -> Hashable:
+        kind, compiled = current(), not tf.executing_eagerly() and in_xla()
+        return None if kind is TraceContext.REAL and not compiled else (kind, compiled)
 
-    patches.set(function_context, "make_function_context", make)
+    _add_to_trace_keys(patches, part)
+
+
+def trace_apart(patches: Patches) -> None:
+    """Has every function traced afresh until `patches` is restored. Then only the earlier traces remain."""
+    token = object()
+    _add_to_trace_keys(patches, lambda: token)
+    made: list[tuple[Any, Any]] = []
+
+    def note(cache: Any, context: Any) -> None:
+        if token in (getattr(context, "scope_type", None) or ()):
+            made.append((cache, context))
+
+    def forget() -> None:
+        _on_trace.remove(note)
+        for cache, key in made:
+            table = cache._dispatch_dict.pop(key, None)
+            for function_type in list(table.targets) if table else ():
+                del cache._primary[key, function_type]
+
+    def add(original: Original, cache: Any, function: object, context: Any = None) -> None:
+        original(cache, function, context)
+        for each in _on_trace:
+            each(cache, context)
+
+    _on_trace.append(note)
+    patches.on_restore(forget)
+    patches.share("trace caches", lambda shared: shared.wrap(function_cache.FunctionCache, "add", add))
+
+
+def _add_to_trace_keys(patches: Patches, part: Callable[[], Hashable]) -> None:
+    def make(original: Original, scope_type: object = None) -> Any:
+        key, parts = original(scope_type), [own for own in (part() for part in _key_parts) if own is not None]
+        return key._replace(scope_type=(scope_type, *parts)) if parts else key
+
+    _key_parts.append(part)
+    patches.on_restore(lambda: _key_parts.remove(part))
+    patches.share("trace keys", lambda shared: shared.wrap(function_context, "make_function_context", make))
 
 
 def hook_xla_contexts(patches: Patches) -> None:
@@ -227,3 +266,32 @@ def use_xla_gradients(patches: Patches) -> None:
 
     for (name, op), formula in formulas.items():
         patches.wrap(gen_math_ops, name, functools.partial(run, op, formula))
+
+
+def hook_function_calls(patches: Patches, around: Original) -> None:
+    """Sends each call of a `tf.function` through `around(call, function, ...)`."""
+    patches.wrap(polymorphic_function.Function, "__call__", around)
+
+
+def hook_tape_ops(
+    patches: Patches,
+    taped: Callable[[object, Sequence[Tensor]], None],
+    differentiate: Callable[[object, Sequence[Tensor], Callable[[], Any]], Any],
+) -> None:
+    """Calls `taped(attributes, outputs)` for each op of a graph that a tape records.
+
+    Its gradient then goes through `differentiate(the same attributes, the outputs' gradients, compute)`.
+    """
+
+    def record(
+        original: Original, op: str, inputs: object, attributes: object, outputs: Sequence[Tensor]
+    ) -> None:
+        original(op, inputs, attributes, outputs)
+        taped(attributes, outputs)
+
+    def gradient(*arguments: Any) -> Any:
+        return differentiate(arguments[1], arguments[5], lambda: backprop._gradient_function(*arguments))
+
+    patches.wrap(execute, "record_gradient", record)
+    patches.on_restore(lambda: pywrap_tfe.TFE_Py_RegisterGradientFunction(backprop._gradient_function))
+    pywrap_tfe.TFE_Py_RegisterGradientFunction(gradient)

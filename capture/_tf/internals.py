@@ -18,13 +18,19 @@ from tensorflow.core.function import trace_type
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.distribute import distribute_utils, tpu_util
 from tensorflow.python.distribute import values as distribute_values
-from tensorflow.python.eager import context, record
+from tensorflow.python.eager import context, execute, record
 from tensorflow.python.eager.polymorphic_function import (
     concrete_function,
     tracing_compilation,
 )
 from tensorflow.python.framework import auto_control_deps_utils, func_graph
-from tensorflow.python.ops import cond_v2, control_flow_util, control_flow_util_v2, gen_resource_variable_ops
+from tensorflow.python.ops import (
+    cond_v2,
+    control_flow_util,
+    control_flow_util_v2,
+    gen_resource_variable_ops,
+    resource_variable_ops,
+)
 from tensorflow.python.saved_model import nested_structure_coder
 
 from capture._core.record import Array
@@ -191,7 +197,7 @@ def eager_context_id() -> int:
     return int(context.context()._id)
 
 
-def notes(graph: Graph) -> dict[str, Any]:
+def notes(graph: Graph | Function) -> dict[str, Any]:
     """Room for what `capture` knows of a graph, for as long as the graph lives."""
     if not hasattr(graph, "_capture_notes"):
         graph._capture_notes = {}
@@ -582,3 +588,68 @@ def index_limit(error: tf.errors.OpError) -> int | None:
 
 def plain_message(error: tf.errors.OpError) -> str:
     return re.sub(r"\{\{.*?\}\}|\[Op:.*", "", error.message, flags=re.DOTALL).strip()[:300]
+
+
+# Opening up a function
+
+_KEPT_ATTRIBUTES = (
+    "_gradient_op_type",
+    "_read_only_resource_inputs",
+    "_lower_using_switch_merge",
+    "_num_original_outputs",
+)
+
+
+def body_of(function: Function) -> Callable[..., Any]:
+    return with_autograph(function.python_function) if function._autograph else function.python_function
+
+
+def is_compiled(function: Function) -> bool:
+    return bool(function._jit_compile)
+
+
+def is_loaded(function: ConcreteFunction) -> bool:
+    """Whether it came from a SavedModel."""
+    return bool(function.graph.name.startswith("__inference_"))
+
+
+def callee_of(op: Operation) -> Graph:
+    return control_flow_util_v2.get_func_graph(
+        op, [tensor.shape for tensor in op.inputs], op.get_attr("f").name
+    )
+
+
+def watch_variables(function: ConcreteFunction) -> None:
+    """Tells the tapes what a call of it would."""
+    for variable in function.graph.variables:
+        resource_variable_ops.variable_accessed(variable)
+
+
+def pack_results(function: ConcreteFunction, tensors: list[Tensor]) -> Any:
+    return function.function_type.pack_output(tensors)
+
+
+def copy_op(op: Operation, inputs: list[Tensor]) -> list[Tensor]:
+    """The outputs of a like op in the default graph, which tapes record."""
+    graph = default_graph()
+    attributes = {
+        name: a for name, a in op.node_def.attr.items() if name[0] != "_" or name in _KEPT_ATTRIBUTES
+    }
+    for attribute in attributes.values():
+        for named in [attribute.func] if attribute.HasField("func") else attribute.list.func:
+            if (function := op.graph._get_function(named.name)) is not None:
+                graph._add_function_recursive(function)
+    dtypes = [tensor.dtype for tensor in op.outputs]
+    copy = graph._create_op_internal(
+        op.type, inputs, dtypes, name=op.name, attrs=attributes, op_def=op.op_def
+    )
+    if copy.outputs and execute.must_record_gradient():
+        settings = tuple(part for one in op.op_def.attr for part in (one.name, copy.get_attr(one.name)))
+        kind = attributes["_gradient_op_type"].s.decode() if "_gradient_op_type" in attributes else op.type
+        execute.record_gradient(kind, copy.inputs, settings, copy.outputs)
+    return list(copy.outputs)
+
+
+def ops_since(graph: Graph, version: int) -> list[Operation]:
+    """Those that have been added since `graph.version` was that."""
+    return graph.get_operations()[version - graph.version :] if graph.version > version else []

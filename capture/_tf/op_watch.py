@@ -8,7 +8,7 @@ import functools
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
@@ -19,13 +19,15 @@ from capture._core.options import Names, disabled
 from capture._core.selectors import Selector, nearest, selectors
 from capture._core.spec import CallbackGroup, TapOptions, TapSpec, parse_spec
 from capture._runtime import active, features
-from capture._runtime.expected import ExpectedTaps
+from capture._runtime.expected import ExpectedTaps, Progress
 from capture._runtime.features import Feature
+from capture._runtime.patches import unconverted
 from capture._tf import internals
 from capture._tf.computation import Computation
 from capture._tf.device import pending, values
 from capture._tf.device.trace import Trace, note, note_seen
 from capture._tf.host.retracing import Retraces
+from capture._tf.inlining import Opened, forget_opened, opened_of, opening
 from capture._tf.internals import ConcreteFunction, Function, Graph, Operation, Tensor
 from capture._tf.tapping import TappedValue, Tapper
 
@@ -40,8 +42,9 @@ def tensors(target: Any, /, *args: object, **kwargs: object) -> pd.DataFrame:
     """Lists the tensors of a graph by TensorFlow's own names for them, which `capture.watch_ops` takes.
 
     Args:
-        target: A `tf.function`, a concrete function or a v1 graph.
-        *args: The arguments to trace a `tf.function` for. For a v1 graph, the tensors and ops that you fetch.
+        target: A `tf.function`, a concrete function, a module, a loaded SavedModel, a Keras model or a v1 graph.
+        *args: The arguments to trace it for. A Keras model that is given `x, y` is traced for its training step.
+            For a v1 graph, the tensors and ops that you fetch.
         **kwargs: Further arguments of a `tf.function`.
 
     Returns:
@@ -55,28 +58,35 @@ def tensors(target: Any, /, *args: object, **kwargs: object) -> pd.DataFrame:
     """
     import pandas as pd
 
+    target = _callable_in(target)
+    if hasattr(target, "train_step") and len(args) > 1:
+        target, args = tf.function(target.train_step), (args,)
+    elif (
+        callable(target)
+        and not isinstance(target, tf.types.experimental.Callable)
+        and hasattr(target, "variables")
+    ):
+        target = tf.function(target.__call__)
     if isinstance(target, tf.types.experimental.PolymorphicFunction):
         # A copy, since TensorFlow would keep this trace, which may lack its taps, for the real calls.
-        copy = internals.copy_function(target, target.python_function)
+        copy = internals.copy_function(target, _opening(target, None))
         graph, ends = copy.get_concrete_function(*args, **kwargs).graph, None
     elif isinstance(target, tf.types.experimental.ConcreteFunction):
         graph, ends = target.graph, None
     else:
         graph, ends = _graph(target), tf.nest.flatten(args)
-    rows = list(_rows(graph, graph.outputs if ends is None else ends, True))
+    rows = list(_rows(graph, graph.outputs if ends is None else ends, True, opened_of(graph) or Opened("")))
     return pd.DataFrame(rows, columns=["name", "op", "shape", "dtype", "source", "reaches_output"])
 
 
-def watch_ops(
-    target: Function | Graph, names: Names, prefix: str = "", **tap_options: Unpack[TapOptions]
-) -> None:
+def watch_ops(target: Any, names: Names, prefix: str = "", **tap_options: Unpack[TapOptions]) -> None:
     """Records the tensors of a graph whose names match, until the session ends.
 
     Args:
-        target: A `tf.function` or a v1 graph.
+        target: A `tf.function`, a loaded SavedModel or a v1 graph, or a Keras model for its own steps.
         names: A glob such as `"*/MatMul:0"`, a compiled regex, or a list of them. `capture.tensors` lists the names.
         prefix: Goes before each tap's name.
-        **tap_options: `every`, `keep`, `dims`, `callback`, `examples`, `histogram` and `allow_nonfinite`, as for
+        **tap_options: `every`, `keep`, `dims`, `grad`, `callback`, `examples`, `histogram` and `allow_nonfinite`, as for
             `capture.tap`.
 
     Returns:
@@ -90,10 +100,11 @@ def watch_ops(
         >>> int(next(capture.open("runs/ops").records("Add:0")).value)
         6
     """
+    target = _callable_in(target)
     spec = parse_spec("watch_ops", tap_options, "capture.watch_ops")
-    if spec.grad:
+    if spec.grad and isinstance(target, tf.Graph | tf.compat.v1.Session):
         raise ValueError(
-            "capture.watch_ops can't record gradients, since it leaves the graph as it is. Use capture.tap."
+            "capture.watch_ops can't record gradients in a v1 graph, which has no tape. Use capture.tap."
         )
     chosen = selectors("names", names)
     if not chosen:
@@ -117,11 +128,11 @@ class _Watch:
     names: list[str] = field(default_factory=list)
     mark: object = field(default_factory=object)
 
-    def matches(self, graph: Graph) -> Iterator[tuple[TapSpec, Any]]:
-        for tensor in _tensors(graph):
-            self.names.append(tensor.name)
-            if any(selector.matches(tensor.name, None) for selector in self.selectors):
-                yield self.spec.named(self.prefix + tensor.name), tensor
+    def matches(self, ops: Sequence[Operation], opened: Opened) -> Iterator[tuple[TapSpec, Tensor]]:
+        for tensor in _tensors(ops):
+            self.names.append(name := opened.name(tensor))
+            if any(selector.matches(name, None) for selector in self.selectors):
+                yield dataclasses.replace(self.spec.named(self.prefix + name), unfuses=opened.inlined), tensor
 
     def reporters(self, recorded: set[str]) -> Iterator[str]:
         if not self.names:
@@ -144,23 +155,17 @@ class _FunctionTaps:
 
     always = False
 
-    def __init__(self, tracing: weakref.WeakKeyDictionary[Any, list[_Watch]]) -> None:
+    def __init__(self) -> None:
         self.watches: list[_Watch] = []
-        self._tracing = tracing
 
     def is_lacking(self, function: ConcreteFunction, trace: Trace) -> bool:
         return any(watch.mark not in trace.marks for watch in self.watches)
 
     def body(self, function: Function) -> Callable[..., Any]:
-        @functools.wraps(function.python_function)
-        def traced(*args: object, **kwargs: object) -> Any:
-            self._tracing[internals.default_graph()] = self.watches
-            return function.python_function(*args, **kwargs)
+        return _opening(function, self.watches)
 
-        # Or AutoGraph might take it for a library's and not follow it, or look for the source of a lambda.
-        del traced.__module__
-        traced.__name__ = traced.__name__.strip("<>")
-        return traced
+    def failed(self, function: ConcreteFunction, error: Exception) -> None:
+        raise error
 
     def states(
         self, function: ConcreteFunction, computation: Computation
@@ -173,43 +178,76 @@ class OpWatches:
         self._tapper, self._retraces, self._expected = tapper, retraces, expected
         self.marks: set[object] = set()
         self._functions: dict[Any, _FunctionTaps] = {}
-        self._tracing: weakref.WeakKeyDictionary[Any, list[_Watch]] = weakref.WeakKeyDictionary()
+        self._models: dict[int, list[_Watch]] = {}
         #: For each v1 graph, its watched ops, each with what records it.
         self._writes: weakref.WeakKeyDictionary[Any, list[tuple[Any, Any]]] = weakref.WeakKeyDictionary()
         self._targets: dict[tuple[Any, ...], list[Any]] = {}
 
     def add(self, target: Any, watch: _Watch) -> None:
         features.need(Feature.TRACED_TAPS)
-        if isinstance(target, tf.types.experimental.PolymorphicFunction):
-            taps = self._functions.setdefault(target, _FunctionTaps(self._tracing))
-            taps.watches.append(watch)
+        is_model = hasattr(target, "train_step")
+        if is_model or isinstance(target, tf.types.experimental.PolymorphicFunction):
             self.marks.add(watch.mark)
             self._retraces.marks.add(watch.mark)
             self._expected.reporters.append(watch.reporters)
-            self._retraces.follow(target, taps)
+            if is_model:
+                self._models.setdefault(id(target), []).append(watch)
+                self._retraces.reconsider()
+            else:
+                taps = self._functions.setdefault(target, _FunctionTaps())
+                taps.watches.append(watch)
+                self._retraces.follow(target, taps)
             return
         graph = _graph(target)
-        found = list(watch.matches(graph))
+        found = list(watch.matches(graph.get_operations(), Opened("")))
         watch.check()
         writes = self._writes.setdefault(graph, [])
         with graph.as_default():
             writes += [(tensor.op, self._tap(spec, tensor).op) for spec, tensor in found]
         self._targets.clear()
 
+    @contextlib.contextmanager
+    def keras_step(self, model: object, *, trains: bool) -> Iterator[None]:
+        """Around the trace of one replica's step. Its tensors are named as if it were a function of its own."""
+        watches = self._models.get(id(model))
+        if watches is None or tf.executing_eagerly():
+            yield
+            return
+        graph, scope = internals.default_graph(), tf.get_current_name_scope()
+        opened, start = Opened("", scope and f"{scope}/", watches, root=False), graph.version
+        with opening(opened):
+            yield
+        forget_opened(graph)
+        # Other replicas trace into the same graph meanwhile.
+        own = [op for op in internals.ops_since(graph, start) if op.name.startswith(opened.strip)]
+        self._tap_matches(
+            [op for op in own if not op.name.removeprefix(opened.strip).startswith("replica_")], opened
+        )
+        for watch in watches if trains else ():
+            watch.check()
+
     def finish_trace(self, graph: Graph) -> None:
         """At the end of any function, branch or loop: taps what a watch matches, and writes all its taps."""
-        root = internals.outermost(graph)
-        for watch in () if internals.in_loop_condition(graph) else self._tracing.get(root, ()):
-            for spec, tensor in list(watch.matches(graph)):
-                if tensor.dtype == tf.string and internals.in_xla():
-                    note(Trace(missed={spec.name: _STRINGS}))
-                else:
-                    self._tap(spec, _before_identities(tensor))
-            if graph is root:
+        opened = opened_of(graph)
+        if opened is not None and opened.owner is not None and not internals.in_loop_condition(graph):
+            self._tap_matches(graph.get_operations(), opened)
+            for watch in opened.owner if opened.root and graph is internals.outermost(graph) else ():
                 note(Trace(marks={watch.mark}))
                 watch.check()
         pending.flush(graph)
-        note_seen(graph)
+        note_seen(graph, self._retraces.marks)
+
+    def _tap_matches(self, ops: Sequence[Operation], opened: Opened) -> None:
+        for watch in opened.owner:
+            for spec, tensor in list(watch.matches(ops, opened)):
+                if tensor.dtype == tf.string and internals.in_xla():
+                    note(Trace(missed={spec.name: _STRINGS}))
+                    continue
+                self._tap(dataclasses.replace(spec, grad=False), _before_identities(tensor))
+                if spec.grad and tensor.dtype.is_floating:
+                    self._expected.expect(spec.gradient().name, Progress.RAN, gradient=True)
+                    for gradient in opened.gradients.get(tensor.name, ()):
+                        self._tap(spec.gradient(), gradient)
 
     def targets(self, graph: Graph, fetches: list[Any], feeds: list[Any]) -> list[Any]:
         """The writes of the watched ops that a v1 Session is about to run anyway."""
@@ -231,33 +269,62 @@ def _graph(target: Any) -> Any:
         return target.graph
     if not isinstance(target, tf.Graph):
         raise TypeError(
-            f"Expected a tf.function or a v1 graph, not a {type(target).__name__}. "
-            "Wrap a plain function in tf.function."
+            f"Expected a tf.function or a v1 graph, a Keras model or a loaded SavedModel, not a "
+            f"{type(target).__name__}. Wrap a plain function, or the call of a signature, in tf.function."
         )
     return target
 
 
 def _before_identities(tensor: Tensor) -> Any:
     """A function's results are identities that wait for all of its effects, so no write can wait for them."""
-    while tensor.op.type == "Identity":
-        tensor = tensor.op.inputs[0]
+    while tensor.op.type in ("Identity", "IdentityN"):
+        tensor = tensor.op.inputs[tensor.value_index]
     return tensor
 
 
-def _tensors(graph: Graph) -> Iterator[Any]:
-    for op in graph.get_operations():
+def _tensors(ops: Sequence[Operation]) -> Iterator[Tensor]:
+    for op in ops:
         if not internals.is_own(op) and not internals.in_v1_control_flow(op):
             yield from filter(values.is_recordable, op.outputs)
 
 
-def _rows(graph: Graph, ends: list[Any], used: bool) -> Iterator[tuple[Any, ...]]:
+def _rows(graph: Graph, ends: list[Tensor], used: bool, opened: Opened) -> Iterator[tuple[object, ...]]:
     needed = _ancestors(ends, stop=[]) if used else set()
-    for tensor in _tensors(graph):
-        shape = None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
-        yield tensor.name, tensor.op.type, shape, tensor.dtype.name, _source(tensor.op), tensor.op in needed
+    for tensor in _tensors(graph.get_operations()):
+        op, shape = tensor.op, None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
+        yield (
+            opened.name(tensor),
+            op.type,
+            shape,
+            tensor.dtype.name,
+            _source(opened.forward.get(op, op)),
+            op in needed,
+        )
     for op in graph.get_operations():
         for inner in () if internals.is_own(op) else internals.branches(op):
-            yield from _rows(inner, inner.outputs, op in needed)
+            yield from _rows(inner, inner.outputs, op in needed, opened)
+    for inner in (
+        opened.compiled if opened is opened_of(graph) and graph is internals.outermost(graph) else ()
+    ):
+        yield from _rows(inner, inner.outputs, used, opened_of(inner) or opened)
+
+
+def _opening(function: Function, watches: list[_Watch] | None) -> Callable[..., Any]:
+    """What to trace in place of its Python function."""
+
+    @functools.wraps(function.python_function)
+    def traced(*args: object, **kwargs: object) -> Any:
+        with opening(Opened("", owner=watches)):
+            return internals.body_of(function)(*args, **kwargs)
+
+    traced.__name__ = traced.__name__.strip("<>")
+    return unconverted(traced)
+
+
+def _callable_in(target: Any) -> Any:
+    """The function of a loaded SavedModel or of a module, if it has one that stands for it."""
+    own = (getattr(target, name, None) for name in ("__call__", "serve"))
+    return next((one for one in own if isinstance(one, tf.types.experimental.PolymorphicFunction)), target)
 
 
 def _ancestors(ends: list[Any], stop: list[Any]) -> set[Any]:

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import sys
 
+from capture._store.files import in_memory
 from capture._transport.protocol import Destination, OnLoss, Transport
 
 
 def connect(destination: Destination, on_loss: OnLoss) -> Transport:
     """Joins the run, and opens the way to it that `destination.via` asks for."""
     ray = sys.modules.get("ray")
-    if destination.via == "ray" or (destination.via == "auto" and ray is not None and ray.is_initialized()):
+    if in_memory(destination.path):
+        if destination.via == "ray" or destination.workers > 1:
+            raise ValueError(
+                "A run in memory belongs to one process. With Ray or several workers, use a folder or a bucket."
+            )
+    elif destination.via == "ray" or (destination.via == "auto" and ray is not None and ray.is_initialized()):
         from capture._transport.ray.transport import RayTransport
 
         return RayTransport(destination, on_loss)

@@ -18,7 +18,20 @@ import capture
 from capture._runtime import features, stages
 from capture._runtime.patches import Patches
 
-RECORDING = ["session", "tap", "step", "watch", "watch_ops", "tensors", "log_spaced", "replay", "explain"]
+RECORDING = [
+    "session",
+    "tap",
+    "step",
+    "watch",
+    "watch_ops",
+    "tensors",
+    "log_spaced",
+    "replay",
+    "explain",
+    "peek",
+    "patch",
+    "layers",
+]
 STAGE = """
 from dataclasses import replace
 from capture._runtime.stages.stage import Stage

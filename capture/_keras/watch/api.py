@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Unpack
 
+from capture._core.nests import Nest
 from capture._core.options import disabled
 from capture._core.spec import TapOptions
 from capture._keras.types import Layer, Model, Variable
@@ -16,6 +17,7 @@ from capture._tf.internals import Tensor
 
 class WatchOptions(TapOptions, total=False):
     when: bool | Tensor | Variable | None
+    ids: Callable[[Nest, Nest], Nest] | None
 
 
 def watch(
@@ -28,14 +30,15 @@ def watch(
     """Taps the layers of a Keras model until the session ends, with no edit to the model.
 
     Args:
-        model: A model or a layer, of Keras 3 or tf-keras.
+        model: A model or a layer of Keras 3 or tf-keras, or a `tf.Module`.
         layers: A glob or compiled regex on a layer's path (the layer names below `model`, joined by `/`), a
             layer, a layer class, a function of a layer, or a list of them.
         what: Any of `"input"`, `"output"`, `"preactivation"`, `"output_grad"`, `"weight"`, `"weight_grad"`,
-            `"update"`, `"state"`, `"attention"` and `"batch"`.
+            `"update"`, `"state"`, `"attention"`, `"batch"`, `"id"` and `"logs"`.
         prefix: Goes before each tap's name, to tell apart models whose layer names clash.
         **tap_options: `when`, `every`, `keep`, `dims`, `grad`, `callback`, `examples`, `histogram` and
-            `allow_nonfinite`, as for `capture.tap`.
+            `allow_nonfinite`, as for `capture.tap`. And `ids`, a function of a dataset's `(x, y)` that gives each
+            example's id.
 
     Returns:
         Nothing. The records are in the session's run, under names such as `<path>/output`.
@@ -55,7 +58,7 @@ def watch(
 
 
 def watch_fitted(layers: object = "*", what: str | Sequence[str] = ("output",)) -> None:
-    """Watches each model from its first `fit` on. Those after the first get a prefix."""
+    """Watches each model from its first training step on. Those after the first get a prefix."""
     if active.get(Watchers) is not None or not disabled():
         _watchers().add_for_fitted(parse_request(layers, what, "", {}))
 

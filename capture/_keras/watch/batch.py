@@ -37,12 +37,14 @@ class Batch:
         self.watcher, self.from_keras = watcher, unpackable
         self._losses: list[Any] = []
         if self.from_keras:
-            x, y, sample_weight = watcher.flavor.api.utils.unpack_x_y_sample_weight(data)
+            x, y, sample_weight = unpack(data)
             self.tap(x=x, y=y, sample_weight=sample_weight)
 
     def tap(self, **values: Any) -> None:
         for name, value in values.items():
-            self.watcher.tap(f"{self.watcher.request.prefix}batch/{name}", as_tensors(value), cast(TapRole, name))
+            self.watcher.tap(
+                f"{self.watcher.request.prefix}batch/{name}", as_tensors(value), cast(TapRole, name)
+            )
 
     def predicted(self, output: Nest) -> None:
         origins.mark(output, self.watcher.model)
@@ -61,6 +63,12 @@ class Batch:
             if len(self._losses) >= len(compiled):
                 self.tap(loss=_total(self._losses))
                 self._losses = []
+
+
+def unpack(data: Nest) -> tuple[Nest, Nest, Nest]:
+    """`x`, `y` and `sample_weight`, as Keras reads them from a step's data."""
+    x, y, sample_weight, *_ = (*data, None, None) if isinstance(data, tuple | list) else (data, None, None)
+    return x, y, sample_weight
 
 
 def _each_example(reduced: Reduced, reduction: Any) -> Any:

@@ -7,22 +7,20 @@ from collections.abc import Iterator
 from typing import Any
 
 from capture._core.selectors import nearest
-from capture._keras import internals, symbolic
-from capture._keras.internals import KerasFlavor
+from capture._keras import internals, modules, symbolic
 from capture._keras.types import Layer, Model
-from capture._keras.watch.request import OF_CALLS, OF_WEIGHTS, Request
+from capture._keras.watch.attention import has_scores
+from capture._keras.watch.request import OF_CALLS, OF_LAYERS, OF_STEPS, OF_WEIGHTS, Request
 
 
 class Plan:
     """A model may make layers and variables in its first call, and later too, so a plan is made again when it has."""
 
-    def __init__(self, flavor: KerasFlavor, model: Model, request: Request) -> None:
-        self._flavor, self._request = flavor, request
+    def __init__(self, model: Model, request: Request) -> None:
+        self._request = request
         self.paths: dict[int, tuple[str, Any]] = {}
         stock = type(model).__module__.partition(".")[0] in internals.FLAVORS
-        if not isinstance(model, flavor.api.Model) and (
-            stock or not internals.sublayers(model)
-        ):  # a lone layer
+        if not hasattr(model, "train_step") and (stock or not internals.sublayers(model)):  # a lone layer
             self.paths[id(model)] = (model.name, model)
         lone = bool(self.paths)
         self._walk(model, f"{model.name}/" if lone else "")
@@ -39,7 +37,9 @@ class Plan:
         self._may_grow = any(
             map(_makes_layers_when_built, [model, *(layer for _, layer in self.paths.values())])
         )
-        self._has_all_weights = model.built and all(layer.built for _, layer in self.paths.values())
+        self._has_all_weights = internals.is_built(model) and all(
+            internals.is_built(layer) for _, layer in self.paths.values()
+        )
 
         for selector in request.layers:
             chosen = {
@@ -48,19 +48,28 @@ class Plan:
             # A subclass of a stock layer has parts to watch, and may have scores or states of its own.
             own = set() if lone or not selector.matches(model.name, model) else self._inner_kinds(model)
             self._pick_layer(selector.text, model, own)
-            if not chosen and not own & request.what and request.what != {"batch"}:
+            if not chosen and not own & request.what and request.what - set(OF_STEPS):
                 self._unmatched.append(selector.text)
             if selector.text == "*" and not lone:  # which takes in the model's own variables
                 self._pick_variables(selector.text, model, "")
             self._pick(selector.text, chosen)
         for layer in [model, *(layer for _, layer in self.paths.values())]:
-            if isinstance(layer, flavor.api.layers.RNN) and (
+            if internals.is_a(layer, "RNN") and (
                 "state" in self.layers.get(id(layer), ("", ()))[1]
                 or any(id(part) in self.layers for part in internals.nested_layers(layer.cell))
             ):
                 self.unfused.add(id(layer))
-        if "batch" in request.what:
-            self.stems["*", "batch"].add(f"{request.prefix}batch")
+        for what in request.what & OF_STEPS.keys():
+            self.stems["*", what].add(request.prefix + OF_STEPS[what])
+
+    def offered_by(self, layer: Layer) -> list[str]:
+        """Those of the request's `what`s that the layer itself has, in their usual order."""
+        own = {id(internals.unwrapped(variable)) for variable in internals.own_variables(layer)}
+        trained = [self.variables[key][2] for key in own & self.variables.keys()]
+        kinds = self.layers.get(id(layer), ("", set()))[1] | set(
+            OF_WEIGHTS[: len(OF_WEIGHTS) if any(trained) else len(trained[:1])]
+        )
+        return [what for what in OF_LAYERS if what in kinds]
 
     def is_outdated(self, layer: Layer) -> bool:
         """Whether this is a part of the model whose layers or variables have changed."""
@@ -88,24 +97,23 @@ class Plan:
     def _walk(self, parent: Layer, path: str) -> None:
         names: Counter[str] = Counter()
         for layer in internals.sublayers(parent):
-            unreal = isinstance(layer, (self._flavor.api.layers.InputLayer, self._flavor.api.metrics.Metric))
+            unreal = internals.is_a(layer, "InputLayer") or hasattr(layer, "update_state")
             if not unreal and id(layer) not in self.paths and symbolic.recognize(layer) is None:
                 own = path + _unique(layer.name, names)
                 self.paths[id(layer)] = (own, layer)
                 self._walk(layer, f"{own}/")
 
     def _pick(self, selector: str, chosen: dict[int, Any]) -> None:
-        rnn = self._flavor.api.layers.RNN
         # A cell runs once for each time step, so it is watched only when it is picked without its RNN.
         cells = {
             id(cell)
             for layer in chosen.values()
-            if isinstance(layer, rnn)
+            if internals.is_a(layer, "RNN")
             for cell in internals.nested_layers(layer)[1:]
         }
         for layer in chosen.values():
-            kinds = set() if id(layer) in cells else set(OF_CALLS)
-            if not callable(vars(layer).get("activation")) or isinstance(layer, rnn):
+            kinds = set() if id(layer) in cells or not callable(layer) else set(OF_CALLS)
+            if not callable(vars(layer).get("activation")) or internals.is_a(layer, "RNN"):
                 kinds.discard("preactivation")
             self._pick_layer(selector, layer, kinds)
             # These lie in a layer's parts: an LSTM's weights in its cell, a Bidirectional's states in its LSTMs.
@@ -115,8 +123,8 @@ class Plan:
 
     def _inner_kinds(self, layer: Layer) -> set[str]:
         kinds = {
-            "state": isinstance(layer, self._flavor.api.layers.RNN),
-            "attention": internals.attention_method(layer),
+            "state": internals.is_a(layer, "RNN"),
+            "attention": has_scores(layer),
         }
         return {kind for kind, has in kinds.items() if has}
 
@@ -141,6 +149,14 @@ class Plan:
                 )
 
 
+def require_model(model: object, caller: str) -> None:
+    if not (internals.is_layer(model) or modules.is_module(model)):
+        raise TypeError(
+            f"{caller} needs a Keras model or layer on the TensorFlow backend, or a tf.Module, not a "
+            f"{type(model).__name__}. For anything else use capture.tap or capture.watch_ops."
+        )
+
+
 _NEEDS = {"preactivation": "an activation", "state": "recurrent states", "attention": "attention scores"}
 
 
@@ -159,4 +175,6 @@ def _makes_layers_when_built(layer: Layer) -> bool:
         for base in type(layer).__mro__
         if "build" in vars(base)
     )
-    return not layer.built and (not next(stock) or internals.attention_method(layer) is not None)
+    if modules.is_module(layer):  # which rarely makes others when it is called
+        return False
+    return not layer.built and (not next(stock) or has_scores(layer))

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from capture._core.nests import Nest
 from capture._core.selectors import Selector, nearest, selectors
 from capture._core.spec import TapSpec, parse_spec
 from capture._tf.internals import Tensor
 
 OF_CALLS = ("input", "output", "preactivation", "output_grad")
 OF_WEIGHTS = ("weight", "weight_grad", "update")
-WHAT = (*OF_CALLS, *OF_WEIGHTS, "state", "attention", "batch")
+OF_LAYERS = (*OF_CALLS, *OF_WEIGHTS, "state", "attention")
+#: Each with the start of its taps' names.
+OF_STEPS = {"batch": "batch", "id": "batch/id", "logs": "logs"}
+WHAT = (*OF_LAYERS, *OF_STEPS)
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class Request:
     prefix: str
     options: TapSpec  # whose name means nothing
     when: bool | Tensor | None
+    ids: Callable[[Nest, Nest], Nest] | None = None
     #: It is for whatever models a script fits, so one that lacks a part of it is no error.
     lenient: bool = False
 
@@ -37,6 +42,12 @@ def parse_request(layers: Any, what: Any, prefix: Any, tap_options: Mapping[str,
         raise TypeError(f"`prefix` must be a string, not {prefix!r}.")
     options = dict(tap_options)
     when = options.pop("when", None)
+    if (ids := options.pop("ids", None)) is not None:
+        if not callable(ids):
+            raise TypeError(
+                f'`ids` must be a function of (x, y), not a {type(ids).__name__}. For arrays, use what="id".'
+            )
+        kinds.append("id")
     if options.pop("grad", False):
         kinds.append("output_grad")
     chosen = selectors("layers", layers, objects=True)
@@ -44,4 +55,4 @@ def parse_request(layers: Any, what: Any, prefix: Any, tap_options: Mapping[str,
         raise ValueError('`layers` is empty. Give at least one selector, such as "*".')
     # "gen" and "gen/" mean the same; "gen_" is kept as it is.
     prefix += "/" if prefix[-1:].isalnum() else ""
-    return Request(chosen, frozenset(kinds), prefix, parse_spec("watch", options, "capture.watch"), when)
+    return Request(chosen, frozenset(kinds), prefix, parse_spec("watch", options, "capture.watch"), when, ids)

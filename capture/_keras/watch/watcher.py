@@ -15,11 +15,11 @@ import tensorflow as tf
 from capture._core.nests import Nest
 from capture._core.record import TapRole
 from capture._keras import internals
-from capture._keras.internals import KerasFlavor
 from capture._keras.overrides import wrapped
 from capture._keras.tap import tap_spec
 from capture._keras.types import Layer, Model
 from capture._keras.watch.arguments import as_tensors
+from capture._keras.watch.attention import at_softmax, returns_scores
 from capture._keras.watch.plan import Plan
 from capture._keras.watch.request import Request
 from capture._runtime.patches import Original
@@ -28,11 +28,9 @@ from capture._tf.internals import Tensor, Value
 
 
 class Watcher:
-    def __init__(
-        self, flavor: KerasFlavor, model: Model, request: Request, warn: Callable[[str], None]
-    ) -> None:
-        self.flavor, self.model, self.request, self._warn = flavor, model, request, warn
-        self.plan = Plan(flavor, model, request)
+    def __init__(self, model: Model, request: Request, warn: Callable[[str], None]) -> None:
+        self.model, self.request, self._warn = model, request, warn
+        self.plan = Plan(model, request)
         self._check(final=False)
         #: Whether the model has run, so that it has all its layers and variables.
         self.settled = False
@@ -41,7 +39,7 @@ class Watcher:
     def refresh(self, *, final: bool = False) -> None:
         """Follows a model that has yet to finish its first call."""
         if not self.settled:
-            self.plan = Plan(self.flavor, self.model, self.request)
+            self.plan = Plan(self.model, self.request)
             self.settled = final
             if final:
                 self._check(final=True)
@@ -85,7 +83,11 @@ class Watcher:
             if "preactivation" in what:
                 before = functools.partial(self._before_activation, f"{stem}/preactivation")
                 stack.enter_context(wrapped(layer, "activation", before))
-            if "attention" in what:
+            if "attention" in what and not returns_scores(layer):
+                stack.enter_context(
+                    at_softmax(layer, lambda scores: self.tap(f"{stem}/attention", scores, "attention"))
+                )
+            elif "attention" in what:
                 at_scores = functools.partial(self._at_scores, layer, f"{stem}/attention")
                 stack.enter_context(wrapped(layer, internals.attention_method(layer) or "", at_scores))
             if id(layer) in self.plan.unfused:

@@ -5,17 +5,23 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
 from capture._core.nests import Nest
-from capture._keras import internals
+from capture._core.record import TapRole
+from capture._keras import internals, modules
+from capture._keras.interception import Depth, intercept
 from capture._keras.overrides import wrapped
 from capture._keras.types import Layer, Model
+from capture._keras.watch.arguments import as_tensors
+from capture._keras.watch.batch import unpack
+from capture._keras.watch.ids import split_ids
 from capture._keras.watch.losses import Losses
+from capture._keras.watch.plan import require_model
 from capture._keras.watch.request import Request
 from capture._keras.watch.states import rnn_with_states
 from capture._keras.watch.thread_state import KerasState
@@ -24,7 +30,7 @@ from capture._keras.watch.weights import Weights
 from capture._runtime import features
 from capture._runtime.expected import ExpectedTaps
 from capture._runtime.features import Feature
-from capture._runtime.patches import Original
+from capture._runtime.patches import Original, Patches
 from capture._runtime.sampler import Sampler
 from capture._tf.host.retracing import Retraces
 from capture._tf.internals import Tensor
@@ -36,6 +42,7 @@ _FEATURES = {
     "update": Feature.WATCH_OPTIMIZER,
     "state": Feature.WATCH_STATE,
     "batch": Feature.WATCH_BATCH,
+    "id": Feature.WATCH_ID,
 }
 
 
@@ -49,21 +56,18 @@ class Watchers:
     _sampler: Sampler
     _expected: ExpectedTaps
     _warn: Callable[[str], None]
+    _patches: Patches
 
     def __post_init__(self) -> None:
         self.all: list[Watcher] = []
         self._for_fitted: list[Request] = []
         self._fitted: list[Model] = []
+        self._modules: set[int] = set()  # whose calls come here
         self._expected.reporters.append(self._silences)
 
     def add(self, model: Model, request: Request) -> None:
-        flavor = internals.flavor_of(model)
-        if flavor is None or internals.is_symbolic(model):
-            raise TypeError(
-                f"capture.watch needs a Keras model or layer on the TensorFlow backend, not a {type(model).__name__}. "
-                "For anything else use capture.tap or capture.watch_ops."
-            )
-        watcher = Watcher(flavor, model, request, self._warn)
+        require_model(model, "capture.watch")
+        watcher = Watcher(model, request, self._warn)
         taken = {stem: other for other in self.all for stems in other.plan.stems.values() for stem in stems}
         for stem in sorted(set().union(*watcher.plan.stems.values()) & taken.keys()):
             same = taken[stem].model is model
@@ -83,11 +87,13 @@ class Watchers:
         ):
             features.need(feature)
         self.all.append(watcher)
+        self._follow_modules(watcher)
         self._retraces.marks.add(watcher.mark)
         self._retraces.reconsider()
 
     def add_for_fitted(self, request: Request) -> None:
         self._for_fitted.append(request)
+        features.need(Feature.SCRIPT_LOOPS)
 
     def fitting(self, model: Model) -> None:
         if self._for_fitted and not any(model is other for other in self._fitted):
@@ -96,18 +102,34 @@ class Watchers:
             for request in self._for_fitted:
                 self.add(model, dataclasses.replace(request, prefix=prefix, lenient=True))
 
-    @contextlib.contextmanager
-    def keras_step(self, model: Model, data: Nest) -> Iterator[Any]:
-        """Around one replica's `train_step`, `test_step` or `predict_step`. Gives the data that it is to use."""
+    def wants_ids(self, model: Model) -> bool:
+        """Whether its arrays are to be given row numbers."""
+        return any(
+            one.model is model and "id" in one.request.what and not one.request.ids for one in self.all
+        )
+
+    def keras_step(
+        self, model: Model, step: Callable[[Nest], Nest], data: Nest, *, has_logs: bool = True
+    ) -> Nest:
+        """Runs one replica's `train_step`, `test_step` or `predict_step`."""
+        (data, rows), own = split_ids(data), [watcher for watcher in self.all if watcher.model is model]
         with self._state.keras_step():
-            for watcher in self.all:
-                if watcher.model is model:
-                    watcher.follow_changes(model)
-                    self._weights.tap(watcher)
-                    if "batch" in watcher.request.what:
-                        self._losses.begin(watcher, data)
-                        data = self._tapper.written_before(data)
-            yield data
+            for watcher in own:
+                request = watcher.request
+                watcher.follow_changes(model)
+                self._weights.tap(watcher)
+                if "id" in request.what and (request.ids or rows is not None):
+                    ids = tf.convert_to_tensor(request.ids(*unpack(data)[:2])) if request.ids else rows
+                    watcher.tap(f"{request.prefix}batch/id", ids, "id")
+                if "batch" in request.what:
+                    self._losses.begin(watcher, data)
+                    data = self._tapper.written_before(data)
+            logs = step(data)
+        for watcher in own if isinstance(logs, Mapping) and has_logs else ():
+            for key, value in logs.items() if "logs" in watcher.request.what else ():
+                role: TapRole = "loss" if key == "loss" or str(key).endswith("_loss") else "log"
+                watcher.tap(f"{watcher.request.prefix}logs/{key}", as_tensors(value), role)
+        return logs
 
     def call(
         self, call: Callable[..., Any], layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -118,9 +140,7 @@ class Watchers:
             return run()
         here, first = self._state, args[0] if args else next(iter(kwargs.values()), None)
         if not here.depth:
-            here.weights_in_call = (
-                set()
-            )  # an eager call of the outermost layer stands for a step where there is none
+            here.weights_in_call = set()  # the outermost call stands for a step where there is none
             for watcher in self.all:
                 if watcher.settled:
                     watcher.follow_changes(layer)
@@ -145,6 +165,17 @@ class Watchers:
                 stack.enter_context(watcher.applying(pairs, loss_scale))
             yield
 
+    def _follow_modules(self, watcher: Watcher) -> None:
+        """Keras layers share one `__call__`, and each class of module has its own."""
+
+        def around(call: Original, module: Layer, args: tuple[Nest, ...], kwargs: dict[str, Nest]) -> Nest:
+            return self.call(lambda _, /, *a, **k: call(*a, **k), module, args, kwargs)
+
+        for module in filter(modules.is_module, internals.nested_layers(watcher.model)):
+            if id(module) not in self._modules:
+                self._modules.add(id(module))
+                intercept(self._patches, module, around, Depth.WATCH)
+
     def _wrapped(self, watcher: Watcher, run: Callable[[], Any], layer: Layer, first: Nest) -> Any:
         if layer is not watcher.model and id(layer) not in watcher.plan.paths:
             watcher.refresh()
@@ -161,6 +192,9 @@ class Watchers:
         batch = self._losses.of_call(watcher, x) if "batch" in watcher.request.what else None
         output = run()
         watcher.refresh(final=True)
+        if modules.is_module(watcher.model):  # which makes its variables inside its call
+            self._follow_modules(watcher)
+            self._weights.tap(watcher)
         if batch is not None:
             batch.predicted(output)
         return output
@@ -194,7 +228,7 @@ class Watchers:
 
     def _silences(self, recorded: set[str]) -> Iterator[str]:
         if self._for_fitted and not self._fitted:
-            yield "No model was watched, because none was fitted. Only `Model.fit` is followed."
+            yield "No model was watched, because no Keras model was trained."
         starts = {name[:end] for name in recorded for end, c in enumerate(f"{name}/") if c == "/"}
         # The gradient of one of a layer's several outputs counts for the layer.
         starts |= {
@@ -212,6 +246,8 @@ class Watchers:
 
 
 _NEEDS = {
+    "id": "`fit`, `evaluate` or `predict` to be given arrays, or else ids= for a dataset,",
+    "logs": "a step of `fit` or `evaluate` to return a dict",
     "weight_grad": "a Keras optimizer to get a gradient for the layer's weights",
     "update": "a Keras optimizer to get a gradient for the layer's weights",
 }

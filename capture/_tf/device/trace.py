@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import weakref
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -140,9 +141,13 @@ def note_traced_without_session(name: str) -> None:
     _untapped.add(internals.outermost(internals.default_graph()))
 
 
-def note_seen(graph: Graph) -> None:
-    """Marks a graph whose calls were all seen as it was traced."""
-    internals.notes(graph)["searched"] = True
+def note_seen(graph: Graph, marks: Iterable[object] = ()) -> None:
+    """Marks a graph whose calls were all seen as it was traced, with the session and the watches that there were."""
+    internals.notes(graph).update(searched=True, marks=frozenset(marks))
+
+
+def marks_when_traced(graph: Graph) -> frozenset[object]:
+    return internals.notes(graph).get("marks", frozenset())  # type: ignore[no-any-return]
 
 
 def adopt_missed(graph: Graph) -> None:

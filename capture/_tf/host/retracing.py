@@ -49,6 +49,9 @@ class TapSource(Protocol):
     ) -> Iterable[AbstractContextManager[object]]:
         """The states of Python in which the concrete function may have been traced, likeliest first."""
 
+    def failed(self, function: ConcreteFunction, error: Exception) -> None:
+        """Tracing it again has raised. If this returns, the user's trace is used."""
+
 
 class ChosenTrace(NamedTuple):
     function: ConcreteFunction | None  # `None` for the user's own
@@ -68,6 +71,8 @@ class Retraces:
             weakref.WeakKeyDictionary() for _ in "01"
         ]
         self._version = 0
+        #: Is asked about each trace that no source follows, and may call `follow`.
+        self.find_source: Callable[[ConcreteFunction], None] = lambda _: None
 
     def follow(self, function: Function, source: TapSource) -> None:
         """Has `source` asked about each trace of the `tf.function` that is called, for as long as both live."""
@@ -84,6 +89,10 @@ class Retraces:
         if choice is None or (choice.version != self._version and may_trace):
             adopt_missed(own.graph)
             choice = choice or ChosenTrace(None, trace_of(own.graph), 0)
+            if may_trace and not any(
+                r() and internals.is_trace_of(own, f) for f, r in list(self._sources.items())
+            ):
+                self.find_source(own)
             for function, reference in list(self._sources.items()) if may_trace else ():
                 if (source := reference()) is not None and internals.is_trace_of(own, function):
                     if source.is_lacking(own, choice.trace or Trace()):
@@ -116,7 +125,8 @@ class Retraces:
                 return ChosenTrace(new, after, 0)
         if after is None:
             assert failure is not None
-            raise failure
+            source.failed(own, failure)
+            return ChosenTrace(None, trace_of(own.graph), 0)
         missed = before.missed | {spec.name: _CHANGED for spec in after.taps if spec not in before.taps}
         return ChosenTrace(
             None, dataclasses.replace(before, missed=missed, marks=before.marks | after.marks), 0

@@ -1,0 +1,1 @@
+"""Looks at a value in one call, and changes it in flight. Neither needs a session."""

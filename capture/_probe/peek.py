@@ -1,0 +1,192 @@
+"""`capture.peek`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from capture._core.nests import Nest, map_leaves, named_leaves
+from capture._core.record import Array, Ragged, Sparse, TapRole
+from capture._core.selectors import nearest
+from capture._keras import internals, symbolic
+from capture._keras.interception import Depth, intercept
+from capture._keras.overrides import wrapped
+from capture._keras.types import Layer, Model
+from capture._keras.watch.plan import require_model
+from capture._keras.watch.request import Request, parse_request
+from capture._keras.watch.states import rnn_with_states
+from capture._keras.watch.watcher import Watcher
+from capture._runtime import interventions
+from capture._runtime.patches import Original, Patches
+from capture._tf.device import values
+from capture._tf.frames import unrecorded
+from capture._tf.internals import Function, Tensor, Value
+
+_WHAT = ("input", "output", "preactivation", "attention", "state", "weight")
+
+Seen = Array | Ragged | Sparse
+
+
+class Peeked(Mapping[str, Seen | list[Seen]]):
+    """What `capture.peek` saw, by name and in the order of computation."""
+
+    def __init__(self, seen: dict[str, list[Seen]], result: Nest) -> None:
+        self._seen = seen
+        #: What the target returned.
+        self.result = result
+
+    def __getitem__(self, name: str) -> Seen | list[Seen]:
+        if name not in self._seen:
+            raise KeyError(
+                f"Nothing named {name!r} was seen. The nearest names are {nearest(str(name), self._seen)}."
+            )
+        return self._seen[name][0] if len(self._seen[name]) == 1 else self._seen[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._seen)
+
+    def __len__(self) -> int:
+        return len(self._seen)
+
+    def __repr__(self) -> str:
+        return f"<capture.peek of {', '.join(self._seen) or 'nothing'}>"
+
+
+def peek(
+    target: Model | Layer | Function,
+    /,
+    *args: Nest,
+    layers: object = "*",
+    what: str | Sequence[str] = "output",
+    **kwargs: Nest,
+) -> Peeked:
+    """Calls a model or a function once, and gives the values inside it. It needs no session and writes no file.
+
+    The call runs eagerly, so it makes no difference whether the target has been traced.
+
+    Args:
+        target: A Keras model or layer, a `tf.Module` or a `tf.function`. A method of a model, such as
+            `model.generate`, stands for that model.
+        *args: The arguments of the call.
+        layers: The layers to look at, as for `capture.watch`.
+        what: Any of `"input"`, `"output"`, `"preactivation"`, `"attention"`, `"state"` and `"weight"`.
+        **kwargs: The keywords of the call.
+
+    Returns:
+        A mapping from each name to a NumPy array, or to a list of them for a value that was computed several times. It
+        has the target's own taps too. Its `result` is what the call returned.
+
+    Example:
+        >>> model = keras.Sequential([keras.Input((2,)), keras.layers.ReLU(name="relu"), keras.layers.Rescaling(10)])
+        >>> seen = capture.peek(model, np.float32([[-1, 2]]), layers="relu")
+        >>> seen["relu/output"].tolist(), seen.result.numpy().tolist()
+        ([[0.0, 2.0]], [[0.0, 20.0]])
+    """
+    request = parse_request(layers, what, "", {})
+    if unknown := request.what - set(_WHAT):
+        raise ValueError(
+            f"peek has no what={min(unknown)!r}, which needs a training step. Choose from {', '.join(_WHAT)}."
+        )
+    model = internals.owner_of(target)
+    if model is None and (not callable(target) or (layers, what) != ("*", "output")):
+        require_model(target, "capture.peek with layers= or what=")
+    collector = _Collector()
+    with Patches() as patches:
+        patches.on_restore(
+            functools.partial(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
+        )
+        tf.config.run_functions_eagerly(True)
+        interventions.current.append(collector)
+        patches.on_restore(lambda: interventions.current.remove(collector))
+        watcher = None if model is None else _Peeker(model, request, collector, patches)
+        result = unrecorded(functools.partial(target, *args, **kwargs))
+        if watcher is not None:
+            watcher.finish()
+    return Peeked(dict(collector.seen), result)
+
+
+class _Collector:
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self.seen: dict[str, list[Seen]] = defaultdict(list)
+
+    def before_tap(self, name: str, value: Nest, when: object = None) -> Nest:
+        for own, leaf in (
+            named_leaves(name, value) if tf.executing_eagerly() and (when is None or when) else ()
+        ):
+            if values.is_recordable(leaf):
+                self.seen[own].append(_on_host(internals.unwrapped(leaf)))
+        return value
+
+    def after_tap(self, name: str, value: Nest, grad: bool) -> Nest:
+        def follow(own: str, leaf: Nest) -> Nest:
+            def identity(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+                return tf.identity(x), functools.partial(self.before_tap, f"{own}/grad")
+
+            differentiable = isinstance(leaf, tf.Tensor) and leaf.dtype.is_floating
+            return internals.carry_over(leaf, tf.custom_gradient(identity)(leaf)) if differentiable else leaf
+
+        return map_leaves(name, value, follow) if grad else value
+
+
+class _Peeker(Watcher):
+    def __init__(self, model: Model, request: Request, collector: _Collector, patches: Patches) -> None:
+        super().__init__(model, request, lambda _: None)
+        self._collector, self._patches = collector, patches
+        self._intercepted: set[int] = set()
+        self._intercept_new()
+
+    def tap(self, name: str, value: Nest, role: TapRole, **_: object) -> Nest:
+        return self._collector.before_tap(name, value)
+
+    def finish(self) -> None:
+        self.refresh(final=True)
+        for name, variable, _ in self.plan.variables.values():
+            self.tap(name, variable, "weight")
+
+    def _intercept_new(self) -> None:
+        for layer in internals.nested_layers(self.model):
+            if id(layer) not in self._intercepted:
+                self._intercepted.add(id(layer))
+                intercept(self._patches, layer, self._around, Depth.WATCH)
+                if not getattr(layer, "built", True):  # it may make layers as it is built, just before `call`
+                    intercept(self._patches, layer, self._after_build, Depth.INNER)
+
+    def _after_build(self, call: Original, layer: Layer, args: Nest, kwargs: Nest) -> Nest:
+        if tf.executing_eagerly():
+            self.refresh()
+            self._intercept_new()
+        return call(*args, **kwargs)
+
+    def _around(self, call: Original, layer: Layer, args: Nest, kwargs: Nest) -> Nest:
+        run = functools.partial(call, *args, **kwargs)
+        if (tap := symbolic.recognize(layer)) is not None:
+            output = run()
+            if tap[1] != "never" and tf.executing_eagerly() and (tap[1] is None or output[1]):
+                self._collector.before_tap(tap[0].name, output if tap[1] is None else output[0])
+            return output
+        with contextlib.ExitStack() as stack:
+            if "state" in self.plan.layers.get(id(layer), ("", ()))[1] and (
+                flavor := internals.flavor_of(layer)
+            ):
+                stack.enter_context(wrapped(*flavor.rnn, functools.partial(self._rnn, layer)))
+            return self.call(run, layer, args[0] if args else next(iter(kwargs.values()), None))
+
+    def _rnn(self, layer: Layer, rnn: Original, *args: Nest, **kwargs: Nest) -> Nest:
+        result, states = rnn_with_states(rnn, args, kwargs)
+        self.tap_states(layer, states)
+        return result
+
+
+def _on_host(value: Value) -> Seen:
+    if isinstance(value, tf.RaggedTensor):
+        return Ragged(np.array(value.flat_values), tuple(map(np.array, value.nested_row_splits)))
+    if isinstance(value, tf.SparseTensor | tf.IndexedSlices):
+        _, (rows, indices, dense_shape) = values.take_apart(value, None)
+        return Sparse(np.array(indices), np.array(rows), tuple(np.array(dense_shape).tolist()))
+    return np.array(tf.convert_to_tensor(value))
