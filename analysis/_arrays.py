@@ -88,8 +88,8 @@ def aligned(selections: Mapping[str, Selection], ids: tuple[Selection, str] | No
         return xr.Dataset(
             variables, record_coordinates(latest_pass, "example", lengths, taken, {"id": numbers})
         )
-    found = xr.Dataset(variables, record_coordinates(latest_pass, "example", lengths, taken))
-    return found if numbers is None else found.assign_coords(id=("example", numbers))
+    lined_up = xr.Dataset(variables, record_coordinates(latest_pass, "example", lengths, taken))
+    return lined_up if numbers is None else lined_up.assign_coords(id=("example", numbers))
 
 
 def _ids(selection: Selection, name: str, keys: pd.MultiIndex, lengths: Array) -> Array | None:
@@ -191,7 +191,7 @@ def record_coordinates(
     dim: str,
     repeats: Array | None,
     taken: Collection[Hashable],
-    more: Mapping[str, Array] | None = None,
+    more: Mapping[Any, Array] | None = None,
 ) -> xr.Coordinates:
     """A coordinate whose name an axis or a tap has taken becomes `record_<name>`."""
     columns: dict[Hashable, Array] = {}

@@ -44,7 +44,7 @@ class StepTaps:
         )
         self._model, self._trains = weakref.ref(model), trains
         # Collectives are matched by the order in which they were traced, and other workers may watch what we don't.
-        self.always = multi_worker.spans_workers(model.distribute_strategy)
+        self.always = multi_worker.spans_workers(getattr(model, "distribute_strategy", None))
 
     def is_lacking(self, function: ConcreteFunction, trace: Trace) -> bool:
         layers = internals.nested_layers(self._model())

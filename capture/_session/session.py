@@ -163,7 +163,8 @@ def session(path: str | os.PathLike[str] | None = None, **options: Unpack[Sessio
     Open it before the first call of the functions that have taps. `None` always means an option's default.
 
     Args:
-        path: A folder, an `s3://` or `gs://` URL, or `"memory://"` for no file at all. By default, a new folder under `captures/`.
+        path: A folder, an `s3://` or `gs://` URL, or `"memory://"` for no file at all.
+            By default, a new folder under `captures/`.
         every: Record every Nth step, or those of `capture.log_spaced`.
         steps: Record only these steps: a range, or a collection of numbers.
         modes: Record only these of `"train"`, `"eval"`, `"predict"` and `"other"`.

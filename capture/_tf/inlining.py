@@ -138,7 +138,7 @@ def _concrete_call(
         opened is None
         or opened_of(function.graph)
         or trace_of(function.graph)
-        or not internals.is_loaded(function)
+        or not internals.in_loaded_function()
     ):
         return run(function, inputs, captures)
     opened.inlined = True

@@ -608,9 +608,10 @@ def is_compiled(function: Function) -> bool:
     return bool(function._jit_compile)
 
 
-def is_loaded(function: ConcreteFunction) -> bool:
-    """Whether it came from a SavedModel."""
-    return bool(function.graph.name.startswith("__inference_"))
+def in_loaded_function() -> bool:
+    """Whether this thread is calling a function of a SavedModel."""
+    loaders = ("tensorflow.python.saved_model.function_deserialization", "tensorflow.python.saved_model.load")
+    return any(function_of(frame)[0] in loaders for frame, _ in traceback.walk_stack(None))
 
 
 def callee_of(op: Operation) -> Graph:

@@ -86,8 +86,8 @@ def watch_ops(target: Any, names: Names, prefix: str = "", **tap_options: Unpack
         target: A `tf.function`, a loaded SavedModel or a v1 graph, or a Keras model for its own steps.
         names: A glob such as `"*/MatMul:0"`, a compiled regex, or a list of them. `capture.tensors` lists the names.
         prefix: Goes before each tap's name.
-        **tap_options: `every`, `keep`, `dims`, `grad`, `callback`, `examples`, `histogram` and `allow_nonfinite`, as for
-            `capture.tap`.
+        **tap_options: `every`, `keep`, `dims`, `grad`, `callback`, `examples`, `histogram` and
+            `allow_nonfinite`, as for `capture.tap`.
 
     Returns:
         Nothing. The records are in the session's run, each under its tensor's name.

@@ -141,7 +141,7 @@ def test_peek_gives_layers_and_taps_with_no_session_and_records_nothing_in_one(p
     assert list(seen) == ["hidden/preactivation", "hidden/output", "hidden/kernel"]
     np.testing.assert_equal(list(seen.values()), [2 * X, np.maximum(2 * X, 0), 2 * np.eye(2)])
     assert np.ravel(seen.result).tolist() == [2, 14]
-    with pytest.raises(KeyError, match="nearest.*hidden/output"):
+    with pytest.raises(KeyError, match=r"nearest.*hidden/output"):
         seen["hidden"]
 
     @tf.function(jit_compile=True)

@@ -149,6 +149,31 @@ def test_a_planted_nan_is_traced_to_its_layer_and_example(path, example):
     assert "tf.sqrt(" in cause.message
 
 
+def test_wrong_labels_are_found(example):
+    assert example("wrong_labels").main() > 0.9
+
+
+def test_grad_cam_in_a_saved_model(example):
+    heat, model, images = example("grad_cam_saved_model").main()
+    first, second, pool, head = model.layers
+    with tf.GradientTape() as tape:
+        activations = second(first(images))
+        top = tf.reduce_max(head(pool(activations)), axis=1)
+    expected = np.einsum("nyxc,nc->nyx", activations, np.mean(tape.gradient(top, activations), (1, 2)))
+    assert expected.max() > 0
+    np.testing.assert_allclose(heat, np.maximum(expected, 0), atol=1e-7)
+
+
+@pytest.mark.slow
+def test_a_pretrained_language_model(example):
+    pytest.importorskip("keras_hub", reason='it needs `pip install ".[hub]"`')
+    accuracies, moved, traces = example("language_model").main()
+    first, *_, last = accuracies.values()
+    assert (len(accuracies), moved.shape, traces) == (7, (6, 12), 1)
+    assert first < 0.8 < 0.9 < last
+    assert moved.min() > 0
+
+
 @pytest.mark.slow
 def test_the_demo(tmp_path):
     run_script("demo.py", tmp_path)

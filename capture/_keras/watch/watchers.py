@@ -80,12 +80,7 @@ class Watchers:
                 raise ValueError(f"{stem!r} is being watched already{fix}")
             self._warn(f"{stem!r} is being watched already, so {model.name!r} gets no second watch.")
             return
-        for feature in (
-            Feature.WATCH,
-            Feature.TRACED_TAPS,
-            *(_FEATURES[what] for what in request.what & _FEATURES.keys()),
-        ):
-            features.need(feature)
+        _need_patches(request)
         self.all.append(watcher)
         self._follow_modules(watcher)
         self._retraces.marks.add(watcher.mark)
@@ -93,6 +88,7 @@ class Watchers:
 
     def add_for_fitted(self, request: Request) -> None:
         self._for_fitted.append(request)
+        _need_patches(request)  # first, so that they run within the steps that the next patches mark
         features.need(Feature.SCRIPT_LOOPS)
 
     def fitting(self, model: Model) -> None:
@@ -243,6 +239,15 @@ class Watchers:
                         f"capture.watch(layers={selector!r}, what={what!r}) gave no record. It needs {needs} on a "
                         "recorded step, in code that was traced after the call of capture.watch."
                     )
+
+
+def _need_patches(request: Request) -> None:
+    for feature in (
+        Feature.WATCH,
+        Feature.TRACED_TAPS,
+        *map(_FEATURES.__getitem__, request.what & _FEATURES.keys()),
+    ):
+        features.need(feature)
 
 
 _NEEDS = {
