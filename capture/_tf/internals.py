@@ -91,9 +91,10 @@ def _is_dataset_loop(graph: Graph) -> bool:
 
 def dataset_function() -> object | None:
     """If a stage of a `tf.data` pipeline is being traced, something that lives as long as its dataset."""
-    return next(
-        (frame.f_locals["self"] for frame in _dataset_frames() if not traces_dataset_loop(frame)), None
-    )
+    stages = [frame.f_locals["self"] for frame in _dataset_frames() if not traces_dataset_loop(frame)]
+    return (
+        stages[-1] if stages else None
+    )  # a dataset made inside `interleave` or `flat_map` is soon collected
 
 
 def in_xla() -> bool:
@@ -368,6 +369,12 @@ def run_if(
 def _set_lowering(result: Tensor, *, lower: bool) -> Tensor:
     # Auto-clustering would fix a gate's shape.
     return _with_attributes(result, _lower_using_switch_merge=lower, _XlaCompile=False)
+
+
+def always_run(op: tf.Operation) -> None:
+    """Keeps an op that has no effect and no user in its function."""
+    op._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+    op.graph.control_outputs.append(op)
 
 
 def _with_attributes(result: Tensor, **attributes: bool) -> Tensor:

@@ -23,7 +23,7 @@ from capture._runtime.expected import ExpectedTaps
 from capture._runtime.features import Feature
 from capture._tf import internals
 from capture._tf.computation import Computation
-from capture._tf.device import pending, values
+from capture._tf.device import pending, sums, values
 from capture._tf.device.trace import Trace, note, note_seen
 from capture._tf.host.retracing import Retraces
 from capture._tf.internals import ConcreteFunction, Function, Graph, Operation, Tensor
@@ -209,6 +209,7 @@ class OpWatches:
                 note(Trace(marks={watch.mark}))
                 watch.check()
         pending.flush(graph)
+        sums.keep_order(graph)
         note_seen(graph)
 
     def targets(self, graph: Graph, fetches: list[Any], feeds: list[Any]) -> list[Any]:

@@ -86,6 +86,15 @@ def test_a_tap_in_a_dataset_that_was_built_before_the_session_is_named(tmp_path,
     assert values(tmp_path / "b", "early") == [0, 1]
 
 
+def test_a_tap_in_a_dataset_inside_an_earlier_dataset_is_named(path):
+    def inner(count):
+        return tf.data.Dataset.range(count).map(lambda x: capture.tap("inner", x))
+
+    dataset = tf.data.Dataset.range(3).interleave(inner)
+    with pytest.warns(capture.CaptureWarning, match="'inner'.*tf.data"), capture.session(path):
+        list(dataset)
+
+
 def test_a_script_whose_path_looks_like_a_librarys(tmp_path, path):
     script = tmp_path / "learn-keras/src/tensorflow/t.py"
     script.parent.mkdir(parents=True)

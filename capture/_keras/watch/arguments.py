@@ -18,7 +18,9 @@ def as_tensors(argument: Nest) -> Any:
         leaves = tf.nest.flatten(argument)
         if leaves and all(isinstance(leaf, int | float) for leaf in leaves):
             return _converted(argument)
-    return map_leaves("", argument, lambda _, leaf: _converted(leaf) if _is_array(leaf) else leaf, plain_container)
+    return map_leaves(
+        "", argument, lambda _, leaf: _converted(leaf) if _is_array(leaf) else leaf, plain_container
+    )
 
 
 def _is_array(leaf: object) -> bool:

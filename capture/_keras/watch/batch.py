@@ -42,7 +42,9 @@ class Batch:
 
     def tap(self, **values: Any) -> None:
         for name, value in values.items():
-            self.watcher.tap(f"{self.watcher.request.prefix}batch/{name}", as_tensors(value), cast(TapRole, name))
+            self.watcher.tap(
+                f"{self.watcher.request.prefix}batch/{name}", as_tensors(value), cast(TapRole, name)
+            )
 
     def predicted(self, output: Nest) -> None:
         origins.mark(output, self.watcher.model)

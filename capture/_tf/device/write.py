@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from capture._core.sampling import SamplingRule, Schedule
 from capture._tf import internals
-from capture._tf.device import epilogue, values, write_buffer, write_queue
+from capture._tf.device import epilogue, sums, values, write_buffer, write_queue
 from capture._tf.device.items import PendingTap
 from capture._tf.device.layout import Entry, EntryType
 from capture._tf.device.target import Target
@@ -43,6 +43,8 @@ def write(target: Target, items: Sequence[PendingTap]) -> list[Tensor]:
         note(needs)
     if target.compiled:
         epilogue.defer(Epilogue({target: set(variants)}))
+    else:
+        sums.note_held(item.value for item in items)
 
     regular = first.when is None and not any(item.link or item.role is EntryType.GRADIENT for item in items)
     entries = [Entry(item.spec, item.form, item.role) for item in items] if regular else None
