@@ -126,8 +126,8 @@ def test_tapped_gradients_are_added_in_the_same_order(path):
     def gradient(x):
         with tf.GradientTape() as tape:
             tape.watch(x)
-            a, b = (capture.tap(name, x, grad=True) for name in "ab")
-            loss = tf.tanh(x) + tf.sin(capture.tap("c", x)) + tf.exp(a) + tf.cos(b)
+            loss = tf.tanh(x)  # first, so that its gradient is the sum's last term
+            loss += tf.exp(capture.tap("a", x, grad=True)) + tf.cos(capture.tap("b", x, grad=True))
         return tape.gradient(loss, x)
 
     bare = tf.function(gradient, autograph=False)(tf.constant(X)).numpy()
