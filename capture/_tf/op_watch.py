@@ -24,7 +24,7 @@ from capture._runtime.features import Feature
 from capture._runtime.patches import unconverted
 from capture._tf import internals
 from capture._tf.computation import Computation
-from capture._tf.device import pending, values
+from capture._tf.device import pending, sums, values
 from capture._tf.device.trace import Trace, note, note_seen
 from capture._tf.host.retracing import Retraces
 from capture._tf.inlining import Opened, forget_opened, opened_of, opening
@@ -235,6 +235,7 @@ class OpWatches:
                 note(Trace(marks={watch.mark}))
                 watch.check()
         pending.flush(graph)
+        sums.keep_order(graph)
         note_seen(graph, self._retraces.marks)
 
     def _tap_matches(self, ops: Sequence[Operation], opened: Opened) -> None:
