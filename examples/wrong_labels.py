@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pandas as pd
 from sklearn.datasets import load_digits
 
 import capture
@@ -19,8 +20,8 @@ def main():
         capture.watch(model, what=("batch", "id"))
         model.fit(x / 16, y, epochs=15, shuffle=True, verbose=0)
 
-    losses = session.run.examples("batch/loss", epoch=slice(5, None)).to_dataframe()
-    suspects = losses.groupby("id")["batch/loss"].mean().nlargest(len(flipped)).index
+    losses = session.run.examples("batch/loss", epoch=slice(5, None))["batch/loss"]
+    suspects = pd.Series(losses.values).groupby(losses["id"].values).mean().nlargest(len(flipped)).index
     precision = np.isin(suspects, flipped).mean()
     print(f"Of the {len(flipped)} examples with the highest loss, {precision:.0%} had their label flipped.")
     return precision

@@ -56,6 +56,12 @@ def compiled(request):
     return decorate
 
 
+@pytest.fixture(scope="session")
+def mirrored():
+    """Two replicas that use collectives. Those of two strategies clash in one process, so all tests share this."""
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _forget_earlier_modules():
     """TensorFlow keeps many graphs for good, and each full garbage collection would walk them all again."""

@@ -99,7 +99,7 @@ def _python_call(call: Original, function: Function, *args: Nest, **kwargs: Nest
         internals.notes(copy)[_KEY] = True
         return copy(*args, **kwargs)
     if function.input_signature is not None and len(args) == len(function.input_signature):
-        args = tf.nest.map_structure_up_to(
+        args = tf.__internal__.nest.map_structure_up_to(
             list(function.input_signature), _as_declared, list(args), list(function.input_signature)
         )
     args, kwargs = tf.nest.map_structure(

@@ -105,8 +105,8 @@ def test_a_custom_train_step_with_dropout_several_steps_a_call_and_a_shuffled_ge
 
 
 @pytest.mark.parametrize("loop", ["fit", pytest.param("hand", marks=SLOW)])
-def test_a_mirrored_step_is_explained_on_one_replica(path, keras, loop):
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+def test_a_mirrored_step_is_explained_on_one_replica(path, keras, loop, mirrored):
+    strategy = mirrored
     dataset = tf.data.Dataset.from_tensor_slices(data("sqrt")).batch(BATCH)
     with recording(path), strategy.scope():
         model = build(keras, "sqrt")

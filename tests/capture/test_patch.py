@@ -97,8 +97,8 @@ def test_records_hold_the_changed_values_and_gradients(path, keras, compiled, fi
     assert "patched" in repr(capture.open(path))
 
 
-def test_training_on_two_replicas(keras):
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+def test_training_on_two_replicas(keras, mirrored):
+    with mirrored.scope():
         model = network(keras)
         model.compile(keras.optimizers.SGD(0.01), "mse")
     with capture.patch(model, {"hidden/output": lambda h: h * [0, 1]}):

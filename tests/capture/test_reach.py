@@ -42,8 +42,8 @@ def test_ids_follow_the_shuffle_and_change_nothing(keras, options):
 
 
 @pytest.mark.slow
-def test_ids_on_two_replicas(path, keras):
-    with capture.session(path), tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+def test_ids_on_two_replicas(path, keras, mirrored):
+    with capture.session(path), mirrored.scope():
         model = scale(keras)
         model.compile("sgd", "mse")
         capture.watch(model, what=("batch", "id"))
@@ -170,7 +170,7 @@ def test_ops_and_gradients_inside_a_loaded_saved_model(tmp_path, path):
 
 
 @pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_ops_of_a_keras_models_own_step(path, keras, replicas):
+def test_ops_of_a_keras_models_own_step(path, keras, replicas, mirrored):
     def build():
         model = scale(keras, 2.0)
         model.compile(keras.optimizers.SGD(0.0), "mse")
@@ -179,9 +179,7 @@ def test_ops_of_a_keras_models_own_step(path, keras, replicas):
     table = capture.tensors(build(), X, X).query("op == 'MatMul'")
     forward, backward = table["name"].iloc[0], table["name"].iloc[-1]
     assert backward.startswith("gradient_tape/")
-    strategy = (
-        tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]) if replicas > 1 else tf.distribute.get_strategy()
-    )
+    strategy = mirrored if replicas > 1 else tf.distribute.get_strategy()
     with strategy.scope():
         model = build()
     model.fit(X, X, verbose=0)

@@ -75,8 +75,8 @@ def test_a_replay_is_eager_and_is_recorded_under_its_own_number(tmp_path, path):
 
 @pytest.mark.parametrize("loop", ["fit", "hand"])
 @pytest.mark.slow
-def test_the_replicas_of_a_job_are_run_in_turn_or_as_they_were(path, keras, loop):
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+def test_the_replicas_of_a_job_are_run_in_turn_or_as_they_were(path, keras, loop, mirrored):
+    strategy = mirrored
     dataset = tf.data.Dataset.from_tensor_slices(data("healthy")).batch(BATCH)
 
     def make(strategy):

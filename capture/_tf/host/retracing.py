@@ -17,7 +17,7 @@ import tensorflow as tf
 from capture._runtime.diagnostics import Diagnostics
 from capture._tf import internals
 from capture._tf.computation import Computation, computation_of
-from capture._tf.device.trace import Trace, adopt_missed, trace_of
+from capture._tf.device.trace import Trace, adopt_missed, marks_when_traced, trace_of
 from capture._tf.internals import ConcreteFunction, Function
 
 _CHANGED = (
@@ -97,7 +97,7 @@ class Retraces:
                 if (source := reference()) is not None and internals.is_trace_of(own, function):
                     if source.is_lacking(own, choice.trace or Trace()):
                         choice = self._retrace(own, function, source)
-                    elif choice.trace is not None and self._only_ended_watches(choice.trace):
+                    elif choice.trace is not None and self._only_ended_watches(own, choice.trace):
                         choice = choice._replace(trace=_muted(choice.trace))
             choice = choices[own] = choice._replace(version=self._version)
         return choice
@@ -132,8 +132,9 @@ class Retraces:
             None, dataclasses.replace(before, missed=missed, marks=before.marks | after.marks), 0
         )
 
-    def _only_ended_watches(self, trace: Trace) -> bool:
-        return bool(trace.taps) and trace.marks.isdisjoint(self.marks) and all(s.watch for s in trace.taps)
+    def _only_ended_watches(self, own: ConcreteFunction, trace: Trace) -> bool:
+        marks = trace.marks | marks_when_traced(own.graph)
+        return bool(trace.taps) and marks.isdisjoint(self.marks) and all(s.watch for s in trace.taps)
 
 
 def _muted(trace: Trace) -> Trace:
