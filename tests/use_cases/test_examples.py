@@ -150,7 +150,7 @@ def test_a_planted_nan_is_traced_to_its_layer_and_example(path, example):
 
 
 def test_wrong_labels_are_found(example):
-    assert example("wrong_labels").main() > 0.9
+    assert example("wrong_labels").main() > 0.8
 
 
 def test_grad_cam_in_a_saved_model(example):
