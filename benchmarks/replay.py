@@ -62,13 +62,13 @@ def compare(name, make, steps, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=["medium", "resnet"], default=["medium", "resnet"])
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     for loop, way in (("fit", "graph"), ("fit", "xla"), ("hand", "graph"), ("hand", "xla")):
         if "medium" in options.models:
-            compare(f"medium {loop} {way}", lambda: dense(loop, way), 256, options.rounds)  # noqa: B023
+            compare(f"medium {loop} {way}", lambda: dense(loop, way), 128, options.rounds)  # noqa: B023
     if "resnet" in options.models:
-        compare("ResNet50 fit", resnet, 64, options.rounds // 2)  # which has one copy of the state
+        compare("ResNet50 fit", resnet, 64, options.rounds // 5)  # which has one copy of the state
 
 
 if __name__ == "__main__":
