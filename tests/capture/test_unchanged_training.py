@@ -92,6 +92,8 @@ def trained(keras, build, path=None, what=None):
 )
 def test_a_tap_changes_the_rounding_only_while_grappler_rewrites(tmp_path, keras, build, rewrite):
     bare, watched = trained(keras, build), trained(keras, build, tmp_path / "on", "output")
+    if rewrite == "remapping" and (watched == bare).all():
+        pytest.skip("without oneDNN, this model gives the same bits fused or not")
     assert (watched != bare).any()  # or the rest shows nothing
     np.testing.assert_allclose(watched, bare, rtol=0, atol=1e-6)
     with without(rewrite):
@@ -103,12 +105,12 @@ def test_watching_weights_and_batches_changes_no_bit_of_a_critic(path, keras):
 
 
 @pytest.mark.parametrize("in_loop", [False, True])
-@pytest.mark.parametrize("tapped", ["a", "ab", "bc", "abc"])
+@pytest.mark.parametrize("tapped", ["a", "ab", "ac", "bc", "abc"])
 def test_taps_do_not_change_the_order_of_a_sum_of_three(path, tapped, in_loop):
     x = tf.constant(X)
 
     def total(x):
-        terms = {"a": tf.sin(x), "b": tf.exp(x), "c": tf.tanh(x)}
+        terms = {"a": tf.tanh(x), "b": tf.sin(x), "c": tf.exp(x)}
         return tf.add_n([capture.tap(name, term) if name in tapped else term for name, term in terms.items()])
 
     def loop(x):
@@ -122,12 +124,15 @@ def test_taps_do_not_change_the_order_of_a_sum_of_three(path, tapped, in_loop):
                 assert_same_bits(step(x).numpy(), bare)
 
 
-def test_tapped_gradients_are_added_in_the_same_order(path):
+@pytest.mark.parametrize("tapped", ["ab", "ac", "bc"])
+def test_tapped_gradients_are_added_in_the_same_order(path, tapped):
     def gradient(x):
         with tf.GradientTape() as tape:
             tape.watch(x)
-            loss = tf.tanh(x)  # first, so that its gradient is the sum's last term
-            loss += tf.exp(capture.tap("a", x, grad=True)) + tf.cos(capture.tap("b", x, grad=True))
+            a, b, c = (
+                capture.tap(name, x, grad=True) if name in tapped else tf.identity(x) for name in "abc"
+            )
+            loss = tf.tanh(a) + tf.exp(b) + tf.cos(c)
         return tape.gradient(loss, x)
 
     bare = tf.function(gradient, autograph=False)(tf.constant(X)).numpy()

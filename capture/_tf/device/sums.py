@@ -28,10 +28,11 @@ def keep_order(graph: Graph) -> None:
     held = internals.notes(graph).pop(_KEY, None)
     for op in graph.get_operations() if held and graph.building_function else ():
         if op.type == "AddN" and len(op.inputs) > 2 and op.outputs[0].dtype != tf.variant:
-            first = list(map(_source, op.inputs[:2]))
-            if any(tensor.name in held for tensor in first) and all(
-                tensor.name in held or len(list(_users(tensor))) > 1 for tensor in first
-            ):
+            # Any two may come first, since Grappler sorts the inputs by name.
+            terms = list(map(_source, op.inputs))
+            tapped = sum(term.name in held for term in terms)
+            shared = sum(term.name not in held and len(list(_users(term))) > 1 for term in terms)
+            if tapped and tapped + shared > 1:
                 _hold_inputs(op)
 
 
