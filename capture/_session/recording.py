@@ -13,16 +13,18 @@ from capture._core import siblings
 from capture._core.options import Options
 from capture._core.record import ABSENT
 from capture._keras import internals as keras_internals
+from capture._keras.earlier_traces import EarlierTraces
 from capture._keras.layer_calls import LayerCalls
 from capture._keras.optimizers import Optimizers
 from capture._keras.retracing import StepTaps
+from capture._keras.script_loops import ScriptLoops
 from capture._keras.step_function import StepFunction
 from capture._keras.training import Epochs, StepFunctions
 from capture._keras.watch.losses import Losses
 from capture._keras.watch.thread_state import KerasState
 from capture._keras.watch.watchers import Watchers
 from capture._keras.watch.weights import Weights
-from capture._runtime import active, forks
+from capture._runtime import active, forks, interventions
 from capture._runtime.diagnostics import Diagnostics
 from capture._runtime.expected import ExpectedTaps
 from capture._runtime.features import Features
@@ -32,6 +34,7 @@ from capture._runtime.patches import Patches
 from capture._runtime.sampler import Sampler
 from capture._runtime.signals import DeferredSignals
 from capture._runtime.stages import create_stages
+from capture._runtime.stages.replay import StepKeeper
 from capture._runtime.stages.stage import Stage, StageContext
 from capture._runtime.steps import StepClock
 from capture._session.patch_table import patch_keras, patch_tensorflow
@@ -47,6 +50,7 @@ from capture._tf.host.gates import Gates
 from capture._tf.host.leases import Leases
 from capture._tf.host.retracing import Retraces
 from capture._tf.op_watch import OpWatches
+from capture._tf.replay_recorder import ReplayRecorder
 from capture._tf.step import Stepper
 from capture._tf.tapping import Tapper
 from capture._transport import connect
@@ -68,6 +72,7 @@ class Recording:
         self._patches, self._closers = Patches(), contextlib.ExitStack()
         self._stages: list[Stage] = []
         self._clean = False
+        self.replay: ReplayRecorder | None = None
 
     def open(self, path: str | os.PathLike[str] | None) -> None:
         """If it raises, as Ctrl-C may at any point, `close` undoes all that it has done."""
@@ -164,11 +169,22 @@ class Recording:
         tapes = Tapes(clock.here, partial(tapper.signal, EntryType.LOSS_SCALE, 0))
         self._earlier_datasets = taps_in_earlier_datasets()
 
+        for keeper in (stage for stage in self._stages if isinstance(stage, StepKeeper)):
+            parts = keeper, clock, frames, calls, retraces, drain, signals, diagnostics
+            self.replay = ReplayRecorder(*parts, keras_internals.is_loss_scale)
+            expected.reporters.append(self.replay.silences)
+
         state = KerasState()
         weights, losses = Weights(state, placement, frames, clock), Losses(state, patches, diagnostics.warn)
-        watchers = Watchers(state, weights, losses, tapper, retraces, sampler, expected, diagnostics.warn)
+        watchers = Watchers(
+            state, weights, losses, tapper, retraces, sampler, expected, diagnostics.warn, patches
+        )
         taps = partial(StepTaps, options, sampler, retraces, watchers, op_watches)
-        functions = StepFunctions(partial(StepFunction, stepper, retraces, watchers, placement, taps))
+        functions = StepFunctions(
+            partial(StepFunction, stepper, retraces, watchers, op_watches, tapper, self.replay, taps)
+        )
+        retraces.find_source = EarlierTraces(watchers, retraces, taps, diagnostics.warn).find
+        loops = ScriptLoops(state, watchers, stepper, expected)
         resumed = transport.next_steps if transport.attempt and options.start_step is None else None
         epochs = Epochs(clock, watchers, notices, worker == 0, resumed)
         keras_parts = (
@@ -178,12 +194,14 @@ class Recording:
             Optimizers(state, watchers, tapper),
             watchers,
             losses,
+            loops,
         )
 
         host = HostCallbacks(partial(calls.hand, None, 0), drain.run)
-        active.publish(patches, features, tapper, stepper, op_watches, watchers, expected, host)
+        active.publish(patches, features, tapper, stepper, op_watches, watchers, expected, host, notices)
+        notices.mark_patched([name for one in interventions.current for name in one.names])
         forks.in_children(self._leave, patches)
-        patch_tensorflow(patches, features, calls, frames, tapes, op_watches)
+        patch_tensorflow(patches, features, calls, frames, tapes, op_watches, self.replay, loops)
         patches.on_restore(functions.restore)
         for name in keras_internals.FLAVORS:
             when_imported(name, partial(patch_keras, name, patches, features, *keras_parts), patches)
