@@ -8,6 +8,7 @@ import contextlib
 import functools
 import os
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator
 from importlib.machinery import SourceFileLoader
@@ -35,6 +36,8 @@ def _schedule(text: str) -> Any:
             f"{text!r} is not a number of steps, `log`, or log:PER_DECADE"
         ) from None
 
+
+_PATIENCE = 60.0  # seconds
 
 _GLOBS: dict[str, Any] = {"action": "append", "metavar": "GLOB"}
 _WORDS: dict[str, Any] = {"action": "extend", "type": arguments.words, "metavar": "A,B"}
@@ -157,6 +160,10 @@ def _record(options: argparse.Namespace, argv: list[str], code: types.CodeType) 
             if watching is not None:
                 watching()
         if not _options.disabled():
+            timer = threading.Timer(_PATIENCE, _warn_if_empty, [session])
+            timer.daemon = True
+            stack.callback(timer.cancel)
+            timer.start()
             print(f"capture: recording to {printable(str(session.path))}", file=sys.stderr)
 
     with contextlib.ExitStack() as stack, Patches() as hooks:
@@ -165,6 +172,16 @@ def _record(options: argparse.Namespace, argv: list[str], code: types.CodeType) 
     if "tensorflow" not in sys.modules:
         complain("The script never imported TensorFlow, so nothing was recorded.", "warning")
     return OK
+
+
+def _warn_if_empty(session: Session) -> None:
+    recording = session._recording
+    if recording is not None and recording.replay is None and not recording.expected.any_offered:
+        complain(
+            f"Nothing has been recorded in {_PATIENCE:.0f} s, because no Keras model has been trained and no tap "
+            "reached. For other code, add capture.watch or capture.tap to the script.",
+            "warning",
+        )
 
 
 def _explain(session: Session, recorder: ReplayRecorder | None, settings: dict[str, Any]) -> None:

@@ -68,7 +68,7 @@ class Recording:
         )
         #: It has begun to close, or it is a copy in a forked child, where the run is none of ours.
         self.ended = False
-        self._options, self._expected = options, ExpectedTaps(options)
+        self._options, self.expected = options, ExpectedTaps(options)
         self._patches, self._closers = Patches(), contextlib.ExitStack()
         self._stages: list[Stage] = []
         self._clean = False
@@ -139,17 +139,17 @@ class Recording:
                 stage.finish()
             recorded = set(self.drain.recorded)
             if self._earlier_datasets:  # one that has been built again since is no cause for complaint
-                self._expected.in_earlier_datasets |= (
+                self.expected.in_earlier_datasets |= (
                     self._earlier_datasets - recorded
                 ) | taps_in_earlier_datasets()
-            for message in self._expected.silences(recorded, self.drain.unwanted):
+            for message in self.expected.silences(recorded, self.drain.unwanted):
                 self.diagnostics.warn(message)
 
     def _install(self, worker: int, clock: StepClock, leases: Leases, notices: Notices) -> None:
         options, sampler, expected, diagnostics = (
             self._options,
             self.sampler,
-            self._expected,
+            self.expected,
             self.diagnostics,
         )
         patches, signals, drain, transport = self._patches, self.signals, self.drain, self.transport

@@ -226,6 +226,18 @@ def test_capture_run_follows_hand_written_loops_and_warns_early(tmp_path):
 
 
 @pytest.mark.slow
+def test_capture_run_warns_of_a_script_that_trains_nothing(tmp_path):
+    (tmp_path / "idle.py").write_text(
+        "import sys, time, tensorflow\ntime.sleep(2)\nprint('done', file=sys.stderr)"
+    )
+    code = "from capture._cli import main, script; script._PATIENCE = 0.1; main(['run', 'idle.py'])"
+    said = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True
+    ).stderr
+    assert said.index("Nothing has been recorded") < said.index("done")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["Llama", "Gemma", "GPT2"])
 def test_attention_in_keras_hub(path, family):
     hub = pytest.importorskip("keras_hub")
