@@ -11,7 +11,7 @@ from types import ModuleType
 
 def load(name: str) -> ModuleType:
     """The package `name` that was installed beside `capture`. A user's file of that name is never run."""
-    ours = Path(__file__).resolve().parent.parent / name / "__init__.py"
+    ours = Path(__file__).resolve().parents[2] / name / "__init__.py"
     if name in sys.modules:
         found = getattr(sys.modules[name], "__file__", None) or repr(sys.modules[name])
     else:
