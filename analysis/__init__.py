@@ -6,7 +6,7 @@ from analysis._checks.offline import check
 from analysis._diff.result import Diff, Difference
 from analysis._diff.runs import diff
 from analysis._export.formats import export
-from analysis._report.page import report
+from analysis._report.file import report
 from analysis._run import Run, open
 
 __all__ = ["Diff", "Difference", "Finding", "Run", "check", "diff", "export", "open", "report"]

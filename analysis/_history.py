@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -49,6 +50,7 @@ class History:
         names, where: the taps and the filters of the records to take; all by default.
         lanes: keeps this many replicas apart in `lanes`. The last lane also takes all further ones.
         passes: keeps this many backward passes apart, in the same way.
+        extremes: gives each trend its `extremes`, which plots need and checks don't.
         tolerant: notes a tap with damaged values in `unreadable`, where otherwise that is an error.
     """
 
@@ -60,11 +62,12 @@ class History:
         *,
         lanes: int = 1,
         passes: int = PASSES,
+        extremes: bool = False,
         tolerant: bool = False,
     ) -> None:
         self.run, self.where = run, dict(where or {})
         self._query, self._lanes, self._tolerant = run._query(names, self.where), lanes, tolerant
-        self._passes = passes
+        self._passes, self._extremes = passes, extremes
         self._forms: dict[str, dict[str, Any]] = {}
         #: For each label, the tap's name and the pass.
         self.sources: dict[str, tuple[str, int]] = {}
@@ -85,7 +88,9 @@ class History:
             for table in _gathered(self._tables(bar)):
                 records += len(table)
                 self.replicas = max(self.replicas, int(numbers(table, "replica").max()) + 1)
-                for name, backward, mode, lane, new in _trends_of(table, self._passes, self._lanes):
+                for name, backward, mode, lane, new in _trends_of(
+                    table, self._passes, self._lanes, extremes=self._extremes
+                ):
                     self.sources[label(name, backward)] = name, backward
                     trends = lanes.setdefault((label(name, backward), mode), {})
                     trends[lane] = trends.get(lane, EMPTY).plus(new, POINTS)
@@ -101,6 +106,13 @@ class History:
         described = _roles.describe(self._forms, set(self.run.taps))
         self.taps = {series: described[self.sources[series][0]] for series, _ in first}
         return True
+
+    def continued(self, run: Run) -> History:
+        """A copy to `update` from `run`, a later state of the same run, while this one is still being read."""
+        twin = copy.copy(self)
+        twin.run, twin._forms = run, dict(self._forms)
+        twin.sources, twin.unreadable = dict(self.sources), dict(self.unreadable)
+        return twin
 
     def passes_of(self, backward: int) -> int | slice:
         """The filter for the records of a series with this pass."""
@@ -170,7 +182,9 @@ def _gathered(tables: Iterable[Any]) -> Iterator[Any]:
         yield pa.concat_tables(held).combine_chunks()
 
 
-def _trends_of(table: Any, passes: int, lanes: int) -> Iterator[tuple[str, int, str, int, Trend]]:
+def _trends_of(
+    table: Any, passes: int, lanes: int, *, extremes: bool = False
+) -> Iterator[tuple[str, int, str, int, Trend]]:
     """The table's records by name, backward pass, mode and lane."""
     if not len(table):
         return
@@ -191,7 +205,7 @@ def _trends_of(table: Any, passes: int, lanes: int) -> Iterator[tuple[str, int, 
     for rows in np.split(order, np.flatnonzero(np.diff(series[order])) + 1):
         first = rows[0]
         part = slice(first, rows[-1] + 1) if rows[-1] - first + 1 == len(rows) else rows
-        new = _trend.of_records({name: column[part] for name, column in columns.items()})
+        new = _trend.of_records({name: column[part] for name, column in columns.items()}, extremes=extremes)
         yield names[positions[first]], int(backward[first]), MODES[mode[first]], int(lane[first]), new
 
 

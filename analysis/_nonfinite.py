@@ -11,7 +11,7 @@ from analysis import _order, _selection
 from analysis._catalog import Catalog, Query
 from analysis._columns import numbers, of_text
 from analysis._filters import Filter, parse_all
-from capture._core.record import Record
+from capture._core.record import Array, Ragged, Record, Sparse
 from capture._store.index import STATISTICS
 
 
@@ -40,3 +40,17 @@ def first_nonfinite(
         place[stream == one] = seq[stream == one] - seq[stream == one].min()
     flagged = np.flatnonzero(of_text(selection.table, "nonfinite", states.__contains__))
     return next(selection.take(flagged[[np.argmin(place[flagged])]]).records())
+
+
+def nonfinite_rows(value: Array | Ragged | Sparse | None) -> tuple[int, ...]:
+    """The places along a value's first axis that hold a NaN or Inf."""
+    items = value.values if isinstance(value, Ragged | Sparse) else value
+    if items is None or not items.ndim or items.dtype == object:
+        return ()
+    rows = np.flatnonzero(~np.isfinite(items).all(axis=tuple(range(1, items.ndim))))
+    if isinstance(value, Sparse):
+        rows = value.indices[rows, :1]
+    elif isinstance(value, Ragged):
+        for splits in reversed(value.row_splits):
+            rows = np.searchsorted(splits, rows, "right") - 1
+    return tuple(np.unique(rows).tolist())

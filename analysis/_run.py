@@ -75,6 +75,12 @@ class Run:
     def __reduce__(self) -> tuple[Any, ...]:
         return Run, (self._catalog.files, self._catalog.every_attempt)
 
+    def __copy__(self) -> Run:
+        """The same records, in a run that is refreshed on its own."""
+        twin = object.__new__(Run)
+        twin._catalog = self._catalog
+        return twin
+
     def __repr__(self) -> str:
         return _overview.as_text(self)
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from analysis import _extremes
 from capture._core.record import Array
 
 #: The first steps never merge: initialisation and the first updates are judged on them.
@@ -68,6 +69,11 @@ class Trend:
         clean: Array = (self["finite"] == self["count"]) & (self["count"] > 0)
         return clean
 
+    @property
+    def extremes(self) -> _extremes.Extremes:
+        """Only a trend that was made with `extremes=True` has these further rows."""
+        return _extremes.Extremes(self.table[len(_ROWS) :])
+
     def part(self, points: slice | Array) -> Trend:
         return Trend(self.table[:, points], self.shift)
 
@@ -75,9 +81,13 @@ class Trend:
         """All points as one."""
         return Trend(_merge(self.table, np.zeros(1, np.intp)))
 
+    def merged(self, starts: Array) -> Trend:
+        """The points from each of `starts` up to the next, as one."""
+        return Trend(_merge(self.table, starts), self.shift)
+
     def plus(self, other: Trend, limit: int) -> Trend:
         """Both trends as one, with at most `limit` points after the first `HEAD`."""
-        table = np.concatenate([self.table, other.table], axis=1)
+        table = np.concatenate([self.table, other.table], axis=1) if len(self) else other.table
         at = table[_ROWS["at"]].astype(np.int64)
         if np.any(at[1:] < at[:-1]):
             order = np.argsort(at, kind="stable")
@@ -97,7 +107,7 @@ class Trend:
 EMPTY = Trend(np.empty((len(_ROWS), 0)))
 
 
-def of_records(columns: Mapping[str, Array]) -> Trend:
+def of_records(columns: Mapping[str, Array], *, extremes: bool = False) -> Trend:
     """One point for each record, in the order given, to be added to a trend.
 
     `columns` has the statistics, `step`, `seq`, `at`, and the flags `placed`, `faulty` and `kept`.
@@ -119,7 +129,9 @@ def of_records(columns: Mapping[str, Array]) -> Trend:
             **dict.fromkeys(("l2_min", "l2_max", "l2_sum"), columns["l2"]),
             **dict.fromkeys(("mean_min", "mean_max"), mean),
         }
-    table = np.empty((len(_ROWS), len(step)))
+    table = np.empty((len(_ROWS) + extremes * _extremes.ROWS, len(step)))
+    if extremes:
+        _extremes.fill(table[len(_ROWS) :], columns)
     for name, row in _ROWS.items():
         table[row] = made[name] if name in made else columns[name]
     return Trend(table)
@@ -129,7 +141,9 @@ def _merge(table: Array, starts: Array) -> Array:
     """Merges the points from each of `starts` up to the next."""
     if len(starts) == table.shape[1]:
         return table
-    out = np.empty((len(_ROWS), len(starts)))
+    out = np.empty((len(table), len(starts)))
+    if len(table) > len(_ROWS):
+        _extremes.merge(out[len(_ROWS) :], table[len(_ROWS) :], starts)
     weight = table[_ROWS["finite"]]
     mean, std = (np.where(weight > 0, table[_ROWS[name]], 0) for name in ("mean", "std"))
     with np.errstate(all="ignore"):

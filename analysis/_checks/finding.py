@@ -11,6 +11,8 @@ class Finding:
 
     `step` is the first step that shows it, counted in `mode`. `message` gives the evidence,
     and `advice` what to try. `backward` is the backward pass, for a gradient that has several.
+    Where one record shows the fault, `replica` and `call` name it, and `rows` are the places along its
+    first axis that are at fault.
     """
 
     rule: str
@@ -20,6 +22,9 @@ class Finding:
     advice: str = ""
     mode: str = "train"
     backward: int = 0
+    replica: int | None = None
+    call: int | None = None
+    rows: tuple[int, ...] = ()
 
     def __str__(self) -> str:
         mode = "" if self.mode in ("train", "other") else f"{self.mode} "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -108,7 +109,10 @@ def exploding_gradient(evidence: Evidence) -> Iterator[Finding]:
         "Lower the learning rate or warm it up, set global_clipnorm, and check the scale of inputs and "
         "targets."
     )
-    yield series.finding("exploding-gradient", step, message, advice)
+    records = evidence.history.stats([series.name], series.mode, [int(step)])
+    worst = records.iloc[int(np.argmin(np.abs(records["l2"] - norm)))]
+    finding = series.finding("exploding-gradient", step, message, advice)
+    yield replace(finding, replica=int(worst["replica"]), call=int(worst["call"]))
 
 
 def update_ratio(evidence: Evidence) -> Iterator[Finding]:

@@ -8,10 +8,13 @@ import numpy as np
 
 from analysis._checks.evidence import Evidence, Series, final_stretch, is_indicator
 from analysis._checks.finding import Finding
+from analysis._nonfinite import nonfinite_rows
 from analysis._roles import GRADIENTS, Role
 from analysis._trend import Trend
 from capture._core.record import Array
 from capture._core.statistics import elements, statistics
+
+_ROWS_NAMED = 8
 
 
 def non_finite(evidence: Evidence) -> Iterator[Finding]:
@@ -29,6 +32,9 @@ def non_finite(evidence: Evidence) -> Iterator[Finding]:
         f"The run's first non-finite value: {stats['nans']:.0f} NaN and {stats['infs']:.0f} Inf "
         f"among {stats['count']:.0f} elements, on replica {record.replica}."
     )
+    if rows := nonfinite_rows(record.value):
+        more = f" and {len(rows) - _ROWS_NAMED} more" * (len(rows) > _ROWS_NAMED)
+        message += f" It is in row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:_ROWS_NAMED]))}{more}."
     if len(faulty) > 1:
         message += f" {len(faulty)} taps hold such values in all."
     role = next(
@@ -47,7 +53,8 @@ def non_finite(evidence: Evidence) -> Iterator[Finding]:
             "lower the learning rate. If it is meant, as in a mask, name the tap in the session's "
             "allow_nonfinite."
         )
-    yield Finding("non-finite", record.name, record.step, message, advice, record.mode, record.backward)
+    where = (record.mode, record.backward, record.replica, record.call, rows)
+    yield Finding("non-finite", record.name, record.step, message, advice, *where)
 
 
 def meant_to_be_nonzero(evidence: Evidence) -> Iterator[Series]:

@@ -1,1 +1,1 @@
-"""The report: one HTML page that holds all it needs."""
+"""The page about a run: the documents that it draws, its scripts, and the one file that holds them all."""

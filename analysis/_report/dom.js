@@ -1,56 +1,98 @@
-// Elements and numbers. Text from a run only ever becomes a text node, or passes through `plain`.
+// Elements. Text from a run only ever becomes a text node, or passes through `plain`.
 "use strict";
 
-const DATA = JSON.parse(document.getElementById("data").textContent);
+const byId = (id) => document.getElementById(id);
+const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
 
-function el(tag, properties = {}, ...children) {
+// `key` names a control across redraws, so that it can get the focus back.
+function el(tag, { key, ...properties } = {}, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
-  element.append(...children.flat().filter((child) => child || child === 0));
+  if (key) element.dataset.key = key;
+  element.append(...present(children));
   return element;
 }
 
 // Plotly reads some HTML in its labels.
 const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
-const whole = (number) => number.toLocaleString("en-US");
-const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
+const muted = (...children) => el("p", { className: "muted" }, children);
+const notice = (...children) => el("p", { className: "notice", role: "status" }, children);
 
-function short(number) {
-  if (number === null) return "–";
-  const size = Math.abs(number);
-  return size && (size < 1e-3 || size >= 1e5) ? number.toExponential(2) : String(Number(number.toPrecision(4)));
+const keyOf = (element) => element?.dataset?.key ?? (element?.id || null);
+
+function focusOn(key, options) {
+  const element = key && (document.querySelector(`[data-key="${CSS.escape(key)}"]`) ?? byId(key));
+  element?.focus(options);
+  return Boolean(element) && document.activeElement === element;
 }
 
-const TAP_NUMBERS = new Map(DATA.taps.map((tap, number) => [tap.name, number]));
-const addressOf = (name) => `#tap=${encodeURIComponent(name)}`;
-
-function tapLink(name) {
-  return TAP_NUMBERS.has(name)
-    ? el("a", { className: "name", href: addressOf(name) }, name)
-    : el("span", { className: "name" }, name);
+// As `replaceChildren`, but the focus moves to the new control of the same key, and old plots are let go.
+function replace(parent, ...children) {
+  const key = parent.contains(document.activeElement) && keyOf(document.activeElement);
+  const plots = [...parent.querySelectorAll(".js-plotly-plot")];
+  parent.replaceChildren(...present(children));
+  for (const old of plots) if (!old.isConnected) Plotly.purge(old);
+  if (key && !focusOn(key, { preventScroll: true })) focusOn("heading", { preventScroll: true });
 }
 
-// Each tap's numbers are compressed on their own, and unpacked when it is shown.
-async function unpack(packed) {
-  const bytes = Uint8Array.from(atob(packed), (character) => character.charCodeAt(0));
-  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+// A function that draws only when its arguments differ from those of its last success.
+function whenChanged(draw) {
+  let drawn;
+  return async (...inputs) => {
+    const text = JSON.stringify(inputs);
+    if (text === drawn) return;
+    drawn = undefined;
+    await draw(...inputs);
+    drawn = text;
+  };
 }
 
 // A row of buttons, of which one is pressed.
-function choice(labels, chosen, onChoose) {
-  const buttons = labels.map((label) =>
-    el("button", { type: "button", ariaPressed: String(label === chosen), onclick: () => choose(label) }, label),
-  );
-  function choose(label) {
-    buttons.forEach((button, at) => (button.ariaPressed = String(labels[at] === label)));
-    onChoose(label);
-  }
-  return el("span", { className: "choice" }, buttons);
+function choice(name, labels, chosen, onChoose) {
+  const button = (label) =>
+    el("button", { type: "button", key: `${name} ${label}`, ariaPressed: String(label === chosen), onclick: () => onChoose(label) }, label);
+  return el("span", { className: "choice", role: "group", ariaLabel: name }, labels.map(button));
 }
 
-function card(title, note, { wide = false, controls = [] } = {}) {
+// A field for a whole number. `show` leaves alone what is being typed, unless the number has changed.
+function numberField(label, key, onEnter, properties = {}) {
+  const input = el("input", { type: "number", step: 1, key, ...properties });
+  input.onchange = () => input.reportValidity() && onEnter(input.value === "" ? null : Number(input.value));
+  let shown;
+  const show = (number) => number !== shown && (input.value = (shown = number) ?? "");
+  return { input, show, element: el("label", { className: "field" }, label, input) };
+}
+
+// Which folds are open outlives a redraw, and Back.
+const FOLDS = new Map();
+
+function fold(key, title, build, open = false) {
+  const details = el("details", { open: FOLDS.get(key) ?? open }, el("summary", { key }, title));
+  const fill = () => details.open && details.children.length === 1 && details.append(...present([build()]));
+  details.firstChild.onclick = () => FOLDS.set(key, !details.open);
+  details.ontoggle = fill;
+  fill();
+  return details;
+}
+
+// `rows` are lists of cells, of which the first heads its row.
+function table(name, heads, rows, current = -1) {
+  const row = ([head, ...cells], at) =>
+    el("tr", { ariaCurrent: at === current ? "true" : null },
+      el("th", { scope: "row" }, head),
+      cells.map((cell) => el("td", { className: /^-?(NaN|Inf)/.test(cell) ? "bad" : "" }, cell)),
+    );
+  return el("div", { className: "table", tabIndex: 0, key: `table ${name}`, role: "group", ariaLabel: name },
+    el("table", {},
+      el("thead", {}, el("tr", {}, heads.map((head) => el("th", { scope: "col" }, head)))),
+      el("tbody", {}, rows.map(row)),
+    ),
+  );
+}
+
+function card(title, { wide = false } = {}) {
+  const [subtitle, controls, note] = [el("span"), el("span", { className: "controls" }), el("p", { className: "note" })];
   const body = el("div");
-  const bar = el("div", { className: "bar" }, el("h3", {}, title), el("span", { className: "note" }, note));
-  bar.append(el("span", { className: "spacer" }), ...controls);
-  return { body, element: el("section", { className: wide ? "card wide" : "card", ariaLabel: title }, bar, body) };
+  const bar = el("div", { className: "bar" }, el("h3", {}, title), subtitle, controls);
+  return { subtitle, controls, note, body, element: el("section", { className: wide ? "card wide" : "card", ariaLabel: title }, bar, note, body) };
 }

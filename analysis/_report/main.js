@@ -1,97 +1,130 @@
-// The header, the list of taps, and which view the address names.
+// Shows the view that the address names, keeps the focus across Back and Forward, and follows a served run.
 "use strict";
 
-const byId = (id) => document.getElementById(id);
-const FAULTY = new Set(DATA.findings.map((finding) => finding.name));
+const POLL_MS = 1500;
 
-function sparkline(heights) {
-  const [svg, path] = ["svg", "polyline"].map((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag));
-  const points = heights.map((height, at) => `${(47 * at) / Math.max(heights.length - 1, 1)},${15 - 0.14 * height}`);
-  path.setAttribute("points", points.join(" "));
-  svg.append(path);
-  return svg;
-}
+const [REMARKS, CONTENT] = [el("div"), el("div")];
+let view = {};
 
-const LINKS = DATA.taps.map(({ name, spark }) =>
-  el("a", { href: addressOf(name), className: FAULTY.has(name) ? "faulty" : "" },
-    el("span", { className: "name" }, name.split(/(?<=\/)/).flatMap((part) => [part, el("wbr")])),
-    sparkline(spark),
-  ),
-);
-const shownLinks = () => LINKS.filter((link) => !link.parentElement.hidden);
-
-// Every word must be in the tap's name, its role, or the rule of one of its findings.
-function search() {
-  const words = byId("search").value.toLowerCase().split(/[\s*]+/);
-  DATA.taps.forEach(({ name, role }, at) => {
-    const rules = FAULTY.has(name) ? DATA.findings.filter((finding) => finding.name === name).map((finding) => finding.rule) : [];
-    const text = [name, role, ...rules].join(" ").toLowerCase();
-    LINKS[at].parentElement.hidden = !words.every((word) => text.includes(word));
-  });
-  const shown = shownLinks().length;
-  byId("matches").textContent = `${shown < LINKS.length ? `${whole(shown)} of ` : ""}${counted(LINKS.length, "tap")}, in the order of computation`;
-}
-
-function onKey(event) {
-  const searching = event.target === byId("search");
-  const move = { ArrowDown: 1, ArrowUp: -1 }[event.key];
-  if (event.key === "/" && !searching) {
-    byId("search").focus();
-    byId("search").select();
-  } else if (event.key === "Enter" && searching) {
-    shownLinks()[0]?.click();
-  } else if (move && event.target.closest("nav")) {
-    const links = shownLinks();
-    links[links.findIndex((link) => link.hash === location.hash.split("&")[0]) + move]?.click();
-  } else {
-    return;
-  }
-  event.preventDefault();
+function unknownTap(name) {
+  const leaf = name.toLowerCase().split("/").filter(Boolean);
+  const shared = (tap) => leaf.filter((part) => tap.name.toLowerCase().includes(part)).length;
+  const alike = RUN.taps.filter(shared).sort((a, b) => shared(b) - shared(a)).slice(0, 5);
+  const children = [
+    el("h2", { id: "heading", tabIndex: -1 }, "No such tap"),
+    notice("This run has no tap named ", el("span", { className: "name" }, name), "."),
+    alike.length > 0 && el("p", {}, "Taps with a similar name: ", alike.map((tap, at) => [at > 0 && ", ", tapLink(tap.name, "similar")])),
+  ];
+  return { children, update() {} };
 }
 
 async function show() {
-  const view = byId("view");
-  const address = new URLSearchParams(location.hash.slice(1));
-  const number = TAP_NUMBERS.get(address.get("tap"));
-  const current = LINKS[number] ?? byId("overview-link");
-  document.querySelector("[aria-current]")?.removeAttribute("aria-current");
-  current.setAttribute("aria-current", "page");
-  current.scrollIntoView({ block: "nearest" });
-  view.querySelectorAll(".js-plotly-plot").forEach((old) => Plotly.purge(old));
-  view.replaceChildren();
-  view.scrollTop = 0;
-  await (number === undefined ? showOverview(view) : showTap(view, DATA.taps[number], address.get("mode")));
+  const address = { ...readAddress(), hash: location.hash };
+  const tap = address.tap === null ? null : tapNamed(address.tap);
+  const mode = tap && (tap.modes.includes(address.mode) ? address.mode : tap.modes[0]);
+  const remarks = address.malformed.map((part) => `The address has ${part}, which can't be read and is left out.`);
+  if (tap && address.mode !== null && mode !== address.mode) {
+    remarks.push(`This tap has no records of the mode "${address.mode}". These are of "${mode}".`);
+    address.step = null; // each mode counts its own steps
+  }
+  replace(REMARKS, remarks.map((text) => notice(text)));
+  await markCurrent(address.tap, ITEMS.length);
+  const key = JSON.stringify([address.tap, mode]);
+  if (key !== view.key) {
+    view = { key, ...(tap ? tapView(tap.name, mode) : tap === null ? overview() : unknownTap(address.tap)) };
+    replace(CONTENT, view.children);
+    byId("view").scrollTop = document.documentElement.scrollTop = 0;
+  }
+  try {
+    await view.update(address);
+  } catch (error) {
+    if (error instanceof Refusal) {
+      REMARKS.append(notice(error.message));
+      // What is on show belongs to an earlier address, and must not pass for this one.
+      replace(CONTENT, el("h2", { className: "name", id: "heading", tabIndex: -1 }, address.tap ?? "Overview"));
+      view = {};
+    } else if (error.name !== "AbortError") throw error;
+  }
+}
+
+// For each entry of the browser's history, the key of the control that had the focus.
+const FOCUS = new Map();
+let entry = null;
+
+// Returns what to do about the focus once the entry is drawn.
+function enterHistory() {
+  const [first, known] = [entry === null, history.state?.entry];
+  entry = known ?? `${Date.now()} ${Math.random()}`;
+  if (!known) history.replaceState({ entry }, "");
+  const remembered = FOCUS.get(entry);
+  return () => {
+    const lost = document.activeElement === document.body || !document.activeElement.offsetParent;
+    if (!focusOn(remembered) && lost && !first) focusOn("heading", { preventScroll: true });
+    FOCUS.set(entry, keyOf(document.activeElement));
+  };
 }
 
 // One view is drawn at a time. Addresses that were passed over while it drew are skipped.
-let drawing = false;
-async function follow() {
-  if (drawing) return;
+let [drawing, stale, settleFocus] = [false, false, null];
+async function redraw() {
+  stale = true;
+  if (drawing || !RUN) return;
   drawing = true;
   delete byId("view").dataset.shows;
   try {
-    for (let drawn = null; drawn !== location.hash; ) {
-      drawn = location.hash;
+    let hash;
+    while (stale) {
+      [stale, hash] = [false, location.hash];
       await show();
     }
-    byId("view").dataset.shows = location.hash;
+    settleFocus?.();
+    settleFocus = null;
+    byId("view").dataset.shows = hash;
   } finally {
     drawing = false;
   }
 }
 
-byId("title").textContent = DATA.title;
-byId("status").textContent = DATA.state;
-byId("status").classList.toggle("good", DATA.state === "complete");
-byId("facts").textContent = DATA.facts.join("  ·  ");
-Object.assign(byId("finding-count"), {
-  textContent: counted(DATA.findings.length, "finding"),
-  className: DATA.findings.length ? "badge bad" : "badge good",
+async function showRun(summary) {
+  RUN = summary;
+  byId("title").textContent = RUN.title;
+  byId("status").textContent = RUN.state;
+  byId("status").classList.toggle("good", RUN.state === "complete");
+  byId("facts").textContent = [...RUN.facts, ...(SOURCE.served ? ["following"] : [])].join("  ·  ");
+  byId("finding-count").textContent = counted(RUN.findings.length, "finding");
+  byId("finding-count").className = RUN.findings.length ? "badge bad" : "badge good";
+  await showList();
+  await redraw();
+}
+
+// A closed run is followed too: it may be resumed or overwritten.
+async function follow() {
+  try {
+    // A redraw would end a drag, and a hidden tab has no reader.
+    const busy = () => RUN && (document.hidden || document.querySelector(".dragcover"));
+    const summary = busy() ? null : await SOURCE.summary(RUN?.version);
+    byId("trouble").textContent = "";
+    if (summary && !busy()) await showRun(summary);
+    else if (RUN && !view.key && !busy()) await redraw();
+  } catch (error) {
+    if (!(error instanceof Refusal)) throw error;
+    byId("trouble").textContent = `Not following. ${error.message}`;
+  } finally {
+    if (SOURCE.served) setTimeout(follow, POLL_MS);
+  }
+}
+
+byId("view").replaceChildren(REMARKS, CONTENT);
+byId("skip").addEventListener("click", (event) => (event.preventDefault(), focusOn("heading")));
+addEventListener("focusin", ({ target }) => FOCUS.set(entry, keyOf(target)));
+addEventListener("hashchange", () => {
+  hideTip();
+  SOURCE.abort();
+  settleFocus = enterHistory();
+  redraw();
 });
-byId("taps").append(...LINKS.map((link) => el("li", {}, link)));
-byId("search").addEventListener("input", search);
-addEventListener("keydown", onKey);
-addEventListener("hashchange", follow);
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", follow);
-search();
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", redraw);
+let width = byId("view").clientWidth;
+new ResizeObserver(() => width !== (width = byId("view").clientWidth) && redraw()).observe(byId("view"));
+settleFocus = enterHistory();
 follow();

@@ -1,80 +1,101 @@
-// What all plots share.
+// What all plots share: their look, their tooltip, and zooming along steps.
 "use strict";
 
 const COLORS = ["#3b78d8", "#e8842c", "#2e9e6b", "#c9476f", "#8a63c9", "#17a2b8", "#b39b1e", "#7d8796"];
 const MODE_COLORS = { train: COLORS[0], eval: COLORS[1], predict: COLORS[2], other: COLORS[4] };
-const SIGNED = [[0, "#2563c9"], [0.5, "#f4f4f4"], [1, "#c0362c"]];
+// Red is kept for NaN and Inf.
+const SIGNED = [[0, "#2563c9"], [0.5, "#f4f4f4"], [1, "#b8700a"]];
+const [RED, GREY, CLEAR] = ["#e0352b", "#b4bac4", "rgba(0,0,0,0)"];
+const DOUBLE_CLICK_MS = 300;
 
 // plotly.js comes last in the file, so that the findings show while it loads.
 const LOADED = new Promise((resolve) => addEventListener("DOMContentLoaded", resolve));
 
+// A trace may have `tell`, from a point's index to `{ heading, text, go }`: its tooltip, and what a click does.
 async function plot(target, traces, layout = {}) {
   await LOADED;
   const axis = { gridcolor: themed("line"), zerolinecolor: themed("line"), automargin: true, exponentformat: "e", minorloglabels: "complete" };
-  return Plotly.react(
+  const axes = Object.keys({ xaxis: 1, yaxis: 1, ...layout }).filter((key) => /^[xy]axis/.test(key));
+  const fresh = !target.on;
+  target.style.height = `${layout.height ?? 240}px`;
+  await Plotly.react(
     target,
-    traces,
+    traces.map((trace) => ({ hoverinfo: trace.tell ? "none" : "skip", ...trace })),
     {
-      height: 250,
-      margin: { l: 48, r: 10, t: 12, b: 36 },
-      paper_bgcolor: "rgba(0,0,0,0)",
-      plot_bgcolor: "rgba(0,0,0,0)",
+      height: 240,
+      margin: { l: 44, r: 10, t: 12, b: 36 },
+      paper_bgcolor: CLEAR,
+      plot_bgcolor: CLEAR,
       font: { color: themed("muted"), size: 11, family: getComputedStyle(document.body).fontFamily },
-      hoverlabel: { bgcolor: themed("card"), bordercolor: themed("line"), font: { color: themed("text") }, namelength: -1 },
       legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
       ...layout,
-      xaxis: { ...axis, ...layout.xaxis },
-      yaxis: { ...axis, ...layout.yaxis },
+      ...Object.fromEntries(axes.map((key) => [key, { ...axis, ...layout[key] }])),
+      width: Math.max(target.clientWidth, 200),
     },
-    { responsive: true, displayModeBar: false, showTips: false },
+    { displayModeBar: false, showTips: false, doubleClick: "autosize", doubleClickDelay: DOUBLE_CLICK_MS },
   );
+  if (fresh) listen(target);
 }
 
-const stepAxis = (title = "step") => ({ title: { text: title, standoff: 4 }, exponentformat: "SI", hoverformat: ",d" });
+const told = (points) => points.map((point) => point.data.tell?.(point.pointNumber)).filter(Boolean);
+const hideTip = () => void (byId("tip").hidden = true);
 
-function line(x, y, name, color, more = {}) {
-  const mode = x.length < 30 ? "lines+markers" : "lines";
-  return { x, y, name, mode, line: { color, width: 1.6 }, marker: { size: 4 }, hovertemplate: "%{y:.4~g}", ...more };
+function showTip({ points, event }) {
+  const [tip, found] = [byId("tip"), told(points)];
+  tip.replaceChildren(...present(found.map(({ heading, text }, at) => [
+    heading !== found[at - 1]?.heading && el("div", { className: "muted" }, heading),
+    el("div", {}, text),
+  ])));
+  tip.hidden = !found.length;
+  const place = (at, size, room) => Math.max(at + 14 + size > room ? at - 14 - size : at + 14, 0);
+  tip.style.translate = `${place(event.clientX, tip.offsetWidth, innerWidth)}px ${place(event.clientY, tip.offsetHeight, innerHeight)}px`;
 }
 
-// The area between two lines, which breaks off wherever either has no value.
-function band(x, low, high, name, color) {
-  const outline = { x: [], y: [] };
-  for (let start = 0, end = 0; start < x.length; start = ++end) {
-    while (end < x.length && low[end] !== null && high[end] !== null) end++;
-    if (end === start) continue;
-    outline.x.push(...x.slice(start, end), ...x.slice(start, end).reverse(), null);
-    outline.y.push(...low.slice(start, end), ...high.slice(start, end).reverse(), null);
-  }
-  return { ...outline, name, fill: "toself", fillcolor: color, mode: "lines", line: { color, width: 1.5 }, hoverinfo: "skip" };
+function listen(target) {
+  let click;
+  target.on("plotly_hover", showTip);
+  target.on("plotly_unhover", hideTip);
+  target.on("plotly_click", ({ points }) => {
+    const go = told(points).find((one) => one.go)?.go;
+    clearTimeout(click);
+    // In a zoomed plot it may be half of the double click that zooms out.
+    if (go) click = setTimeout(go, readAddress().zoom ? DOUBLE_CLICK_MS : 0);
+  });
+  target.on("plotly_doubleclick", () => clearTimeout(click));
+  target.on("plotly_relayout", (changed) => {
+    if (!target.layout.meta?.steps) return;
+    const [low, high] = [changed["xaxis.range[0]"], changed["xaxis.range[1]"]];
+    if (changed["xaxis.autorange"]) change({ zoom: null });
+    else if (low !== undefined && high !== undefined) change({ zoom: [Math.round(low), Math.round(high)] });
+  });
 }
+
+// What a drawing depends on beside its data.
+const look = () => [RUN.version, byId("view").clientWidth, themed("text")];
+
+// The layout of a plot with steps along x, whose zoom is the address's.
+function alongSteps(title, zoom, [first, last]) {
+  const [low, high] = zoom ?? [first, last];
+  const range = zoom || low === high ? { range: [low - 0.5, high + 0.5], autorange: false } : { autorange: true };
+  const ticks = high - low < 8 ? { dtick: 1 } : {};
+  return { meta: { steps: true }, xaxis: { title: { text: title, standoff: 4 }, tickformat: ",d", zeroline: false, ...range, ...ticks } };
+}
+
+const axisTitle = ({ mode, placed }) => (placed ? "training step that the validation followed" : mode === "train" ? "training step" : STEP_WORDS[mode]);
 
 // A logarithmic axis, where the values are positive and span enough to need one.
-function scaleFor(values) {
-  const known = values.filter((value) => value !== null);
-  const least = Math.min(...known);
-  return least > 0 && Math.max(...known) > 30 * least ? "log" : "linear";
+function scaleFor(traces) {
+  const known = traces.filter((trace) => !trace.yaxis).flatMap((trace) => trace.y).filter((value) => value !== null);
+  const [least, most] = [Math.min, Math.max].map((pick) => known.reduce((a, b) => pick(a, b), known[0]));
+  return least > 0 && most > 30 * least ? "log" : "linear";
 }
 
-function findingMarks(findings) {
-  return findings
-    .filter((finding) => finding.step !== null)
-    .map(({ step }) => ({
-      type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1,
-      line: { color: themed("bad"), width: 1, dash: "dot" },
-    }));
-}
-
-// Zooming into the steps of one plot zooms the others.
-function linkSteps(targets) {
-  let following = false;
-  for (const target of targets) {
-    target.on("plotly_relayout", async (change) => {
-      const zoom = Object.fromEntries(Object.entries(change).filter(([key]) => key.startsWith("xaxis.")));
-      if (following || !Object.keys(zoom).length) return;
-      following = true;
-      await Promise.all(targets.filter((other) => other !== target).map((other) => Plotly.relayout(other, zoom)));
-      following = false;
-    });
-  }
+// Upright lines: dotted for findings, and solid for the chosen step.
+function markSteps(target, findings, chosen) {
+  const upright = (x, line) => ({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line });
+  const shapes = [
+    ...findings.filter((x) => x !== null).map((x) => upright(x, { color: themed("bad"), width: 1, dash: "dot" })),
+    ...(chosen === null ? [] : [upright(chosen, { color: themed("text"), width: 1 })]),
+  ];
+  return shapes.length || target.layout.shapes?.length ? Plotly.relayout(target, { shapes }) : null;
 }

@@ -1,133 +1,160 @@
-// The view of one tap.
+// The view of one tap in one mode.
 "use strict";
 
-function summaryCard(series) {
-  const { total } = series;
+function totalsList(tap, { total, mode, replicas }) {
   const facts = {
-    dtype: series.dtype, shape: series.shape, records: whole(total.records),
-    steps: `${whole(total.first_step)} to ${whole(total.last_step)}`,
-    mean: short(total.mean), std: short(total.std), min: short(total.min), max: short(total.max),
-    zeros: total.zeros === null ? "–" : `${short(Math.round(1000 * total.zeros) / 10)}%`,
-    NaN: whole(total.nans), Inf: whole(total.infs),
+    dtype: tap.dtype, records: whole(total.records), replicas: whole(replicas.length),
+    [`${STEP_WORDS[mode]}s`]: `${whole(total.first)} to ${whole(total.last)}`,
+    mean: figure(total.mean), std: figure(total.std), min: figure(total.min), max: figure(total.max),
+    zeros: percent(total.zeros, total.count), NaN: whole(total.nans), Inf: whole(total.infs),
   };
-  const entries = Object.entries(facts).map(([term, value]) => el("div", {}, el("dt", {}, term), el("dd", {}, value)));
-  return el("section", { className: "card wide" }, el("dl", {}, entries));
+  // An extreme links to its step, since a keyboard can't click on a spike.
+  const steps = { min: total.min_step, max: total.max_step, [total.nans ? "NaN" : "Inf"]: total.faulty_step ?? total.nonfinite_step };
+  const at = (term) => (steps[term] ?? null) !== null && [" at ", changeLink({ ...NO_RECORD, replica: null, step: steps[term] }, `total ${term}`, stepsText(mode, steps[term]))];
+  return el("dl", {}, Object.entries(facts).map(([term, value]) => el("div", {}, el("dt", {}, term), el("dd", {}, value, at(term)))));
 }
 
-// The plots that have steps along x, each as [title, note, traces, y axis].
-function stepPlots(series) {
-  const { x, mean, std, l2, replicas } = series;
-  const color = MODE_COLORS[series.mode];
-  const offset = (sign, limit, pick) => mean.map((value, at) => (value === null ? null : pick(value + sign * std[at], limit[at])));
-  const unseen = { showlegend: false, mode: "lines", line: { width: 0, color } };
-  const plots = [
-    ["Values", "Drag to zoom, double-click to go back.", [
-      band(x, series.min, series.max, "min to max", `${color}38`),
-      band(x, offset(-1, series.min, Math.max), offset(1, series.max, Math.min), "mean ± std", `${color}55`),
-      line(x, series.max, "max", color, unseen), line(x, mean, "mean", color), line(x, series.min, "min", color, unseen),
-    ], {}],
-    ["Norm", "L2, of one record", [
-      ...(series.total.records > x.length ? [band(x, series.l2_min, series.l2_max, "least to greatest", `${color}38`)] : []),
-      line(x, l2, "norm", color),
-    ], { type: scaleFor([...series.l2_min, ...series.l2_max]) }],
-  ];
-  const shares = [["zeros", "zero", color], ["nans", "NaN", themed("bad")], ["infs", "Inf", COLORS[4]]]
-    .filter(([key]) => series[key].some(Boolean))
-    .map(([key, name, tint]) => line(x, series[key], name, tint, { hovertemplate: "%{y:.3~%}" }));
-  if (shares.length) plots.push(["Zeros, NaN and Inf", "share of elements", shares, { tickformat: "~%", rangemode: "tozero" }]);
-  if (replicas.length > 1) {
-    for (const [key, title] of [["l2", "Norm by replica"], ["mean", "Mean by replica"]]) {
-      const lines = replicas.map((one, at) => line(one.x, one[key], one.label, COLORS[at % COLORS.length]));
-      plots.push([title, "", lines, { type: scaleFor(replicas.flatMap((one) => one[key])) }]);
-    }
-  }
-  return plots;
+// The plots that have steps along x, by title. Lines of different replicas are never averaged.
+function stepPlots(tap, series, lane, zoom) {
+  const { mode } = series;
+  const [color, points] = [MODE_COLORS[mode], within((lane ?? {}).points ?? series.all, zoom)];
+  const go = (step) => change({ ...NO_RECORD, step });
+  const drawn = curves(series, points, go);
+  const width = (one) => one.last - one.first + 1;
+  const note = (how) => mergeNote(points, lane ? width(lane) : series.replicas.length, mode, how);
+  const lanes = lane ? [lane] : series.lanes.filter((one, at, all) => all.findIndex(({ first }) => first === one.first) === at);
+  const byReplica = (key, about) => {
+    const traces = lanes.flatMap((one) => curves(series, within(one.points, zoom), go).ofRecords(key, one.label, lanes.length > 1 ? COLORS[one.first % COLORS.length] : color));
+    const notes = present(lanes.map((one) => mergeNote(within(one.points, zoom), width(one), mode)));
+    const shared = lanes.length > 1 && lanes.find((one) => width(one) > 1);
+    const merged = shared ? `${capital(shared.label)} share a line. ${notes.at(-1)}` : (notes[0] ?? "");
+    return { note: `${about} ${merged}`, traces: [...traces, ...drawn.nonfinite()], yaxis: { type: scaleFor(traces) } };
+  };
+  const shares = drawn.shares(color);
+  return {
+    Values: { note: note(), traces: [...drawn.values(color), ...drawn.nonfinite()], yaxis: { type: "linear", ...(/int/.test(tap.dtype) ? { exponentformat: "none" } : {}) } },
+    Norm: byReplica("l2", "L2, of one record."),
+    "Zeros, NaN and Inf": shares.length > 0 && { note: `Share of elements. ${note("")}`, traces: shares, yaxis: { tickformat: "~%", rangemode: "tozero" } },
+    "Mean by replica": lanes.length > 1 && byReplica("mean", ""),
+  };
 }
 
-async function distributionCard(cards, { distribution, mode }) {
-  const { steps, lower, upper, centers, shares } = distribution;
-  const labels = lower?.map((low, bin) => `${short(low ?? -Infinity)} to ${short(upper[bin] ?? Infinity)}`);
-  const { element, body } = card("Distribution", `at ${counted(steps.length, "step")}${labels ? ", in powers of two" : ""}`);
-  cards.append(element);
-  const x = labels ? labels.map((_, bin) => bin) : centers;
-  const ticks = labels && x.filter((bin) => bin % Math.ceil(x.length / 9) === 0);
+function plotDistribution(target, distribution, mode) {
+  const { steps, lower, centers, shares } = distribution;
+  const labels = lower ? binLabels(distribution) : centers.map((center) => `around ${figure(center, 4)}`);
   // Later steps are drawn darker, over the earlier ones.
   const traces = steps.map((step, at) => {
     const last = at === steps.length - 1;
     const opacity = Math.round(255 * (last ? 1 : 0.2 + (0.5 * at) / steps.length)).toString(16).padStart(2, "0");
     return {
-      x, y: shares[at].map((share) => share || null), name: `step ${whole(step)}`, text: labels, mode: "lines+markers",
+      x: centers ?? labels.map((_, bin) => bin), y: shares[at].map((share) => share || null), name: stepsText(mode, step), mode: "lines+markers",
       marker: { size: at === 0 || last ? 3 : 2 }, showlegend: at === 0 || last,
       line: { shape: "hvh", width: last ? 2 : 1.2, color: at === 0 && !last ? COLORS[7] : `${MODE_COLORS[mode]}${opacity}` },
-      hovertemplate: `${labels ? "%{text}" : "%{x:.3~g}"}: %{y:.3~%}`,
+      tell: (bin) => ({ heading: capital(stepsText(mode, step)), text: `${labels[bin]}: ${percent(shares[at][bin], 1)}` }),
     };
   });
-  await plot(body, traces, {
-    showlegend: true,
-    xaxis: labels ? { tickvals: ticks, ticktext: ticks.map((bin) => (lower[bin] ?? upper[bin]).toPrecision(1)), zeroline: false } : {},
-    yaxis: { type: scaleFor(traces.flatMap((trace) => trace.y)), tickformat: "~%", rangemode: "tozero" },
+  return plot(target, traces, { showlegend: true, xaxis: lower ? binAxis(distribution) : {}, yaxis: { type: scaleFor(traces), tickformat: "~%", rangemode: "tozero" } });
+}
+
+function distributionCard() {
+  const { element, note, body } = card("Distribution");
+  element.hidden = true;
+  const update = whenChanged(async (tap, mode) => {
+    let found;
+    try {
+      found = await SOURCE.distribution({ tap, mode });
+    } catch (error) {
+      if (!(error instanceof Refusal)) throw error;
+      [element.hidden, body.hidden, note.textContent] = [false, true, error.message];
+      return;
+    }
+    element.hidden = body.hidden = !found;
+    if (!found) return;
+    const merged = found.records > 1 ? ` Merged: each step's ${whole(found.records)} records, of all replicas, count together.` : "";
+    note.textContent = `At ${counted(found.steps.length, STEP_WORDS[mode])}${found.lower ? ", in powers of two" : ""}.${merged}`;
+    await plotDistribution(body, found, mode);
   });
+  return { element, update };
 }
 
-async function heatMapCard(cards, pictures) {
-  const labels = pictures.map((picture) => `step ${whole(picture.step)}`);
-  const note = el("span");
-  const { element, body } = card("Heat map", note, { wide: true, controls: [choice(labels, labels.at(-1), draw)] });
-  cards.append(element);
-  // One scale for all steps and panels, so that they can be compared.
-  let [zmin, zmax] = [0, 0];
-  for (const value of pictures.flatMap((picture) => picture.panels.flatMap((panel) => panel.z.flat()))) {
-    [zmin, zmax] = [Math.min(zmin, value), Math.max(zmax, value)];
+function stepControls(mode) {
+  const field = numberField(capital(STEP_WORDS[mode]), "step", (step) => change({ ...NO_RECORD, step }), { min: 0 });
+  const buttons = [["Previous step", "‹"], ["Next step", "›"]].map(([name, sign]) => el("button", { type: "button", key: name, ariaLabel: name, title: name }, sign));
+  function show(asked, { step, near }) {
+    field.show(asked);
+    field.input.placeholder = step;
+    buttons.forEach((button, at) => {
+      button.ariaDisabled = String(near[at] === null);
+      button.onclick = () => near[at] !== null && change({ step: near[at] });
+    });
   }
-  const reach = Math.max(-zmin, zmax);
-  const colors = zmin < 0 ? { zmin: -reach, zmax: reach, colorscale: SIGNED } : { zmin, zmax, colorscale: "Viridis" };
-
-  async function draw(label) {
-    const { panels, rows, columns, caption } = pictures[labels.indexOf(label)];
-    note.textContent = caption;
-    body.querySelectorAll(".js-plotly-plot").forEach((old) => Plotly.purge(old));
-    body.className = panels.length > 1 ? "maps" : "";
-    body.replaceChildren(...panels.map(() => el("div")));
-    const axis = (title, size) => ({ title: { text: plain(title), standoff: 4 }, showgrid: false, zeroline: false, dtick: size < 12 ? 1 : undefined });
-    await Promise.all(panels.map(({ z, title }, at) =>
-      plot(body.children[at], [{
-        type: "heatmap", z, ...colors, colorbar: { thickness: 8, outlinewidth: 0, exponentformat: "e" },
-        hovertemplate: "[%{y}, %{x}]: %{z:.4~g}<extra></extra>",
-      }], {
-        height: panels.length > 1 ? 230 : Math.min(110 + 18 * z.length, 380),
-        title: { text: plain(title), font: { size: 12 } }, margin: { l: 40, r: 10, t: title ? 28 : 12, b: 36 },
-        xaxis: axis(columns, z[0].length), yaxis: { ...axis(rows, z.length), autorange: "reversed" },
-      }),
-    ));
-  }
-  await draw(labels.at(-1));
+  return { show, element: el("span", { className: "group" }, field.element, buttons) };
 }
 
-async function showTap(view, tap, wantedMode) {
-  const all = await unpack(tap.packed);
-  const series = all.find((one) => one.mode === wantedMode) ?? all[0];
-  const findings = DATA.findings.filter((finding) => finding.name === tap.name);
-  const modes = choice(all.map((one) => one.mode), series.mode, (mode) => (location.hash = `${addressOf(tap.name)}&mode=${mode}`));
-  const cards = el("div", { className: "cards" }, summaryCard(series));
-  view.append(
-    el("div", { className: "bar" }, el("h2", { className: "name" }, tap.name), el("span", { className: "badge" }, tap.role), el("span", { className: "spacer" }), modes),
-    findings.length ? el("div", { className: "cards" }, findingCards(findings, { linked: false })) : "",
-    cards,
+// Lets the browser paint, or carries on in a hidden tab, where it never would.
+const painted = () => new Promise((resolve) => (requestAnimationFrame(() => setTimeout(resolve)), setTimeout(resolve, 100)));
+
+function tapView(name, mode) {
+  const [modes, findings, remarks] = [el("span", { className: "controls" }), el("div"), el("div")];
+  const totals = el("section", { className: "card wide totals", ariaLabel: "All records" });
+  const replicas = el("select", { key: "replica", onchange: () => change({ ...NO_RECORD, replica: replicas.value === "" ? null : Number(replicas.value) }) });
+  const [step, zoom, record, distribution] = [stepControls(mode), zoomControls(), recordCard(), distributionCard()];
+  const plots = Object.fromEntries(["Values", "Norm", "Zeros, NaN and Inf", "Mean by replica"].map((title) => [title, card(title)]));
+  const [values, norm, ...further] = Object.values(plots);
+  for (const { body } of [values, norm]) body.style.height = "240px";
+  for (const { element } of further) element.hidden = true;
+  const own = () => RUN.findings.filter((finding) => finding.name === name);
+  let series;
+  let opened = false;
+
+  const drawHead = whenChanged((all, found, problems) => {
+    replace(modes, choice("Mode", all, mode, (chosen) => open({ tap: name, mode: chosen, replica: readAddress().replica })));
+    const cards = present([findingCards(found, { named: false }), unreadableCard(problems)]);
+    replace(findings, cards.length > 0 && el("div", { className: "cards" }, cards));
+  });
+  const drawReplicas = whenChanged((all) =>
+    replace(replicas, el("option", { value: "" }, "all"), all.map((replica) => el("option", { value: replica }, replica))),
   );
-  const problems = DATA.unreadable.filter(([name]) => name === tap.name);
-  if (problems.length) cards.append(unreadableCard(problems));
+  const drawPlots = whenChanged(async (replica, range) => {
+    series = await seriesFor({ tap: name, mode, replica, zoom: range });
+    const lane = replica === null ? null : series.lanes.find(({ first, last }) => first <= replica && replica <= last);
+    await drawReplicas(series.replicas);
+    replicas.value = replica ?? "";
+    zoom.show(range, extentOf(series));
+    replace(totals, totalsList(tapNamed(name), series));
+    replace(remarks, present([series.refusal, lane === undefined && `Replica ${replica} has no record here, so the plots show all replicas.`]).map((text) => notice(text)));
+    for (const [title, wanted] of Object.entries(stepPlots(tapNamed(name), series, lane, range))) {
+      const { element, subtitle, note, body } = plots[title];
+      element.hidden = !wanted;
+      if (!wanted) continue;
+      subtitle.textContent = lane?.label ?? "";
+      note.textContent = wanted.note;
+      await plotCurves(body, wanted.traces, series, range, wanted.yaxis);
+    }
+  });
 
-  const plots = stepPlots(series);
-  const odd = (plots.length + (series.distribution ? 1 : 0)) % 2 === 1;
-  const targets = [];
-  for (const [at, [title, note, traces, yaxis]] of plots.entries()) {
-    const { element, body } = card(title, note, { wide: odd && at === 0 });
-    cards.append(element);
-    const shapes = findingMarks(findings.filter((finding) => finding.mode === series.mode && series.mode !== "eval"));
-    targets.push(await plot(body, traces, { hovermode: "x unified", showlegend: true, xaxis: stepAxis(series.axis), yaxis, shapes }));
-    if (at === 1 && series.distribution) await distributionCard(cards, series);
+  async function update(address) {
+    await drawHead(tapNamed(name).modes, own(), RUN.unreadable.filter(([tap]) => tap === name));
+    // The record comes first, since it is what a finding or a click has asked for.
+    step.show(address.step, await record.update({ ...address, mode }));
+    const reveal = !opened && address.step !== null;
+    if (reveal) record.element.scrollIntoView({ block: "nearest" });
+    await painted();
+    record.element.dataset.shows = address.hash;
+    await drawPlots(address.replica, address.zoom, look());
+    if (reveal) record.element.scrollIntoView({ block: "nearest" });
+    opened = true;
+    const marks = own().filter(({ opens }) => opens.mode === mode).map(({ opens }) => placeOf(series, opens.step));
+    for (const { element, body } of Object.values(plots)) if (!element.hidden) await markSteps(body, marks, placeOf(series, address.step));
+    await distribution.update(name, mode, look());
   }
-  linkSteps(targets);
-  if (series.pictures.length) await heatMapCard(cards, series.pictures);
-  if (series.span > 1) view.append(el("p", { className: "muted footnote" }, `Each point covers up to ${whole(series.span)} steps. Its band holds their extremes.`));
+
+  const children = [
+    el("div", { className: "bar" }, el("h2", { className: "name", id: "heading", tabIndex: -1 }, name), el("span", { className: "badge" }, tapNamed(name).role), modes),
+    el("div", { className: "bar toolbar" }, step.element, el("label", { className: "field" }, "Replica", replicas), zoom.element),
+    remarks,
+    findings,
+    el("div", { className: "cards" }, totals, values.element, norm.element, record.element, distribution.element, further.map((one) => one.element)),
+  ];
+  return { update, children };
 }

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 from typing import Any
 
-from capture._cli import judging, looking, script, writing
+from capture._cli import judging, looking, script, view, writing
 from capture._cli.arguments import add_traceback
 from capture._cli.printing import TROUBLE, complain
 from capture._core.errors import CaptureError, CaptureWarning
@@ -80,7 +80,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentP
     add_traceback(parser)
     parser.set_defaults(command=None)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (script, looking, judging, writing):
+    for module in (script, looking, judging, view, writing):
         module.add_commands(commands)
     return parser, commands.choices
 

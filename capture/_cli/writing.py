@@ -31,6 +31,9 @@ def add_commands(commands: Commands) -> None:
         metavar="FILE",
         help="a file, a folder/ or - for standard output; report.html by default",
     )
+    parser.add_argument(
+        "--step", type=arguments.steps, help="also hold the values of step 7, a list 1,5,9, or START:STOP"
+    )
     add_ignore(parser)
 
     parser = arguments.add_command(commands, export)
@@ -56,7 +59,9 @@ def add_commands(commands: Commands) -> None:
 def report(options: argparse.Namespace) -> int:
     """Write one HTML page about a run. It works offline."""
     run = arguments.open_run(options)
-    return _write(options.output, lambda path: capture.report(run, path, ignore=options.ignore))
+    return _write(
+        options.output, lambda path: capture.report(run, path, ignore=options.ignore, step=options.step)
+    )
 
 
 def export(options: argparse.Namespace) -> int:

@@ -1,0 +1,72 @@
+"""How a tap's values are distributed at a few of its steps."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from analysis._columns import numbers, of_text
+from analysis._report.packing import Document, rounded
+from analysis._selection import Selection
+from analysis._summaries import histograms_of
+from analysis._trend import Trend
+from capture._core.record import Array
+from capture._core.statistics import bin_edges
+
+_STEPS = 6
+_BINS = 48
+_EVEN_BINS_REACH = 50  # where the sizes differ by more than this between steps, even bins hide the small ones
+
+
+def sampled_steps(trend: Trend) -> list[int]:
+    """A few steps from the first to the latest. They have values, if any step has."""
+    kept = trend["kept_step"][~np.isnan(trend["kept_step"])]
+    steps = kept if len(kept) else trend["first_step"]
+    return sorted(set(map(int, steps[np.linspace(0, len(steps) - 1, _STEPS).round().astype(int)])))
+
+
+def distribution(selection: Selection, trend: Trend) -> Document | None:
+    """One histogram for each step of the selection, over all of that step's records."""
+    selection = selection.take(np.flatnonzero(of_text(selection.table, "dtype", "string".__ne__)))
+    kept = of_text(selection.table, "kind", "stats".__ne__)
+    binned = selection.table["histogram"].is_valid().to_numpy(zero_copy_only=False)
+    selection = selection.take(np.flatnonzero(kept if kept.any() else binned))
+    steps, group = np.unique(numbers(selection.table, "step"), return_inverse=True)
+    if not len(steps) or trend["count"].sum() <= trend["records"].sum():
+        return None
+    near = trend.part(np.isin(trend["kept_step"], steps) & (trend["finite"] > 0))
+    edges = _even_edges(near) if kept.any() and len(near) else None
+    if edges is None:
+        counts = np.zeros((len(steps), len(bin_edges()[0])))
+        np.add.at(counts, group, histograms_of(selection))
+    else:
+        counts = np.zeros((len(steps), len(edges) - 1))
+        for rows, stack in selection.stacks(np.arange(len(selection))):
+            for row, value in zip(rows, stack, strict=True):
+                with np.errstate(invalid="ignore"):
+                    value = (np.abs(value) if value.dtype.kind == "c" else value).astype(np.float64)
+                counts[group[row]] += np.histogram(
+                    value[np.isfinite(value)], len(edges) - 1, (edges[0], edges[-1])
+                )[0]
+    filled, used = counts.any(axis=1), np.flatnonzero(counts.any(axis=0))
+    if not len(used):
+        return None
+    counts, bins = counts[filled], slice(used[0], used[-1] + 1)
+    shown = {
+        "steps": steps[filled].tolist(),
+        "records": int(np.bincount(group).max()),
+        "shares": rounded(counts[:, bins] / counts.sum(axis=1)[:, None], 3),
+    }
+    if edges is not None:
+        return shown | {"centers": rounded((edges[:-1] / 2 + edges[1:] / 2)[bins], 7)}
+    lower, upper = (side[bins] for side in bin_edges())
+    return shown | {"lower": rounded(lower, 3), "upper": rounded(upper, 3)}
+
+
+def _even_edges(trend: Trend) -> Array | None:
+    low, high = trend["min"].min(), trend["max"].max()
+    sizes = np.maximum(-trend["min"], trend["max"])
+    if not sizes.any() or sizes.max() / _EVEN_BINS_REACH > min(sizes[sizes > 0].min(), 1e298):
+        return None
+    if high - low <= 1e-9 * sizes.max():
+        low, high = low - sizes.max() / 2, high + sizes.max() / 2
+    return np.linspace(low, high, _BINS + 1)

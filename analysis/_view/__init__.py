@@ -1,0 +1,1 @@
+"""`capture view`: the report's page, served, with any record on demand."""
