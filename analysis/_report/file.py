@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from analysis._checks.rules import Checks, choose, ignorer
-from analysis._filters import Among, parse
+from analysis._filters import OneOf, parse
 from analysis._opening import RunLike, as_run
 from analysis._replacing import local_path, names_folder, replacing
 from analysis._report.embedded import asked_steps, embedded
@@ -33,24 +33,24 @@ def report(
     middle and the latest one, and those that findings name. To look at any step, use `capture view RUN`.
 
     Args:
-        run: a run, or its path. It may be live, closed or crashed.
-        path: the file to write. One that ends with a slash is a folder, and gets a `report.html`.
-        checks: the rules to apply, as in `capture.check`.
-        ignore: findings to leave out, as in `capture.check`.
-        step: one step, a list or a `range`, whose values the page should hold too, in every mode.
+        run: A run, or its path. It may be live, closed or crashed.
+        path: The file to write. One that ends with a slash is a folder, and gets a `report.html`.
+        checks: The rules to apply, as in `capture.check`.
+        ignore: Findings to leave out, as in `capture.check`.
+        step: One step, a list or a `range`, whose values the page should hold too, in every mode.
 
     Returns:
         The path of the file.
 
     Raises:
-        ValueError: if the run has no record at `step`, or those steps hold more than fits in a page.
+        ValueError: If the run has no record at `step`, or those steps hold more than fits in a page.
 
     Warns:
-        CaptureWarning: if stored values are damaged. The page names them, and shows the rest.
+        CaptureWarning: If stored values are damaged. The page names them, and shows the rest.
 
     Example:
-        >>> capture.report("runs/a", "a.html", step=[700, 701], ignore="unchanging:base/*")
-        PosixPath('a.html')
+        >>> capture.report("runs/diverged", "diverged.html", step=[1, 2]).name
+        'diverged.html'
     """
     rules, path = choose(checks), local_path(path) / ("report.html" if names_folder(path) else "")
     ignored, wanted = ignorer(ignore, rules), _steps(step)
@@ -74,6 +74,6 @@ def _steps(step: int | Iterable[int] | None) -> Sequence[int] | range:
         return ()
     if isinstance(step, range):
         return step
-    if not isinstance(wanted := parse("step", step), Among):
+    if not isinstance(wanted := parse("step", step), OneOf):
         raise TypeError(f"`step` takes a whole number, a list of them or a range, not {step!r}.")
     return [int(number) for number in wanted.choices]

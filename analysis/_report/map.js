@@ -65,7 +65,7 @@ function plotMap(target, map, zoom) {
     return { heading: `${name} · ${steps}`, text: cellText(cell, map.mode), go: () => open({ tap: name, mode: map.mode, step: cell && cellStep(cell) }) };
   }
 
-  const steps = alongSteps(axisTitle(map), zoom, [map.x[0], map.end]);
+  const steps = alongSteps(axisTitle(map), zoom, [map.x[0], end - 1]);
   return plot(target, [
     { ...shared, z: each((cell) => (!cell ? 0 : isBad(cell) ? 2 : cell.high === 0 ? 1 : 0)), zmin: 0, zmax: 2, colorscale: [[0, CLEAR], [0.5, GREY], [1, RED]], showscale: false, tell },
     { ...shared, z: powers, ...colorScale(powers, map.measure, beside) },

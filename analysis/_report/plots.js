@@ -76,7 +76,9 @@ const look = () => [RUN.version, byId("view").clientWidth, themed("text")];
 // The layout of a plot with steps along x, whose zoom is the address's.
 function alongSteps(title, zoom, [first, last]) {
   const [low, high] = zoom ?? [first, last];
-  const range = zoom || low === high ? { range: [low - 0.5, high + 0.5], autorange: false } : { autorange: true };
+  // A little room, so that a spike or a cross at the very end is seen.
+  const room = Math.max(zoom ? 0 : (high - low) / 80, 0.5);
+  const range = { range: [low - room, high + room], autorange: false };
   const ticks = high - low < 8 ? { dtick: 1 } : {};
   return { meta: { steps: true }, xaxis: { title: { text: title, standoff: 4 }, tickformat: ",d", zeroline: false, ...range, ...ticks } };
 }

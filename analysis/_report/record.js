@@ -20,7 +20,7 @@ const binLabels = ({ lower, upper }) => lower.map((low, bin) => (low === upper[b
 
 function binAxis({ lower, upper }) {
   const ticks = lower.map((_, bin) => bin).filter((bin) => bin % Math.ceil(lower.length / 7) === 0);
-  return { tickvals: ticks, ticktext: ticks.map((bin) => figure(lower[bin] ?? upper[bin], 1)), zeroline: false };
+  return { tickvals: ticks, ticktext: ticks.map((bin) => figure(lower[bin] ?? upper[bin], 2)), zeroline: false };
 }
 
 function histogramOf({ histogram }, owner) {

@@ -12,7 +12,6 @@ from analysis._checks import offline
 from analysis._checks.finding import Finding
 from analysis._checks.rules import Rule
 from analysis._history import History
-from analysis._overview import state
 from analysis._report import maps
 from analysis._report.packing import Document
 from analysis._roles import Role
@@ -38,7 +37,7 @@ def summary(history: History, rules: Sequence[Rule], found: list[Document]) -> D
     run = history.run
     return {
         "title": run.path.rstrip("/").replace("\\", "/").rpartition("/")[2],
-        "state": state(run),
+        "state": run._inventory.state,
         "facts": list(_facts(history)),
         "dropped": sorted(run.dropped.items()),
         "unreadable": sorted(history.unreadable.items()),

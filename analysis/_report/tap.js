@@ -3,7 +3,7 @@
 
 function totalsList(tap, { total, mode, replicas }) {
   const facts = {
-    dtype: tap.dtype, records: whole(total.records), replicas: whole(replicas.length),
+    dtype: tap.dtype, records: whole(total.records), replicas: replicas.length > 1 ? `all ${whole(replicas.length)}` : "1",
     [`${STEP_WORDS[mode]}s`]: `${whole(total.first)} to ${whole(total.last)}`,
     mean: figure(total.mean), std: figure(total.std), min: figure(total.min), max: figure(total.max),
     zeros: percent(total.zeros, total.count), NaN: whole(total.nans), Inf: whole(total.infs),

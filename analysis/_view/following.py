@@ -10,9 +10,8 @@ from dataclasses import dataclass
 
 from analysis._catalog import Query
 from analysis._checks.rules import choose, ignorer
-from analysis._filters import Span
+from analysis._filters import Interval
 from analysis._history import History
-from analysis._overview import state
 from analysis._report.packing import Document
 from analysis._report.series import history_of
 from analysis._report.summary import findings, summary
@@ -63,7 +62,7 @@ class Follower:
             old.summary["state"],
             old.summary["dropped"],
             old.summary["missing"],
-        ) == (state(run), sorted(run.dropped.items()), now.inventory.missing_files()):
+        ) == (run._inventory.state, sorted(run.dropped.items()), now.inventory.missing_files()):
             return
         earlier = _earlier_attempts(run)
         # A trend can't give records back, so it is made anew when some of its records are no longer shown.
@@ -82,6 +81,6 @@ def _earlier_attempts(run: Run) -> tuple[str, int, int]:
     records = 0
     if run.attempts > 1:
         records = sum(
-            map(len, run._catalog.scan(Query(filters={"attempt": Span(0, run.attempts - 2)}), ["step"]))
+            map(len, run._catalog.scan(Query(filters={"attempt": Interval(0, run.attempts - 2)}), ["step"]))
         )
     return run._catalog.inventory.run_id, run.attempts, records

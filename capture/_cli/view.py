@@ -7,7 +7,6 @@ import sys
 from typing import TYPE_CHECKING
 
 from capture._cli import arguments
-from capture._cli.judging import add_ignore
 from capture._cli.printing import OK, say
 
 if TYPE_CHECKING:
@@ -18,7 +17,7 @@ def add_commands(commands: Commands) -> None:
     parser = arguments.add_command(commands, view)
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("--port", type=port, default=0, help="the port on 127.0.0.1; a free one by default")
-    add_ignore(parser)
+    arguments.add_ignore(parser)
 
 
 def view(options: argparse.Namespace) -> int:

@@ -1,7 +1,7 @@
 """The Zarr v3 arrays that hold values: their metadata, and the bytes of a chunk.
 
-The `zarr` package reads these, but we don't go through it. It would copy each chunk on the way out, read a
-missing one as zeros, and run whichever codec a stranger's metadata names.
+The `zarr` package reads these, but we don't go through it. It writes more slowly (benchmarks/writing.py),
+and would read a missing one as zeros, and run whichever codec a stranger's metadata names.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from crc32c import crc32c
 from capture._core.record import Array
 from capture._store import layout
 from capture._store.dtypes import stored_dtype
-from capture._store.files import Files, Pieces
+from capture._store.protocol import Files, Pieces
 
 _CODECS: dict[str | None, list[dict[str, Any]]] = {
     None: [],

@@ -1,0 +1,118 @@
+"""The NaN guard: flags the records that hold a NaN or Inf, and reports the first."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import deque
+
+import numpy as np
+
+from capture._core.errors import NonFiniteError
+from capture._core.record import MODES, Array, Block, NonFinite, Record
+from capture._core.statistics import elements
+from capture._runtime.stages.stage import Drained, Stage, StageContext, StepId, TapBlock
+
+
+class NonFiniteGuard(Stage):
+    """Holds non-finite records until their step ends, when it is known whether the loss scaler skipped it."""
+
+    order = 30
+
+    def __init__(self, context: StageContext) -> None:
+        super().__init__(context)
+        self._held: list[TapBlock] = []
+        self._skipped: deque[StepId] = deque(maxlen=4096)
+        self._reported = False
+        selectors = context.options.allow_nonfinite
+        self._allows = functools.cache(lambda name: any(s.matches(name, None) for s in selectors))
+
+    def process(self, drained: Drained) -> None:
+        self._skipped.extend(drained.skipped)
+        new, drained.blocks = drained.blocks, []
+        for one in new:
+            found = _flag(one.block, one.spec.allow_nonfinite or self._allows(one.spec.name))
+            (self._held if found else drained.blocks).append(one)
+        faults = self._settle(drained) if self._held else []
+        self.holding = bool(self._held)
+        if faults and not self._reported:
+            first, options = min(faults, key=lambda record: (record.time, record.seq)), self.context.options
+            self._reported, drained.first_nonfinite = True, (first.mode, first.step)
+            error = _describe(first, self.context.path, options.flight)
+            self.context.diagnostics.report("nonfinite", error, options.on_nonfinite)
+
+    def _settle(self, drained: Drained) -> list[Record]:
+        """Passes on the held records whose steps have ended. Returns the first at fault in each block."""
+        held, self._held = self._held, []
+        faults, excused, unfinished = [], set(self._skipped), () if drained.flush else drained.unfinished()
+        for one in held:
+            steps = [(MODES[mode], step) for mode, step in one.block.keys[["mode", "step"]].tolist()]
+            flags = one.block.keys["nonfinite"]
+            flags[(flags == NonFinite.FOUND) & [step in excused for step in steps]] = NonFinite.SKIPPED
+            running = np.array([step in unfinished for step in steps])
+            if running.any():
+                self._held.append(one.take(np.flatnonzero(running)))
+                one = one.take(np.flatnonzero(~running))
+            drained.blocks += [one] if len(one.block) else []
+            rows = np.flatnonzero(one.block.keys["nonfinite"] == NonFinite.FOUND)
+            faults += [one.block.record(row, 0) for row in rows[:1]]
+        return faults
+
+
+def _flag(block: Block, allowed: bool) -> bool:
+    """Fills in the block's `nonfinite` column, and returns whether any record is flagged as found."""
+    if block.stats is not None:
+        bad = (block.stats["nans"] + block.stats["infs"]) > 0
+    elif isinstance(block.values, np.ndarray):
+        if _surely_finite(block.values):
+            return False
+        bad = _nonfinite(block.values).reshape(len(block), -1).any(axis=1)
+    else:
+        each = map(elements, block.values or ())
+        bad = np.array([not _surely_finite(values) and _nonfinite(values).any() for values in each])
+    block.keys["nonfinite"][bad] = NonFinite.ALLOWED if allowed else NonFinite.FOUND
+    return not allowed and bool(bad.any())
+
+
+def _describe(record: Record, path: str, flight: int | None) -> NonFiniteError:
+    if record.stats is not None:
+        nans, infs, where = record.stats["nans"], record.stats["infs"], ""
+    else:
+        values = elements(record.value)
+        bad = _nonfinite(values)
+        with np.errstate(invalid="ignore"):
+            nans = int(np.isnan(values).sum())
+        infs, where = int(bad.sum()) - nans, ""
+        if isinstance(record.value, np.ndarray) and bad.ndim:
+            rows = np.flatnonzero(bad.reshape(len(bad), -1).any(axis=1)).tolist()
+            where = f", in example rows {rows[:10]}" + (
+                f" and {len(rows) - 10} more" if len(rows) > 10 else ""
+            )
+    kept = f"The last {flight} steps are in {path}" if flight else f"It is in {path}"
+    return NonFiniteError(
+        f"The tap {record.name!r} holds {nans:.0f} NaN and {infs:.0f} Inf at {record.mode} step {record.step}, "
+        f"replica {record.replica}, call {record.call}{where}. {kept}: see `first_nonfinite()`. "
+        "If that is on purpose, as in a mask, pass allow_nonfinite=."
+    )
+
+
+def _nonfinite(values: Array) -> Array:
+    with np.errstate(invalid="ignore"):
+        return ~np.isfinite(values)
+
+
+def _surely_finite(values: Array) -> bool:
+    """A quick test, for the usual case."""
+    if values.dtype.kind in "biuO" or not values.size:
+        return True
+    if values.dtype in (np.float32, np.float64):
+        # A NaN or Inf survives any sum, and `einsum` adds in one quick pass, with no warning of overflow.
+        return math.isfinite(np.einsum(values, range(values.ndim), ()))
+    if values.itemsize == 2:  # NumPy has no fast loops for halves, whose bits sort as their sizes do
+        return bool((values.view(np.uint16) & 0x7FFF).max() < _infinity_bits(values.dtype))
+    return False
+
+
+@functools.cache
+def _infinity_bits(dtype: np.dtype[np.generic]) -> int:
+    return int(np.array(np.inf, dtype).view(np.uint16))
