@@ -79,7 +79,7 @@ function onListKey(event) {
   event.preventDefault();
 }
 
-byId("search").addEventListener("input", () => (unfoldList(true), search()));
+byId("search").addEventListener("input", () => (unfoldList(byId("search").value !== ""), search()));
 byId("unfold").addEventListener("click", () => unfoldList(byId("unfold").ariaExpanded !== "true"));
 byId("taps").addEventListener("click", () => unfoldList(false));
 addEventListener("keydown", onListKey);

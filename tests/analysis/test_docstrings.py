@@ -22,7 +22,6 @@ def public_callables():
 
 
 CALLABLES = dict(public_callables())
-del CALLABLES["report"]  # its example needs the report's own tests
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,29 @@
+"""`capture view`, started as a user starts it."""
+
+import contextlib
+import signal
+import subprocess
+import sys
+
+
+@contextlib.contextmanager
+def viewing(run, *flags):
+    """The address that the command printed. It must end cleanly on Ctrl-C, with nothing on stderr."""
+    command = [sys.executable, "-m", "capture", "view", str(run), *flags]
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        # A shell starts a background job with SIGINT ignored, and its children inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as server:
+        try:
+            line = server.stdout.readline()
+            assert line.startswith("Open http://127.0.0.1:"), line + server.stderr.read()
+            yield line.split()[1]
+            server.send_signal(signal.SIGINT)
+            _, errors = server.communicate(timeout=60)
+            assert (server.returncode, errors) == (0, "")
+        finally:
+            server.kill()
