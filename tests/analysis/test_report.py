@@ -7,8 +7,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 from browser import address, card, opened, point_at, show, table, trace, traces
+from served import viewing
 from synthetic import writing
-from viewer import viewing
 
 import capture
 from capture import Ragged, Sparse
@@ -104,7 +104,7 @@ def test_a_replicas_figures_are_its_own_and_a_merge_is_named(page):
     shares = [np.mean(np.abs(OUTPUT[:, 239] - center) <= half * 1.0001) for center in last["x"]]
     np.testing.assert_allclose([share or 0 for share in last["y"]], shares, atol=1e-3)
 
-    page.get_by_label("Replica").select_option("1")
+    page.get_by_role("combobox", name="Replica").select_option("1")
     assert address(page) == {"tap": "d/output", "step": "100", "replica": "1"}
     np.testing.assert_allclose(trace(page, "Values", "max")["y"], OUTPUT[1].max(axis=(1, 2)), rtol=1e-4)
     assert "Merged" not in card(page, "Values").inner_text()

@@ -7,8 +7,8 @@ import browser
 import numpy as np
 import pytest
 from browser import card, opened, show, table, traces
+from served import viewing
 from synthetic import writing
-from viewer import viewing
 
 import capture
 

@@ -12,8 +12,8 @@ import browser
 import numpy as np
 import psutil
 import pytest
+from served import viewing
 from synthetic import writing
-from viewer import viewing
 
 import capture
 from analysis._report import records

@@ -24,6 +24,6 @@ def viewing(run, *flags):
             yield line.split()[1]
             server.send_signal(signal.SIGINT)
             _, errors = server.communicate(timeout=60)
-            assert (server.returncode, errors) == (0, "")
+            assert (server.returncode, errors) == (0, ""), (server.returncode, errors)
         finally:
             server.kill()
