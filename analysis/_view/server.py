@@ -77,7 +77,7 @@ class Viewer:
     def _respond(self, request: WSGIEnvironment, start_response: StartResponse) -> list[bytes]:
         try:
             status, (kind, body) = HTTPStatus.OK, self._answer(request)
-        except (RefusedError, StoreError) as error:
+        except (RefusedError, StoreError, FileNotFoundError) as error:  # the last, if the run has gone
             status = error.status if isinstance(error, RefusedError) else HTTPStatus.SERVICE_UNAVAILABLE
             kind, body = "text/plain", str(error).encode(errors="replace")
         headers = [("Content-Type", f"{kind}; charset=utf-8"), ("Content-Length", str(len(body))), *_HEADERS]
