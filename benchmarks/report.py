@@ -1,6 +1,6 @@
 """How long checks and the report take on a large run, and how quickly the page then responds.
 
-python benchmarks/report.py [--taps 500] [--steps 100000] [--keep FOLDER]
+python benchmarks/report.py [--taps 500] [--steps 40000] [--keep FOLDER]
 """
 
 from __future__ import annotations
@@ -97,7 +97,7 @@ def measure_page(file: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--taps", type=int, default=500)
-    parser.add_argument("--steps", type=int, default=100_000)
+    parser.add_argument("--steps", type=int, default=40_000)
     parser.add_argument("--keep", type=Path, help="a folder to leave the run and the page in")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:

@@ -30,7 +30,7 @@ function colorScale(powers, measure, beside) {
   // A few outliers must stand out, but not take the whole range of colours.
   const known = Float64Array.from(powers.flat().filter((power) => power !== null)).sort();
   const quantile = (share) => known[Math.round((known.length - 1) * share)] ?? 0;
-  const [zmin, zmax] = [Math.max(quantile(0), quantile(0.002) - 1), Math.min(quantile(1), quantile(0.998) + 1)];
+  const [zmin, zmax] = [Math.max(quantile(0), quantile(0.01) - 1), Math.min(quantile(1), quantile(0.998) + 1)];
   const ticks = [];
   for (let power = Math.ceil(zmin); power <= zmax; power += Math.max(Math.ceil((zmax - zmin) / 5), 1)) ticks.push(power);
   if (ticks.length < 2) ticks.splice(0, 1, zmin, zmax);
@@ -72,7 +72,7 @@ function plotMap(target, map, zoom) {
   ], {
     ...steps,
     height: Math.max(y.at(-1), beside ? 120 : 60) + (beside ? 48 : 84),
-    margin: { l: 4, r: 4, t: beside ? 8 : 44, b: 38 },
+    margin: { l: 4, r: 12, t: beside ? 8 : 44, b: 38 },
     xaxis: { ...steps.xaxis, showgrid: false },
     yaxis: { range: [y.at(-1), 0], fixedrange: true, showgrid: false, zeroline: false, visible: beside, ticks: "", tickvals: named.map((one) => one.y), ticktext: named.map((one) => `${label(one.name)} `) },
     annotations: beside ? [] : named.map((one) => ({ text: label(one.name), y: one.y, x: 0, xref: "paper", xanchor: "left", showarrow: false })),

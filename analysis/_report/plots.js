@@ -16,6 +16,9 @@ async function plot(target, traces, layout = {}) {
   await LOADED;
   const axis = { gridcolor: themed("line"), zerolinecolor: themed("line"), automargin: true, exponentformat: "e", minorloglabels: "complete" };
   const axes = Object.keys({ xaxis: 1, yaxis: 1, ...layout }).filter((key) => /^[xy]axis/.test(key));
+  const width = Math.max(target.clientWidth, 200);
+  // Plotly would keep the margins that it made for another width.
+  if (target.layout && target.layout.width !== width) Plotly.purge(target);
   const fresh = !target.on;
   target.style.height = `${layout.height ?? 240}px`;
   await Plotly.react(
@@ -30,7 +33,7 @@ async function plot(target, traces, layout = {}) {
       legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
       ...layout,
       ...Object.fromEntries(axes.map((key) => [key, { ...axis, ...layout[key] }])),
-      width: Math.max(target.clientWidth, 200),
+      width,
     },
     { displayModeBar: false, showTips: false, doubleClick: "autosize", doubleClickDelay: DOUBLE_CLICK_MS },
   );

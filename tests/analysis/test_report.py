@@ -274,7 +274,7 @@ def test_a_narrow_window_leaves_the_map_its_room(page, width):
         for wanted in ({"tap": "mha/attention"}, {}):
             show(page, **wanted)
             assert page.evaluate("document.documentElement.scrollWidth") <= width
-        assert card(page, "Layers by steps").locator(".nsewdrag").bounding_box()["width"] > 0.55 * width
+        assert card(page, "Layers by steps").locator(".nsewdrag").bounding_box()["width"] > 0.8 * width
         assert point_at(page, "Layers by steps", 30, 58).endswith("NaN")
         page.get_by_role("button", name="Taps", exact=True).first.click()
         page.locator("#taps a", has_text="batch/loss").click()
