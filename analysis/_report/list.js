@@ -52,7 +52,10 @@ const markCurrent = whenChanged((name) => {
   const current = name === null ? byId("overview-link") : ITEMS.find((item) => item.name === name)?.anchor;
   document.querySelector("nav [aria-current]")?.removeAttribute("aria-current");
   current?.setAttribute("aria-current", "page");
-  current?.scrollIntoView({ block: "nearest" });
+  if (!current || name === null) return;
+  // Not `scrollIntoView`, after which Tab would start from here and miss the link that skips the list.
+  const [item, list] = [current, byId("taps")].map((element) => element.getBoundingClientRect());
+  byId("taps").scrollTop += Math.min(item.top - list.top, 0) + Math.max(item.bottom - list.bottom, 0);
 });
 
 // In a narrow window the list is folded away until it is wanted.

@@ -58,11 +58,11 @@ function listen(target) {
   let click;
   target.on("plotly_hover", showTip);
   target.on("plotly_unhover", hideTip);
-  target.on("plotly_click", ({ points }) => {
+  target.on("plotly_click", ({ points, event }) => {
     const go = told(points).find((one) => one.go)?.go;
     clearTimeout(click);
     // In a zoomed plot it may be half of the double click that zooms out.
-    if (go) click = setTimeout(go, readAddress().zoom ? DOUBLE_CLICK_MS : 0);
+    if (go && !(event.detail > 1)) click = setTimeout(go, readAddress().zoom ? DOUBLE_CLICK_MS : 0);
   });
   target.on("plotly_doubleclick", () => clearTimeout(click));
   target.on("plotly_relayout", (changed) => {

@@ -223,3 +223,29 @@ def test_a_live_check_outlives_a_function_that_raises(tmp_path):
         run.tap("x", np.float32(np.nan), step=1)
         run.flush()
         assert len(poll()) == 1
+
+
+@pytest.mark.parametrize(
+    ("value", "rows"),
+    [
+        (np.float32([[1, 2], [np.nan, 0], [3, 4], [5, np.inf]]), (1, 3)),
+        (capture.Ragged(np.float32([1, 2, np.nan]), (np.array([0, 2, 2, 3]),)), (2,)),
+        (capture.Sparse(np.array([[4], [7]]), np.float32([[1, 2], [np.inf, 0]]), (9, 2)), (7,)),
+        (np.float32(np.nan), ()),
+    ],
+)
+def test_a_non_finite_finding_names_its_record_and_rows(tmp_path, value, rows):
+    with writing(tmp_path / "run") as run:
+        run.tap("x", value, step=5, replica=1, call=2)
+    (finding,) = capture.check(tmp_path / "run")
+    assert (finding.step, finding.replica, finding.call, finding.rows) == (5, 1, 2, rows)
+
+
+def test_an_exploding_gradient_names_its_replica(tmp_path):
+    values = np.ones((3, 30, 4), "f4")
+    values[1, 20] = 1e5
+    with writing(tmp_path / "run") as run:
+        for replica in range(3):
+            run.taps("d/kernel/grad", values[replica], replica=replica)
+    (finding,) = capture.check(tmp_path / "run", ["exploding-gradient"])
+    assert (finding.step, finding.replica) == (20, 1)

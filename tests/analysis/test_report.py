@@ -204,6 +204,9 @@ def test_the_address_holds_the_zoom_and_back_and_forward_work(page):
     assert shown()[1] > 1999
     page.go_forward()
     assert shown() == [low - 0.5, high + 0.5]
+    page.mouse.dblclick(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+    page.wait_for_timeout(600)  # for a click that was held back, which must not open a step
+    assert address(page) == {"tap": "batch/loss"}
 
 
 def test_an_address_that_names_nothing_says_so(page):
@@ -267,7 +270,7 @@ def test_the_keyboard_alone_goes_from_the_map_to_a_record_and_back(page):
     assert focused(page) == "map bad layer1/kernel/grad"
 
 
-@pytest.mark.parametrize("width", [390, 800])
+@pytest.mark.parametrize("width", [390, pytest.param(800, marks=pytest.mark.slow)])
 def test_a_narrow_window_leaves_the_map_its_room(page, width):
     page.set_viewport_size({"width": width, "height": 800})
     try:
@@ -334,8 +337,11 @@ def test_an_empty_live_run(chromium, tmp_path):
     with writing(tmp_path / "run"), page_of(chromium, "file", tmp_path / "run") as page:
         assert "no records yet" in page.inner_text("main")
         assert page.inner_text("#status") == "still open, or crashed"
+        page.keyboard.press("Tab")
+        assert focused(page) == "skip"
 
 
+@pytest.mark.slow
 def test_damage_is_named_and_a_step_that_the_file_lacks_says_how_to_get_it(chromium, tmp_path):
     long = RNG.normal(size=(50_000, 1)).astype("f4")
     long[31_415] = 77

@@ -198,9 +198,8 @@ def test_the_page_agrees_with_the_reader(chromium, tmp_path, seed, length, repli
         for one in traces(page, "Loss"):
             if mode := {"train": "train", "validation": "eval"}.get(one["name"].split(",")[0]):
                 check_trace(one, run.stats("batch/loss", mode=mode), "mean", mode)
-        for name, mode in zip(
-            NAMES, rng.permutation(["train", "train", "train", "eval"]).tolist(), strict=True
-        ):
+        views = list(zip(NAMES, rng.permutation(["train", "train", "train", "eval"]).tolist(), strict=True))
+        for name, mode in views if seed else [(NAMES[0], "train")]:  # the quick case takes one
             stats, step = run.stats(name, mode=mode), chosen[mode]
             show(page, tap=name, mode=mode)
             check_plots(page, stats, mode)

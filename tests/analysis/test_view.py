@@ -176,7 +176,8 @@ assert "waitress" in sys.modules and not {{"tensorflow", "keras", "ray"}} & set(
 
 
 @in_a_browser
-@pytest.mark.parametrize("place", ["folder", pytest.param("bucket", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["folder", "bucket"])
 def test_the_page_follows_a_run_and_keeps_what_is_being_typed(tmp_path, place, request):
     path = request.getfixturevalue("s3").url if place == "bucket" else tmp_path / "run"
     with browser.chromium() as chromium, writing(path) as run:
