@@ -10,7 +10,7 @@ import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CellType, CodeType, FrameType
 from typing import Any
@@ -18,11 +18,12 @@ from typing import Any
 import tensorflow as tf
 
 from capture._core.nests import Nest
+from capture._keras import modules
 from capture._keras.overrides import held, wrapped
 from capture._keras.types import Layer, Loss, Model, Optimizer, Variable
-from capture._runtime.patches import Original
+from capture._runtime.patches import Original, Patches
 from capture._tf.frames import FrameTest, TraceContext
-from capture._tf.internals import ConcreteFunction, Value
+from capture._tf.internals import ConcreteFunction, Value, with_autograph
 
 FLAVORS = ("keras", "tf_keras")
 Attribute = tuple[Any, str]  # a class or module, and the name of a function in it
@@ -163,17 +164,34 @@ def carry_over(old: Value, new: Value) -> Any:
     return new
 
 
+def carry_mask(old: Value, new: Value) -> Value:
+    if isinstance(new, tf.Tensor) and hasattr(old, "_keras_mask"):
+        new = tf.identity(new)  # it may be a tensor of the user's
+        new._keras_mask = old._keras_mask
+    return new
+
+
 def sublayers(layer: Layer) -> list[Any]:
+    if modules.is_module(layer):
+        return modules.submodules(layer)
     return list(layer._flatten_layers(include_self=False, recursive=False))
 
 
 def nested_layers(layer: Layer) -> list[Any]:
     """The layer, and those inside it at any depth."""
-    return list(layer._flatten_layers())
+    if not modules.is_module(layer):
+        return list(layer._flatten_layers())
+    found = {id(layer): layer}
+    waiting = [layer]
+    for parent in waiting:
+        waiting += [found.setdefault(id(part), part) for part in sublayers(parent) if id(part) not in found]
+    return waiting
 
 
 def own_variables(layer: Layer) -> list[Any]:
     """The weights and seeds of the layer itself, without those of its sublayers and metrics."""
+    if modules.is_module(layer):
+        return modules.variables(layer)
     if hasattr(layer, "_trainable_weights"):
         generator = getattr(getattr(layer, "_random_generator", None), "_generator", None)
         seeds = [] if generator is None else [generator.state]
@@ -184,6 +202,8 @@ def own_variables(layer: Layer) -> list[Any]:
 
 def trainable_variables(layer: Layer) -> list[Any]:
     """Those of its own that an optimizer trains, or would if nothing were frozen."""
+    if modules.is_module(layer):
+        return [variable for variable in modules.variables(layer) if variable.trainable]
     if hasattr(layer, "_trainable_weights"):
         # tf-keras files the weights that a frozen layer makes with the non-trainable ones.
         unfrozen = [v for v in layer._non_trainable_weights if v.trainable]
@@ -193,7 +213,9 @@ def trainable_variables(layer: Layer) -> list[Any]:
 
 def freezable_variables(layer: Layer) -> list[Any]:
     """Those that have a `TRAINABLE` flag beside their layer's."""
-    return [] if hasattr(layer, "_trainable_weights") else trainable_variables(layer)
+    return (
+        [] if hasattr(layer, "_trainable_weights") or modules.is_module(layer) else trainable_variables(layer)
+    )
 
 
 #: The attribute behind `trainable`, which unlike that can be set for one layer alone.
@@ -209,6 +231,33 @@ def handle_ids(variable: Variable) -> list[int]:
     inner = unwrapped(variable)
     copies = getattr(inner, "_values", None) or [inner]
     return [id(copy._handle) for copy in copies if hasattr(copy, "_handle")]
+
+
+def handles_below(layer: Layer) -> set[int]:
+    return {
+        handle
+        for part in nested_layers(layer)
+        for variable in own_variables(part)
+        for handle in handle_ids(variable)
+    }
+
+
+def is_a(layer: Layer, kind: str) -> bool:
+    """Whether it is of that stock class of either Keras."""
+    return any(isinstance(layer, getattr(one.api.layers, kind)) for one in flavors())
+
+
+def is_built(layer: Layer) -> bool:
+    """Nothing tells whether a module has made all its variables."""
+    return bool(getattr(layer, "built", False))
+
+
+def owner_of(target: object) -> Layer | None:
+    """The layer or module itself, or that of which it is a method."""
+    function = getattr(target, "python_function", target)
+    weak = getattr(getattr(function, "__wrapped__", None), "__self__", None)  # as a `tf.function` holds it
+    owners = (target, getattr(function, "__self__", None), weak, getattr(weak, "target", None))
+    return next((one for one in owners if is_layer(one) or modules.is_module(one)), None)
 
 
 def layers_downstream(model: Model) -> Iterator[Any]:
@@ -357,3 +406,60 @@ def optimized(optimizer: Optimizer) -> list[Any]:
 
 def wraps_losses(loss: Loss) -> bool:
     return hasattr(loss, "_flat_losses")
+
+
+def split_gradients(
+    flavor: KerasFlavor, args: Sequence[Nest], kwargs: dict[str, Nest]
+) -> tuple[list[Value], list[Variable] | None, Callable[[Sequence[Value]], tuple[Nest, Nest]]]:
+    """The gradients and variables in a call of an optimizer, and what gives its arguments for any gradients."""
+    if flavor.is_legacy:
+        pairs = list(args[0] if args else kwargs.pop("grads_and_vars"))
+        variables = [variable for _, variable in pairs]
+        return (
+            [g for g, _ in pairs],
+            variables,
+            lambda new: ((list(zip(new, variables, strict=True)), *args[1:]), kwargs),
+        )
+    given = dict(zip(("grads", "trainable_variables"), args, strict=False)) | kwargs
+    named = None if given.get("trainable_variables") is None else list(given["trainable_variables"])
+    return list(given["grads"]), named, lambda new: ((new, named), {})
+
+
+# Replay
+
+
+def is_layer(thing: object) -> bool:
+    return flavor_of(thing) is not None and not is_symbolic(thing) and not hasattr(thing, "update_state")
+
+
+def owns(layer: Layer, handle: int | None) -> bool:
+    return any(handle in handle_ids(variable) for variable in own_variables(layer))
+
+
+def is_loss_scale(variable: tf.Variable) -> bool:
+    return variable.name.rpartition("/")[2].partition(":")[0] in ("dynamic_scale", "current_loss_scale")
+
+
+def build_for_training(model: Model, data: Nest) -> None:
+    """What `fit` does before it traces the step."""
+    model._assert_compile_was_called() if hasattr(model, "_is_compiled") else model._assert_compile_called(
+        "replay"
+    )
+    if hasattr(model, "_maybe_symbolic_build"):
+        model._maybe_symbolic_build(data_batch=data)
+
+
+def train_step(model: Model, data: Nest) -> Nest:
+    """As `fit` calls it. tf-keras runs AutoGraph on it, with the layers frozen as they were at `compile`."""
+    if not hasattr(model, "_is_compiled"):
+        return model.train_step(data)
+    with importlib.import_module("tf_keras.src.engine.training_utils").RespectCompiledTrainableState(model):
+        return (model.train_step if tf.executing_eagerly() else with_autograph(model.train_step))(data)
+
+
+def show_whole_tracebacks(patches: Patches) -> None:
+    """Keras and TensorFlow otherwise take their own frames out."""
+    for switches in (tf.debugging, *(one.api.config for one in flavors() if not one.is_legacy)):
+        if switches.is_traceback_filtering_enabled():
+            switches.disable_traceback_filtering()
+            patches.on_restore(switches.enable_traceback_filtering)
