@@ -18,6 +18,7 @@ from analysis._roles import Role
 from analysis._trend import Trend
 from capture._core.errors import StoreError
 from capture._core.record import MODES
+from capture._store.workers import patched_names
 
 _SPARK_POINTS = 24
 
@@ -90,6 +91,8 @@ def _facts(history: History) -> Iterator[str]:
         yield f"{history.replicas} replicas"
     if history.run.attempts > 1:
         yield f"{history.run.attempts} attempts"
+    if patched_names(history.run._catalog.files):
+        yield "values were changed by capture.patch"
 
 
 def _spark(trend: Trend, measure: str) -> list[int | None]:

@@ -38,7 +38,7 @@ class Follower:
         self._rules = choose(True)
         self._ignored = ignorer(ignore, self._rules)
         self._lock, self._due = threading.Lock(), 0.0
-        self._earlier = _earlier_attempts(run)
+        self._earlier, self._written = _earlier_attempts(run), _written(run)
         self.snapshot = self._snapshot(1, history_of(run), quiet=False)
 
     def refresh(self) -> None:
@@ -57,23 +57,28 @@ class Follower:
         old = self.snapshot
         run = copy.copy(old.history.run)
         run.refresh()
-        before, now = old.history.run._catalog, run._catalog
-        if (before.inventory.run_id, before.commits) == (now.inventory.run_id, now.commits) and (
-            old.summary["state"],
-            old.summary["dropped"],
-            old.summary["missing"],
-        ) == (run._inventory.state, sorted(run.dropped.items()), now.inventory.missing_files()):
+        if (written := _written(run)) == self._written:
             return
         earlier = _earlier_attempts(run)
         # A trend can't give records back, so it is made anew when some of its records are no longer shown.
-        same = earlier == self._earlier and before.inventory.missing == now.inventory.missing
+        same = (
+            earlier == self._earlier
+            and old.history.run._catalog.inventory.missing == run._catalog.inventory.missing
+        )
         history = old.history.continued(run) if same else history_of(run)
         self.snapshot, self._earlier = self._snapshot(old.version + 1, history, quiet=True), earlier
+        self._written = written
 
     def _snapshot(self, version: int, history: History, *, quiet: bool) -> Snapshot:
         history.update(quiet=quiet)
         found = findings(history, self._rules, self._ignored)
         return Snapshot(version, history, summary(history, self._rules, found) | {"version": version})
+
+
+def _written(run: Run) -> tuple[object, ...]:
+    """Changes whenever the page would. A cause is stored after the last record."""
+    inventory = run._catalog.inventory
+    return inventory.run_id, run._catalog.commits, inventory.state, run.dropped, inventory.missing, run.cause
 
 
 def _earlier_attempts(run: Run) -> tuple[str, int, int]:
