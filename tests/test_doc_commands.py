@@ -51,8 +51,7 @@ def test_recording_a_script_and_its_report(tmp_path):
     for command in [*commands("docs/reference/cli.md")[2:], *commands("docs/guides/report.md")]:
         if command.startswith("capture view "):  # it runs until Ctrl-C
             with viewing(tmp_path / command.split()[2], *command.split()[3:]) as url:
-                with build_opener(ProxyHandler({})).open(f"{url}summary") as response:
-                    assert b"d/output" in response.read()
+                assert b"d/output" in build_opener(ProxyHandler({})).open(f"{url}summary").read()
         else:
             as_typed(command, tmp_path)
     assert list(capture.open(tmp_path / "runs" / "a").stats("d/kernel/grad")["epoch"]) == [0, 1, 2]
