@@ -91,6 +91,12 @@ class Run:
     def __reduce__(self) -> tuple[object, ...]:
         return Run, (self._catalog.files, self._catalog.every_attempt)
 
+    def __copy__(self) -> Run:
+        """The same records, in a run that is refreshed on its own."""
+        twin = object.__new__(Run)
+        twin._catalog = self._catalog
+        return twin
+
     def __repr__(self) -> str:
         try:
             return _overview.as_text(self._catalog)

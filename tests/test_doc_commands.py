@@ -1,9 +1,11 @@
 """The shell commands in the docs run as they are written, except those that need a cloud or a TPU."""
 
 import re
+from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
 import pytest
+from served import viewing
 from shell import ROOT, as_typed, commands
 from synthetic import writing
 
@@ -47,7 +49,11 @@ def test_the_checks_for_ci(tmp_path):
 def test_recording_a_script_and_its_report(tmp_path):
     (tmp_path / "train.py").write_text(TRAIN)
     for command in [*commands("docs/reference/cli.md")[2:], *commands("docs/guides/report.md")]:
-        as_typed(command, tmp_path)
+        if command.startswith("capture view "):  # it runs until Ctrl-C
+            with viewing(tmp_path / command.split()[2], *command.split()[3:]) as url:
+                assert b"d/output" in build_opener(ProxyHandler({})).open(f"{url}summary").read()
+        else:
+            as_typed(command, tmp_path)
     assert list(capture.open(tmp_path / "runs" / "a").stats("d/kernel/grad")["epoch"]) == [0, 1, 2]
     for page in ("a.html", "report.html"):
         assert "d/output" in (tmp_path / page).read_text()

@@ -9,10 +9,13 @@ import numpy as np
 from analysis._checks.context import ANY_MODE, Context, Series, final_stretch, is_indicator
 from analysis._checks.finding import Finding
 from analysis._checks.rule import rule
+from analysis._nonfinite import nonfinite_rows
 from analysis._roles import GRADIENTS, Role
 from analysis._trend import Trend
 from capture._core.record import Array
 from capture._core.statistics import elements, statistics
+
+_ROWS_NAMED = 8
 
 
 @rule(taps=lambda context: context.series(modes=ANY_MODE), order=60, urgent=True)
@@ -31,6 +34,9 @@ def non_finite(context: Context) -> Iterator[Finding]:
         f"The run's first non-finite value: {stats['nans']:.0f} NaN and {stats['infs']:.0f} Inf "
         f"among {stats['count']:.0f} elements, on replica {record.replica}."
     )
+    if rows := nonfinite_rows(record.value):
+        more = f" and {len(rows) - _ROWS_NAMED} more" * (len(rows) > _ROWS_NAMED)
+        message += f" It is in row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:_ROWS_NAMED]))}{more}."
     if len(faulty) > 1:
         message += f" {len(faulty)} taps hold such values in all."
     role = next(
@@ -49,7 +55,8 @@ def non_finite(context: Context) -> Iterator[Finding]:
             "lower the learning rate. If it is meant, as in a mask, name the tap in the session's "
             "allow_nonfinite."
         )
-    yield Finding("", record.name, record.step, message, advice, record.mode, record.backward)
+    where = (record.mode, record.backward, record.replica, record.call, rows)
+    yield Finding("", record.name, record.step, message, advice, *where)
 
 
 def meant_to_be_nonzero(context: Context) -> Iterator[Series]:
