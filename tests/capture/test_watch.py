@@ -215,7 +215,7 @@ def test_bad_requests(path, keras):
             with pytest.raises(error, match=message):
                 capture.watch(model, **arguments)
         with pytest.raises(TypeError, match="needs a Keras model"):
-            capture.watch(tf.Module())
+            capture.watch(print)
         capture.watch(model, "b")
         other = stack(keras)
         with pytest.raises(ValueError, match="Give one a prefix"):

@@ -90,7 +90,7 @@ class Plan:
             ):
                 chosen = ", ".join(repr(selector.text) for selector in self._request.layers)
                 yield (
-                    f"No layer that layers={chosen} picks has {_NEEDS.get(what, 'weights')}, which what={what!r} "
+                    f"No layer that layers={chosen} picks has {_NEEDS.get(what, 'weights' if what in OF_WEIGHTS else 'a call')}, which what={what!r} "
                     f"needs. Pick other layers, or leave {what!r} out."
                 )
 

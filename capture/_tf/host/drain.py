@@ -14,6 +14,7 @@ from capture._runtime.diagnostics import Diagnostics
 from capture._runtime.sampler import Sampler
 from capture._runtime.stages.stage import Drained, Stage, StepId, TapBlock
 from capture._runtime.steps import StepClock
+from capture._tf import internals
 from capture._tf.device.host_queue import CAPACITY
 from capture._tf.host.blocks import blocks_of
 from capture._tf.host.events import Call, EagerWrite, Event
@@ -153,7 +154,8 @@ class Drain:
         return [event for stream in list(self._streams.values()) for event in stream.events.copy()]
 
     def _drain(self, *, force: bool, everything: bool = False) -> None:
-        with self.lock:
+        # The user's thread may have `enable_check_numerics` on, and the values that we fetch may hold NaN.
+        with self.lock, internals.without_op_callbacks():
             while self._segments:
                 # The calls that wrote to a lost one will count their records as lost.
                 with contextlib.suppress(SegmentLost):
