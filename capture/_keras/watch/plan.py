@@ -88,9 +88,10 @@ class Plan:
             if len(self._unmatched) < len(self._request.layers) and (
                 what not in OF_WEIGHTS or final or self._has_all_weights
             ):
+                needs = _NEEDS.get(what, "weights" if what in OF_WEIGHTS else "a call")
                 chosen = ", ".join(repr(selector.text) for selector in self._request.layers)
                 yield (
-                    f"No layer that layers={chosen} picks has {_NEEDS.get(what, 'weights' if what in OF_WEIGHTS else 'a call')}, which what={what!r} "
+                    f"No layer that layers={chosen} picks has {needs}, which what={what!r} "
                     f"needs. Pick other layers, or leave {what!r} out."
                 )
 
