@@ -31,7 +31,8 @@ class Diagnostics:
             self.defer(error)
             return
         try:
-            warnings.warn(str(error), CaptureWarning, stacklevel=2)
+            # With no line, since it would be one of ours, often in another thread.
+            warnings.warn_explicit(str(error), CaptureWarning, "capture", 0, module="capture")
         except CaptureWarning as promoted:  # by a warnings filter
             self.defer(promoted)
 

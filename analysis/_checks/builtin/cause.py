@@ -13,4 +13,12 @@ from analysis._checks.rule import rule
 def cause(context: Context) -> Iterator[Finding]:
     found = context.history.run.cause
     if found is not None:
-        yield Finding("", found.layer or found.op, found.step, found.message.partition(": ")[2])
+        first, *details = found.message.partition(": ")[2].split("\n  ")
+        advice = "Call capture.replay to run the step eagerly, with a breakpoint there."
+        yield Finding(
+            "",
+            found.layer or found.op,
+            found.step,
+            " ".join([first, *(f"{one}." for one in details)]),
+            advice,
+        )
