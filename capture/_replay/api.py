@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 _FAULTS = ("raised", "nonfinite", "skipped")
 _DRIFT = 0.01  # of a variable's norm, by which its sum may differ from the job's
+_NOISE = 1e-5  # and by this much, since the gradient of a bias before a normalization is nothing but rounding
 
 
 def replay(
@@ -177,7 +178,7 @@ def _drifted(kept: KeptStep, target: Target) -> str | None:
                 float(step_state.sums([value])[0]),
                 np.linalg.norm(np.abs(value.numpy()).astype(float)),
             )
-            if not abs(found - expected) <= _DRIFT * size + 1e-4 * abs(expected):
+            if not abs(found - expected) <= _DRIFT * size + 1e-4 * abs(expected) + _NOISE:
                 return kept.state[index].name
     return None
 
