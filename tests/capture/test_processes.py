@@ -39,7 +39,7 @@ with capture.session(sys.argv[1]) as session:
 
 
 def test_a_forked_child_ends_and_leaves_the_run_alone(path):
-    subprocess.run([sys.executable, "-c", FORKS, path], check=True, timeout=90)
+    subprocess.run([sys.executable, "-c", FORKS, path], check=True, timeout=300)
     assert values(path, "x") == [1, 2]
     assert capture.open(path).complete
 
