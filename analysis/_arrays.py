@@ -95,10 +95,15 @@ def _valued(selection: Selection, name: str) -> tuple[Selection, np.dtype[Any], 
     if not len(selection):
         raise KeyError(f"No record of {name!r} matches. `run.index({name!r})` lists those that exist.")
     kinds = _columns.used(selection.table, "kind")
+    if not selection.table["fingerprint"].null_count:
+        raise ValueError(
+            f"Only fingerprints were kept of {name!r}: read them with `run.index({name!r})`. To have values, "
+            'record with keep="values" or `values_every`.'
+        )
     if kinds == ["stats"]:
         raise ValueError(
             f"Only statistics were kept of {name!r}: read them with `run.stats({name!r})`. To have values, "
-            'record with keep="values" or `values_every`.'
+            'record with keep="values" or `values_every`, and choose steps that have not given way to `max_size`.'
         )
     if "stats" in kinds:
         selection = selection.take(selection.kept_values())

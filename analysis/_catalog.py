@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from analysis import _attempts
+from analysis import _attempts, _complete
 from analysis._columns import numbers, of_text
 from analysis._filters import Filter, Interval
 from capture._core.errors import CaptureWarning, StoreError
@@ -26,6 +26,7 @@ from capture._store import commits, index, layout, values
 from capture._store.index import Footer, IndexFile
 from capture._store.manifest import Inventory
 from capture._store.protocol import Files
+from capture._store.trimmed import Trimmed
 
 _SCHEMA = pa.schema([*index.LIVE_SCHEMA, ("file", index.TEXT), ("position", pa.int32())])
 _GROUPS_AT_ONCE = 16
@@ -41,6 +42,7 @@ class Query:
     #: For each writer, its last commit to leave out.
     after: Mapping[str, int] = field(default_factory=dict)
     every_attempt: bool = False
+    steps: _complete.StepSet | None = None
 
     @property
     def one_tap(self) -> bool:
@@ -112,6 +114,11 @@ class Catalog:
             return sorted(names)
         raise self._keeps_changing()
 
+    @functools.cached_property
+    def complete_steps(self) -> _complete.StepSet:
+        tables = self.scan(Query(every_attempt=True), _complete.COLUMNS)
+        return _complete.complete_steps(tables, self.inventory.statuses)
+
     def require(self, name: object) -> str:
         if not isinstance(name, str):
             raise TypeError(f"A tap's name is a str, not {name!r}. `run.taps` lists them.")
@@ -146,6 +153,7 @@ class Catalog:
         done = dict(query.after)
         self._refuse_unknown_replacements(query)
         self.before_reading()
+        trimmed = Trimmed.read(self.files) if "kind" in columns else Trimmed({})
         for _ in range(_TRIES + len(self.commits)):  # each writer may seal while this runs
             try:
                 wanted = [
@@ -155,14 +163,16 @@ class Catalog:
                 ]
                 self._fetch_footers(wanted)
                 for file in wanted:
-                    yield from self._read(file, replace(query, after=done), columns)
+                    yield from self._read(file, replace(query, after=done), columns, trimmed)
                     done[file.writer] = file.last
                 return
             except FileNotFoundError:
                 self._relist()
         raise self._keeps_changing()
 
-    def _read(self, file: IndexFile, query: Query, columns: list[str]) -> Iterator[pa.Table]:
+    def _read(
+        self, file: IndexFile, query: Query, columns: list[str], trimmed: Trimmed
+    ) -> Iterator[pa.Table]:
         footer = self._footer(file)
         groups = [number for number, group in enumerate(footer.groups) if query.may_match(group)]
         if not groups or (query.one_tap and set(query.names or ()).isdisjoint(footer.taps)):
@@ -174,6 +184,8 @@ class Catalog:
         needed.update(
             _attempts.COLUMNS if later else (), ["commit"] * (file.first <= low or file.last > high)
         )
+        trims = bool(trimmed.ends.get(file.writer))
+        needed.update(["array"] * trims, _complete.STEP_COLUMNS if query.steps else ())
         stored = [name for name in (index.LIVE_SCHEMA if file.live else index.SCHEMA).names if name in needed]
         # The file stays open while the caller works, so it can't vanish half read.
         with index.opened(self.files, file.key, self._metadata.get(file.key)) as parquet:
@@ -190,7 +202,7 @@ class Catalog:
                 for steps in later:
                     keep &= ~steps.replace(table)
                 if keep.any():
-                    table = table.select(columns)
+                    table = (without_trimmed(table, trimmed) if trims else table).select(columns)
                     yield table if keep.all() else table.filter(keep)
 
     def _refuse_unknown_replacements(self, query: Query) -> None:
@@ -252,6 +264,25 @@ class Catalog:
         )
 
 
+def without_trimmed(table: pa.Table, trimmed: Trimmed) -> pa.Table:
+    """The rows whose values have given way, as if only their statistics had been kept."""
+    positions, arrays = index.codes(table["array"])
+    gone = np.array([*map(trimmed.holds, arrays), False])[positions]
+    if not gone.any():
+        return table
+    kind, kinds = index.codes(table["kind"])
+    kinds = list(dict.fromkeys([*kinds, "stats"]))
+    columns = {
+        "kind": pa.DictionaryArray.from_arrays(np.where(gone, np.int32(kinds.index("stats")), kind), kinds),
+        "array": pa.DictionaryArray.from_arrays(pa.array(positions, mask=gone | (positions < 0)), arrays),
+    }
+    for name in {"start", "split", "stop"}.intersection(table.column_names):
+        columns[name] = pa.array(np.where(gone, 0, numbers(table, name)))
+    for name, column in columns.items():
+        table = table.set_column(table.schema.get_field_index(name), name, column)
+    return table
+
+
 def did_you_mean(name: str, taps: Sequence[str]) -> str:
     nearest = difflib.get_close_matches(name, taps) or [tap for tap in taps if name in tap][:3]
     return f"Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
@@ -263,6 +294,8 @@ def _matches(table: pa.Table, query: Query) -> Array:
         keep &= of_text(table, "name", set(query.names).__contains__)
     if query.nonfinite is not None:
         keep &= of_text(table, "nonfinite", query.nonfinite.__contains__)
+    if query.steps is not None:
+        keep &= query.steps.holds(table)
     for column, wanted in query.filters.items():
         if column == "mode":
             positions, modes = index.codes(table["mode"])

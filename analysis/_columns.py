@@ -9,14 +9,14 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import DTypeLike
 
+from capture._core.pooling import COUNTS
 from capture._core.record import ABSENT, MODES, Array
 from capture._store.index import SCHEMA, STATISTICS, TEXT, codes
 from capture._store.values import parse_shape
 
 #: The fields of a `Record` that say when and where it was made.
 KEYS = tuple(SCHEMA.names[: SCHEMA.names.index("nonfinite")])
-INDEX = (*KEYS, "nonfinite", "kind", "dtype", "shape")
-COUNTS = ("count", "zeros", "nans", "infs")
+INDEX = (*KEYS, "nonfinite", "kind", "dtype", "shape", "fingerprint")
 
 
 def numbers(table: pa.Table, name: str) -> Array:
@@ -78,6 +78,8 @@ def _series(column: pa.ChunkedArray, name: str) -> object:
         ranks = np.full(len(choices) + 1, -1, np.int32)
         ranks[present] = np.arange(len(present))
         return pd.Categorical.from_codes(ranks[positions], pd.Index([choices[code] for code in present]))
+    if name == "fingerprint":
+        return pd.arrays.IntegerArray(column.fill_null(0).to_numpy(), column.is_null().to_numpy())
     if name in ("epoch", "train_step") or (name in COUNTS and column.null_count):
         return column.cast(pa.int64()).to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)
     if name in STATISTICS or name == "time":

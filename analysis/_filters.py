@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+from capture._core.options import flag
 from capture._core.record import ABSENT, MODES, Array
 
 #: One number, several, or a slice that includes both its ends, as in xarray and pandas.
@@ -28,9 +29,11 @@ class Where(TypedDict, total=False):
     worker: Numbers
     attempt: Numbers
     train_step: Numbers
+    complete: bool | None
 
 
-COLUMNS = tuple(Where.__annotations__)
+#: The filters that are columns of the index.
+COLUMNS = tuple(name for name in Where.__annotations__ if name != "complete")
 
 
 @dataclass(frozen=True)
@@ -72,11 +75,22 @@ def listed(names: str | Iterable[str]) -> list[str]:
 
 
 def parse_all(where: Mapping[str, Any]) -> dict[str, Filter]:
-    for column in where.keys() - COLUMNS:
-        nearest = difflib.get_close_matches(column, COLUMNS, 1)
-        hint = f"Did you mean {nearest[0]!r}?" if nearest else f"The filters are {', '.join(COLUMNS)}."
+    """The filters on columns. It also checks `complete`, which `wants_complete` reads."""
+    known = list(Where.__annotations__)
+    wants_complete(where)
+    for column in where.keys() - known:
+        nearest = difflib.get_close_matches(column, known, 1)
+        hint = f"Did you mean {nearest[0]!r}?" if nearest else f"The filters are {', '.join(known)}."
         raise TypeError(f"{column!r} is not a filter. {hint}")
-    return {column: parse(column, given) for column, given in where.items() if given is not None}
+    return {
+        column: parse(column, given)
+        for column, given in where.items()
+        if given is not None and column in COLUMNS
+    }
+
+
+def wants_complete(where: Mapping[str, Any]) -> bool:
+    return where.get("complete") is not None and flag("complete", where["complete"])
 
 
 def parse(column: str, given: Any) -> Filter:

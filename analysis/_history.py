@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from analysis import _roles, _selection, _trend
 from analysis._backward import PASSES, label
-from analysis._columns import mode_numbers, numbers, of_text, rows_by
+from analysis._columns import mode_numbers, numbers, of_text, rows_by, to_frame
 from analysis._filters import parse
 from analysis._nonfinite import first_nonfinite
 from analysis._progress import ProgressBar, progress
@@ -30,7 +30,7 @@ POINTS = 512
 _KEYS = ("name", "mode", "step", "train_step", "seq", "replica", "backward")
 _COLUMNS = (*_KEYS, "nonfinite", "kind", *STATISTICS)
 _ROWS_AT_ONCE = 500_000
-_EVAL = MODES.index("eval")
+_TRAIN, _EVAL = MODES.index("train"), MODES.index("eval")
 
 
 class History:
@@ -66,6 +66,8 @@ class History:
         self.taps: dict[str, TapInfo] = {}
         self.unreadable: dict[str, str] = {}
         self.records = self.replicas = 0
+        #: The latest few training steps that have fingerprints. Those records are in no trend.
+        self.fingerprinted_steps: list[int] = []
 
     def update(self, *, quiet: bool = False) -> bool:
         """Takes in the run's new records, or on an error none of them, and tells whether there were any."""
@@ -76,6 +78,13 @@ class History:
             for table in _gathered(self._tables(bar)):
                 records += len(table)
                 self.replicas = max(self.replicas, int(numbers(table, "replica").max()) + 1)
+                if table["zeros"].null_count:
+                    steps = numbers(table, "step")[
+                        table["zeros"].is_null().to_numpy() & (mode_numbers(table) == _TRAIN)
+                    ]
+                    self.fingerprinted_steps = sorted(
+                        {*self.fingerprinted_steps, *np.unique(steps)[-3:].tolist()}
+                    )[-3:]
                 for name, backward, mode, lane, new in _trends_of(table, self._passes, self._lanes):
                     self.sources[label(name, backward)] = name, backward
                     trends = lanes.setdefault((label(name, backward), mode), {})
@@ -100,6 +109,13 @@ class History:
     def stats(self, names: Sequence[str], mode: str, steps: Sequence[int]) -> pd.DataFrame:
         where: dict[str, Any] = self.where | {"mode": mode, "step": steps}
         return self.run.stats(names, **where)
+
+    def fingerprints(self, names: Sequence[str] | None, steps: Sequence[int] | None) -> pd.DataFrame:
+        """The index rows of the weights that training left a fingerprint of, in the order of computation."""
+        columns = ("name", "role", "step", "call", "replica", "seq", "fingerprint")
+        query = self.run._query(names, self.where | {"mode": "train", "step": steps})
+        frame = to_frame(self.run._catalog.table(query, columns), columns)
+        return frame[(frame["role"] == "weight") & frame["fingerprint"].notna()].sort_values(["step", "seq"])
 
     def exact(self, series: str, mode: str, first: int, last: int) -> Trend:
         """The trend of some steps, with none merged."""
@@ -162,7 +178,9 @@ def _gathered(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
 
 
 def _trends_of(table: pa.Table, passes: int, lanes: int) -> Iterator[tuple[str, int, str, int, Trend]]:
-    """The table's records by name, backward pass, mode and lane."""
+    """The table's records by name, backward pass, mode and lane. Fingerprints have no statistics, and are left out."""
+    if table["zeros"].null_count:
+        table = table.filter(table["zeros"].is_valid())
     positions, names = codes(table["name"])
     mode, step, train_step = mode_numbers(table), numbers(table, "step"), numbers(table, "train_step")
     lane = np.minimum(numbers(table, "replica"), lanes - 1)

@@ -55,6 +55,7 @@ _STORED = {
     "non_trainable": Role.BOOKKEEPING,
     "weight_grad": Role.WEIGHT_GRADIENT,
     "update": Role.UPDATE,
+    "slot": Role.BOOKKEEPING,
     "x": Role.INPUT,
     "y": Role.BATCH,
     "sample_weight": Role.BATCH,

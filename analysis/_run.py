@@ -12,11 +12,22 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import pandas as pd
 
-from analysis import _columns, _filters, _nonfinite, _order, _overview, _roles, _selection, _summaries
+from analysis import (
+    _columns,
+    _complete,
+    _filters,
+    _nonfinite,
+    _order,
+    _overview,
+    _roles,
+    _selection,
+    _summaries,
+)
 from analysis._catalog import Catalog, Query
 from analysis._filters import Where, listed
 from analysis._selection import Selection
 from analysis._tables import to_arrow, to_pandas, to_ray
+from analysis._waiting import wait_for_run
 from capture._core.errors import StoreError
 from capture._core.record import Record
 from capture._core.replay import Cause
@@ -40,6 +51,7 @@ def open(
     *,
     attempt: Literal["latest", "all"] = "latest",
     storage_options: Mapping[str, Any] | None = None,
+    wait: float = 0,
 ) -> Run:
     """Opens a run for reading. It may be closed, crashed or still being written.
 
@@ -48,6 +60,7 @@ def open(
         attempt: A job that restarts may record a step twice. `"latest"` shows only the newer records of such a
             step, and `"all"` shows both.
         storage_options: For a bucket, the keyword arguments of obstore's `S3Store` or `GCSStore`.
+        wait: Seconds to wait for a run that is about to start.
 
     Returns:
         A `Run`. No value has been read yet.
@@ -66,7 +79,9 @@ def open(
             f'`attempt` is "latest" or "all", not {attempt!r}. To read one attempt, open the run with '
             '"all" and filter, as in `run.records(name, attempt=0)`.'
         )
-    return Run(open_files(path, storage_options), attempt == "all")
+    files = open_files(path, storage_options)
+    wait_for_run(files, wait)
+    return Run(files, attempt == "all")
 
 
 class Run:
@@ -178,6 +193,7 @@ class Run:
             name: A tap's exact name, a list of names, or `None` for all taps.
             **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
                 `train_step`. Each is one value, several, or a slice that includes both its ends.
+                With `complete` true, only the steps that every replica has delivered.
 
         Returns:
             An iterator of `Record`s: steps in the order they ran, then by replica, then by call. For several
@@ -201,6 +217,7 @@ class Run:
             timeout: Seconds to wait with nothing written, or `None` to wait for ever.
             **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
                 `train_step`. Each is one value, several, or a slice that includes both its ends.
+                With `complete` true, only the steps that every replica has delivered.
 
         Returns:
             An iterator of `Record`s.
@@ -214,6 +231,8 @@ class Run:
             [0, 1, 2]
         """
         query = Query(None if name is None else _distinct(name), _filters.parse_all(where))
+        if _filters.wants_complete(where):
+            query = replace(query, steps=_complete.NO_STEPS)
         return self._follow(query, poll, math.inf if timeout is None else timeout)
 
     def array(self, name: str, **where: Unpack[Where]) -> xr.DataArray:
@@ -223,6 +242,7 @@ class Run:
             name: A tap's exact name.
             **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
                 `train_step`. Each is one value, several, or a slice that includes both its ends.
+                With `complete` true, only the steps that every replica has delivered.
 
         Returns:
             A `(record, *dims)` DataArray with the filters as coordinates. Where shapes differ it is padded
@@ -244,6 +264,7 @@ class Run:
             name: A tap's exact name.
             **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
                 `train_step`. Each is one value, several, or a slice that includes both its ends.
+                With `complete` true, only the steps that every replica has delivered.
 
         Returns:
             A DataArray that reads values only when they are used, with each row's step and so on as coordinates.
@@ -264,6 +285,7 @@ class Run:
             names: Taps whose first axis is the batch. A scalar is repeated for each example of its batch.
             **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
                 `train_step`. Each is one value, several, or a slice that includes both its ends.
+                With `complete` true, only the steps that every replica has delivered.
                 `backward` chooses among gradients, and leaves the other taps as they are.
 
         Returns:
@@ -293,6 +315,7 @@ class Run:
             name: A tap's exact name, a list of names, or `None` for all taps.
             **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
                 `train_step`. Each is one value, several, or a slice that includes both its ends.
+                With `complete` true, only the steps that every replica has delivered.
 
         Returns:
             A row for each record, in the order of `records`, with its step, replica, dtype, shape and so on.
@@ -317,6 +340,7 @@ class Run:
                 `by="step"` merges replicas, calls and backward passes, and `by=()` everything.
             **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
                 `train_step`. Each is one value, several, or a slice that includes both its ends.
+                With `complete` true, only the steps that every replica has delivered.
 
         Returns:
             The rows of `index`, or one for each group, with `count`, `min`, `max`, `mean`, `std`, `l2`, `zeros`,
@@ -344,6 +368,7 @@ class Run:
             by: The columns to keep apart, as in `stats`. By default each tap has one histogram.
             **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
                 `train_step`. Each is one value, several, or a slice that includes both its ends.
+                With `complete` true, only the steps that every replica has delivered.
 
         Returns:
             A row for each bin of each histogram, with `lower`, `upper` and `count`.
@@ -372,6 +397,7 @@ class Run:
             compute: If false, no value is read, and the statistics of large stored values are missing.
             **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
                 `train_step`. Each is one value, several, or a slice that includes both its ends.
+                With `complete` true, only the steps that every replica has delivered.
 
         Returns:
             An iterator of DataFrames of bounded size, in no order.
@@ -394,6 +420,7 @@ class Run:
             name: A tap's exact name, a list of names, or `None` for all taps.
             **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
                 `train_step`. Each is one value, several, or a slice that includes both its ends.
+                With `complete` true, only the steps that every replica has delivered.
 
         Returns:
             A row for each tap: how many `records` it has and how many of them have `values`, its `modes`,
@@ -429,6 +456,7 @@ class Run:
             name: A tap's exact name.
             **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
                 `train_step`. Each is one value, several, or a slice that includes both its ends.
+                With `complete` true, only the steps that every replica has delivered.
 
         Returns:
             A reader with a row for each record: the columns of `index`, and the elements as a flat `value`.
@@ -447,6 +475,7 @@ class Run:
             name: A tap's exact name.
             **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
                 `train_step`. Each is one value, several, or a slice that includes both its ends.
+                With `complete` true, only the steps that every replica has delivered.
 
         Returns:
             A DataFrame of each element's step, replica and so on, its place on each axis, and its `value`.
@@ -465,6 +494,7 @@ class Run:
             name: A tap's exact name.
             **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
                 `train_step`. Each is one value, several, or a slice that includes both its ends.
+                With `complete` true, only the steps that every replica has delivered.
 
         Returns:
             A dataset with the rows of `to_arrow`.
@@ -483,7 +513,10 @@ class Run:
 
     def _query(self, name: Names, where: Mapping[str, Any]) -> Query:
         names = None if name is None else sorted(map(self._catalog.require, _distinct(name)))
-        return Query(names, _filters.parse_all(where))
+        filters = _filters.parse_all(where)
+        return Query(
+            names, filters, steps=self._catalog.complete_steps if _filters.wants_complete(where) else None
+        )
 
     def _select(self, name: Names, where: Mapping[str, Any], *extra: str) -> Selection:
         return _selection.select(self._catalog, self._query(name, where), *extra)
@@ -500,8 +533,14 @@ class Run:
     def _follow(self, query: Query, poll: float, timeout: float) -> Iterator[Record]:
         while True:
             catalog, closed = self._catalog, self.closed
-            if catalog.commits != query.after:
+            if catalog.commits != query.after or closed:
                 yield from _selection.select(catalog, query, *STATISTICS).records()
+                if (
+                    query.steps is not None
+                ):  # and the steps that have become complete, from their first record
+                    fresh = replace(query, after={}, steps=catalog.complete_steps.without(query.steps))
+                    yield from _selection.select(catalog, fresh, *STATISTICS).records()
+                    query = replace(query, steps=query.steps.union(catalog.complete_steps))
                 query = replace(query, after=catalog.commits)
             if closed:
                 for name in query.names or ():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -23,11 +24,14 @@ from capture._store.chunks import Grid
 from capture._store.dtypes import numpy_dtype
 from capture._store.index import STATISTICS
 from capture._store.protocol import Files
+from capture._store.trimmed import TrimmedError
 from capture._store.values import ValueLocations, ValueReader
 
 COLUMNS = (*_columns.INDEX, "dims", *values.COLUMNS)
 #: How many bytes of values a pass over many records holds at a time.
 BATCH_BYTES = 32 << 20
+#: How many elements of one large record it holds.
+PIECE_ELEMENTS = 1 << 21
 
 _UNIQUE = ("attempt", "worker", "replica", "seq")
 _RECORDS_AT_ONCE = 4096
@@ -92,10 +96,16 @@ class Selection:
         for start in range(0, len(self), _RECORDS_AT_ONCE):
             part = self.table.slice(start, _RECORDS_AT_ONCE)
             keys = zip(*(_to_list(part, name) for name in _columns.KEYS), strict=True)
-            stats = None
+            stats, digests = None, part["fingerprint"].to_pylist()
             for offset, key in enumerate(keys):
                 fields = dict(zip(_columns.KEYS, key, strict=True))
-                if (value := value_of(start + offset)) is None:
+                try:
+                    value = value_of(start + offset)
+                except TrimmedError:
+                    value = None
+                if digests[offset] is not None:
+                    fields["fingerprint"] = digests[offset]
+                elif value is None:
                     stats = stats or part.select(STATISTICS).to_pylist()
                     fields["stats"] = stats[offset]
                 yield Record(value=value, **fields)
@@ -109,6 +119,20 @@ class Selection:
         """The elements of dense records of one dtype, flat and one after another."""
         dtype = numpy_dtype(self.places.dtypes[self.places.dtype[rows[0]]])
         return self._pass()(lambda reader: reader.joined_bytes(rows)).view(dtype)
+
+    def is_large(self, rows: Array) -> Array:
+        """Which records should be read in `pieces`."""
+        return self.places.dense[rows] & (self.places.nbytes[rows] > BATCH_BYTES)
+
+    def pieces(self, row: int, size: int = PIECE_ELEMENTS) -> Iterator[Array]:
+        """The elements of a dense record, flat and `size` at a time."""
+        places, read = self.places, self._pass()
+        count = math.prod(places.shapes[places.shape[row]])
+        width = count // max(1, int(places.stop[row] - places.start[row]))
+        for first in range(0, count, size):
+            begin, end = first // width, -(-min(first + size, count) // width)
+            rows = read(functools.partial(ValueReader.part, row=row, begin=begin, end=end))
+            yield rows[first - begin * width :][:size]
 
     def batches(self, rows: Array) -> list[Array]:
         """The rows in runs that hold about `BATCH_BYTES` of values."""

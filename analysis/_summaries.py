@@ -10,10 +10,10 @@ import pyarrow as pa
 
 from analysis import _columns, _filters, _selection
 from analysis._catalog import Catalog, Query
-from analysis._pooling import pool_statistics
 from analysis._selection import Selection
+from capture._core.pooling import COUNTS, pool_statistics
 from capture._core.record import Array
-from capture._core.statistics import BINS, STATS, bin_edges, histograms, statistics
+from capture._core.statistics import BINS, STATS, bin_edges, histograms, statistics, statistics_of_pieces
 from capture._store.index import STATISTICS
 
 
@@ -25,10 +25,16 @@ def with_statistics(selection: Selection) -> pa.Table:
     found = np.zeros(len(table), STATS)
     for name in STATISTICS:
         found[name] = table[name].fill_null(0).to_numpy()
-    for rows, values in selection.stacks(np.flatnonzero(table["count"].is_null().to_numpy())):
+    missing = np.flatnonzero(table["count"].is_null().to_numpy())
+    large = selection.is_large(missing)
+    for rows, values in selection.stacks(missing[~large]):
         found[rows] = statistics(values)
+    for row in missing[large].tolist():
+        (found[row],) = statistics_of_pieces(selection.pieces(row))
+    digested = table["fingerprint"].is_valid().to_numpy()
     for name in STATISTICS:
-        table = table.set_column(table.schema.get_field_index(name), name, pa.array(found[name]))
+        column = pa.array(found[name], mask=None if name == "count" else digested)
+        table = table.set_column(table.schema.get_field_index(name), name, column)
     return table
 
 
@@ -52,8 +58,11 @@ def histograms_of(selection: Selection) -> Array:
             f"{selection.table['name'][int(lacking[0])]} has records with neither values nor a histogram. "
             "Record it with histograms or values, or choose steps that have them."
         )
-    for rows, values in selection.stacks(missing):
+    large = selection.is_large(missing)
+    for rows, values in selection.stacks(missing[~large]):
         found[rows] = histograms(values)
+    for row in missing[large].tolist():
+        found[row] = sum(histograms(piece[None])[0] for piece in selection.pieces(row))
     return found
 
 
@@ -69,6 +78,8 @@ def merge_keys(by: str | Iterable[str]) -> list[str]:
 
 def merged_statistics(frame: pd.DataFrame, keys: Sequence[str]) -> pd.DataFrame:
     """What the statistics would be of each group's elements taken together."""
+    if (digested := frame["zeros"].isna()).any():  # a fingerprint has none
+        frame = frame[~digested].astype(dict.fromkeys(COUNTS, np.int64))
     group, out = _groups(frame, keys)
     order = np.argsort(group, kind="stable")
     starts = np.flatnonzero(np.diff(group[order], prepend=-1))

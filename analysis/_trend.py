@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from analysis._pooling import finite_count, pool_moments
+from capture._core.pooling import finite_count, pool_moments
 from capture._core.record import Array
 
 #: The first steps never merge: initialisation and the first updates are judged on them.

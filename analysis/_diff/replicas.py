@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from analysis._diff.values import Kept, Stats, stats_of
-from analysis._pooling import pool_statistics
+from analysis._diff.values import Fingerprint, Kept, Pieces, Stats, stats_of
 from analysis._roles import Role
+from capture._core.pooling import pool_statistics
 from capture._core.record import Ragged, Sparse
 from capture._store.packing import dense
 
@@ -34,6 +34,9 @@ def combine(values: Sequence[Any], way: Combine) -> Any:
     """One value for all replicas, or `None` where what was kept doesn't determine it."""
     if len(values) == 1:
         return values[0]
+    if any(isinstance(value, Fingerprint) for value in values):
+        same = all(isinstance(value, Fingerprint) and value == values[0] for value in values)
+        return values[0] if way == "mean" and same else None
     if any(isinstance(value, dict) for value in values):
         stats = [stats_of(value) for value in values]
         if way == "concat":
@@ -62,6 +65,8 @@ def combine(values: Sequence[Any], way: Combine) -> Any:
 def _size(value: Kept) -> int:
     if isinstance(value, dict):
         return int(value["count"])
+    if isinstance(value, Fingerprint | Pieces):
+        return math.prod(value.shape)
     if isinstance(value, Sparse):
         return math.prod(value.dense_shape)
     return int(value.values.size if isinstance(value, Ragged) else value.size)

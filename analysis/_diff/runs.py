@@ -1,4 +1,4 @@
-"""Lines up the records of two runs, one tap at a time, and finds the first that differs."""
+"""Lines up the records of two runs, some taps at a time, and finds the first that differs."""
 
 from __future__ import annotations
 
@@ -7,24 +7,28 @@ import math
 import numbers
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from analysis import _roles
 from analysis._catalog import Query
 from analysis._diff import replicas
+from analysis._diff.pairs import compare_pairs
 from analysis._diff.result import Diff, Difference
+from analysis._diff.side import RECORD, STEP, WHEN, Side
 from analysis._diff.values import Discrepancy, Kept, compare
 from analysis._opening import RunLike, as_run, matching
 from analysis._progress import progress
 from analysis._roles import Role
 from analysis._run import Run
+from analysis._tap_groups import tap_groups
 from capture._core.errors import CaptureWarning
-from capture._core.record import MODES, Record
+from capture._core.record import MODES, Array
 
 _COLUMNS = {
     "name": "str",
@@ -35,6 +39,8 @@ _COLUMNS = {
     "max_abs_error": "float64",
     "max_rel_error": "float64",
 }
+#: A row of `Side.keys`, as a named tuple.
+_Row = Any
 
 
 def diff(
@@ -51,7 +57,8 @@ def diff(
     Args:
         a: A run, or its path.
         b: The run to compare it with, or its path.
-        rtol: Elements differ when `abs(a - b) > atol + rtol * abs(b)`. Integers must be equal.
+        rtol: Elements differ when `abs(a - b) > atol + rtol * abs(b)`. Integers must be equal, and so must
+            the bits of a value of which either run kept only a fingerprint.
         atol: See `rtol`.
         taps: Names or globs of the taps to compare; all by default. A `*` also matches `/`.
         combine: For runs with different numbers of replicas, how to put a tap's replicas together, by name or
@@ -78,20 +85,19 @@ def diff(
     names = matching(sorted(everything), taps)
     shared = [name for name in names if name in in_a and name in in_b]
     roles = _roles_of(a, b, shared, everything)
-    comparisons = []
-    for name in progress("Comparing", "taps", shared):
-        ways = [
-            way for pattern, way in (combine or {}).items() if name == pattern or fnmatchcase(name, pattern)
-        ]
-        comparison = _TapComparison(
-            name, roles.get(name, Role.UNKNOWN), rtol, atol, ways[0] if ways else None
-        )
-        for left, right in _steps(a, b, name):
-            comparison.add_step(left, right)
-        comparisons.append(comparison)
-    comparisons.sort(key=lambda comparison: (comparison.first is None, comparison.when))
+    comparisons: list[_TapComparison] = []
+    with progress("Comparing", "taps", total=len(shared)) as bar:
+        for some in tap_groups((a, b), shared):
+            group = [
+                _TapComparison(name, roles.get(name, Role.UNKNOWN), rtol, atol, _way(name, combine or {}))
+                for name in some
+            ]
+            _compare(Side(a, some), Side(b, some), group, rtol, atol)
+            comparisons += group
+            bar.update(len(some))
+    comparisons.sort(key=lambda comparison: (comparison.first_step is None, comparison.when))
     result = Diff(
-        first=comparisons[0].first if comparisons else None,
+        first=next((comparison.first for comparison in comparisons if comparison.first), None),
         taps=pd.DataFrame([comparison.row() for comparison in comparisons], columns=list(_COLUMNS)).astype(
             _COLUMNS
         ),
@@ -127,101 +133,116 @@ class _TapComparison:
     differing: int = 0
     unmatched: int = 0
     worst: Discrepancy = field(default_factory=Discrepancy)
-    first: Difference | None = None
+    first: Difference | None = None  # set for any tap that may be the runs' first to differ
+    first_step: int | None = None
     when: tuple[float, ...] = ()
 
-    def add_step(self, left: list[Record], right: list[Record]) -> None:
-        if not left or not right:
-            self.unmatched += len(left) + len(right)
-            return
-        calls: dict[tuple[int, int], tuple[list[Record], list[Record]]] = defaultdict(lambda: ([], []))
+    def add_step(self, a: Side, b: Side, left: list[_Row], right: list[_Row]) -> None:
+        """For a step whose records don't pair off."""
+        calls: dict[tuple[int, int], tuple[list[_Row], list[_Row]]] = defaultdict(lambda: ([], []))
         for side, records in enumerate((left, right)):
             for record in records:
                 calls[record.call, record.backward][side].append(record)
-        for key, (a, b) in calls.items():
-            if not a or not b:
+        for key, (ones, others) in calls.items():
+            if not ones or not others:
                 what = "has this backward pass" if key[1] else "reached the tap this often in the step"
-                message = f"Only the {'first' if a else 'second'} run {what}."
-                self._note(Discrepancy(math.inf, math.inf, message), (a or left)[-1], key, None)
-            elif [record.replica for record in a] == [record.replica for record in b]:
-                for one, other in zip(a, b, strict=True):
-                    self._note(compare(_kept(one), _kept(other), self.rtol, self.atol), one, key, one.replica)
+                message = f"Only the {'first' if ones else 'second'} run {what}."
+                self._note(Discrepancy(math.inf, math.inf, message), (ones or left)[-1], key, None, 0)
+            elif [record.replica for record in ones] == [record.replica for record in others]:
+                for one, other in zip(ones, others, strict=True):
+                    error = compare(a.kept(one.Index), b.kept(other.Index), self.rtol, self.atol)
+                    self._note(error, one, key, one.replica, 2)
             else:
-                self._add_combined(a, b, key)
+                sides = [
+                    [run.kept(r.Index, whole=True) for r in own] for run, own in ((a, ones), (b, others))
+                ]
+                self._note(self._combined(sides), ones[0], key, None, len(ones) + len(others))
 
-    def _add_combined(self, a: list[Record], b: list[Record], key: tuple[int, int]) -> None:
-        sides = [[_kept(record) for record in records] for records in (a, b)]
+    def _combined(self, sides: list[list[Kept]]) -> Discrepancy | None:
         way = self.way or replicas.infer(self.role, *sides)
         one, other = (replicas.combine(values, way) for values in sides)
-        if one is None or other is None:
-            self.unmatched += len(a) + len(b)
-            return
-        error = compare(one, other, self.rtol, self.atol)
-        if error.message:
+        error = None if one is None or other is None else compare(one, other, self.rtol, self.atol)
+        if error is not None and error.message:
             error = replace(error, message=f"{error.message} Replicas were put together by {way}.")
-        self._note(error, a[0], key, None)
+        return error
 
-    def _note(self, error: Discrepancy, record: Record, key: tuple[int, int], replica: int | None) -> None:
-        call, backward = key
-        self.compared += 1
-        self.worst = Discrepancy(
-            max(self.worst.absolute, error.absolute), max(self.worst.relative, error.relative)
-        )
-        if error.message:
-            self.differing += 1
-            if self.first is None or _when(record) < self.when:
-                self.first = Difference(
-                    self.name, record.mode, record.step, call, replica, error.message, backward
-                )
-                self.when = _when(record)
+    def _note(
+        self, error: Discrepancy | None, record: _Row, key: tuple[int, int], replica: int | None, records: int
+    ) -> None:
+        if error is None:
+            self.unmatched += records
+            return
+        self.add(1, bool(error.message), error.absolute, error.relative)
+        if error.message and self.note_first(record):
+            self.first = Difference(
+                self.name, MODES[record.mode], record.step, key[0], replica, error.message, key[1]
+            )
+
+    def add(self, compared: int, differing: int, absolute: float, relative: float) -> None:
+        self.compared, self.differing = self.compared + compared, self.differing + differing
+        self.worst = Discrepancy(max(self.worst.absolute, absolute), max(self.worst.relative, relative))
+
+    def note_first(self, record: _Row) -> bool:
+        """Takes a record that differs, and tells whether it is the tap's earliest so far."""
+        when = tuple(getattr(record, name) for name in WHEN)
+        if earliest := self.first_step is None or when < self.when:
+            self.first_step, self.when = record.step, when
+        return earliest
 
     def row(self) -> tuple[object, ...]:
-        step = None if self.first is None else self.first.step
         counts = self.compared, self.differing, self.unmatched
-        return self.name, step, *counts, self.worst.absolute, self.worst.relative
+        return self.name, self.first_step, *counts, self.worst.absolute, self.worst.relative
 
 
-def _when(record: Record) -> tuple[float, ...]:
-    """A record's place in the order of computation. `seq` alone would do, but for replicas and restarts."""
-    if record.mode == "train":
-        return record.step, 0, record.attempt, record.seq
-    return -math.inf if record.train_step is None else record.train_step, 1, record.attempt, record.seq
+def _way(name: str, combine: Mapping[str, replicas.Combine]) -> replicas.Combine | None:
+    return next(
+        (way for pattern, way in combine.items() if name == pattern or fnmatchcase(name, pattern)), None
+    )
 
 
-def _kept(record: Record) -> Kept:
-    kept: Kept = record.stats if record.value is None else record.value  # type: ignore[assignment]
-    return kept
+def _compare(a: Side, b: Side, taps: list[_TapComparison], rtol: float, atol: float) -> None:
+    keys = pd.concat([a.keys.assign(first=True), b.keys.assign(first=False)])
+    first = keys["first"].to_numpy()
+    step, record = (keys.groupby(columns, sort=False).ngroup().to_numpy() for columns in (STEP, RECORD))
+
+    def in_each_run(group: Array) -> Array:
+        return np.array([np.bincount(group, side)[group] for side in (first, ~first)])
+
+    shared = in_each_run(step).all(axis=0)
+    paired = np.bincount(step, (in_each_run(record) != 1).any(axis=0))[step] == 0
+    for tap, count in zip(
+        taps, np.bincount(keys["tap"].to_numpy()[~shared], minlength=len(taps)).tolist(), strict=True
+    ):
+        tap.unmatched += count
+
+    rows_a, rows_b = (
+        np.flatnonzero(paired[side])[np.argsort(record[paired & side])] for side in (first, ~first)
+    )
+    _add_pairs(a, b, rows_a, rows_b, taps, rtol, atol)
+
+    steps: dict[int, tuple[list[_Row], list[_Row]]] = defaultdict(lambda: ([], []))
+    for number, row in zip(step[shared & ~paired].tolist(), keys[shared & ~paired].itertuples(), strict=True):
+        steps[number][not row.first].append(row)
+    for left, right in steps.values():
+        taps[left[0].tap].add_step(a, b, left, right)
 
 
-def _steps(a: Run, b: Run, name: str) -> Iterator[tuple[list[Record], list[Record]]]:
-    """Both runs' records of each step, with none for a run that lacks the step. Holds one step at a time."""
-    indexes = [run.index(name) for run in (a, b)]
-    for mode in MODES:
-        counts = [index.loc[index["mode"] == mode, "step"].value_counts().to_dict() for index in indexes]
-        left, right = (
-            _whole_steps(run.records(name, mode=mode) if expected else (), expected)
-            for run, expected in zip((a, b), counts, strict=True)
+def _add_pairs(
+    a: Side, b: Side, rows_a: Array, rows_b: Array, taps: list[_TapComparison], rtol: float, atol: float
+) -> None:
+    outcomes = pd.DataFrame(compare_pairs(a, b, rows_a, rows_b, rtol, atol), rows_a)
+    pairs = pd.concat([a.keys.iloc[rows_a], outcomes.assign(other=rows_b, pairs=1)], axis=1)
+    sums = {"pairs": "sum", "compared": "sum", "differs": "sum", "absolute": "max", "relative": "max"}
+    for tap, count, compared, *errors in pairs.groupby("tap").agg(sums).fillna(0).itertuples():
+        taps[tap].add(compared, *errors)
+        taps[tap].unmatched += 2 * (count - compared)
+    firsts: list[_Row] = list(
+        pairs[pairs["differs"]].sort_values([*WHEN, "tap", "replica"]).drop_duplicates("tap").itertuples()
+    )
+    for row in firsts:
+        taps[row.tap].note_first(row)
+    for row in firsts[:1]:  # only the earliest is ever told in words
+        error = compare(a.kept(row.Index), b.kept(row.other), rtol, atol) or Discrepancy()
+        taps[row.tap].first = Difference(
+            taps[row.tap].name, MODES[row.mode], row.step, row.call, row.replica, error.message, row.backward
         )
-        ahead: dict[int, list[Record]] = {}  # fills only if the runs took their steps in different orders
-        for step, records in left:
-            while step in counts[1] and step not in ahead:
-                other, others = next(right)
-                if other in counts[0]:
-                    ahead[other] = others
-                else:
-                    yield [], others
-            yield records, ahead.pop(step, [])
-        for _, others in right:
-            yield [], others
-
-
-def _whole_steps(
-    records: Iterable[Record], expected: Mapping[Any, int]
-) -> Iterator[tuple[int, list[Record]]]:
-    """A step's records are together in the stream, unless a loop gave several steps one number."""
-    partial: dict[int, list[Record]] = defaultdict(list)
-    for step, group in itertools.groupby(records, key=lambda record: record.step):
-        partial[step] += group
-        if len(partial[step]) == expected.get(step):
-            yield step, partial.pop(step)
-    yield from partial.items()

@@ -1,19 +1,44 @@
-"""Compares two values, or the statistics of two values."""
+"""Compares two values, or the statistics or fingerprints of two values."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from capture._core.fingerprint import fingerprint, fingerprint_of_pieces
 from capture._core.record import Array, Ragged, Sparse
-from capture._core.statistics import elements, statistics
-from capture._store.packing import Value, dense
+from capture._core.statistics import elements, statistics, statistics_of_pieces
+from capture._store.packing import Value, dense, stored_elements
+
+_PIECE = 1 << 20  # elements compared at a time, in float64
+_COUNTS = ("count", "nans", "infs")
+_MEASURES = ("min", "max", "mean", "std")
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    digest: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """A dense value that need not fit in memory."""
+
+    read: Callable[[int], Iterator[Array]]  # its elements, flat and this many at a time
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
 
 #: What stands for a value of which only the statistics were kept.
 Stats = dict[str, float]
 #: What a run has of a record.
-Kept = Value | Stats
+Kept = Value | Pieces | Stats | Fingerprint
 
 
 @dataclass(frozen=True)
@@ -25,14 +50,33 @@ class Discrepancy:
     message: str = ""
 
 
-def stats_of(value: Kept) -> Stats:
+class RowErrors(NamedTuple):
+    gaps: Array  # for each element
+    beyond: Array  # for each element, whether its gap is more than the tolerance
+    norms: Array  # of each row: that of its gaps, and that of each side's finite elements
+
+    @property
+    def relative(self) -> Array:
+        return _relative(self.norms)
+
+
+def stats_of(value: Value | Pieces | Stats) -> Stats:
     if isinstance(value, dict):
         return value
-    row = statistics(elements(value)[None])[0]
+    (row,) = (
+        statistics_of_pieces(value.read(_PIECE))
+        if isinstance(value, Pieces)
+        else statistics(elements(value)[None])
+    )
     return dict(zip(row.dtype.names, row.item(), strict=True))
 
 
-def compare(a: Kept, b: Kept, rtol: float, atol: float) -> Discrepancy:
+def compare(a: Kept, b: Kept, rtol: float, atol: float) -> Discrepancy | None:
+    """`None` for a fingerprint and statistics, which say nothing of each other."""
+    if isinstance(a, Fingerprint) or isinstance(b, Fingerprint):
+        if isinstance(a, dict) or isinstance(b, dict):
+            return None
+        return _compare_fingerprints(_fingerprint_of(a), _fingerprint_of(b))
     if isinstance(a, dict) or isinstance(b, dict):
         return _compare_stats(stats_of(a), stats_of(b), rtol, atol)
     if isinstance(a, Ragged) or isinstance(b, Ragged):
@@ -41,33 +85,72 @@ def compare(a: Kept, b: Kept, rtol: float, atol: float) -> Discrepancy:
         a, b = a.values, b.values
     if isinstance(a, Sparse) and isinstance(b, Sparse) and _alike(a, b):
         a, b = _on_shared_indices(a, b)
-    a, b = dense(a), dense(b)
+    a, b = _in_pieces(a), _in_pieces(b)
     if a.shape != b.shape:
         return _unlike(f"The shapes differ: {a.shape} and {b.shape}.")
-    return _compare_arrays(a, b, rtol, atol)
-
-
-def _compare_arrays(a: Array, b: Array, rtol: float, atol: float) -> Discrepancy:
     if (a.dtype == object) != (b.dtype == object):
         return _unlike("One holds strings, and the other numbers.")
-    if a.dtype == b.dtype and np.array_equal(a, b):
-        return Discrepancy()
+    return _compare_elements(a, b, rtol, atol)
+
+
+def row_errors(a: Array, b: Array, rtol: float, atol: float) -> RowErrors:
+    """Compares two matrices, each of whose rows is a record or a piece of one."""
     if a.dtype == object:
-        return _unlike(_describe(a, b, a != b, a != b))
+        return RowErrors(np.where(a != b, np.inf, 0), a != b, np.outer([np.inf, 1, 1], np.ones(len(a))))
     wide = np.complex128 if "c" in (a.dtype.kind, b.dtype.kind) else np.float64
     with np.errstate(all="ignore"):
         x, y = a.astype(wide), b.astype(wide)
-        same = (x == y) | (np.isnan(x) & np.isnan(y))
-        gap = np.where(same, 0, np.nan_to_num(np.abs(x - y), nan=np.inf, posinf=np.inf))
+        gaps = np.abs(x - y)
+        if not np.isfinite(gaps).all():
+            same = (x == y) | (np.isnan(x) & np.isnan(y))
+            gaps = np.where(same, 0, np.nan_to_num(gaps, nan=np.inf, posinf=np.inf))
+            x, y = (np.where(np.isfinite(z), z, 0) for z in (x, y))
         # Ids and counts have no rounding error: token 50,000 is not close to token 50,001.
         exact = a.dtype.kind in "biu" and b.dtype.kind in "biu"
-        beyond = a != b if exact else (gap > atol + rtol * np.abs(y)) | np.isinf(gap)
-        size = max(np.linalg.norm(z[np.isfinite(z)]) for z in (x, y))
-        absolute = float(gap.max(initial=0))
-        relative = float(np.linalg.norm(gap.ravel()) / size) if absolute else 0.0
-    if not beyond.any():
+        beyond = a != b if exact else (gaps > atol + rtol * np.abs(y)) | np.isinf(gaps)
+        return RowErrors(gaps, beyond, np.array([np.linalg.norm(z, axis=1) for z in (gaps, x, y)]))
+
+
+def stats_errors(
+    a: Mapping[str, Array], b: Mapping[str, Array], rtol: float, atol: float
+) -> tuple[Array, Array, Array, Array]:
+    """For each pair of rows: its absolute and relative error, whether it differs, and the statistic that does most."""
+    with np.errstate(all="ignore"):
+        # Values that agree element by element agree in these to the same tolerance, at the scale of the whole.
+        typical = b["l2"] / np.sqrt(np.maximum(b["count"] - b["nans"] - b["infs"], 1))
+        scales = np.array([np.abs(b["min"]), np.abs(b["max"]), typical, typical])
+        gaps = np.nan_to_num(np.abs([a[key] - b[key] for key in _MEASURES]))
+        beyond = gaps > atol + rtol * scales
+        size = np.nan_to_num(np.abs([a["min"], a["max"], b["min"], b["max"]])).max(axis=0)
+        miscounted = np.array([a[key] != b[key] for key in _COUNTS])
+        unlike, absolute = miscounted.any(axis=0), gaps.max(axis=0)
+        errors = np.where(unlike, np.inf, [absolute, np.where(size, absolute / size, 0)])
+    worst = np.where(
+        unlike, miscounted.argmax(axis=0), len(_COUNTS) + np.where(beyond, gaps, -1).argmax(axis=0)
+    )
+    return errors[0], errors[1], unlike | beyond.any(axis=0), np.array([*_COUNTS, *_MEASURES])[worst]
+
+
+def _compare_elements(a: Pieces, b: Pieces, rtol: float, atol: float) -> Discrepancy:
+    absolute, norms, count, widest, place, pair = 0.0, np.zeros((3, 1)), 0, -1.0, 0, ""
+    size = math.prod(a.shape)
+    for number, (x, y) in enumerate(zip(a.read(_PIECE), b.read(_PIECE), strict=True)):
+        if len(x) == size and x.dtype == y.dtype and np.array_equal(x, y):
+            break
+        errors = row_errors(x[None], y[None], rtol, atol)
+        absolute, norms = max(absolute, float(errors.gaps.max())), np.hypot(norms, errors.norms)
+        count += int(np.count_nonzero(errors.beyond))
+        gaps = np.where(errors.beyond[0], errors.gaps[0], -1)
+        if gaps[at := int(gaps.argmax())] > widest:
+            widest, place = gaps[at], number * _PIECE + at
+            pair = f"{x[at]!r:.60} and {y[at]!r:.60}" if x.dtype == object else f"{x[at]!s} and {y[at]!s}"
+    relative = float(_relative(norms)[0]) if absolute else 0.0
+    if not count:
         return Discrepancy(absolute, relative)
-    message = _describe(a, b, beyond, np.where(beyond, gap, -1))
+    message = f"The values are {pair}."
+    if a.shape:
+        where = [int(index) for index in np.unravel_index(place, a.shape)]
+        message = f"{count:,} of {size:,} elements differ, most at {where}: {pair}."
     if a.dtype != b.dtype:
         message += f" The dtypes are {a.dtype} and {b.dtype}."
         if min(a.dtype.itemsize, b.dtype.itemsize) == 2 and rtol < 1e-2:
@@ -75,27 +158,50 @@ def _compare_arrays(a: Array, b: Array, rtol: float, atol: float) -> Discrepancy
     return Discrepancy(absolute, relative, message)
 
 
+def _relative(norms: Array) -> Array:
+    with np.errstate(all="ignore"):
+        return np.where(norms[0], norms[0] / norms[1:].max(axis=0), 0)
+
+
 def _compare_stats(a: Stats, b: Stats, rtol: float, atol: float) -> Discrepancy:
-    for key in ("count", "nans", "infs"):
-        if a[key] != b[key]:
-            return _unlike(f"The statistics differ: {key} is {a[key]:.0f} and {b[key]:.0f}.")
-    # Values that agree element by element agree in these to the same tolerance, at the scale of the whole.
-    root = np.sqrt(max(b["count"] - b["nans"] - b["infs"], 1))
-    scales = {"min": abs(b["min"]), "max": abs(b["max"]), "mean": b["l2"] / root, "std": b["l2"] / root}
-    gaps = {key: float(np.nan_to_num(abs(a[key] - b[key]))) for key in scales}
-    size = np.nan_to_num(np.abs([a["min"], a["max"], b["min"], b["max"]])).max()
-    beyond = [key for key, scale in scales.items() if gaps[key] > atol + rtol * scale]
-    worst = max(beyond or gaps, key=gaps.__getitem__)
-    message = f"The statistics differ: {worst} is {a[worst]:.7g} and {b[worst]:.7g}." if beyond else ""
-    return Discrepancy(max(gaps.values()), max(gaps.values()) / size if size else 0.0, message)
+    one, other = ({key: np.array([number]) for key, number in stats.items()} for stats in (a, b))
+    absolute, relative, differs, key = (found.item() for found in stats_errors(one, other, rtol, atol))
+    form = ".0f" if key in _COUNTS else ".7g"
+    message = f"The statistics differ: {key} is {a[key]:{form}} and {b[key]:{form}}." if differs else ""
+    return Discrepancy(absolute, relative, message)
 
 
-def _describe(a: Array, b: Array, beyond: Array, gap: Array) -> str:
-    at = tuple(int(i) for i in np.unravel_index(np.argmax(gap), a.shape))
-    pair = f"{a[at]!r:.60} and {b[at]!r:.60}" if a.dtype == object else f"{a[at]!s} and {b[at]!s}"
-    if not a.ndim:
-        return f"The values are {pair}."
-    return f"{np.count_nonzero(beyond):,} of {a.size:,} elements differ, most at {list(at)}: {pair}."
+def _compare_fingerprints(a: Fingerprint, b: Fingerprint) -> Discrepancy:
+    if a.shape != b.shape:
+        return _unlike(f"The shapes differ: {a.shape} and {b.shape}.")
+    if a.dtype != b.dtype:
+        return _unlike(f"The dtypes are {a.dtype} and {b.dtype}, so the fingerprints can't agree.")
+    if a.digest != b.digest:
+        return _unlike(
+            "The fingerprints differ, so at least one bit does. Record this step's values to see how much."
+        )
+    return Discrepancy()
+
+
+def _fingerprint_of(value: Value | Pieces | Fingerprint) -> Fingerprint:
+    if isinstance(value, Fingerprint):
+        return value
+    if isinstance(value, Pieces):
+        return Fingerprint(fingerprint_of_pieces(value.read(_PIECE)), value.dtype, value.shape)
+    items = stored_elements(value)
+    return Fingerprint(
+        fingerprint(value), items.dtype, value.dense_shape if isinstance(value, Sparse) else items.shape
+    )
+
+
+def _in_pieces(value: Array | Sparse | Pieces) -> Pieces:
+    if isinstance(value, Pieces):
+        return value
+    array = dense(value)
+    flat = array.reshape(-1)
+    return Pieces(
+        lambda size: (flat[n : n + size] for n in range(0, len(flat), size)), array.dtype, array.shape
+    )
 
 
 def _splits(value: Ragged) -> list[list[int]]:

@@ -6,21 +6,23 @@ import contextlib
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import crc32c
 import numpy as np
+import pyarrow as pa
 
-from analysis import _columns
 from analysis._backward import label
+from analysis._columns import mode_numbers, numbers, of_text
 from analysis._export.pieces import selections
 from analysis._replacing import replacing
 from analysis._run import Run
 from analysis._selection import Selection
-from analysis._summaries import histograms_of, merged_statistics, with_statistics
-from capture._core.record import Array
-from capture._core.statistics import bin_edges
-from capture._store.index import STATISTICS
+from analysis._summaries import histograms_of, with_statistics
+from capture._core.pooling import pool_statistics
+from capture._core.record import ABSENT, MODES, Array
+from capture._core.statistics import BINS, bin_edges
+from capture._store.index import STATISTICS, codes
 
 if TYPE_CHECKING:
     from tensorboardX.proto.event_pb2 import Event
@@ -28,69 +30,92 @@ if TYPE_CHECKING:
 #: TensorBoard looks for "tfevents". One fixed name makes a second export replace the first.
 _FILE = "events.out.tfevents.0.capture"
 _STEPS_AT_ONCE = 4096
+_UPPER_EDGES = bin_edges()[1]
+
+
+class Summary(NamedTuple):
+    """One tap at one step."""
+
+    mode: str
+    step: int
+    time: float
+    values: list[dict[str, Any]]
 
 
 def write(run: Run, names: Sequence[str], where: Mapping[str, Any], folder: Path) -> None:
-    # Only the message classes, which unlike those of `tensorboard` come with no way to import TensorFlow.
-    from tensorboardX.proto.event_pb2 import Event
-
     if folder.is_file():
         raise NotADirectoryError(f"{folder} is a file. TensorBoard's events go in a folder: give one.")
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         files: dict[str, IO[bytes]] = {}
         for selection in selections(run, names, where, *STATISTICS, "histogram"):
-            for mode, step, time, values in _summaries_of_passes(selection):
-                if mode not in files:
-                    files[mode] = stack.enter_context(
-                        stack.enter_context(replacing(folder / mode / _FILE)).open("wb")
-                    )
-                    _write_record(files[mode], Event(wall_time=time, file_version="brain.Event:2"))
-                _write_record(files[mode], Event(wall_time=time, step=step, summary={"value": values}))
+            for summary in summaries(selection):
+                if summary.mode not in files:
+                    path = stack.enter_context(replacing(folder / summary.mode / _FILE))
+                    files[summary.mode] = stack.enter_context(path.open("wb"))
+                append(files[summary.mode], summary)
 
 
-def _summaries_of_passes(selection: Selection) -> Iterator[tuple[str, int, float, list[dict[str, Any]]]]:
-    name, passes = _columns.used(selection.table, "name")[0], _columns.numbers(selection.table, "backward")
-    for rows in _columns.rows_by(passes):
-        yield from _summaries(selection.take(rows), label(name, int(passes[rows[0]])))
+def append(file: IO[bytes], summary: Summary) -> None:
+    # Only the message classes, which unlike those of `tensorboard` come with no way to import TensorFlow.
+    from tensorboardX.proto.event_pb2 import Event
+
+    if not file.tell():
+        _write_record(file, Event(wall_time=summary.time, file_version="brain.Event:2"))
+    _write_record(file, Event(wall_time=summary.time, step=summary.step, summary={"value": summary.values}))
 
 
-def _summaries(selection: Selection, name: str) -> Iterator[tuple[str, int, float, list[dict[str, Any]]]]:
-    """The mode, step, time and summary values of each step of one tap."""
-    frame = _columns.to_frame(with_statistics(selection), (*_columns.INDEX, *STATISTICS))
-    if (frame["dtype"] == "string").all():
+def drawn_steps(table: pa.Table) -> Array:
+    """Validation is drawn at the training step that it followed, as the report draws it."""
+    after = numbers(table, "train_step")
+    return np.where(
+        (mode_numbers(table) == MODES.index("eval")) & (after != ABSENT), after, numbers(table, "step")
+    )
+
+
+def summaries(selection: Selection) -> Iterator[Summary]:
+    """For each tap, backward pass and mode, its steps in order. Strings and fingerprints have nothing to draw."""
+    table = selection.table
+    drawn = np.flatnonzero(
+        of_text(table, "dtype", "string".__ne__) & table["fingerprint"].is_null().to_numpy()
+    )
+    if not len(drawn):
         return
-    scalar = (frame["count"] == 1).all()
-    binned = selection.table["histogram"].is_valid().to_numpy(zero_copy_only=False) | (
-        frame["kind"] != "stats"
-    )
-    # Validation is drawn at the training step that it followed, as the report draws it.
-    frame["step"] = frame["step"].mask(
-        (frame["mode"] == "eval") & frame["train_step"].notna(), frame["train_step"]
-    )
-    groups = frame.groupby(["mode", "step"], sort=False, observed=True)
-    merged = merged_statistics(frame, ["mode", "step"]).assign(time=groups["time"].max().to_numpy())
-    group = groups.ngroup().to_numpy()
-    for start in range(0, len(merged), _STEPS_AT_ONCE):
-        part = merged.iloc[start : start + _STEPS_AT_ONCE]
-        counts = np.zeros((len(part), len(bin_edges()[0])), np.int64)
-        if not scalar:
-            rows = np.flatnonzero(binned & (group >= start) & (group < start + len(part)))
-            np.add.at(counts, group[rows] - start, histograms_of(selection.take(rows)))
-        for row, bins in zip(part.to_dict("records"), counts, strict=True):
+    tap, names = codes(table["name"])
+    keys = np.stack([drawn_steps(table), mode_numbers(table), numbers(table, "backward"), tap])
+    order = drawn[np.lexsort(keys[:, drawn])]
+    selection, keys = selection.take(order), keys[:, order]
+    table = with_statistics(selection)
+    begins = np.diff(keys, prepend=keys[:, :1] - 1).any(axis=0)
+    starts, group = np.flatnonzero(begins), np.cumsum(begins) - 1
+    merged = pool_statistics({name: table[name].to_numpy() for name in STATISTICS}, starts)
+    merged |= dict(zip(("step", "mode", "backward", "tap"), keys[:, starts], strict=True))
+    merged["time"] = np.maximum.reduceat(table["time"].to_numpy(), starts)
+    scalar = np.bincount(keys[3], numbers(table, "count") != 1, len(names)) == 0
+    binned = (table["histogram"].is_valid().to_numpy() | of_text(table, "kind", "stats".__ne__)) & ~scalar[
+        keys[3]
+    ]
+    for start in range(0, len(starts), _STEPS_AT_ONCE):
+        part = {name: column[start : start + _STEPS_AT_ONCE].tolist() for name, column in merged.items()}
+        counts = np.zeros((len(part["step"]), BINS), np.int64)
+        rows = np.flatnonzero(binned & (group >= start) & (group < start + len(counts)))
+        np.add.at(counts, group[rows] - start, histograms_of(selection.take(rows)))
+        for cells, bins in zip(zip(*part.values(), strict=True), counts, strict=True):
+            row = dict(zip(part, cells, strict=True))
+            name = label(names[row["tap"]], row["backward"])
             measures = {f"{name}/{key}": row[key] for key in STATISTICS if key != "count"}
             values = [
                 {"tag": tag, "simple_value": number}
-                for tag, number in ({name: row["mean"]} if scalar else measures).items()
+                for tag, number in ({name: row["mean"]} if scalar[row["tap"]] else measures).items()
             ]
             if bins.any():
                 values.append({"tag": name, "histo": _histogram(row, bins)})
-            yield row["mode"], int(row["step"]), row["time"], values
+            yield Summary(MODES[row["mode"]], row["step"], row["time"], values)
 
 
 def _histogram(stats: Mapping[Any, Any], counts: Array) -> dict[str, Any]:
     first, last = np.flatnonzero(counts)[[0, -1]]
-    limits = np.clip(bin_edges()[1][first : last + 1], stats["min"], stats["max"])
+    limits = np.clip(_UPPER_EDGES[first : last + 1], stats["min"], stats["max"])
     return {
         "min": stats["min"],
         "max": stats["max"],

@@ -36,6 +36,7 @@ def export(
         values: For Parquet and CSV, write values in place of statistics.
         **where: Filters: `step`, `mode`, `epoch`, `replica`, `call`, `backward`, `worker`, `attempt` and
             `train_step`. Each is one value, several, or a slice that includes both its ends.
+            With `complete` true, only the steps that every replica has delivered.
 
     Returns:
         The path that was written.

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from analysis._columns import numbers, of_text
-from analysis._progress import progress
+from analysis._export.pieces import selections
 from analysis._run import Run
 from analysis._selection import Selection
 from analysis._summaries import with_statistics
@@ -27,10 +27,9 @@ _KEYS = ("step", "epoch", "replica", "call", "backward", "worker", "attempt", "s
 
 def write(run: Run, names: Sequence[str], where: Mapping[str, Any], path: Path) -> None:
     with zipfile.ZipFile(path, "w") as archive:
-        for name in progress("Exporting", "taps", names):
-            selection = run._select(name, where, *STATISTICS)
-            if len(selection):
-                _write_tap(archive, _UNSAFE.sub(lambda found: f"%{ord(found[0]):02X}", name), selection)
+        for selection in selections(run, names, where, *STATISTICS):
+            name = selection.table["name"][0].as_py()
+            _write_tap(archive, _UNSAFE.sub(lambda found: f"%{ord(found[0]):02X}", name), selection)
 
 
 def _write_tap(archive: zipfile.ZipFile, key: str, selection: Selection) -> None:
@@ -52,6 +51,8 @@ def _write_tap(archive: zipfile.ZipFile, key: str, selection: Selection) -> None
     columns = {"mode": of_text(table, "mode", str, "U7"), **{name: numbers(table, name) for name in _KEYS}}
     columns |= {"start": np.cumsum(rows) - rows, "stop": np.cumsum(rows)}
     columns |= {name: table[name].to_numpy() for name in ("time", *STATISTICS)}
+    if table["fingerprint"].null_count < len(table):
+        columns["fingerprint"] = table["fingerprint"].fill_null(0).to_numpy()
     index = np.empty(len(selection), [(name, column.dtype) for name, column in columns.items()])
     for name, column in columns.items():
         index[name] = column

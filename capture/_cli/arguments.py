@@ -50,6 +50,8 @@ def add_filters(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--replica", type=integer, help="only records of this replica")
     parser.add_argument("--call", type=integer, help="only a tap's Nth call in each step, from 0")
     parser.add_argument("--backward", type=integer, help="only the Nth gradient of each record, from 0")
+    text = "only steps that every replica has delivered"
+    parser.add_argument("--complete", action="store_const", const=True, help=text)
 
 
 def add_taps(parser: argparse.ArgumentParser, without: str = "all taps by default") -> None:
@@ -62,7 +64,7 @@ def add_ignore(parser: argparse.ArgumentParser) -> None:
 
 
 def filters(options: argparse.Namespace) -> dict[str, Any]:
-    return given(options, "step", "mode", "epoch", "replica", "call", "backward")
+    return given(options, "step", "mode", "epoch", "replica", "call", "backward", "complete")
 
 
 def given(options: argparse.Namespace, *flags: str) -> dict[str, Any]:

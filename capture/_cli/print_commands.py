@@ -170,7 +170,10 @@ def _print_record(record: Record, full: bool) -> None:
     value = record.value
     if value is None:
         say(heading)
-        say("  " + ", ".join(f"{key} {number:.6g}" for key, number in (record.stats or {}).items()))
+        if record.fingerprint is not None:
+            say(f"  fingerprint {record.fingerprint}")
+        else:
+            say("  " + ", ".join(f"{key} {number:.6g}" for key, number in (record.stats or {}).items()))
         return
     say(f"{heading}; {value.dtype} {value.shape}" if isinstance(value, np.ndarray) else heading)
     with np.printoptions(threshold=sys.maxsize if full else 200, linewidth=110):

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import capture
 from capture._cli import arguments
 from capture._cli.printing import OK, TROUBLE, complain, printable
+from capture._cli.summary import print_summary
 from capture._core import options as _options
 from capture._runtime.imports import when_imported
 from capture._runtime.patches import Patches
@@ -52,7 +53,10 @@ _SESSION_FLAGS: dict[str, dict[str, Any]] = {
     "modes": {**_WORDS, "help": "any of train, eval, predict and other"},
     "include": {**_GLOBS, "help": "record only taps with these names"},
     "exclude": {**_GLOBS, "help": "leave out taps with these names"},
-    "keep": {"choices": ("values", "stats"), "help": "keep values (the default), or only their statistics"},
+    "keep": {
+        "choices": ("values", "stats", "fingerprint"),
+        "help": "keep values (the default), or only their statistics or a digest of their bits",
+    },
     "values_every": {
         "type": _schedule,
         "metavar": "N",
@@ -76,6 +80,9 @@ _SESSION_FLAGS: dict[str, dict[str, Any]] = {
         "help": "keep the first step that goes wrong, and explain it",
     },
     "compression": {"choices": ("zstd", "lz4"), "help": "compress the stored values"},
+    "max_size": {"metavar": "SIZE", "help": "past this size, such as 50GB, the oldest values give way"},
+    "durable": {"action": "store_const", "const": True, "help": "sync to the disk, to survive a power cut"},
+    "tensorboard": {"metavar": "FOLDER", "help": "write scalars and histograms there while training runs"},
     "checks": {**_WORDS, "help": "rules to check during training, or `all`"},
     "on_finding": {"choices": ("warn", "raise"), "help": "what to do when a check finds a fault"},
 }
@@ -84,7 +91,7 @@ _WATCH_FLAGS: dict[str, dict[str, Any]] = {
     "what": {
         **_WORDS,
         "help": "any of output (the default), input, preactivation, output_grad, weight, weight_grad, "
-        "update, state, attention and batch",
+        "update, slot, state, attention and batch",
     },
 }
 
@@ -142,10 +149,11 @@ def _record(options: argparse.Namespace, argv: list[str], code: types.CodeType) 
         sys.path[0] = os.path.dirname(os.path.realpath(code.co_filename))
 
     def open_session() -> None:
-        recorder = None
+        recorder, opened = None, False
         with _refusing(options):
             watching = None if options.no_watch else _watcher(_given(options, _WATCH_FLAGS))
             session = capture.session(options.output, **settings)
+            stack.callback(lambda: print_summary(session, settings["storage_options"]) if opened else None)
             if options.replay:
                 stack.push(
                     lambda kind, *_: (
@@ -153,6 +161,7 @@ def _record(options: argparse.Namespace, argv: list[str], code: types.CodeType) 
                     )
                 )
             stack.enter_context(session)
+            opened = not _options.disabled()
             recorder = session._recording and session._recording.replay
             if watching is not None:
                 watching()

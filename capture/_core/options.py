@@ -11,7 +11,8 @@ import os
 import re
 from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypedDict, get_type_hints
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypedDict, get_args, get_type_hints
 
 import numpy as np
 
@@ -22,6 +23,10 @@ from capture._core.selectors import Selector, selectors
 
 SMALLEST_BUFFER = 1 << 10
 LARGEST_BUFFER = 4 << 30  # sizes on the device are 32-bit counts of words
+
+SMALLEST_RUN = 1_000_000
+
+Keep = Literal["values", "stats", "fingerprint"]
 
 _UNITS = {"": 1} | {
     prefix + suffix: base ** (power + 1)
@@ -37,7 +42,7 @@ class Options:
     modes: frozenset[str] = frozenset(MODES)
     include: tuple[Selector, ...] | None = None
     exclude: tuple[Selector, ...] = ()
-    keep: Literal["values", "stats"] = "values"
+    keep: Keep = "values"
     values_every: Every | None = None
     histogram: bool = False
     examples: int | None = None
@@ -55,6 +60,9 @@ class Options:
     checks: Any = None
     on_finding: Literal["warn", "raise"] = "warn"
     compression: Literal["zstd", "lz4"] | None = None
+    max_size: int | None = None
+    durable: bool = False
+    tensorboard: str | None = None
     storage_options: Mapping[str, Any] | None = None
     worker: int | None = None
     workers: int | None = None
@@ -141,18 +149,39 @@ def _seconds(option: str, given: Any) -> float:
     return min(float(given), 365 * 86400.0)  # longer waits overflow the platform's timers
 
 
-def _size(option: str, given: Any) -> int | None:
+def _bytes(option: str, given: Any, choices: str) -> int:
     if not isinstance(given, str):
-        size = _index(option, given)
-    elif given.strip().lower() == "auto":
+        return _index(option, given)
+    match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d*)?|\.\d+)\s*([kmgt]i?)?b?\s*", given.lower())
+    if match is None:
+        raise ValueError(f"`{option}` is {given!r}. Give {choices}.")
+    return int(float(match[1]) * _UNITS[match[2] or ""])
+
+
+def _max_size(option: str, given: Any) -> int:
+    number = int(given) if isinstance(given, float) and given.is_integer() else given  # as 50e9 is
+    size = _bytes(option, number, 'a number of bytes, or a size like "50GB"')
+    if size < SMALLEST_RUN:
+        raise ValueError(f'`{option}` is {given!r}, or {size} bytes. Give "1MB" or more, such as "50GB".')
+    return size
+
+
+def _folder(option: str, given: Any) -> str:
+    if not isinstance(given, str | os.PathLike):
+        raise TypeError(f"`{option}` must be the path of a folder, not {given!r}.")
+    text = os.fsdecode(given)
+    if not text.strip() or "\0" in text or "://" in text:
+        raise ValueError(f"`{option}` is {text!r}. Name a folder on this machine, such as 'logs/a'.")
+    folder = Path(text).expanduser().absolute()
+    if not next(place for place in (folder, *folder.parents) if place.exists()).is_dir():
+        raise ValueError(f"`{option}` is {text!r}, which is a file or lies below one. Name a folder.")
+    return str(folder)
+
+
+def _size(option: str, given: Any) -> int | None:
+    if isinstance(given, str) and given.strip().lower() == "auto":
         return None
-    else:
-        match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt]i?)?b?\s*", given.lower())
-        if match is None:
-            raise ValueError(
-                f'`{option}` is {given!r}. Give "auto", a number of bytes, or a size like "256MiB".'
-            )
-        size = int(float(match[1]) * _UNITS[match[2] or ""])
+    size = _bytes(option, given, '"auto", a number of bytes, or a size like "256MiB"')
     if not SMALLEST_BUFFER <= size <= LARGEST_BUFFER:
         raise ValueError(f'`{option}` is {given!r}, or {size} bytes. Give a size from "1KiB" to "4GiB".')
     return size
@@ -190,7 +219,7 @@ class RunOptions(TypedDict, total=False):
     modes: Annotated[str | Collection[str] | None, as_modes]
     include: Annotated[Names | None, selectors]
     exclude: Annotated[Names | None, selectors]
-    keep: Annotated[Literal["values", "stats"] | None, one_of("values", "stats")]
+    keep: Annotated[Keep | None, one_of(*get_args(Keep))]
     values_every: Annotated[Every | None, as_every]
     histogram: Annotated[bool | None, flag]
     examples: Annotated[int | None, count]
@@ -212,6 +241,9 @@ class RunOptions(TypedDict, total=False):
     ]  # `analysis` knows the rules, and refuses bad ones
     on_finding: Annotated[Literal["warn", "raise"] | None, one_of("warn", "raise")]
     compression: Annotated[Literal["zstd", "lz4"] | None, one_of("zstd", "lz4")]
+    max_size: Annotated[int | float | str | None, _max_size]
+    durable: Annotated[bool | None, flag]
+    tensorboard: Annotated[str | os.PathLike[str] | None, _folder]
     storage_options: Annotated[Mapping[str, Any] | None, _mapping]
 
 

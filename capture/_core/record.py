@@ -30,6 +30,7 @@ TapRole = Literal[
     "non_trainable",  # one that none does, such as a moving mean or a seed
     "weight_grad",
     "update",
+    "slot",  # an optimizer's state for one weight
     "x",
     "y",
     "sample_weight",
@@ -107,8 +108,9 @@ class Record:
     """One firing of one tap on one replica.
 
     `value` is a NumPy array (of `bytes` objects for strings), a `Ragged` or a `Sparse`. Where only statistics
-    were kept it is `None` and `stats` holds them. `backward` counts the gradients of one forward record from 0,
-    and is 0 for any other record.
+    were kept, or the value has given way to `max_size`, it is `None` and `stats` holds them. Where only a
+    fingerprint was kept, both are `None` and `fingerprint` holds it. `backward` counts the gradients of one forward
+    record from 0, and is 0 for any other record.
     """
 
     name: str
@@ -125,6 +127,7 @@ class Record:
     train_step: int | None
     stats: dict[str, float] | None = None
     backward: int = 0
+    fingerprint: int | None = None
 
 
 class Unstacked(list[Array]):
@@ -135,9 +138,9 @@ class Unstacked(list[Array]):
 class Block:
     """Records of one tap that share a dtype and a shape, so that no stage loops over records.
 
-    It has either `values` or `stats`. Dense `values` is `Unstacked`, or else `(len(keys), *shape)`, and may then be a
-    read-only, strided view of a drained buffer in which each record is contiguous. For a `Sparse`, `shape` is its
-    dense shape; for a `Ragged`, that of its flat values.
+    It has `values`, `stats` or `fingerprints`. Dense `values` is `Unstacked`, or else `(len(keys), *shape)`, and may
+    then be a read-only, strided view of a drained buffer in which each record is contiguous. For a `Sparse`,
+    `shape` is its dense shape; for a `Ragged`, that of its flat values.
     """
 
     name: str
@@ -149,6 +152,7 @@ class Block:
     histograms: Array | None = None  # `(len(keys), _statistics.BINS)`, beside `stats`
     dims: tuple[str, ...] | None = None
     role: TapRole | None = None
+    fingerprints: Array | None = None  # uint64
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -156,7 +160,7 @@ class Block:
     @property
     def nbytes(self) -> int:
         """The memory that the block's records take."""
-        arrays = [a for a in (self.keys, self.stats, self.histograms) if a is not None]
+        arrays = [a for a in (self.keys, self.stats, self.histograms, self.fingerprints) if a is not None]
         if isinstance(self.values, np.ndarray):
             arrays.append(self.values)
         elif isinstance(self.values, Unstacked):
@@ -182,6 +186,7 @@ class Block:
             values=values,
             stats=None if self.stats is None else self.stats[rows],
             histograms=None if self.histograms is None else self.histograms[rows],
+            fingerprints=None if self.fingerprints is None else self.fingerprints[rows],
         )
 
     def record(self, row: int, attempt: int) -> Record:
@@ -196,4 +201,5 @@ class Block:
         stats = None
         if self.stats is not None:
             stats = dict(zip(self.stats.dtype.names or (), self.stats[row].item(), strict=True))
-        return Record(name=self.name, value=value, attempt=attempt, stats=stats, **key)
+        digest = None if self.fingerprints is None else int(self.fingerprints[row])
+        return Record(name=self.name, value=value, attempt=attempt, stats=stats, fingerprint=digest, **key)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, TypedDict
+from typing import Annotated, Any, TypedDict, get_args
 
-from capture._core.options import Options, check, count, flag, one_of
+from capture._core.options import Keep, Options, check, count, flag, one_of
 from capture._core.record import Record, TapRole
 from capture._core.replay import BatchTensor, Sums
 from capture._core.sampling import Every, SamplingRule, Schedule, as_every
@@ -17,7 +17,10 @@ HIGHEST_RANK = 16
 MOST_TAPS = 65536
 
 #: These have no axis of examples.
-_OF_VARIABLES = ("weight", "non_trainable", "weight_grad", "update")
+_OF_VARIABLES = ("weight", "non_trainable", "weight_grad", "update", "slot")
+#: From a tensor to a tensor. This package does not know TensorFlow's types.
+Transform = Callable[[Any], Any]
+
 _GRADIENT_ROLES: dict[TapRole, TapRole] = {"output": "output_grad", "weight": "weight_grad"}
 
 
@@ -27,10 +30,11 @@ class TapSpec:
 
     name: str
     every: Every | None = None
-    keep: str | None = None
+    keep: Keep | None = None
     dims: tuple[str, ...] | None = None
     grad: bool = False
     callback: Callable[[Record], object] | None = field(default=None, compare=False)  # it may have no hash
+    transform: Transform | None = field(default=None, compare=False)
     examples: int | None = None
     histogram: bool | None = None
     allow_nonfinite: bool = False
@@ -46,6 +50,13 @@ class TapSpec:
     def once_a_step(self) -> bool:
         return self.watch is not None and self.role in ("weight", "non_trainable")
 
+    @property
+    def stored_role(self) -> TapRole:
+        """A function of a weight is no weight, so the rules for weights must not judge it."""
+        if self.transform is None:
+            return self.role
+        return "tap_grad" if self.role.endswith("_grad") else "tap"
+
     def named(self, name: str) -> TapSpec:
         return dataclasses.replace(self, name=_check_name(name))
 
@@ -56,23 +67,28 @@ class TapSpec:
     def form(self, options: Options) -> CaptureMode:
         if self.replay is not None:
             return CaptureMode()
-        stats = (self.keep or options.keep) == "stats"
+        keep = self.keep or options.keep
         histogram = options.histogram if self.histogram is None else self.histogram
-        sampled = stats and options.values_every is not None
+        sampled = keep != "values" and options.values_every is not None
         examples = self.examples or options.examples
         if self.role in _OF_VARIABLES:
             examples = None if self.watch else self.examples
-        return CaptureMode(stats, stats and histogram, sampled, examples)
+        return CaptureMode(keep, keep == "stats" and histogram, sampled, examples)
 
 
 @dataclass(frozen=True)
 class CaptureMode:
     """What is kept of a tap. This much is fixed in a trace."""
 
-    stats: bool = False
+    keep: Keep = "values"
     histogram: bool = False
-    sampled: bool = False  # statistics, but values on the steps of `values_every`
+    sampled: bool = False  # reduced, but values on the steps of `values_every`
     examples: int | None = None
+
+    @property
+    def reduced(self) -> bool:
+        """Whether statistics or a fingerprint stand for the value."""
+        return self.keep != "values"
 
     def rule(self, every: Every | None) -> SamplingRule:
         """The steps on which the tap has a record of either kind."""
@@ -124,14 +140,21 @@ def _callback(option: str, given: Any) -> Any:
     return given
 
 
+def _transform(option: str, given: Any) -> Any:
+    if not callable(given):
+        raise TypeError(f"`{option}` must be a function from a tensor to a tensor, not {given!r}.")
+    return given
+
+
 class TapOptions(TypedDict, total=False):
     """The keywords that `capture.watch_ops` shares with `capture.tap`, each with the function that checks it."""
 
     every: Annotated[Every | None, as_every]
-    keep: Annotated[Literal["values", "stats"] | None, one_of("values", "stats")]
+    keep: Annotated[Keep | None, one_of(*get_args(Keep))]
     dims: Annotated[str | Sequence[str] | None, _dims]
     grad: Annotated[bool, flag]
     callback: Annotated[Callable[[Record], object] | None, _callback]
+    transform: Annotated[Transform | None, _transform]
     examples: Annotated[int | None, count]
     histogram: Annotated[bool | None, flag]
     allow_nonfinite: Annotated[bool, flag]

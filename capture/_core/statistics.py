@@ -6,10 +6,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from capture._core.pooling import pool_statistics
 from capture._core.record import Array, Ragged, Sparse
 
 #: `count` is of all elements. `min`, `max`, `mean`, `std` (population) and `l2` are over the finite ones;
@@ -26,7 +27,7 @@ SIDE = HIGHEST - LOWEST
 #: Negative bins from the most negative up, then one for zero, then the positive ones.
 BINS = 2 * SIDE + 1
 
-_PIECE = 1 << 20  # elements widened to float64 at a time
+_PIECE = 1 << 18  # elements widened to float64 at a time
 
 
 def bin_edges() -> tuple[Array, Array]:
@@ -44,6 +45,8 @@ def statistics(values: Array) -> Array:
         out[name] = np.nan
     if values.dtype == object or not values.size:
         return out
+    if values[0].size > _PIECE:
+        return np.concatenate([statistics_of_pieces([value]) for value in values])
     for rows, x in _pieces(values):
         part = out[rows]
         finite = np.isfinite(x)
@@ -67,11 +70,20 @@ def statistics(values: Array) -> Array:
     return out
 
 
+def statistics_of_pieces(pieces: Iterable[Array]) -> Array:
+    """The one `STATS` row of a record whose elements come a few at a time."""
+    rows = np.concatenate([statistics(part) for piece in pieces for part in _parts(piece)])
+    pooled = pool_statistics({name: rows[name] for name in STATS.names or ()}, np.zeros(1, np.intp))
+    return np.array([tuple(pooled[name][0] for name in STATS.names or ())], STATS)
+
+
 def histograms(values: Array) -> Array:
     """The counts of each record's finite values in the `BINS` fixed bins."""
     out = np.zeros((len(values), BINS), np.int64)
     if values.dtype == object or not values.size:
         return out
+    if values[0].size > _PIECE:
+        return np.array([sum(histograms(part)[0] for part in _parts(value)) for value in values])
     for rows, x in _pieces(values):
         finite = np.isfinite(x)
         x[~finite] = 0
@@ -95,6 +107,12 @@ def elements(value: Array | Ragged | Sparse) -> Array:
                 np.add.at(sums, places.reshape(-1), rows.astype(sums.dtype))
             return sums
     return value if isinstance(value, np.ndarray) else value.values
+
+
+def _parts(value: Array) -> Iterator[Array]:
+    """One record's elements, as if they were several small records."""
+    flat = value.reshape(-1)
+    return (flat[None, start : start + _PIECE] for start in range(0, len(flat), _PIECE))
 
 
 def _pieces(values: Array) -> Iterator[tuple[slice, Array]]:

@@ -355,6 +355,46 @@ def optimized(optimizer: Optimizer) -> list[Any]:
     return list(inner._trainable_variables)
 
 
+def slots(optimizer: Optimizer, variables: Sequence[Variable]) -> list[dict[str, Variable]]:
+    """For each of these unwrapped variables, the optimizer's state for it, by name."""
+    inner: Optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    found: list[dict[str, Variable]] = [{} for _ in variables]
+    if hasattr(inner, "get_slot_names"):  # tf-keras's legacy optimizers
+        for own, variable in zip(found, variables, strict=True):
+            for name in inner.get_slot_names():
+                with contextlib.suppress(KeyError):
+                    own[name] = inner.get_slot(variable, name)
+        return found
+    # The others have a list for each kind of slot, in the order of the variables that they were built for.
+    legacy = hasattr(inner, "_index_dict")
+    weights = [] if legacy else getattr(inner, "_trainable_variables", [])
+    places = inner._index_dict if legacy else {id(unwrapped(v)): place for place, v in enumerate(weights)}
+    state = {id(unwrapped(variable)) for variable in inner._variables}
+    lists = [
+        each for name, each in vars(inner).items() if isinstance(each, list | dict) and name != "_variables"
+    ]
+    for own, variable in zip(found, variables, strict=True):
+        if (place := places.get(inner._var_key(variable) if legacy else id(variable))) is None:
+            continue
+        path = "" if legacy else weights[place].path
+        for each in lists:
+            slot = (
+                each.get(path)
+                if isinstance(each, dict)
+                else each[place]
+                if len(each) == len(places)
+                else None
+            )
+            if slot is None or id(unwrapped(slot)) not in state:
+                continue
+            if legacy:  # as in "Adam/m/dense/kernel:0"
+                name = slot.name.partition(f"/{variable._shared_name}")[0].rpartition("/")[2]
+            else:  # as in "dense_kernel_momentum"
+                name = slot.name.removeprefix(f"{path.replace('/', '_')}_")
+            own[name] = slot
+    return found
+
+
 def wraps_losses(loss: Loss) -> bool:
     return hasattr(loss, "_flat_losses")
 

@@ -47,7 +47,7 @@ class Optimizers:
         self._state.applying = True
         try:
             # tf-keras has taken the scale out already.
-            with self._watchers.applying(pairs, None if flavor.is_legacy else scale):
+            with self._watchers.applying(optimizer, pairs, None if flavor.is_legacy else scale):
                 result = apply(optimizer, *args, **kwargs)
         finally:
             self._state.applying = False

@@ -10,7 +10,7 @@ import functools
 import itertools
 import json
 import re
-from typing import Any
+from typing import Any, NoReturn
 
 import tensorflow as tf
 
@@ -40,8 +40,10 @@ def insert(spec: TapSpec, value: Nest, when: bool | Tensor | None) -> Any:
     options = {
         field.name: getattr(spec, field.name)
         for field in dataclasses.fields(spec)
-        if field.name != "callback" and getattr(spec, field.name) != getattr(plain, field.name)
+        if field.compare and getattr(spec, field.name) != getattr(plain, field.name)
     }
+    if spec.transform is not None:
+        options["transform"] = True
     if when is not True:
         options["when"] = "input" if when is not False else "never"
     encoded = json.dumps(options, separators=(",", ":"), default=lambda every: {"log": every.per_decade})
@@ -58,6 +60,7 @@ def insert(spec: TapSpec, value: Nest, when: bool | Tensor | None) -> Any:
         else flavor.api.layers.Identity(**settings)
     )
     object.__setattr__(layer, "_capture_callback", spec.callback)
+    object.__setattr__(layer, "_capture_transform", spec.transform)
     if (expected := active.get(ExpectedTaps)) is not None and len(leaves) == 1 and leaves[0] is value:
         expected.expect(spec.name, Progress.IN_MODEL)
     return layer(value) if isinstance(when, bool) else layer([value, when])[0]
@@ -68,19 +71,28 @@ def recognize(layer: Layer) -> tuple[TapSpec, str | None] | None:
     found = _parse(layer.name) if layer.name.startswith("tap.") else None
     if found is None:
         return None
-    return dataclasses.replace(found[0], callback=vars(layer).get("_capture_callback")), found[1]
+    (spec, when, transforms), own = found, vars(layer)
+    transform = own.get("_capture_transform", _lost_transform) if transforms else None
+    return dataclasses.replace(spec, callback=own.get("_capture_callback"), transform=transform), when
+
+
+def _lost_transform(value: Tensor) -> NoReturn:
+    raise ValueError(
+        "A tap's `transform` is not saved or cloned with its model. Build the model in code and load only its "
+        "weights, or leave the tap out with exclude=."
+    )
 
 
 @functools.lru_cache(maxsize=4096)
-def _parse(layer_name: str) -> tuple[TapSpec, str | None] | None:
+def _parse(layer_name: str) -> tuple[TapSpec, str | None, bool] | None:
     match = _NAME.fullmatch(layer_name)
     if match is None:
         return None
     options = json.loads(
         _unescape(match[2] or "-7b-7d"), object_hook=lambda o: log_spaced(o["log"]) if "log" in o else o
     )
-    when = options.pop("when", None)
-    return parse_spec(_unescape(match[1]), options), when
+    when, transforms = options.pop("when", None), options.pop("transform", False)
+    return parse_spec(_unescape(match[1]), options), when, transforms
 
 
 def _escape(text: str) -> str:

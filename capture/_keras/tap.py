@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from capture._core.nests import Nest, map_leaves, named_leaves, plain_container
-from capture._core.options import disabled
+from capture._core.options import Keep, disabled
 from capture._core.record import Record
 from capture._core.sampling import Every
-from capture._core.spec import CallbackGroup, TapSpec, parse_spec
+from capture._core.spec import CallbackGroup, TapSpec, Transform, parse_spec
 from capture._keras import internals as keras_internals
 from capture._keras import symbolic
 from capture._runtime import active
@@ -33,13 +33,14 @@ def tap(
     *,
     when: bool | Tensor | None = None,
     every: Every | None = None,
-    keep: Literal["values", "stats"] | None = None,
+    keep: Keep | None = None,
     dims: str | Sequence[str] | None = None,
     grad: bool = False,
     callback: Callable[[Record], object] | None = None,
     examples: int | None = None,
     histogram: bool | None = None,
     allow_nonfinite: bool = False,
+    transform: Transform | None = None,
 ) -> _Value:
     """Records `value` under `name` each time that this line runs, and returns it. With no session, adds no op.
 
@@ -49,7 +50,7 @@ def tap(
             recorded as `name/key` and `name/0`.
         when: Record only if this holds: a Python bool, or a scalar bool tensor.
         every: Record every Nth step. By default, as the session does.
-        keep: `"values"` or `"stats"`. By default, as the session does.
+        keep: `"values"`, `"stats"` or `"fingerprint"`. By default, as the session does.
         dims: A name for each axis, for xarray.
         grad: Also record the gradient that flows back into the returned value, as `name/grad`.
         callback: Called on the host with each record, so `breakpoint()` works in it. Under XLA it runs after
@@ -57,6 +58,8 @@ def tap(
         examples: Keep only the first N examples. By default, as the session does.
         histogram: With `keep="stats"`, also keep a histogram. By default, as the session does.
         allow_nonfinite: NaN and Inf are expected here, as in a mask.
+        transform: Record `transform(value)`, such as a slice or a mean. It runs on the device, and only on
+            recorded steps. The returned value is untouched.
 
     Returns:
         `value`. With `grad=True`, or for a symbolic tensor, go on with the result and not with the argument.
@@ -74,7 +77,7 @@ def tap(
         return value
     options = {"every": every, "keep": keep, "dims": dims, "grad": grad, "callback": callback}
     options |= {"examples": examples, "histogram": histogram, "allow_nonfinite": allow_nonfinite}
-    return tap_spec(parse_spec(name, options), value, when)  # type: ignore[no-any-return]
+    return tap_spec(parse_spec(name, options | {"transform": transform}), value, when)  # type: ignore[no-any-return]
 
 
 def tap_spec(

@@ -84,16 +84,18 @@ class Recording:
         if options.checks is not None:  # a bad one is refused before the run is touched
             siblings.load("analysis").live_check(path, options.checks, options.storage_options)
         names = ("via", "if_exists", "flush_every", "stall_timeout", "compression", "storage_options")
-        settings = {name: getattr(options, name) for name in names}
+        settings = {name: getattr(options, name) for name in (*names, "max_size", "durable")}
         destination = Destination(
             path,
             worker=worker,
             workers=workers,
             job=options.job or job,
             description=options.describe(),
+            keeps_values=options.flight is not None,
             **settings,
         )
         transport = self.transport = connect(destination, diagnostics.lost)
+        closers.callback(self._tell_stages_of_close)
         closers.callback(lambda: transport.close(clean=self._clean))
 
         clock, notices = StepClock(options.start_step or 0, tf.distribute.has_strategy), Notices(transport)
@@ -200,6 +202,10 @@ class Recording:
 
     def _stop_stage(self, stage: Stage, clock: StepClock) -> None:
         stage.stop(None if self._clean or clock.train_step == ABSENT else ("train", clock.train_step))
+
+    def _tell_stages_of_close(self) -> None:
+        for stage in self._stages:
+            stage.closed()
 
     def _leave(self) -> None:
         """In a forked child, which has none of the session's threads."""

@@ -151,8 +151,9 @@ def session(path: str | os.PathLike[str] | None = None, **options: Unpack[Sessio
         modes: Record only these of `"train"`, `"eval"`, `"predict"` and `"other"`.
         include: Record only the taps whose names match: a glob, a compiled regex or a list of them.
         exclude: Leave out the taps whose names match.
-        keep: `"values"`, or `"stats"` for only the statistics of each value.
-        values_every: With `keep="stats"`, also keep the values of every Nth step.
+        keep: `"values"`, `"stats"` for only the statistics of each value, or `"fingerprint"` for only a 64-bit
+            digest of its bits.
+        values_every: With `keep="stats"` or `"fingerprint"`, also keep the values of every Nth step.
         histogram: With `keep="stats"`, also keep histograms.
         examples: Keep only the first N examples of each value, on each replica.
         buffer: Under XLA, the device memory for each replica's records, such as `"256MiB"`.
@@ -169,6 +170,10 @@ def session(path: str | os.PathLike[str] | None = None, **options: Unpack[Sessio
         flush_every: The seconds within which a finished step can be read.
         stall_timeout: The seconds that training waits for a store that doesn't answer.
         compression: `"zstd"` or `"lz4"`.
+        max_size: A size such as `"50GB"`. Past it, the values of the oldest steps give way, and their statistics
+            stay.
+        durable: Sync each file to the disk, so that what `flush` has returned for survives a power cut.
+        tensorboard: A folder in which scalars and histograms appear for TensorBoard while training runs.
         storage_options: Settings and credentials for a bucket.
         via: `"local"` writes from a thread, and `"ray"` through an actor. `"auto"` uses Ray if it is connected.
         worker: This process's number among `workers`. By default both come from Ray Train or `TF_CONFIG`.

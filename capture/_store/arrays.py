@@ -25,6 +25,8 @@ _SMALLEST_CHUNK = 1 << 10
 _MOST_RECORDS = 4096  # in a chunk, so that a scalar's last chunk is not megabytes of padding
 _MOST_CHUNKS = 100_000  # in a folder
 _MOST_TAILS = 4  # a tap with more trailing shapes than this is stored flat
+_WIDEST_ROW = 32 << 20  # bytes; a tap with wider rows is stored flat too
+_METADATA_BYTES = 500  # about, of one array
 _SMALLEST_VIEW = 32 << 10  # below this, a copy costs less than Python's handling of a view
 # Views keep a whole drained buffer alive. An array that fills no chunk in this many batches or bytes copies them.
 _PINNED_BATCHES, _PINNED_BYTES = 8, 32 << 20
@@ -43,6 +45,9 @@ class GrowingArray:
         self.stored = 0  # rows that chunk files hold, a padded last one included
         self.committed = 0  # rows that the index names
         self.described = 0  # rows that the metadata declares
+        self.file_bytes = 0  # of its chunks so far
+        self.final = False  # it is in a segment, and its files never change again
+        self._latest = -1, 0  # the last chunk that was written, and its size
         self._whole = 0
         self._owned = bytearray()
         self._views: list[Array] = []  # each is `(records, bytes)`, and may be strided
@@ -119,16 +124,25 @@ class GrowingArray:
     def _write(self, chunk: int, pieces: list[Bytes]) -> Write:
         assert self.grid is not None
         unnamed = chunk * self.grid.chunk_rows >= self.stored
-        return Write(self.grid.key(chunk), self.grid.encode(pieces), unnamed)
+        encoded = self.grid.encode(pieces)
+        size = sum(map(len, encoded))
+        self.file_bytes += size - (self._latest[1] if chunk == self._latest[0] else 0)
+        self._latest = chunk, size
+        return Write(self.grid.key(chunk), encoded, unnamed)
 
 
 class Arrays:
-    """All the arrays of one writer."""
+    """All the arrays of one writer. With `segment_bytes`, the caller ends a segment when `segment_is_full`."""
 
-    def __init__(self, files: Files, writer: str, compression: str | None) -> None:
+    def __init__(
+        self, files: Files, writer: str, compression: str | None, segment_bytes: int | None = None
+    ) -> None:
         self._files, self._writer, self._compression = files, writer, compression
         self._largest = REMOTE_CHUNK_BYTES if files.remote else CHUNK_BYTES
-        self._numbers = itertools.count()
+        self._segment_bytes, self._in_segment = segment_bytes, 0
+        self._segment: list[GrowingArray] = []
+        #: The next array's number.
+        self.number = 0
         self._open: dict[tuple[str, str, tuple[int, ...]], GrowingArray] = {}
         self._ended: list[GrowingArray] = []  # take no more rows, and wait for their last chunk
         self._tails: Counter[tuple[str, str]] = Counter()
@@ -149,13 +163,29 @@ class Arrays:
         start = array.append(records)
         self._grown[array] = self._uncommitted[array] = None
         self._bytes += records.nbytes
+        self._in_segment += records.nbytes
         return array, start, (array.rows - start) // len(records)
 
     def append_packed(self, name: str, data: bytes) -> tuple[GrowingArray, int, int]:
         array = self._open.get((name, "packed", ())) or self._new((name, "packed", ()), "uint8", ("byte",))
         self._grown[array] = self._uncommitted[array] = None
         self._bytes += len(data)
+        self._in_segment += len(data)
         return array, array.append(np.frombuffer(data, np.uint8)[None]), len(data)
+
+    @property
+    def segment_is_full(self) -> bool:
+        return self._segment_bytes is not None and self._in_segment >= self._segment_bytes
+
+    def end_segment(self) -> dict[str, int]:
+        """Finishes every array. Returns the size of each that was made since the last call, by path."""
+        self._end(list(self._open.values()))
+        self._finish(self._ended)
+        arrays, self._segment, self._ended, self._in_segment = self._segment, [], [], 0
+        for array in arrays:
+            array.release()
+            array.final = True
+        return {array.path: array.file_bytes + _METADATA_BYTES for array in arrays if array.rows}
 
     def write_whole(self) -> None:
         """Writes every chunk that is full."""
@@ -203,7 +233,7 @@ class Arrays:
 
     def roll_back(self) -> None:
         """Forgets the rows since the last commit. Their arrays end, so a row never has two meanings."""
-        arrays, self._uncommitted, self._grown = list(self._uncommitted), {}, {}
+        arrays, self._uncommitted, self._grown = [a for a in self._uncommitted if not a.final], {}, {}
         tried = [array.rows for array in arrays]
         for array in arrays:
             array.roll_back()
@@ -229,7 +259,9 @@ class Arrays:
         self, name: str, dtype: str, shape: tuple[int, ...], dims: tuple[str, ...] | None
     ) -> GrowingArray:
         tail = shape[1:]
-        if tail and self._tails[name, dtype] >= _MOST_TAILS:
+        # A chunk holds whole rows, and a reader holds a whole chunk.
+        too_wide = math.prod(tail) * stored_dtype(dtype).itemsize > _WIDEST_ROW
+        if tail and (too_wide or self._tails[name, dtype] >= _MOST_TAILS):
             return self._open.get((name, dtype, ())) or self._new((name, dtype, ()), dtype, ("element",))
         self._tails[name, dtype] += 1
         if dims is None or len(dims) != len(shape):
@@ -241,8 +273,10 @@ class Arrays:
 
     def _new(self, key: tuple[str, str, tuple[int, ...]], dtype: str, dims: tuple[str, ...]) -> GrowingArray:
         name, _, tail = key
-        path = f"{layout.tap_folder(name)}/{self._writer}-{next(self._numbers)}"
+        path = f"{layout.tap_folder(name)}/{self._writer}-{self.number}"
+        self.number += 1
         self._open[key] = GrowingArray(path, name, dtype, tail, dims)
+        self._segment += [self._open[key]] * (self._segment_bytes is not None)
         return self._open[key]
 
     def _chunk_rows(self, array: GrowingArray) -> int:
@@ -251,7 +285,9 @@ class Arrays:
         record = array.record_rows * array.row_bytes
         if record > 2 * self._largest:
             return -(-array.record_rows // -(-record // self._largest))
-        target = max(_SMALLEST_CHUNK, min(self._largest, HELD_BYTES // max(1, len(self._open))))
+        # A segment's last chunks are padded, which must not take much of it.
+        held = min(HELD_BYTES, (self._segment_bytes or 4 * HELD_BYTES) // 4)
+        target = max(_SMALLEST_CHUNK, min(self._largest, held // max(1, len(self._open))))
         most = target if array.dims in (("element",), ("byte",)) else _MOST_RECORDS
         # With a single row or a single number to a record, the cap alone would make tiny files.
         most = max(most, (64 << 10) // record)

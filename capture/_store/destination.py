@@ -18,6 +18,9 @@ class Destination:
     flush_every: float = 5.0
     stall_timeout: float = 300.0
     compression: Literal["zstd", "lz4"] | None = None
+    max_size: int | None = None
+    keeps_values: bool = False  # whatever `max_size` is
+    durable: bool = False
     storage_options: Mapping[str, Any] | None = None  # may hold secrets: never stored
     worker: int = 0  # 0 is the chief
     workers: int = 1

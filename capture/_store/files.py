@@ -13,7 +13,9 @@ from urllib.parse import unquote, urlsplit
 from capture._store.protocol import Files
 
 
-def open_files(path: object, storage_options: Mapping[str, Any] | None = None) -> Files:
+def open_files(
+    path: object, storage_options: Mapping[str, Any] | None = None, *, durable: bool = False
+) -> Files:
     """The files at a path or URL, as a user spells it. Touches none of them."""
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(f"A run's path is a str, a Path or a URL, not {type(path).__name__}: {path!r}.")
@@ -33,7 +35,7 @@ def open_files(path: object, storage_options: Mapping[str, Any] | None = None) -
         raise ValueError(f"A run can't be kept at {scheme}://. Use a folder, s3:// or gs://.")
     from capture._store.local_files import LocalFiles
 
-    return LocalFiles(os.path.abspath(os.path.expanduser(text)))
+    return LocalFiles(os.path.abspath(os.path.expanduser(text)), durable=durable)
 
 
 def new_path() -> str:

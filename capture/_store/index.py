@@ -51,6 +51,7 @@ SCHEMA = pa.schema(
         ("commit", pa.int64()),
         *((name, pa.from_numpy_dtype(STATS[name])) for name in STATISTICS),
         ("histogram", pa.list_(pa.field("element", pa.int64()))),
+        ("fingerprint", pa.uint64()),
     ]
 )
 #: In a live file, a record's rows from `split` to `stop` are in `value`, and not yet in a chunk.
@@ -59,7 +60,7 @@ LIVE_SCHEMA = SCHEMA.append(pa.field("split", pa.int64())).append(pa.field("valu
 _LIVE_AS_READ = LIVE_SCHEMA.set(LIVE_SCHEMA.get_field_index("value"), pa.field("value", pa.binary()))
 
 #: What the columns that format 1 lacks read as.
-_ADDED = {"backward": 0, "role": None}
+_ADDED = {"backward": 0, "role": None, "fingerprint": None}
 
 GROUP_ROWS = 16_384
 _SORTED_BYTES = 32 << 20  # of rows are sorted by tap at a time
@@ -177,8 +178,9 @@ def read_columns(parquet: pq.ParquetFile, groups: Sequence[int], columns: Sequen
         groups, [name for name in columns if name not in absent], use_threads=False
     )
     for name in absent.intersection(columns):
-        column = pa.repeat(pa.scalar(_ADDED[name], pa.int32()), len(table))
-        if SCHEMA.field(name).type == TEXT:
+        kind = SCHEMA.field(name).type
+        column = pa.repeat(pa.scalar(_ADDED[name], pa.int32() if kind == TEXT else kind), len(table))
+        if kind == TEXT:
             column = pa.DictionaryArray.from_arrays(column, pa.array([], pa.string()))
         table = table.append_column(name, column)
     return table

@@ -16,7 +16,7 @@ from capture._store.protocol import Files
 FORMAT = 2
 METADATA = "zarr.json"
 #: In the order to delete them, so that no index row outlives its value.
-FOLDERS = ("live", "index", "values", "replay", "notices", "workers")
+FOLDERS = ("live", "index", "values", "segments", "trimmed", "replay", "notices", "workers")
 
 WRITER = re.compile(r"(?P<attempt>\d+)-(?P<slot>\w+)-(?P<generation>\d+)-[0-9a-f]+", re.ASCII)
 

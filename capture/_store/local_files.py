@@ -9,6 +9,7 @@ import secrets
 import shutil
 import stat
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -21,19 +22,29 @@ _MOST_PIECES = 1024  # IOV_MAX
 
 
 class LocalFiles:
+    """With `durable`, a file and its name are on the disk before the call that writes or deletes it returns."""
+
     remote = False
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, *, durable: bool = False) -> None:
+        self.path, self._durable = path, durable
 
     def create(self) -> None:
         with self._explaining("make", ""):
+            parents = Path(self.path).parents
+            existing = (
+                next(depth for depth, parent in enumerate(parents) if os.path.exists(parent))
+                if parents
+                else -1
+            )
             try:
                 os.makedirs(self.path, exist_ok=True)
             except (FileExistsError, NotADirectoryError):
                 raise StoreError(
                     f"{self.path} can't hold a run: it is a file, or lies below one. Name a folder."
                 ) from None
+            for parent in parents[: existing + 1] if self._durable else ():
+                _sync_folder(parent)
 
     def is_file(self) -> bool:
         return os.path.isfile(self.path)
@@ -48,14 +59,18 @@ class LocalFiles:
 
     def write(self, key: str, data: Bytes, *, exclusive: bool = False) -> None:
         self._replace(key, [data], exclusive)
+        self._sync_names([key])
 
     def write_all(self, writes: Iterable[Write]) -> None:
+        keys = []
         for key, pieces, unnamed in writes:
+            keys.append(key)
             if unnamed:
                 with self._explaining("write", key):
                     self._fill(key, pieces)
             else:
                 self._replace(key, pieces, exclusive=False)
+        self._sync_names(keys)
 
     def names(self, folder: str) -> list[str]:
         with self._explaining("list", folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -78,11 +93,19 @@ class LocalFiles:
             keys += [f"{below}/{name}" for name in names if not name.startswith(_TEMPORARY)]
         return sorted(keys)
 
+    def sizes(self, folder: str) -> dict[str, int]:
+        found = {}
+        for key in self.walk(folder):
+            with self._explaining("list", key), contextlib.suppress(FileNotFoundError):
+                found[key] = os.lstat(f"{self.path}/{key}").st_size
+        return found
+
     def delete(self, keys: Sequence[str]) -> None:
         for key in keys:
             folder, _, name = key.rpartition("/")
             with self._explaining("delete", key), contextlib.suppress(FileNotFoundError):
                 os.unlink(f"{self._inside(folder)}/{name}")
+        self._sync_names(keys)
 
     def delete_folder(self, folder: str) -> None:
         def fail(_function: object, _path: str, raised: Any) -> None:
@@ -91,6 +114,13 @@ class LocalFiles:
                 raise self._failure("delete", folder, raised[1]) from raised[1]
 
         shutil.rmtree(self._inside(folder), onerror=fail)
+        self._sync_names([folder])
+
+    def _sync_names(self, keys: Sequence[str]) -> None:
+        """A file's name is part of its folder, which has to be synced by itself."""
+        for folder in sorted({key.rpartition("/")[0] for key in keys}) if self._durable else ():
+            with self._explaining("sync", folder), contextlib.suppress(FileNotFoundError):
+                _sync_folder(f"{self.path}/{folder}")
 
     def _inside(self, key: str) -> str:
         """The real path of a key. A run from elsewhere may hold links, and we follow none out of it."""
@@ -135,6 +165,7 @@ class LocalFiles:
             for depth in range(1, len(parts)):
                 with contextlib.suppress(FileExistsError):
                     os.mkdir("/".join([self.path, *parts[:depth]]))
+                self._sync_names(["/".join(parts[:depth])])
             descriptor = os.open(f"{self.path}/{key}", flags, 0o666)
         try:
             left = [piece for piece in pieces if len(piece)]
@@ -146,6 +177,8 @@ class LocalFiles:
                 del left[:whole]
                 if written:
                     left[0] = memoryview(left[0])[written:]
+            if self._durable:
+                os.fsync(descriptor)
         finally:
             os.close(descriptor)
 
@@ -170,6 +203,14 @@ class LocalFiles:
             fix = "Check the path and the file system that it is on."
         place = f"{self.path}/{key}".rstrip("/")
         return StoreError(f"Can't {verb} {place}: {error.strerror or error}. {fix}")
+
+
+def _sync_folder(path: str | Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _claim(source: str, target: str) -> None:

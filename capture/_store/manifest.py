@@ -18,6 +18,7 @@ from capture._store.protocol import Files
 from capture._store.workers import Status, WorkerKey
 
 _NAMED = 5
+_LISTINGS = 4
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,17 @@ class Inventory:
 
     def list_again(self) -> list[index.IndexFile]:
         """The files that now hold the commits that existed when the inventory was taken."""
-        return [file for file in self.list_files()[0] if file.first <= self.last_commits.get(file.writer, -1)]
+        found: list[index.IndexFile] = []
+        for _ in range(_LISTINGS):
+            earlier = found
+            found = [
+                file for file in self.list_files()[0] if file.first <= self.last_commits.get(file.writer, -1)
+            ]
+            # A listing that runs across a merge may show neither the new file nor the old ones.
+            ends = {writer: [(0, last)] for writer, last in self.last_commits.items()}
+            if found == earlier or not commits.difference(ends, commits.held_by(found)):
+                break
+        return found
 
     def attempts_with_missing_records(self) -> set[int]:
         """A worker whose status is gone counts too, unless some of its index is there."""

@@ -125,8 +125,11 @@ class ObjectFiles:
         return sorted({key.rstrip("/").rpartition("/")[2] for key in keys} - {""})
 
     def walk(self, folder: str) -> list[str]:
+        return sorted(self.sizes(folder))
+
+    def sizes(self, folder: str) -> dict[str, int]:
         found = self._request("list", folder, lambda: self._store.list(folder).collect())
-        return sorted(item["path"] for item in found)
+        return {item["path"]: item["size"] for item in found}
 
     def delete(self, keys: Sequence[str]) -> None:
         if not keys:

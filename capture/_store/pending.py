@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -50,7 +51,7 @@ class PendingRows:
         self._layouts: dict[tuple[Any, ...], int] = {}  # name, kind, dtype, shape, dims, role, array
         self._entries: list[tuple[int, int, int, int]] = []  # layout, records, first row, rows of each
         self._keys: list[bytes] = []
-        self._stats, self._histograms = _RowBytes(), _RowBytes()
+        self._stats, self._histograms, self._fingerprints = _RowBytes(), _RowBytes(), _RowBytes()
         self._small: dict[tuple[str, int], _RowBytes] = defaultdict(_RowBytes)
 
     def add(
@@ -67,7 +68,12 @@ class PendingRows:
         self._entries.append((self._layouts.setdefault(layout, len(self._layouts)), count, start, each))
         self._keys.append(block.keys.astype(KEYS, copy=False).tobytes())
         self.nbytes += 200 * count
-        if block.stats is not None:
+        if block.fingerprints is not None:
+            self._fingerprints.add(self.rows, block.fingerprints)
+            counted = np.zeros(count, STATS)
+            counted["count"] = math.prod(block.shape)
+            self._stats.add(self.rows, counted)
+        elif block.stats is not None:
             self._stats.add(self.rows, block.stats.astype(STATS, copy=False))
         elif elements is not None and elements.size <= SMALL * count and block.dtype != "string":
             dtype = elements.dtype.name if kind == "sparse" else block.dtype  # sums of its rows are wider
@@ -132,7 +138,14 @@ class PendingRows:
                 found.append((rows, statistics(spans.joined(numpy_dtype(dtype)).reshape(len(rows), size))))
         for rows, values in found:
             stats[rows], missing[rows] = values, False
-        return {name: pa.array(stats[name], mask=missing) for name in index.STATISTICS}
+        digests, digested = np.zeros(self.rows, np.uint64), np.zeros(self.rows, bool)
+        rows = self._fingerprints.rows()
+        digests[rows], digested[rows] = self._fingerprints.joined(digests.dtype), True
+        # A fingerprint has no statistic but its count.
+        return {name: pa.array(stats[name], mask=missing | digested) for name in index.STATISTICS} | {
+            "count": pa.array(stats["count"], mask=missing),
+            "fingerprint": pa.array(digests, mask=~digested),
+        }
 
     def _histogram_column(self) -> pa.Array:
         lengths = np.zeros(self.rows, np.int64)

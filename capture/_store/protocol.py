@@ -57,6 +57,9 @@ class Files(Protocol):
     def walk(self, folder: str) -> list[str]:
         """The sorted keys of all the files below a folder."""
 
+    def sizes(self, folder: str) -> dict[str, int]:
+        """The bytes of each file below a folder, by key."""
+
     def delete(self, keys: Sequence[str]) -> None:
         """Deletes those of the files that exist."""
 

@@ -46,7 +46,9 @@ def files_for(destination: Destination) -> Files:
             "Give `capture.session` the same path on every worker."
         )
     return open_files(
-        new_path() if destination.path is None else destination.path, destination.storage_options
+        new_path() if destination.path is None else destination.path,
+        destination.storage_options,
+        durable=destination.durable,
     )
 
 

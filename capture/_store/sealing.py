@@ -23,6 +23,7 @@ from capture._store.dtypes import numpy_dtype
 from capture._store.files import open_files
 from capture._store.manifest import Inventory
 from capture._store.protocol import Files
+from capture._store.trimmed import Trimmed, TrimmedError
 from capture._store.values import ValueLocations, ValueReader, located
 
 
@@ -44,7 +45,8 @@ def seal(path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | N
         >>> capture.seal("runs/crashed")
         0
     """
-    inventory = Inventory(open_files(path, storage_options), tolerant=True)
+    # The run may be a durable one, whose live files must not go before what replaces them is on the disk.
+    inventory = Inventory(open_files(path, storage_options, durable=True), tolerant=True)
     records = seal_run(inventory)
     if inventory.missing:
         message = f"{inventory.describe_missing()} Restore them from a copy, and seal the run again."
@@ -77,6 +79,8 @@ def seal_writer(files: Files, writer: str) -> int:
             for run in runs:
                 records += _seal(files, writer, run)
                 files.delete([file.key for file in run])
+        except TrimmedError:
+            continue  # the next try passes over those values
         except FileNotFoundError:
             if set(run) <= set(index.list_files(files, writer)[0]):
                 raise  # else the writer has sealed them itself
@@ -92,6 +96,10 @@ def _seal(files: Files, writer: str, live: Sequence[index.IndexFile]) -> int:
             rows = places.split[(places.array == code) & (places.split > places.start)]
             written[path] = max(written.get(path, 0), int(rows.max(initial=0)))
 
+    # An array that has given way counts as written, so that its records keep their place in it.
+    gone = set(filter(Trimmed.read(files).holds, written))
+    written |= dict.fromkeys(gone, np.iinfo(np.int64).max)
+
     token = secrets.token_hex(3)
     arrays, encoder, records = Arrays(files, f"{writer}-sealed-{token}", None), index.Encoder(live=False), 0
     for file in live:
@@ -102,8 +110,8 @@ def _seal(files: Files, writer: str, live: Sequence[index.IndexFile]) -> int:
         records += len(table)
     arrays.write_everything(last=True)
     for path, rows in written.items():
-        if rows:
-            _declare(files, f"{path}/{layout.METADATA}", rows)
+        if rows and path not in gone:
+            _declare(files, path, rows)
     key = index.sealed_key(writer, live[0].first, live[-1].last, token)
     files.write(key, encoder.finish(footer.batches, footer.next_steps))
     return records
@@ -137,12 +145,15 @@ def _move_inline(files: Files, table: pa.Table, written: Mapping[str, int], arra
     return pa.Table.from_pydict(columns, index.SCHEMA)
 
 
-def _declare(files: Files, key: str, rows: int) -> None:
+def _declare(files: Files, path: str, rows: int) -> None:
     """A writer updates an array's length only when it seals."""
+    key = f"{path}/{layout.METADATA}"
     try:
         document = layout.read_json(files, key)
         short = document["shape"][0] < rows
     except (FileNotFoundError, KeyError, IndexError, TypeError):
+        if Trimmed.read(files).holds(path):
+            return
         raise layout.damaged(files, key, "it is missing, or has no shape") from None
     if short:
         document["shape"][0] = rows

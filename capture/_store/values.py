@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import math
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from capture._core.errors import StoreError
 from capture._core.record import Array
 from capture._store import index, layout
 from capture._store.chunks import Grid, read_grid
 from capture._store.dtypes import numpy_dtype
 from capture._store.packing import unpack
 from capture._store.protocol import Files
+from capture._store.trimmed import Trimmed, TrimmedError
 
 #: What `ValueLocations` needs of a table. A reader adds the last three: where a live row's inline value is.
 COLUMNS = ("kind", "dtype", "shape", "array", "start", "stop", "split", "file", "position")
 
 _ARRAY = re.compile(r"values/[\w-]+/[\w-]+", re.ASCII)
-_CACHED_BYTES = 256 << 20
+_CACHED_BYTES = 64 << 20
 
 
 class ValueLocations:
@@ -73,6 +76,7 @@ class ValueReader:
     """One pass over some records. It keeps a few chunks, so it must not outlive the pass or be shared.
 
     `FileNotFoundError` means that a live file has been sealed since the rows were read: read them again.
+    `TrimmedError` means that a value has given way since then.
     """
 
     def __init__(self, places: ValueLocations, grids: dict[str, Grid] | None = None) -> None:
@@ -105,6 +109,8 @@ class ValueReader:
     def joined_bytes(self, rows: Array) -> Array:
         """The bytes of these records, one after another. Reads each chunk once, in any order of rows."""
         places = self._places
+        if not places.dense[rows].all():  # as they were found once their live file was sealed
+            raise TrimmedError(self._files.path)
         rows = rows[places.nbytes[rows] > 0]
         if not len(rows):
             return np.empty(0, np.uint8)
@@ -123,18 +129,31 @@ class ValueReader:
             self._fill(first, last, out[begin:end])
         return out
 
-    def _fill(self, first: int, last: int, out: Array) -> None:
-        """Reads records that are neighbours in one array. Only a lone one may have an inline part."""
+    def part(self, row: int, begin: int, end: int) -> Array:
+        """A dense record's rows in its array from `begin` to `end`, counted from its first, as flat elements."""
+        places = self._places
+        if not places.dense[row]:
+            raise TrimmedError(self._files.path)
+        self._check_size(row)
+        start, stop = int(places.start[row]), int(places.stop[row])
+        out = np.empty((end - begin) * (int(places.nbytes[row]) // (stop - start)), np.uint8)
+        self._fill(row, row, out, (start + begin, start + end))
+        return out.view(numpy_dtype(places.dtypes[places.dtype[row]]))
+
+    def _fill(self, first: int, last: int, out: Array, rows: tuple[int, int] | None = None) -> None:
+        """Reads records that are neighbours in one array, or some `rows` of one. Only a lone one may be inline."""
         places = self._places
         path = places.arrays[places.array[first]]
-        start, split, stop = int(places.start[first]), int(places.split[last]), int(places.stop[last])
+        start, stop = rows or (int(places.start[first]), int(places.stop[last]))
+        split = min(max(int(places.split[last]), start), stop)
         row_bytes = len(out) // (stop - start)
         if split < stop:
             key, wanted = places.keys[places.file[last]], (stop - split) * row_bytes
             inline = self._cached(key, self._read_inline, key)[int(places.position[last])].as_buffer()
-            if len(inline) < wanted:
+            end = len(inline) - (int(places.stop[last]) - stop) * row_bytes
+            if end < wanted:
                 raise layout.damaged(self._files, key, "a value is shorter than its shape")
-            out[-wanted:] = np.frombuffer(inline, np.uint8)[-wanted:]
+            out[-wanted:] = np.frombuffer(inline, np.uint8)[end - wanted : end]
         if split == start:
             return
         grid = self._grid(first)
@@ -142,7 +161,7 @@ class ValueReader:
         while done < (split - start) * row_bytes:
             chunk, offset = divmod(start * row_bytes + done, size)
             count = min(size - offset, (split - start) * row_bytes - done)
-            data = self._cached((path, chunk), grid.read, self._files, chunk)
+            data = self._cached((path, chunk), self._read_chunk, grid, chunk)
             out[done : done + count] = data[offset : offset + count]
             done += count
 
@@ -155,10 +174,25 @@ class ValueReader:
         places = self._places
         path = places.arrays[places.array[row]]
         if path not in self._grids:
-            self._grids[path] = read_grid(self._files, path)
+            with self._unless_trimmed(path):
+                self._grids[path] = read_grid(self._files, path)
         if self._grids[path].row_bytes * int(places.stop[row] - places.start[row]) != places.nbytes[row]:
             raise layout.damaged(self._files, f"{path}/{layout.METADATA}", "its shape is not the index's")
         return self._grids[path]
+
+    def _read_chunk(self, grid: Grid, chunk: int) -> Array:
+        with self._unless_trimmed(grid.path):
+            return grid.read(self._files, chunk)
+
+    @contextlib.contextmanager
+    def _unless_trimmed(self, path: str) -> Iterator[None]:
+        """A file that is missing is no damage if its array has given way."""
+        try:
+            yield
+        except StoreError:
+            if Trimmed.read(self._files).holds(path):
+                raise TrimmedError(self._files.path) from None
+            raise
 
     def _read_inline(self, key: str) -> pa.ChunkedArray:
         with index.opened(self._files, key) as parquet:

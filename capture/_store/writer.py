@@ -7,17 +7,20 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from capture._core.record import Block, Ragged, Sparse, Unstacked
-from capture._core.statistics import elements
+from capture._core.statistics import elements, statistics
 from capture._store import commits, index, layout
 from capture._store.arrays import Arrays
+from capture._store.budget import Budget, Limit
 from capture._store.dtypes import numpy_dtype
+from capture._store.merging import Merger
 from capture._store.packing import pack, stored_elements
-from capture._store.pending import PendingRows
+from capture._store.pending import SMALL, PendingRows
 from capture._store.protocol import Files
 from capture._store.sealing import seal_writer
 
@@ -49,6 +52,7 @@ class Writer:
         *,
         run_id: str | None = None,
         compression: str | None = None,
+        limit: Limit | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._files, self._attempt, self._clock = files, attempt, clock
@@ -79,7 +83,18 @@ class Writer:
             file for name in self._predecessors for file in index.list_files(files, name)[0]
         )
         self._added = dict(self.durable)
-        self._arrays = Arrays(files, self.name, compression)
+        self._budget = None
+        if limit is not None:
+            # The chief answers for earlier attempts, and each slot for its own earlier writers.
+            inherits = bool(self._predecessors or (slot == "w0" and attempt))
+            self._budget = Budget(
+                files, self._run_id, self.name, limit, partial(self._inherits, slot) if inherits else None
+            )
+        self._arrays = Arrays(
+            files, self.name, compression, self._budget.segment_bytes if self._budget else None
+        )
+        self._merger = Merger(files, self.name)
+        self._live_bytes = 0
         self._pending = PendingRows()
         self._commit = 0  # the next one's number
         self._unsealed: index.Encoder | None = None  # the commits from `_first` on
@@ -98,10 +113,13 @@ class Writer:
         with self._or_roll_back():
             if self.overwritten or self._clock() - self._checked >= _CHECK_SECONDS:
                 self._require_same_run()
-            for block in blocks:
-                if len(block.keys):
-                    self._add(block)
-            self._arrays.write_whole()
+            for part in self._budget.parts(blocks) if self._budget else [blocks]:
+                for block in part:
+                    if len(block.keys):
+                        self._add(block)
+                if self._budget and self._arrays.segment_is_full:
+                    self._end_segment(self._budget)
+                self._arrays.write_whole()
             self._added[source] = number
         if self._pending.nbytes >= _PENDING_BYTES:
             self.commit()
@@ -117,6 +135,7 @@ class Writer:
             self._clock() - self._since >= SEAL_SECONDS
             or self._commit - self._first >= SEAL_COMMITS - 1
             or self._unsealed.nbytes >= SEAL_BYTES
+            or (self._budget is not None and self._live_bytes >= self._budget.segment_bytes)
         )
         if not due:
             self._write_live()
@@ -135,6 +154,16 @@ class Writer:
         self._seal(last=True)
         for name in (*self._predecessors, self.name):
             seal_writer(self._files, name)
+        if self._budget:
+            self._end_segment(self._budget)
+
+    def _inherits(self, slot: str, writer: str) -> bool:
+        return writer in self._predecessors or (slot == "w0" and layout.attempt_of(writer) < self._attempt)
+
+    def _end_segment(self, budget: Budget) -> None:
+        budget.add_segment(self._arrays.end_segment(), self._arrays.number)
+        self._require_same_run()
+        budget.trim()
 
     def _require_same_run(self) -> None:
         if self.overwritten:
@@ -151,6 +180,8 @@ class Writer:
         self._checked = self._clock()
 
     def _add(self, block: Block) -> None:
+        if self._budget and not self._budget.limit.keeps_values:
+            block = _with_statistics(block)
         values = block.values
         if values is None:
             self._pending.add(block, "stats")
@@ -177,7 +208,13 @@ class Writer:
                 value: Any = values[row, ...] if isinstance(values, np.ndarray) else values[row]
                 kind = {Ragged: "ragged", Sparse: "sparse"}.get(type(value), "dense")
                 shape = tuple(value.dense_shape) if kind == "sparse" else stored_elements(value).shape
-                one = replace(block, keys=block.keys[row : row + 1], shape=shape, values=None)
+                one = replace(
+                    block,
+                    keys=block.keys[row : row + 1],
+                    shape=shape,
+                    values=None,
+                    stats=None if block.stats is None else block.stats[row : row + 1],
+                )
                 place = self._arrays.append_packed(block.name, pack(value, block.dtype))
                 self._pending.add(one, kind, elements(value)[None], place)
 
@@ -194,7 +231,8 @@ class Writer:
                 steps = self._next_steps | {m: max(n, self._next_steps.get(m, n)) for m, n in steps.items()}
                 live = index.Encoder(live=True)
                 live.append(table)
-                self._files.write(key, live.finish(self._added, steps))
+                self._files.write(key, data := live.finish(self._added, steps))
+                self._live_bytes += len(data)
                 self._require_same_run()  # a write may have hung for longer than an overwrite takes
             self.commits = commits.union(self.commits, {self.name: [(self._commit - 1, self._commit - 1)]})
             self._next_steps, self._pending = steps, PendingRows()
@@ -217,14 +255,19 @@ class Writer:
             with self._or_leave_live():
                 data = self._unsealed.finish(self.durable, self._next_steps)
             self._finished = self._first, self._commit - 1, data
-            self._unsealed, self._first = None, self._commit
+            self._unsealed, self._first, self._live_bytes = None, self._commit, 0
             self._publish()
+        if self._merger.merge(last=last):
+            self._require_same_run()
+        if self._budget and not last:  # the index has grown
+            self._budget.trim()
 
     def _publish(self) -> None:
         if self._finished is not None:
             first, last, data = self._finished
             self._files.write(index.sealed_key(self.name, first, last), data)
             self._finished = None
+            self._merger.add(first, last, len(data))
             self._require_same_run()
             with contextlib.suppress(OSError):  # readers pass over them, and `close` tries again
                 self._files.delete([index.live_key(self.name, commit) for commit in range(first, last + 1)])
@@ -250,3 +293,14 @@ class Writer:
         except BaseException:
             self._unsealed, self._first = None, self._commit
             raise
+
+
+def _with_statistics(block: Block) -> Block:
+    """A value that may give way has its statistics in the index, as a small one always has."""
+    values = block.values
+    if values is None or (
+        isinstance(values, np.ndarray) and values[:1].size <= SMALL and block.dtype != "string"
+    ):
+        return block
+    arrays = [values] if isinstance(values, np.ndarray) else [elements(value)[None] for value in values]
+    return replace(block, stats=np.concatenate(list(map(statistics, arrays))))

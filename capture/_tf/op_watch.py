@@ -76,8 +76,8 @@ def watch_ops(
         target: A `tf.function` or a v1 graph.
         names: A glob such as `"*/MatMul:0"`, a compiled regex, or a list of them. `capture.tensors` lists the names.
         prefix: Goes before each tap's name.
-        **tap_options: `every`, `keep`, `dims`, `callback`, `examples`, `histogram` and `allow_nonfinite`, as for
-            `capture.tap`.
+        **tap_options: `every`, `keep`, `dims`, `callback`, `examples`, `histogram`, `allow_nonfinite` and
+            `transform`, as for `capture.tap`.
 
     Returns:
         Nothing. The records are in the session's run, each under its tensor's name.

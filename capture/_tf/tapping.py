@@ -173,7 +173,7 @@ class Tapper:
             followed = followed and self._wanted(spec.gradient(), one_of_several, gradient=True)
             if not kept and not followed:
                 continue
-            if not form.stats:
+            if not form.reduced and spec.transform is None:
                 values.check_size(spec, value, form.examples)
             if when is False:
                 items[index] = PendingTap(spec, form, EntryType.UNWANTED)

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from capture._core.errors import StoreError
 from capture._core.record import Block
 from capture._store import rendezvous
+from capture._store.budget import Limit
+from capture._store.destination import Destination
 from capture._store.protocol import Files
 from capture._store.workers import State, WorkerFiles
 from capture._store.writer import Writer
@@ -30,12 +32,21 @@ class BatchWriter:
         files: Files,
         own: WorkerFiles,
         attempt: rendezvous.Attempt,
-        compression: str | None,
+        destination: Destination,
         source: str,
     ) -> None:
         self._files, self._own, self._attempt, self._source = files, own, attempt, source
         slot = f"w{own.status.worker}"
-        self.store = Writer(files, attempt.number, slot, run_id=attempt.run_id, compression=compression)
+        size = destination.max_size
+        limit = None if size is None else Limit(size, destination.workers, destination.keeps_values)
+        self.store = Writer(
+            files,
+            attempt.number,
+            slot,
+            run_id=attempt.run_id,
+            compression=destination.compression,
+            limit=limit,
+        )
         self._last = self._durable
         self._failure = "A batch did not reach its writer."
         self._sealed = False

@@ -28,7 +28,7 @@ class LocalTransport(QueuedTransport):
         files = rendezvous.files_for(destination)
         attempt, self._own = rendezvous.join(files, destination)
         super().__init__(files.path, destination, attempt, on_loss, QUEUED_BYTES)
-        self._writer = BatchWriter(files, self._own, attempt, destination.compression, "local")
+        self._writer = BatchWriter(files, self._own, attempt, destination, "local")
         self._final_state: State | None = None
         self._hung: threading.Thread | None = None  # in the files of notices
         self._thread = threading.Thread(target=self._run, name="capture-writer", daemon=True)

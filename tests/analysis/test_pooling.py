@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from analysis._pooling import pool_statistics
+from capture._core.pooling import pool_statistics
 from capture._core.statistics import STATS, statistics
 
 

@@ -12,7 +12,12 @@ from stored import assert_close, column, values
 import capture
 
 DTYPES = [tf.bool, tf.int8, tf.bfloat16, tf.float32, tf.int32, tf.uint64, tf.float64, tf.complex64]
-KEEPS = [{}, {"keep": "stats"}, pytest.param({"keep": "stats", "histogram": True}, marks=pytest.mark.slow)]
+KEEPS = [
+    {},
+    {"keep": "stats"},
+    {"keep": "fingerprint"},
+    pytest.param({"keep": "stats", "histogram": True}, marks=pytest.mark.slow),
+]
 
 
 def instructions(function, *args, stage="optimized_hlo"):

@@ -17,7 +17,12 @@ import capture
 
 DEVICE = "CPU:1"
 DTYPES = [tf.bool, tf.uint8, tf.float16, tf.bfloat16, tf.float32, tf.int64, tf.float64, tf.complex64]
-KEEPS = [{}, {"keep": "stats"}, pytest.param({"keep": "stats", "histogram": True}, marks=pytest.mark.slow)]
+KEEPS = [
+    {},
+    {"keep": "stats"},
+    {"keep": "fingerprint"},
+    pytest.param({"keep": "stats", "histogram": True}, marks=pytest.mark.slow),
+]
 
 
 def placed(path, options):

@@ -1,4 +1,4 @@
-"""Rules that compare replicas. They read the statistics of a few steps, so they work with either `keep`."""
+"""Rules that compare replicas. They read statistics or fingerprints of a few steps, so any `keep` will do."""
 
 from __future__ import annotations
 
@@ -11,12 +11,17 @@ import pandas as pd
 from analysis._checks.context import Context, Series
 from analysis._checks.finding import Finding
 from analysis._checks.rule import rule
+from analysis._history import History
 from analysis._roles import Role
 from analysis._trend import Trend
 
 _COMPARED = ["min", "max", "mean", "l2"]
 _DRIFT = 1e-5  # of the largest element, or of the norm
 _STEPS_COMPARED, _FEWEST_STEPS = 8, 4
+_DRIFT_ADVICE = (
+    "Create the model and the optimizer inside strategy.scope(), and let the optimizer aggregate the "
+    "gradients. Under ParameterServerStrategy, workers do see different weights."
+)
 
 
 def replicated_weights(context: Context) -> list[Series]:
@@ -32,9 +37,42 @@ def replicated_inputs(context: Context) -> list[Series]:
     return [series for series in layers if series.tap.is_data] or varying[:1]
 
 
-@rule(taps=replicated_weights, order=30)
+def fingerprinted_weights(context: Context) -> list[str]:
+    return list(_latest_fingerprints(context.history).get("name", pd.Series()).unique())
+
+
+@rule(taps=lambda context: replicated_weights(context) or fingerprinted_weights(context), order=30)
 def replica_drift(context: Context) -> Iterator[Finding]:
     """One finding, for the first weight: what lets one weight drift does so for the rest."""
+    yield from list(_drift_of_fingerprints(context.history)) or _drift_of_statistics(context)
+
+
+def _drift_of_fingerprints(history: History) -> Iterator[Finding]:
+    if not len(latest := _latest_fingerprints(history)) or not len(
+        drifting := _unequal(latest)["name"].unique()
+    ):
+        return
+    step = _unequal(history.fingerprints([drifting[0]], None))["step"].iloc[0]
+    message = (
+        "Its copies on the replicas part here, and their fingerprints still differ. "
+        f"{len(drifting)} of {latest['name'].nunique()} weights differ."
+    )
+    yield Finding("", drifting[0], int(step), message, _DRIFT_ADVICE, "train")
+
+
+def _latest_fingerprints(history: History) -> pd.DataFrame:
+    if history.replicas < 2 or not history.fingerprinted_steps:
+        return pd.DataFrame()
+    return history.fingerprints(None, history.fingerprinted_steps)
+
+
+def _unequal(fingerprints: pd.DataFrame) -> pd.DataFrame:
+    """The records whose replicas don't all agree."""
+    groups = fingerprints.groupby(["name", "step", "call"], observed=True)["fingerprint"]
+    return fingerprints[groups.transform("nunique") > 1]
+
+
+def _drift_of_statistics(context: Context) -> Iterator[Finding]:
     if not (weights := {series.name: series for series in replicated_weights(context)}):
         return
     # The very last step of a live run may not have come in from every worker.
@@ -61,11 +99,7 @@ def replica_drift(context: Context) -> Iterator[Finding]:
         f"Its copies on the replicas part here, and now differ by {gaps[series.name]:.2g} of their size. "
         f"{len(drifting)} of {len(weights)} weights differ."
     )
-    advice = (
-        "Create the model and the optimizer inside strategy.scope(), and let the optimizer aggregate the "
-        "gradients. Under ParameterServerStrategy, workers do see different weights."
-    )
-    yield series.finding(step, message, advice)
+    yield series.finding(step, message, _DRIFT_ADVICE)
 
 
 @rule(taps=replicated_inputs, order=20)

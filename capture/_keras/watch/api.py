@@ -32,10 +32,10 @@ def watch(
         layers: A glob or compiled regex on a layer's path (the layer names below `model`, joined by `/`), a
             layer, a layer class, a function of a layer, or a list of them.
         what: Any of `"input"`, `"output"`, `"preactivation"`, `"output_grad"`, `"weight"`, `"weight_grad"`,
-            `"update"`, `"state"`, `"attention"` and `"batch"`.
+            `"update"`, `"slot"`, `"state"`, `"attention"` and `"batch"`.
         prefix: Goes before each tap's name, to tell apart models whose layer names clash.
-        **tap_options: `when`, `every`, `keep`, `dims`, `grad`, `callback`, `examples`, `histogram` and
-            `allow_nonfinite`, as for `capture.tap`.
+        **tap_options: `when`, `every`, `keep`, `dims`, `grad`, `callback`, `examples`, `histogram`,
+            `allow_nonfinite` and `transform`, as for `capture.tap`.
 
     Returns:
         Nothing. The records are in the session's run, under names such as `<path>/output`.

@@ -137,7 +137,7 @@ class Plan:
             )
             for what in wanted:
                 self.stems[selector, what].add(
-                    name + {"weight": "", "weight_grad": "/grad", "update": "/update"}[what]
+                    name + {"weight": "", "weight_grad": "/grad", "update": "/update", "slot": "/slot"}[what]
                 )
 
 

@@ -11,7 +11,7 @@ from capture._core.spec import TapSpec, parse_spec
 from capture._tf.internals import Tensor
 
 OF_CALLS = ("input", "output", "preactivation", "output_grad")
-OF_WEIGHTS = ("weight", "weight_grad", "update")
+OF_WEIGHTS = ("weight", "weight_grad", "update", "slot")
 WHAT = (*OF_CALLS, *OF_WEIGHTS, "state", "attention", "batch")
 
 

@@ -18,7 +18,7 @@ from capture._keras import internals
 from capture._keras.internals import KerasFlavor
 from capture._keras.overrides import wrapped
 from capture._keras.tap import tap_spec
-from capture._keras.types import Layer, Model
+from capture._keras.types import Layer, Model, Optimizer
 from capture._keras.watch.plan import Plan
 from capture._keras.watch.request import Request
 from capture._runtime.patches import Original
@@ -63,8 +63,8 @@ class Watcher:
         **how: Any,
     ) -> Any:
         spec, when = self.request.options.named(name), self.request.when
-        fitting = dims if dims and len(dims) == value.shape.rank else None
-        watch = id(self.model), id(when), id(spec.callback)
+        fitting = dims if dims and not spec.transform and len(dims) == value.shape.rank else None
+        watch = id(self.model), id(when), id(spec.callback), id(spec.transform)
         spec = dataclasses.replace(
             spec,
             grad=grad,
@@ -96,7 +96,9 @@ class Watcher:
         return output
 
     @contextlib.contextmanager
-    def applying(self, pairs: list[tuple[Any, Any]], loss_scale: Tensor | None) -> Iterator[None]:
+    def applying(
+        self, optimizer: Optimizer, pairs: list[tuple[Any, Any]], loss_scale: Tensor | None
+    ) -> Iterator[None]:
         """Around an optimizer's step on these gradients and variables."""
         what, known = self.request.what, self.plan.variables
         ours = [
@@ -116,6 +118,12 @@ class Watcher:
                 self.tap(
                     f"{name}/update", variable, "update", transform=functools.partial(tf.subtract, y=old)
                 )
+            slots = (
+                internals.slots(optimizer, [variable for _, variable, _ in ours]) if "slot" in what else []
+            )
+            for (name, _, _), own in zip(ours, slots, strict=False):
+                for slot, variable in own.items():
+                    self.tap(f"{name}/slot/{slot}", variable, "slot")
 
     def tap_states(self, layer: Layer, states: list[Any]) -> None:
         stem, _ = self.plan.layers[id(layer)]

@@ -14,7 +14,7 @@ import tensorflow as tf
 from capture._core.nests import Nest
 from capture._keras import internals
 from capture._keras.overrides import wrapped
-from capture._keras.types import Layer, Model
+from capture._keras.types import Layer, Model, Optimizer
 from capture._keras.watch.losses import Losses
 from capture._keras.watch.request import Request
 from capture._keras.watch.states import rnn_with_states
@@ -34,6 +34,7 @@ from capture._tf.tapping import Tapper
 _FEATURES = {
     "weight_grad": Feature.WATCH_OPTIMIZER,
     "update": Feature.WATCH_OPTIMIZER,
+    "slot": Feature.WATCH_OPTIMIZER,
     "state": Feature.WATCH_STATE,
     "batch": Feature.WATCH_BATCH,
 }
@@ -138,11 +139,13 @@ class Watchers:
             here.rnn = outer_rnn
 
     @contextlib.contextmanager
-    def applying(self, pairs: list[tuple[Any, Any]], loss_scale: Tensor | None) -> Iterator[None]:
+    def applying(
+        self, optimizer: Optimizer, pairs: list[tuple[Any, Any]], loss_scale: Tensor | None
+    ) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for watcher in self.all:
                 watcher.follow_changes(watcher.model)
-                stack.enter_context(watcher.applying(pairs, loss_scale))
+                stack.enter_context(watcher.applying(optimizer, pairs, loss_scale))
             yield
 
     def _wrapped(self, watcher: Watcher, run: Callable[[], Any], layer: Layer, first: Nest) -> Any:
@@ -213,5 +216,6 @@ class Watchers:
 
 _NEEDS = {
     "weight_grad": "a Keras optimizer to get a gradient for the layer's weights",
+    "slot": "a Keras optimizer that has state, such as Adam, to get a gradient for the layer's weights",
     "update": "a Keras optimizer to get a gradient for the layer's weights",
 }

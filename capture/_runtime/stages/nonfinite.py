@@ -65,6 +65,8 @@ class NonFiniteGuard(Stage):
 
 def _flag(block: Block, allowed: bool) -> bool:
     """Fills in the block's `nonfinite` column, and returns whether any record is flagged as found."""
+    if block.fingerprints is not None:
+        return False
     if block.stats is not None:
         bad = (block.stats["nans"] + block.stats["infs"]) > 0
     elif isinstance(block.values, np.ndarray):

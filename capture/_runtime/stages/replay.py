@@ -173,7 +173,7 @@ class StepKeeper(Stage):
             )
             if context.workers > 1:
                 context.notices.request_steps(list(self._kept))
-            files = open_files(context.path, context.options.storage_options)
+            files = open_files(context.path, context.options.storage_options, durable=context.options.durable)
             write_step(files, kept, context.attempt, context.worker, context.workers)
         except (LookupError, OSError) as cause:
             context.diagnostics.lost({"replay": 1}, f"step {number} could not be kept for replay: {cause}")

@@ -7,6 +7,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from capture._core.fingerprint import fingerprint
+from capture._core.record import Block
+from capture._core.spec import CaptureMode
 from capture._core.statistics import elements, histograms, statistics
 from capture._runtime.stages.stage import Drained, Stage, TapBlock
 
@@ -19,16 +22,23 @@ class ValueSampling(Stage):
 
     def _split(self, whole: TapBlock) -> Iterator[TapBlock]:
         form, wants_values = whole.spec.form(self.context.options), self.context.sampler.sampling.wants_values
-        if not form.stats or whole.block.values is None:
+        if not form.reduced or whole.block.values is None:
             yield whole
             return
         sampled = np.array([wants_values(step) for step in whole.block.keys["step"].tolist()])
         if not sampled.all():
             rest = whole.block.take(np.flatnonzero(~sampled)) if sampled.any() else whole.block
-            values = rest.values
-            arrays = [values] if isinstance(values, np.ndarray) else [elements(v)[None] for v in values or ()]
-            stats = np.concatenate(list(map(statistics, arrays)))
-            counts = np.concatenate(list(map(histograms, arrays))) if form.histogram else None
-            yield whole._replace(block=dataclasses.replace(rest, values=None, stats=stats, histograms=counts))
+            yield whole._replace(block=_reduced(rest, form))
         if sampled.any():
             yield whole if sampled.all() else whole.take(np.flatnonzero(sampled))
+
+
+def _reduced(block: Block, form: CaptureMode) -> Block:
+    values = block.values
+    if form.keep == "fingerprint":
+        digests = [fingerprint(block.record(row, 0).value) for row in range(len(block))]
+        return dataclasses.replace(block, values=None, fingerprints=np.array(digests, np.uint64))
+    arrays = [values] if isinstance(values, np.ndarray) else [elements(v)[None] for v in values or ()]
+    stats = np.concatenate(list(map(statistics, arrays)))
+    counts = np.concatenate(list(map(histograms, arrays))) if form.histogram else None
+    return dataclasses.replace(block, values=None, stats=stats, histograms=counts)

@@ -79,5 +79,8 @@ class Stage:
     def stop(self, failed_at: StepId | None) -> None:
         """Before the last drain. `failed_at` is the latest training step, if an error ends the session."""
 
+    def closed(self) -> None:
+        """Once the store has all that it will get, however the session ended."""
+
     def finish(self) -> None:
         """Once a session that ended well has stored everything."""

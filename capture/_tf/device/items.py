@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from capture._core.sampling import SamplingRule, Schedule
 from capture._core.spec import CallbackGroup, CaptureMode, TapSpec
-from capture._tf.device import histograms, summaries, values
+from capture._tf.device import fingerprints, histograms, summaries, transforms, values
 from capture._tf.device.dynamic_shapes import depends_on_data
 from capture._tf.device.layout import (
     Entry,
@@ -62,7 +62,7 @@ class Payload(NamedTuple):
 
 
 def lay_out(items: Sequence[PendingTap], target: Target | None = None, *, reduced: bool = False) -> Payload:
-    """The items as plain tensors. With `reduced`, which needs a `target`, statistics stand for their values."""
+    """The items as plain tensors. With `reduced`, which needs a `target`, without their values."""
     tensors: list[Tensor] = []
     tokens: dict[int, int] = {}
     devices: dict[int, str | None] = {}  # by entry, where its value is worked on
@@ -77,11 +77,9 @@ def lay_out(items: Sequence[PendingTap], target: Target | None = None, *, reduce
         if item.value is not None:
             devices[index] = None if target is None else target.device_for(values.elements(item.value))
             with tf.device(devices[index]) if target else contextlib.nullcontext():
-                value = item.value if item.transform is None else item.transform(item.value)
-                kind, own = values.take_apart(value, item.form.examples)
-            entry = dataclasses.replace(
-                entry, kind=kind, dtype=item.dtype or item.value.dtype.name, values=add(*own)
-            )
+                value, dtype = _recorded(item, traced=target is not None)
+                kind, own = values.take_apart(value)
+            entry = dataclasses.replace(entry, kind=kind, dtype=dtype, values=add(*own))
         if item.token is not None:
             if id(item.token) not in tokens:
                 (tokens[id(item.token)],) = add(item.token)
@@ -91,7 +89,15 @@ def lay_out(items: Sequence[PendingTap], target: Target | None = None, *, reduce
     compiled = target is not None and target.compiled
     dynamic = {index for index, tensor in enumerate(tensors) if compiled and depends_on_data(tensor)}
     shape_only: set[int] = set()
-    if reduced and target is not None:
+    if reduced and target is not None and items[0].form.keep == "fingerprint":
+        elements = {index: tensors[entries[index].values[0]] for index in devices}
+        elements = {n: x for n, x in elements.items() if _fingerprints_on_device(entries[n], x, compiled)}
+        for chosen, sums in fingerprints.weighted_sums(elements, devices, compiled=compiled):
+            (place,) = add(sums)
+            for row, index in enumerate(chosen):
+                entries[index] = dataclasses.replace(entries[index], fingerprint=(place, row))
+                shape_only.update(entries[index].values)
+    elif reduced and target is not None:
         elements = {index: tensors[entries[index].values[0]] for index in devices}
         for index, entry in enumerate(entries):
             if entry.kind is ValueKind.SPARSE and entry.dtype != "bool":
@@ -116,3 +122,23 @@ def lay_out(items: Sequence[PendingTap], target: Target | None = None, *, reduce
         for index, tensor in enumerate(tensors)
     )
     return Payload(group, tensors, parts)
+
+
+def _recorded(item: PendingTap, *, traced: bool) -> tuple[Value, str]:
+    """What stands for the item's record, and that record's dtype."""
+    value = item.value if item.transform is None else item.transform(item.value)
+    if item.spec.transform is None:
+        return values.first_examples(value, item.form.examples), item.dtype or item.value.dtype.name
+    value = value if item.dtype is None else values.from_common_dtype(value, item.dtype)
+    value = transforms.transformed(item.spec, item.form, value)
+    return values.in_common_dtype(value) if traced else value, value.dtype.name
+
+
+def _fingerprints_on_device(entry: Entry, elements: Tensor, compiled: bool) -> bool:
+    """The other values go to the host for it. Only the host can take a loss scale out of a gradient."""
+    as_recorded = entry.role is EntryType.VALUE and entry.dtype == elements.dtype.name
+    return (
+        entry.kind is ValueKind.DENSE
+        and as_recorded
+        and fingerprints.takes(elements.dtype, compiled=compiled)
+    )

@@ -61,13 +61,15 @@ class Entry:
     values: tuple[int, ...] = ()  # the tensors of `kind`
     summary: tuple[int, int] | None = None  # a matrix of summaries, and this tap's row in it
     histogram: int | None = None
+    fingerprint: tuple[int, int] | None = None  # a vector of sums, and this tap's place in it
     repeats: int | None = None  # how many of a sparse value's rows count as NaN in its summary, and are none
     token: int | None = None  # tells which run of the forward graph reached the tap
 
     @property
     def tensors(self) -> list[int]:
         """All that its record is made from."""
-        others = (self.summary and self.summary[0], self.histogram, self.repeats, self.token)
+        reduced = self.summary or self.fingerprint
+        others = (reduced and reduced[0], self.histogram, self.repeats, self.token)
         return [*self.values, *(index for index in others if index is not None)]
 
 

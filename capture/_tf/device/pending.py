@@ -114,7 +114,7 @@ def _groups(items: list[PendingTap]) -> Iterator[list[PendingTap]]:
     def alike(item: PendingTap) -> tuple[Any, ...]:
         return (
             item.rule,
-            item.form.stats,
+            item.form.keep,
             id(item.when),
             item.callback_group,
             item.is_text and item.callback_group is None,

@@ -49,7 +49,7 @@ def snapshot(spec: TapSpec, value: Value) -> Any:
         raise ValueError(
             f"The tap {spec.name!r} has {shape.rank} axes, and the limit is {HIGHEST_RANK}. Reshape it."
         )
-    if spec.dims is not None and shape.rank not in (None, len(spec.dims)):
+    if spec.dims is not None and spec.transform is None and shape.rank not in (None, len(spec.dims)):
         raise ValueError(
             f"The tap {spec.name!r} has shape {shape}, but dims={spec.dims} names {len(spec.dims)} axes. "
             "Name each axis, the batch axis too."
@@ -80,26 +80,38 @@ def elements(value: Value) -> Any:
     return value.flat_values if isinstance(value, tf.RaggedTensor) else value.values
 
 
-def take_apart(value: Value, examples: int | None) -> tuple[ValueKind, list[Any]]:
-    """The tensors of a snapshot, elements first, cut to its first `examples`."""
-    if isinstance(value, tf.IndexedSlices):  # rows of a weight, not examples
+def from_common_dtype(value: Tensor, name: str) -> Any:
+    """Undoes `in_common_dtype`."""
+    dtype = tf.as_dtype(name)
+    return tf.bitcast(value, dtype) if dtype.is_quantized else tf.cast(value, dtype)
+
+
+def first_examples(value: Value, examples: int | None) -> Any:
+    if examples is None or isinstance(value, tf.IndexedSlices):  # rows of a weight, not examples
+        return value
+    if isinstance(value, tf.SparseTensor):
+        size = tf.concat([[examples], value.dense_shape[1:]], 0)
+        return tf.sparse.slice(value, tf.zeros_like(size), size)
+    if value.shape.rank or isinstance(value, tf.RaggedTensor):
+        return value[:examples]
+    if value.shape.rank is None:  # it may be a scalar
+        shape = tf.shape(value, tf.int64)
+        return tf.slice(
+            value, tf.zeros_like(shape), tf.concat([tf.minimum(shape[:1], examples), shape[1:]], 0)
+        )
+    return value
+
+
+def take_apart(value: Value) -> tuple[ValueKind, list[Any]]:
+    """The tensors of a snapshot, elements first."""
+    if isinstance(value, tf.IndexedSlices):
         dense_shape = value.dense_shape
         if dense_shape is None:
             rows = tf.cast(tf.maximum(tf.reduce_max(value.indices), -1), tf.int32) + 1  # there may be none
             dense_shape = tf.concat([[rows], tf.shape(value.values, tf.int32)[1:]], 0)
         return ValueKind.SPARSE, [value.values, tf.cast(value.indices, tf.int64)[:, None], dense_shape]
     if isinstance(value, tf.SparseTensor):
-        if examples is not None:
-            size = tf.concat([[examples], value.dense_shape[1:]], 0)
-            value = tf.sparse.slice(value, tf.zeros_like(size), size)
         return ValueKind.SPARSE, [value.values, value.indices, value.dense_shape]
-    if examples is not None and (value.shape.rank or isinstance(value, tf.RaggedTensor)):
-        value = value[:examples]
-    elif examples is not None and value.shape.rank is None:  # it may be a scalar
-        shape = tf.shape(value, tf.int64)
-        value = tf.slice(
-            value, tf.zeros_like(shape), tf.concat([tf.minimum(shape[:1], examples), shape[1:]], 0)
-        )
     if isinstance(value, tf.RaggedTensor):
         return ValueKind.RAGGED, [value.flat_values, *value.nested_row_splits]
     return ValueKind.DENSE, [value]

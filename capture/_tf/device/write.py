@@ -21,7 +21,7 @@ def write(target: Target, items: Sequence[PendingTap]) -> list[Tensor]:
     """Writes items that share a rule, a form, a `when` and a bundle. Returns tensors that await the write."""
     first = items[0]
     # A callback needs the real value, so its statistics are left to the host.
-    reduced = first.form.stats and first.callback_group is None and not first.is_text
+    reduced = first.form.reduced and first.callback_group is None and not first.is_text
     if reduced and first.form.sampled:
         variants = {
             SamplingRule(Schedule.STATS, first.spec.every): True,

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from capture._core import fingerprint
 from capture._core.record import KEYS, Array, Block, Ragged, Sparse, Unstacked
 from capture._store.dtypes import numpy_dtype
 from capture._tf.device import histograms, summaries
@@ -32,9 +33,24 @@ def blocks_of(batch: WriteBatch, worker: int, replica: int) -> Iterator[tuple[En
         if count:
             rows: Tensor = slice(None) if count == len(writes) else recorded[index]
             arrays = {place: _rows(tensors[place], rows) for place in entry.tensors}
-            scale = loss_scale[rows] if entry.role is EntryType.GRADIENT and loss_scale.any() else None
+            scale = loss_scale[rows] if _may_be_scaled(entry) and loss_scale.any() else None
             for block in _blocks(entry, keys[index, rows], arrays, scale):
                 yield entry, block
+
+
+def transformed_while_scaled(batch: WriteBatch) -> list[str]:
+    """The gradients whose `transform` ran before the loss scale was taken out of them."""
+    names = [
+        entry.spec.name
+        for entry in batch.group.entries
+        if entry.spec.transform and entry.role is EntryType.GRADIENT
+    ]
+    return names if names and np.array(batch.writes, WRITE)["loss_scale"].any() else []
+
+
+def _may_be_scaled(entry: Entry) -> bool:
+    """A `transform` may have made counts or flags of a gradient."""
+    return entry.role is EntryType.GRADIENT and ("float" in entry.dtype or "complex" in entry.dtype)
 
 
 def _keys(batch: WriteBatch, writes: Array) -> Array:
@@ -62,7 +78,7 @@ def _rows(array: Column, rows: Tensor) -> Column:
 def _blocks(
     entry: Entry, keys: Array, columns: dict[int, Column], loss_scale: Array | None
 ) -> Iterator[Block]:
-    name, role, first = entry.spec.name, entry.spec.role, columns[entry.values[0]]
+    name, role, first = entry.spec.name, entry.spec.stored_role, columns[entry.values[0]]
     unchanged = entry.kind is ValueKind.DENSE and loss_scale is None
     if isinstance(first, Unstacked) and unchanged and first[0].dtype == numpy_dtype(entry.dtype):
         shape = first[0].shape
@@ -77,7 +93,12 @@ def _blocks(
     shape = elements.shape[1:]
     block = Block(name, keys, dtype, shape, dims=_dims(entry, shape), role=role)
 
-    if entry.summary is not None:
+    if entry.fingerprint is not None:
+        place, row = entry.fingerprint
+        block = dataclasses.replace(
+            block, fingerprints=fingerprint.finish(tensors[place][:, row], math.prod(shape))
+        )
+    elif entry.summary is not None:
         place, row = entry.summary
         stats = summaries.finish(tensors[place][:, row], math.prod(shape), scale)
         if entry.repeats is not None:

@@ -186,7 +186,7 @@ class Cycle:
         for spec, traced in trace.taps.items():
             self._expected.advance(spec.name, Progress.IN_V1_GRAPH if in_v1 else Progress.RAN)
             wanted = spec.form(self._options)
-            reducible = not traced.stats and not wanted.sampled and traced.examples == wanted.examples
+            reducible = not traced.reduced and not wanted.sampled and traced.examples == wanted.examples
             if traced != wanted and not reducible and self._sampler.wants(spec.name):
                 self._diagnostics.warn(
                     "A function that an earlier session traced keeps that session's `keep`, `values_every`, "

@@ -8,6 +8,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 
+from capture._core.errors import CaptureWarning
 from capture._core.options import Options
 from capture._core.replay import HIDDEN
 from capture._runtime.diagnostics import Diagnostics
@@ -15,7 +16,7 @@ from capture._runtime.sampler import Sampler
 from capture._runtime.stages.stage import Drained, Stage, StepId, TapBlock
 from capture._runtime.steps import StepClock
 from capture._tf.device.host_queue import CAPACITY
-from capture._tf.host.blocks import blocks_of
+from capture._tf.host.blocks import blocks_of, transformed_while_scaled
 from capture._tf.host.events import Call, EagerWrite, Event
 from capture._tf.host.segment import Segment, SegmentLost
 from capture._tf.host.sizing import DRAIN_BYTES
@@ -28,6 +29,11 @@ _POLL_SECONDS = 0.025
 _DRAIN_PLACES = 32
 #: Eager code waits while the drain is this far behind. Each tap also counts for what Python's objects take.
 _MOST_EAGER_BYTES, _EAGER_TAP_BYTES = 64 << 20, 4 << 10
+_SCALED = (
+    "The `transform` of {!r} got a gradient that held the loss scale, and its result was then divided by the scale. "
+    "That is right for a slice, a mean or a norm, and wrong for a square, a logarithm or a threshold. Apply those "
+    "when you read the run."
+)
 
 
 class Drain:
@@ -190,6 +196,8 @@ class Drain:
         counts: Counter[str] = Counter()
         for batch in result.batches.values():
             number = len(drained.blocks)
+            for name in transformed_while_scaled(batch)[:1]:
+                self._diagnostics.report("transform", CaptureWarning(_SCALED.format(name)), "warn")
             for entry, block in blocks_of(batch, worker, replica):
                 drained.blocks.append(TapBlock(block, entry.spec, batch.group.callback_group, number))
                 counts[block.name] += len(block)

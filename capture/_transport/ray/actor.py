@@ -49,12 +49,12 @@ class WriterActor:
     def __init__(self, config: WriterConfig) -> None:
         os.environ.update(config.credentials)
         self._config, destination, status = config, config.destination, config.status
-        self._files = open_files(destination.path, destination.storage_options)
+        self._files = open_files(destination.path, destination.storage_options, durable=destination.durable)
         with contextlib.suppress(OSError):  # a predecessor's has the losses and commits so far
             stored = read_status(self._files, status.attempt, status.worker)
             status = stored if stored.run_id == status.run_id else status
         self._own = WorkerFiles(self._files, status)
-        self._writer = BatchWriter(self._files, self._own, config.attempt, destination.compression, "ray")
+        self._writer = BatchWriter(self._files, self._own, config.attempt, destination, "ray")
         self._lock = threading.Lock()
         self._last_call = time.monotonic()
         handle = ray.get_runtime_context().current_actor

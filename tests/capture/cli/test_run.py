@@ -106,6 +106,9 @@ def test_a_script_with_taps_of_its_own(tmp_path):
     done = capture_run(tmp_path, "-o run --no-watch", "train.py")
     assert done.returncode == 0, done.stderr
     assert capture.open(tmp_path / "run").rows("x").values.tolist() == [1, 1]
+    size = sum(file.stat().st_size for file in (tmp_path / "run").glob("*/**/*") if file.is_file())
+    summary = f"capture: 1 record, {size / 1000:.3g} kB, nothing dropped: {tmp_path / 'run'}"
+    assert done.stderr.splitlines()[-1] == summary
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from analysis._columns import COUNTS
 from capture._core.record import Array
+
+#: The statistics that add up.
+COUNTS = ("count", "zeros", "nans", "infs")
 
 
 def pool_moments(sizes: Array, means: Array, stds: Array, starts: Array) -> tuple[Array, Array]:

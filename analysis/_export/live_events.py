@@ -1,0 +1,66 @@
+"""Appends TensorBoard's events for a run that is being written."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+
+from analysis import _selection
+from analysis._catalog import Query, without_trimmed
+from analysis._columns import mode_numbers
+from analysis._export import events
+from analysis._filters import parse_all
+from analysis._run import open as open_run
+from capture._core.record import MODES
+from capture._store.index import STATISTICS
+from capture._store.trimmed import Trimmed, TrimmedError
+
+_COLUMNS = (*_selection.COLUMNS, *STATISTICS, "histogram")
+_MOST_HELD = 500_000  # records, as when validation goes on for hours
+
+
+class LiveEvents:
+    """An event merges all replicas, so a step is written once a look at the run has brought no more of it."""
+
+    def __init__(
+        self, path: str, attempt: int, folder: str, storage_options: Mapping[str, Any] | None
+    ) -> None:
+        self._run, self._folder = open_run(path, attempt="all", storage_options=storage_options), Path(folder)
+        self._query = Query(filters=parse_all({"attempt": attempt}))
+        # TensorBoard reads a folder's files in the order of their names.
+        self._name = f"events.out.tfevents.{time.time():.0f}.capture.{attempt}.{secrets.token_hex(3)}"
+        self._held: list[pa.Table] = []
+
+    def write(self, *, last: bool = False) -> None:
+        """Takes in the new records, and writes those of the steps that have settled, or with `last` all."""
+        self._run._refresh_same_run()
+        catalog = self._run._catalog
+        new = catalog.table(self._query, _COLUMNS)
+        self._query = replace(self._query, after=catalog.commits)
+        table, self._held = pa.concat_tables([*self._held, new]).combine_chunks(), []
+        if not last and len(table) <= _MOST_HELD:
+            points = events.drawn_steps(table) * len(MODES) + mode_numbers(table)
+            growing = np.isin(points, points[len(table) - len(new) :])
+            self._held, table = [table.filter(growing)], table.filter(~growing)
+        while True:
+            with contextlib.suppress(TrimmedError):  # they gave way while they were read
+                table = without_trimmed(table, Trimmed.read(catalog.files))
+                found = list(events.summaries(_selection.Selection(catalog.files, table)))
+                break
+        with contextlib.ExitStack() as stack:
+            files: dict[str, IO[bytes]] = {}
+            for summary in found:
+                if summary.mode not in files:
+                    (self._folder / summary.mode).mkdir(parents=True, exist_ok=True)
+                    files[summary.mode] = stack.enter_context(
+                        (self._folder / summary.mode / self._name).open("ab")
+                    )
+                events.append(files[summary.mode], summary)

@@ -1,0 +1,43 @@
+"""`tensorboard=`: the chief turns the stored run into events while it grows, so they cover all workers."""
+
+from __future__ import annotations
+
+from capture._core import siblings
+from capture._core.errors import CaptureWarning
+from capture._runtime.periodic import Periodic
+from capture._runtime.stages.stage import Stage, StageContext, StepId
+
+
+class TensorBoard(Stage):
+    order = 55
+
+    @staticmethod
+    def is_needed(context: StageContext) -> bool:
+        return context.options.tensorboard is not None and context.worker == 0
+
+    def __init__(self, context: StageContext) -> None:
+        super().__init__(context)
+        options = context.options
+        self._events = siblings.load("analysis").live_events(
+            context.path, context.attempt, options.tensorboard, options.storage_options
+        )
+        self._thread = Periodic("capture-tensorboard", options.flush_every, self._write, context.diagnostics)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self, failed_at: StepId | None) -> None:
+        self._thread.stop()
+
+    def closed(self) -> None:
+        self._write(last=True)
+
+    def _write(self, *, last: bool = False) -> None:
+        try:
+            self._events.write(last=last)
+        except OSError as error:
+            message = (
+                f"TensorBoard's events in {self.context.options.tensorboard} lack some steps: {error} The records "
+                "are not affected, and `capture export --format tensorboard` writes them all."
+            )
+            self.context.diagnostics.report("tensorboard", CaptureWarning(message), "warn")

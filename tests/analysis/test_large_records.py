@@ -1,0 +1,51 @@
+"""A record that is read a piece at a time gives what it gives whole."""
+
+import numpy as np
+import pytest
+from synthetic import writing
+
+import capture
+from analysis import _selection
+from analysis._diff import pairs, values
+from capture._core import statistics
+from capture._store import arrays
+
+
+@pytest.mark.parametrize("shape", [(700, 13), (1, 9100), (9100,)])
+@pytest.mark.parametrize("closed", [True, False])
+def test_statistics_histograms_and_diff(tmp_path, monkeypatch, shape, closed):
+    x = np.random.default_rng(0).normal(1000, 1, shape).astype("f4")
+    x.reshape(-1)[[5, 8000]] = 0, np.nan
+    y = x.copy()
+    y.reshape(-1)[[17, 9099]] += [1, 2]
+    for module, name in [
+        (_selection, "BATCH_BYTES"),
+        (pairs, "PIECE_ELEMENTS"),
+        (values, "_PIECE"),
+        (statistics, "_PIECE"),
+    ]:
+        monkeypatch.setattr(module, name, 777)
+    monkeypatch.setattr(arrays, "CHUNK_BYTES", 4096)
+    monkeypatch.setattr(arrays, "_WIDEST_ROW", 4096)
+
+    def check():
+        run, wide = capture.open(tmp_path / "a"), x[np.isfinite(x)].astype(float)
+        found = run.stats().iloc[0][["count", "zeros", "nans", "max", "mean", "std", "l2"]].tolist()
+        np.testing.assert_allclose(
+            found, [9100, 1, 1, wide.max(), wide.mean(), wide.std(), np.linalg.norm(wide)], 1e-12
+        )
+        assert run.histogram().query("count > 0")["count"].tolist() == [1, 9098]
+        np.testing.assert_array_equal(next(run.records()).value, x)
+        result = capture.diff(run, tmp_path / "b")
+        assert f"2 of 9,100 elements differ, most at {[n - 1 for n in shape]}" in result.first.message
+        errors = result.taps[["max_abs_error", "max_rel_error"]].values[0]
+        np.testing.assert_allclose(errors, [2, 5**0.5 / np.linalg.norm(wide)], 1e-3)
+
+    with writing(tmp_path / "a") as a, writing(tmp_path / "b") as b:
+        for run, array in ((a, x), (b, y)):
+            run.tap("x", array)
+            run.flush()
+        if not closed:
+            check()
+    if closed:
+        check()
