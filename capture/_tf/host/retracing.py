@@ -17,7 +17,7 @@ import tensorflow as tf
 from capture._runtime.diagnostics import Diagnostics
 from capture._tf import internals
 from capture._tf.computation import Computation, computation_of
-from capture._tf.device.trace import Trace, adopt_missed, trace_of
+from capture._tf.device.trace import Trace, adopt_missed, marks_when_traced, trace_of
 from capture._tf.internals import ConcreteFunction, Function
 
 _CHANGED = (
@@ -49,6 +49,9 @@ class TapSource(Protocol):
     ) -> Iterable[AbstractContextManager[object]]:
         """The states of Python in which the concrete function may have been traced, likeliest first."""
 
+    def failed(self, function: ConcreteFunction, error: Exception) -> None:
+        """Tracing it again has raised. If this returns, the user's trace is used."""
+
 
 class ChosenTrace(NamedTuple):
     function: ConcreteFunction | None  # `None` for the user's own
@@ -68,6 +71,8 @@ class Retraces:
             weakref.WeakKeyDictionary() for _ in "01"
         ]
         self._version = 0
+        #: Is asked about each trace that no source follows, and may call `follow`.
+        self.find_source: Callable[[ConcreteFunction], None] = lambda _: None
 
     def follow(self, function: Function, source: TapSource) -> None:
         """Has `source` asked about each trace of the `tf.function` that is called, for as long as both live."""
@@ -84,11 +89,15 @@ class Retraces:
         if choice is None or (choice.version != self._version and may_trace):
             adopt_missed(own.graph)
             choice = choice or ChosenTrace(None, trace_of(own.graph), 0)
+            if may_trace and not any(
+                r() and internals.is_trace_of(own, f) for f, r in list(self._sources.items())
+            ):
+                self.find_source(own)
             for function, reference in list(self._sources.items()) if may_trace else ():
                 if (source := reference()) is not None and internals.is_trace_of(own, function):
                     if source.is_lacking(own, choice.trace or Trace()):
                         choice = self._retrace(own, function, source)
-                    elif choice.trace is not None and self._only_ended_watches(choice.trace):
+                    elif choice.trace is not None and self._only_ended_watches(own, choice.trace):
                         choice = choice._replace(trace=_muted(choice.trace))
             choice = choices[own] = choice._replace(version=self._version)
         return choice
@@ -116,14 +125,16 @@ class Retraces:
                 return ChosenTrace(new, after, 0)
         if after is None:
             assert failure is not None
-            raise failure
+            source.failed(own, failure)
+            return ChosenTrace(None, trace_of(own.graph), 0)
         missed = before.missed | {spec.name: _CHANGED for spec in after.taps if spec not in before.taps}
         return ChosenTrace(
             None, dataclasses.replace(before, missed=missed, marks=before.marks | after.marks), 0
         )
 
-    def _only_ended_watches(self, trace: Trace) -> bool:
-        return bool(trace.taps) and trace.marks.isdisjoint(self.marks) and all(s.watch for s in trace.taps)
+    def _only_ended_watches(self, own: ConcreteFunction, trace: Trace) -> bool:
+        marks = trace.marks | marks_when_traced(own.graph)
+        return bool(trace.taps) and marks.isdisjoint(self.marks) and all(s.watch for s in trace.taps)
 
 
 def _muted(trace: Trace) -> Trace:
