@@ -22,7 +22,7 @@ from capture._core.statistics import elements
 from capture._store import values
 from capture._store.chunks import Grid
 from capture._store.dtypes import numpy_dtype
-from capture._store.index import STATISTICS
+from capture._store.index import STATISTICS, with_used_text
 from capture._store.protocol import Files
 from capture._store.trimmed import TrimmedError
 from capture._store.values import ValueLocations, ValueReader
@@ -34,6 +34,7 @@ BATCH_BYTES = 32 << 20
 PIECE_ELEMENTS = 1 << 21
 
 _UNIQUE = ("attempt", "worker", "replica", "seq")
+_VARIED = ("name", "shape", "array")
 _RECORDS_AT_ONCE = 4096
 
 T = TypeVar("T")
@@ -65,7 +66,10 @@ class Selection:
         return ValueLocations(self.files, self.table)
 
     def take(self, rows: Array) -> Selection:
-        return Selection(self.files, self.table.take(rows))
+        table = self.table.take(rows)
+        # Or each tap of a large selection would pay for the names, shapes and arrays of all the others.
+        large = [name for name in _VARIED if len(table) and len(table[name].chunk(0).dictionary) > len(table) + 16]
+        return Selection(self.files, with_used_text(table, large))
 
     def narrowed(self, rows: Array) -> tuple[Selection, Array]:
         """A selection to read these records through, and their positions in it.
@@ -117,8 +121,17 @@ class Selection:
 
     def joined(self, rows: Array) -> Array:
         """The elements of dense records of one dtype, flat and one after another."""
-        dtype = numpy_dtype(self.places.dtypes[self.places.dtype[rows[0]]])
-        return self._pass()(lambda reader: reader.joined_bytes(rows)).view(dtype)
+        return self.joiner()(rows)
+
+    def joiner(self) -> Callable[[Array], Array]:
+        """As `joined`, but it keeps a few chunks between calls."""
+        read = self._pass()
+
+        def join(rows: Array) -> Array:
+            dtype = numpy_dtype(self.places.dtypes[self.places.dtype[rows[0]]])
+            return read(lambda reader: reader.joined_bytes(rows)).view(dtype)
+
+        return join
 
     def is_large(self, rows: Array) -> Array:
         """Which records should be read in `pieces`."""
@@ -143,11 +156,19 @@ class Selection:
         """Positions and their `(records, ...)` elements, a bounded number at a time and in any order."""
         places = self.places
         dense = rows[places.dense[rows]]
-        layout = places.shape[dense].astype(np.int64) * len(places.dtypes) + places.dtype[dense]
-        order = np.lexsort((places.start[dense], places.array[dense], layout))
-        for alike in np.split(dense[order], np.flatnonzero(np.diff(layout[order])) + 1):
-            for batch in self.batches(alike):
-                yield batch, self.joined(batch).reshape(len(batch), *places.shapes[places.shape[batch[0]]])
+        # In the order of the chunks, so that each is read once however the shapes take turns.
+        for batch in self.batches(dense[np.lexsort((places.start[dense], places.array[dense]))]):
+            data = self._pass()(functools.partial(ValueReader.joined_bytes, rows=batch))
+            ends = np.cumsum(places.nbytes[batch])
+            layout = places.shape[batch].astype(np.int64) * len(places.dtypes) + places.dtype[batch]
+            for alike in _columns.rows_by(layout):
+                first = batch[alike[0]]
+                size, dtype = places.nbytes[first], numpy_dtype(places.dtypes[places.dtype[first]])
+                if alike[-1] - alike[0] < len(alike):
+                    own = data[ends[alike[0]] - size : ends[alike[-1]]]
+                else:
+                    own = np.lib.stride_tricks.sliding_window_view(data, size)[ends[alike] - size]
+                yield batch[alike], own.view(dtype).reshape(len(alike), *places.shapes[places.shape[first]])
         value_of = self.reader()
         for row in rows[~places.dense[rows]].tolist():
             yield np.array([row]), elements(value_of(row))[None]

@@ -67,10 +67,11 @@ def layers(taps: int, noise: float = 0) -> Iterator[list[Block]]:
 
 
 def changing(steps: int) -> Iterator[list[Block]]:
-    """Four taps that have another shape at each step."""
-    values = np.random.default_rng(0).standard_normal(4096, "f4")
+    """Four taps that have another shape at each step, and about the same size."""
+    values = np.random.default_rng(0).standard_normal(8192, "f4")
     for step in range(steps):
-        shape = (1, 1 + step // 64, 1 + step % 64)
+        rows = 1 + step % 64
+        shape = (1, rows, 8192 // rows - step // 64)
         one = values[: np.prod(shape)].reshape(shape)
         yield [block(f"t{tap}", step, 4 * step + tap, one, role="output") for tap in range(4)]
 

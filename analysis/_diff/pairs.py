@@ -40,11 +40,12 @@ def compare_pairs(a: Side, b: Side, rows_a: Array, rows_b: Array, rtol: float, a
     )
     pair_of = np.zeros(len(a.selection), np.int64)
     pair_of[rows_a] = np.arange(len(rows_a))
+    joined_b = b.selection.joiner()
     for rows, stack in a.selection.stacks(rows_a[dense]):
         if not stack.size:
             continue
         pairs = pair_of[rows]
-        left, right = stack.reshape(len(rows), -1), b.selection.joined(rows_b[pairs]).reshape(len(rows), -1)
+        left, right = stack.reshape(len(rows), -1), joined_b(rows_b[pairs]).reshape(len(rows), -1)
         unequal = np.flatnonzero((left != right).any(axis=1))
         stride = max(1, _STACKED_ELEMENTS // left.shape[1])
         for some in (unequal[start : start + stride] for start in range(0, len(unequal), stride)):

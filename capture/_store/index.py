@@ -265,7 +265,7 @@ class Encoder:
         order = np.argsort(np.argsort(by_name).astype(np.int32)[positions], kind="stable")
         for start in range(0, len(order), GROUP_ROWS):
             rows = order[start : start + GROUP_ROWS]
-            group = _with_used_text(table.take(rows), ("name", "shape", "array"))
+            group = with_used_text(table.take(rows), ("name", "shape", "array"))
             self._write_group(group, names[positions[rows[0]]], names[positions[rows[-1]]])
 
     def _write_group(self, table: pa.Table, first_name: str, last_name: str) -> None:
@@ -276,8 +276,8 @@ class Encoder:
         self._groups.append(RowGroup(first_name, last_name, steps["min"], steps["max"], bool(flagged)))
 
 
-def _with_used_text(table: pa.Table, columns: Sequence[str]) -> pa.Table:
-    """Parquet would repeat the whole dictionary, of every tap, in each row group."""
+def with_used_text(table: pa.Table, columns: Sequence[str]) -> pa.Table:
+    """Cuts the dictionaries of text columns down to what the rows use. They may be those of every tap."""
     for name in columns:
         column = table[name].chunk(0)
         used = column.indices.dictionary_encode()

@@ -202,7 +202,7 @@ class ValueReader:
         if key in self._cache:
             self._cache.move_to_end(key)
             return self._cache[key]
-        most = 8 + 2 * len(self._places.arrays)  # replicas and workers take turns
+        most = 32 + 2 * len(self._places.arrays)  # replicas and workers take turns
         while self._cache and (len(self._cache) >= most or self._cached_bytes > _CACHED_BYTES):
             self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
         found = self._cache[key] = read(*arguments)

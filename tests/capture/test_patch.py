@@ -180,7 +180,7 @@ def test_layers_lists_what_each_offers(keras):
     assert table.values.tolist()[0] == [
         "hidden",
         "Dense",
-        ["input", "output", "preactivation", "output_grad", "weight", "weight_grad", "update"],
+        ["input", "output", "preactivation", "output_grad", "weight", "weight_grad", "update", "slot"],
     ]
     assert "attention" in capture.layers(attending(keras)).set_index("path")["what"]["mha"]
     with pytest.raises(TypeError, match="Keras model"):
