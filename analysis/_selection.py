@@ -68,7 +68,9 @@ class Selection:
     def take(self, rows: Array) -> Selection:
         table = self.table.take(rows)
         # Or each tap of a large selection would pay for the names, shapes and arrays of all the others.
-        large = [name for name in _VARIED if len(table) and len(table[name].chunk(0).dictionary) > len(table) + 16]
+        large = [
+            name for name in _VARIED if len(table) and len(table[name].chunk(0).dictionary) > len(table) + 16
+        ]
         return Selection(self.files, with_used_text(table, large))
 
     def narrowed(self, rows: Array) -> tuple[Selection, Array]:
@@ -172,6 +174,13 @@ class Selection:
         value_of = self.reader()
         for row in rows[~places.dense[rows]].tolist():
             yield np.array([row]), elements(value_of(row))[None]
+
+    def partial_stacks(self, rows: Array) -> Iterator[tuple[Array, Array]]:
+        """As `stacks`, but a large record comes several times, each with a flat piece of its elements."""
+        large = self.is_large(rows)
+        yield from self.stacks(rows[~large])
+        for row in rows[large].tolist():
+            yield from ((np.array([row]), piece[None]) for piece in self.pieces(row))
 
     def _pass(self) -> Callable[[Callable[[ValueReader], T]], T]:
         reader = ValueReader(self.places, self._grids)

@@ -58,11 +58,8 @@ def histograms_of(selection: Selection) -> Array:
             f"{selection.table['name'][int(lacking[0])]} has records with neither values nor a histogram. "
             "Record it with histograms or values, or choose steps that have them."
         )
-    large = selection.is_large(missing)
-    for rows, values in selection.stacks(missing[~large]):
-        found[rows] = histograms(values)
-    for row in missing[large].tolist():
-        found[row] = sum(histograms(piece[None])[0] for piece in selection.pieces(row))
+    for rows, values in selection.partial_stacks(missing):
+        found[rows] += histograms(values)
     return found
 
 
