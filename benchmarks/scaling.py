@@ -141,7 +141,11 @@ def memory(folder: Path, options: argparse.Namespace) -> None:
         return float(subprocess.check_output([sys.executable, "-c", MEMORY + code, *arguments], text=True))
 
     print(f"\n| One record of {options.mebibytes:,} MiB | Peak memory |\n|---|---|")
-    for name, wrap, run in (("eagerly", "", "a"), ("in a `tf.function`", "tf.function", "b")):
+    for name, wrap, run in (
+        ("eagerly", "", "a"),
+        ("in a graph", "tf.function", "b"),
+        ("under XLA", "tf.function(jit_compile=True)", "c"),
+    ):
         print(
             f"| recording it {name}, beyond the tensor itself | {megabytes(RECORD.format(wrap), run):,.0f} MB |"
         )

@@ -81,9 +81,9 @@ def launch(
         raise TypeError(f"launch sets `{taken[0]}` for each worker itself. Leave it out.")
     if path is None or in_memory(path):
         raise TypeError("launch needs a path, so that all workers write one run. Give a folder or a URL.")
-    work = functools.partial(
-        _work, fn, tuple(args), _free_path(path, _options.parse(options)), workers, gpus, dict(options)
-    )
+    parsed = _options.parse(options)
+    settings = {**options, "tensorboard": parsed.tensorboard}  # a worker has another working directory
+    work = functools.partial(_work, fn, tuple(args), _free_path(path, parsed), workers, gpus, settings)
 
     siblings.load("strategies")
     from capture._transport.ray import actor, cluster

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import secrets
 import time
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ from analysis._catalog import Query, without_trimmed
 from analysis._columns import mode_numbers
 from analysis._export import events
 from analysis._filters import parse_all
+from analysis._run import Run
 from analysis._run import open as open_run
 from capture._core.record import MODES
 from capture._store.index import STATISTICS
@@ -33,11 +35,16 @@ class LiveEvents:
     def __init__(
         self, path: str, attempt: int, folder: str, storage_options: Mapping[str, Any] | None
     ) -> None:
-        self._run, self._folder = open_run(path, attempt="all", storage_options=storage_options), Path(folder)
+        self._path, self._storage_options, self._folder = path, storage_options, Path(folder)
         self._query = Query(filters=parse_all({"attempt": attempt}))
         # TensorBoard reads a folder's files in the order of their names.
         self._name = f"events.out.tfevents.{time.time():.0f}.capture.{attempt}.{secrets.token_hex(3)}"
         self._held: list[pa.Table] = []
+
+    @functools.cached_property
+    def _run(self) -> Run:
+        """Not opened before it is needed, so that a run which only Ray's writers can reach doesn't end the job."""
+        return open_run(self._path, attempt="all", storage_options=self._storage_options)
 
     def write(self, *, last: bool = False) -> None:
         """Takes in the new records, and writes those of the steps that have settled, or with `last` all."""

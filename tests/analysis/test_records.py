@@ -65,7 +65,9 @@ def test_a_record_has_all_its_keys(tmp_path):
         run.tap("y", np.arange(4.0), mode="predict", stats=True)
     run = capture.open(tmp_path)
     (x,), (y,) = run.records("x"), run.records("y")
-    assert vars(x) == dict(name="x", value=1.5, mode="eval", attempt=0, stats=None, backward=0, **fields)
+    assert vars(x) == dict(
+        name="x", value=1.5, mode="eval", attempt=0, stats=None, backward=0, fingerprint=None, **fields
+    )
     assert (y.value, y.epoch, y.train_step, y.stats["mean"], y.stats["count"]) == (None, None, None, 1.5, 4)
     assert (run.taps, run.options, run.complete, run.dropped) == (["x", "y"], {"every": 3}, True, {})
     assert pickle.loads(pickle.dumps(run)).taps == ["x", "y"]

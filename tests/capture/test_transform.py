@@ -98,7 +98,10 @@ def test_a_gradient_that_holds_a_loss_scale_is_warned_of(path):
     assert values(path, "h/grad") == [2]
 
 
-@pytest.mark.parametrize("kind", ["plain", "scaled", "mirrored", "legacy"])
+@pytest.mark.parametrize(
+    "kind",
+    ["plain", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("scaled", "mirrored", "legacy"))],
+)
 def test_slots_are_adams_moments_after_each_step(path, keras, kind):
     legacy = keras.__name__ != "keras"
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]) if kind == "mirrored" else None

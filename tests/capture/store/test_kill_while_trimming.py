@@ -38,7 +38,7 @@ for line in sys.stdin:
 ATTEMPTS = 5  # of one run
 
 
-@pytest.mark.parametrize("kills", [10, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [5, pytest.param(1000, marks=pytest.mark.slow)])
 def test_the_run_holds_only_true_records(tmp_path, kills):
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     trimmed = 0

@@ -46,7 +46,7 @@ class Sender:
 @pytest.fixture
 def files(tmp_path, monkeypatch):
     files = FaultyFiles(open_files(tmp_path))
-    monkeypatch.setattr(rendezvous, "open_files", lambda *_: files)
+    monkeypatch.setattr(rendezvous, "open_files", lambda *_, **__: files)
     yield files
     files.answering.set()
 

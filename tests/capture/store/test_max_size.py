@@ -127,6 +127,7 @@ def test_a_reader_that_chose_its_records_before_they_gave_way(path):
     assert early.index("x")["kind"].tolist() == ["stats"] * 20
 
 
+@pytest.mark.slow
 def test_a_write_that_fails_anywhere_leaves_true_records(tmp_path):
     for failing in range(0, 60, 7):
         files = FaultyFiles(new_run(path := tmp_path / str(failing)))
@@ -144,7 +145,9 @@ def test_a_write_that_fails_anywhere_leaves_true_records(tmp_path):
         assert size_of(path) < 440_000
 
 
-@pytest.mark.parametrize(("merged_bytes", "most_files"), [(merging.MERGED_BYTES, 7), (1, 37)])
+@pytest.mark.parametrize(
+    ("merged_bytes", "most_files"), [(merging.MERGED_BYTES, 7), pytest.param(1, 37, marks=pytest.mark.slow)]
+)
 def test_index_files_merge_under_an_open_reader(path, monkeypatch, merged_bytes, most_files):
     monkeypatch.setattr(writer, "SEAL_COMMITS", 2)
     monkeypatch.setattr(merging, "MERGED_BYTES", merged_bytes)

@@ -64,7 +64,7 @@ def test_a_job_with_no_more_to_write_is_told_as_it_closes(path):
 def test_a_commit_that_lands_after_the_overwrite_is_never_read(path, monkeypatch):
     files, landed, go_on = open_files(path), threading.Event(), threading.Event()
     with monkeypatch.context() as patch:
-        patch.setattr(rendezvous, "open_files", lambda *_: files)
+        patch.setattr(rendezvous, "open_files", lambda *_, **__: files)
         old, _ = old_job(path)
 
     def late(key, data, write=files.write, **options):
