@@ -17,6 +17,9 @@ class Finding:
         advice: What to try.
         mode: "train", "eval", "predict" or "other".
         backward: The backward pass, for a gradient that has several.
+        replica: The replica, where one record shows the fault.
+        call: Which of the tap's calls in that step made the record.
+        rows: The places along that record's first axis that are at fault.
 
     Example:
         >>> print(capture.Finding("large-output", "dense/output", 2, "It exceeds 20."))
@@ -30,6 +33,9 @@ class Finding:
     advice: str = ""
     mode: str = "train"
     backward: int = 0
+    replica: int | None = None
+    call: int | None = None
+    rows: tuple[int, ...] = ()
 
     def __str__(self) -> str:
         mode = "" if self.mode in ("train", "other") else f"{self.mode} "

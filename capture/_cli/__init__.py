@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 
-from capture._cli import check_commands, file_commands, print_commands, script
+from capture._cli import check_commands, file_commands, print_commands, script, view
 from capture._cli.arguments import add_traceback
 from capture._cli.printing import TROUBLE, complain
 from capture._core.errors import CaptureError, CaptureWarning
@@ -79,7 +79,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentP
     add_traceback(parser)
     parser.set_defaults(command=None)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (script, print_commands, check_commands, file_commands):
+    for module in (script, print_commands, check_commands, file_commands, view):
         module.add_commands(commands)
     return parser, commands.choices
 
