@@ -82,7 +82,8 @@ def launch(
     if path is None or in_memory(path):
         raise TypeError("launch needs a path, so that all workers write one run. Give a folder or a URL.")
     parsed = _options.parse(options)
-    settings = {**options, "tensorboard": parsed.tensorboard}  # a worker has another working directory
+    # A worker has another working directory.
+    settings: dict[str, Any] = {**options, "tensorboard": parsed.tensorboard}
     work = functools.partial(_work, fn, tuple(args), _free_path(path, parsed), workers, gpus, settings)
 
     siblings.load("strategies")

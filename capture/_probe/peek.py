@@ -187,6 +187,6 @@ def _on_host(value: Value) -> Seen:
     if isinstance(value, tf.RaggedTensor):
         return Ragged(np.array(value.flat_values), tuple(map(np.array, value.nested_row_splits)))
     if isinstance(value, tf.SparseTensor | tf.IndexedSlices):
-        _, (rows, indices, dense_shape) = values.take_apart(value, None)
+        _, (rows, indices, dense_shape) = values.take_apart(value)
         return Sparse(np.array(indices), np.array(rows), tuple(np.array(dense_shape).tolist()))
     return np.array(tf.convert_to_tensor(value))
