@@ -39,6 +39,8 @@ def bin_edges() -> tuple[Array, Array]:
 
 def statistics(values: Array) -> Array:
     """One `STATS` row for each record of `values`, which is `(records, *shape)`. Strings have only a count."""
+    if len(values) == 1 and 0 < values.size <= _PIECE and (row := _of_plain_record(values)) is not None:
+        return np.array([row], STATS)
     out = np.zeros(len(values), STATS)
     out["count"] = math.prod(values.shape[1:])
     for name in ("min", "max", "mean", "std"):
@@ -107,6 +109,22 @@ def elements(value: Array | Ragged | Sparse) -> Array:
                 np.add.at(sums, places.reshape(-1), rows.astype(sums.dtype))
             return sums
     return value if isinstance(value, np.ndarray) else value.values
+
+
+def _of_plain_record(value: Array) -> tuple[float, ...] | None:
+    """The same numbers with fewer calls of NumPy, for one record that is finite and needs no scaling in float64."""
+    if value.dtype not in (np.float32, np.float16):
+        return None
+    with np.errstate(invalid="ignore"):
+        x = value.reshape(-1).astype(np.float64)
+    low, high = float(x.min()), float(x.max())
+    if not math.isfinite(high - low):
+        return None
+    zeros, mean = np.count_nonzero(x == 0), float(x.sum()) / len(x)
+    x -= mean
+    variance = float(np.square(x, out=x).sum()) / len(x)
+    l2 = math.sqrt((variance + mean * mean) * len(x))
+    return len(x), low, high, mean, math.sqrt(variance), l2, int(zeros), 0, 0
 
 
 def _parts(value: Array) -> Iterator[Array]:

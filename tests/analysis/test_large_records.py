@@ -49,3 +49,11 @@ def test_statistics_histograms_and_diff(tmp_path, monkeypatch, shape, closed):
             check()
     if closed:
         check()
+
+
+def test_a_lone_record_has_the_same_statistics_as_among_others():
+    """Checks compare them exactly."""
+    random = np.random.default_rng(0)
+    for size, scale in [(1, 1), (300, 1e-30), (5000, 1e30), (40_001, 1)]:
+        records = (random.normal(1, 1, (2, size)).clip(0) * scale).astype("f4")
+        assert statistics.statistics(records[:1]).tolist() == statistics.statistics(records)[:1].tolist()
