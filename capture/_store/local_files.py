@@ -31,20 +31,15 @@ class LocalFiles:
 
     def create(self) -> None:
         with self._explaining("make", ""):
-            parents = Path(self.path).parents
-            existing = (
-                next(depth for depth, parent in enumerate(parents) if os.path.exists(parent))
-                if parents
-                else -1
-            )
+            new = [folder for folder in Path(self.path).parents if not os.path.exists(folder)]
             try:
                 os.makedirs(self.path, exist_ok=True)
             except (FileExistsError, NotADirectoryError):
                 raise StoreError(
                     f"{self.path} can't hold a run: it is a file, or lies below one. Name a folder."
                 ) from None
-            for parent in parents[: existing + 1] if self._durable else ():
-                _sync_folder(parent)
+            for folder in [Path(self.path), *new] if self._durable else ():
+                _sync_folder(folder.parent)
 
     def is_file(self) -> bool:
         return os.path.isfile(self.path)
