@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -21,15 +22,19 @@ from capture._core.statistics import elements
 from capture._store import values
 from capture._store.chunks import Grid
 from capture._store.dtypes import numpy_dtype
-from capture._store.index import STATISTICS
+from capture._store.index import STATISTICS, with_used_text
 from capture._store.protocol import Files
+from capture._store.trimmed import TrimmedError
 from capture._store.values import ValueLocations, ValueReader
 
 COLUMNS = (*_columns.INDEX, "dims", *values.COLUMNS)
 #: How many bytes of values a pass over many records holds at a time.
 BATCH_BYTES = 32 << 20
+#: How many elements of one large record it holds.
+PIECE_ELEMENTS = 1 << 21
 
 _UNIQUE = ("attempt", "worker", "replica", "seq")
+_VARIED = ("name", "shape", "array")
 _RECORDS_AT_ONCE = 4096
 
 T = TypeVar("T")
@@ -61,7 +66,12 @@ class Selection:
         return ValueLocations(self.files, self.table)
 
     def take(self, rows: Array) -> Selection:
-        return Selection(self.files, self.table.take(rows))
+        table = self.table.take(rows)
+        # Or each tap of a large selection would pay for the names, shapes and arrays of all the others.
+        large = [
+            name for name in _VARIED if len(table) and len(table[name].chunk(0).dictionary) > len(table) + 16
+        ]
+        return Selection(self.files, with_used_text(table, large))
 
     def narrowed(self, rows: Array) -> tuple[Selection, Array]:
         """A selection to read these records through, and their positions in it.
@@ -92,10 +102,16 @@ class Selection:
         for start in range(0, len(self), _RECORDS_AT_ONCE):
             part = self.table.slice(start, _RECORDS_AT_ONCE)
             keys = zip(*(_to_list(part, name) for name in _columns.KEYS), strict=True)
-            stats = None
+            stats, digests = None, part["fingerprint"].to_pylist()
             for offset, key in enumerate(keys):
                 fields = dict(zip(_columns.KEYS, key, strict=True))
-                if (value := value_of(start + offset)) is None:
+                try:
+                    value = value_of(start + offset)
+                except TrimmedError:
+                    value = None
+                if digests[offset] is not None:
+                    fields["fingerprint"] = digests[offset]
+                elif value is None:
                     stats = stats or part.select(STATISTICS).to_pylist()
                     fields["stats"] = stats[offset]
                 yield Record(value=value, **fields)
@@ -107,8 +123,31 @@ class Selection:
 
     def joined(self, rows: Array) -> Array:
         """The elements of dense records of one dtype, flat and one after another."""
-        dtype = numpy_dtype(self.places.dtypes[self.places.dtype[rows[0]]])
-        return self._pass()(lambda reader: reader.joined_bytes(rows)).view(dtype)
+        return self.joiner()(rows)
+
+    def joiner(self) -> Callable[[Array], Array]:
+        """As `joined`, but it keeps a few chunks between calls."""
+        read = self._pass()
+
+        def join(rows: Array) -> Array:
+            dtype = numpy_dtype(self.places.dtypes[self.places.dtype[rows[0]]])
+            return read(lambda reader: reader.joined_bytes(rows)).view(dtype)
+
+        return join
+
+    def is_large(self, rows: Array) -> Array:
+        """Which records should be read in `pieces`."""
+        return self.places.dense[rows] & (self.places.nbytes[rows] > BATCH_BYTES)
+
+    def pieces(self, row: int, size: int = PIECE_ELEMENTS) -> Iterator[Array]:
+        """The elements of a dense record, flat and `size` at a time."""
+        places, read = self.places, self._pass()
+        count = math.prod(places.shapes[places.shape[row]])
+        width = count // max(1, int(places.stop[row] - places.start[row]))
+        for first in range(0, count, size):
+            begin, end = first // width, -(-min(first + size, count) // width)
+            rows = read(functools.partial(ValueReader.part, row=row, begin=begin, end=end))
+            yield rows[first - begin * width :][:size]
 
     def batches(self, rows: Array) -> list[Array]:
         """The rows in runs that hold about `BATCH_BYTES` of values."""
@@ -119,14 +158,29 @@ class Selection:
         """Positions and their `(records, ...)` elements, a bounded number at a time and in any order."""
         places = self.places
         dense = rows[places.dense[rows]]
-        layout = places.shape[dense].astype(np.int64) * len(places.dtypes) + places.dtype[dense]
-        order = np.lexsort((places.start[dense], places.array[dense], layout))
-        for alike in np.split(dense[order], np.flatnonzero(np.diff(layout[order])) + 1):
-            for batch in self.batches(alike):
-                yield batch, self.joined(batch).reshape(len(batch), *places.shapes[places.shape[batch[0]]])
+        # In the order of the chunks, so that each is read once however the shapes take turns.
+        for batch in self.batches(dense[np.lexsort((places.start[dense], places.array[dense]))]):
+            data = self._pass()(functools.partial(ValueReader.joined_bytes, rows=batch))
+            ends = np.cumsum(places.nbytes[batch])
+            layout = places.shape[batch].astype(np.int64) * len(places.dtypes) + places.dtype[batch]
+            for alike in _columns.rows_by(layout):
+                first = batch[alike[0]]
+                size, dtype = places.nbytes[first], numpy_dtype(places.dtypes[places.dtype[first]])
+                if alike[-1] - alike[0] < len(alike):
+                    own = data[ends[alike[0]] - size : ends[alike[-1]]]
+                else:
+                    own = np.lib.stride_tricks.sliding_window_view(data, size)[ends[alike] - size]
+                yield batch[alike], own.view(dtype).reshape(len(alike), *places.shapes[places.shape[first]])
         value_of = self.reader()
         for row in rows[~places.dense[rows]].tolist():
             yield np.array([row]), elements(value_of(row))[None]
+
+    def partial_stacks(self, rows: Array) -> Iterator[tuple[Array, Array]]:
+        """As `stacks`, but a large record comes several times, each with a flat piece of its elements."""
+        large = self.is_large(rows)
+        yield from self.stacks(rows[~large])
+        for row in rows[large].tolist():
+            yield from ((np.array([row]), piece[None]) for piece in self.pieces(row))
 
     def _pass(self) -> Callable[[Callable[[ValueReader], T]], T]:
         reader = ValueReader(self.places, self._grids)

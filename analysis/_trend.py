@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from analysis import _extremes
-from analysis._pooling import finite_count, pool_moments
+from capture._core.pooling import finite_count, pool_moments
 from capture._core.record import Array
 
 #: The first steps never merge: initialisation and the first updates are judged on them.

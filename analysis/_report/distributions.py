@@ -40,7 +40,7 @@ def distribution(selection: Selection, trend: Trend) -> Document | None:
         np.add.at(counts, group, histograms_of(selection))
     else:
         counts = np.zeros((len(steps), len(edges) - 1))
-        for rows, stack in selection.stacks(np.arange(len(selection))):
+        for rows, stack in selection.partial_stacks(np.arange(len(selection))):
             for row, value in zip(rows, stack, strict=True):
                 with np.errstate(invalid="ignore"):
                     value = (np.abs(value) if value.dtype.kind == "c" else value).astype(np.float64)

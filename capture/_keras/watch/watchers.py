@@ -16,7 +16,7 @@ from capture._core.record import TapRole
 from capture._keras import internals, modules
 from capture._keras.interception import Depth, intercept
 from capture._keras.overrides import wrapped
-from capture._keras.types import Layer, Model
+from capture._keras.types import Layer, Model, Optimizer
 from capture._keras.watch.arguments import as_tensors
 from capture._keras.watch.batch import unpack
 from capture._keras.watch.ids import split_ids
@@ -40,6 +40,7 @@ from capture._tf.tapping import Tapper
 _FEATURES = {
     "weight_grad": Feature.WATCH_OPTIMIZER,
     "update": Feature.WATCH_OPTIMIZER,
+    "slot": Feature.WATCH_OPTIMIZER,
     "state": Feature.WATCH_STATE,
     "batch": Feature.WATCH_BATCH,
     "id": Feature.WATCH_ID,
@@ -154,11 +155,13 @@ class Watchers:
             here.rnn = outer_rnn
 
     @contextlib.contextmanager
-    def applying(self, pairs: list[tuple[Any, Any]], loss_scale: Tensor | None) -> Iterator[None]:
+    def applying(
+        self, optimizer: Optimizer, pairs: list[tuple[Any, Any]], loss_scale: Tensor | None
+    ) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for watcher in self.all:
                 watcher.follow_changes(watcher.model)
-                stack.enter_context(watcher.applying(pairs, loss_scale))
+                stack.enter_context(watcher.applying(optimizer, pairs, loss_scale))
             yield
 
     def _follow_modules(self, watcher: Watcher) -> None:
@@ -254,5 +257,6 @@ _NEEDS = {
     "id": "`fit`, `evaluate` or `predict` to be given arrays, or else ids= for a dataset,",
     "logs": "a step of `fit` or `evaluate` to return a dict",
     "weight_grad": "a Keras optimizer to get a gradient for the layer's weights",
+    "slot": "a Keras optimizer that has state, such as Adam, to get a gradient for the layer's weights",
     "update": "a Keras optimizer to get a gradient for the layer's weights",
 }
