@@ -16,7 +16,10 @@ from stored import column, values
 import capture
 
 FORKS = """
-import multiprocessing, os, sys, time, tensorflow as tf, capture
+import atexit, multiprocessing, os, sys, time
+# Runs after every other exit handler. TensorFlow's own teardown can wait forever for threads that a fork doesn't copy.
+atexit.register(lambda parent=os.getpid(): os.getpid() == parent or os._exit(0))
+import tensorflow as tf, capture
 context = multiprocessing.get_context("fork")
 with capture.session(sys.argv[1]) as session:
     capture.tap("x", tf.constant(1))
@@ -39,7 +42,7 @@ with capture.session(sys.argv[1]) as session:
 
 
 def test_a_forked_child_ends_and_leaves_the_run_alone(path):
-    subprocess.run([sys.executable, "-c", FORKS, path], check=True, timeout=300)
+    subprocess.run([sys.executable, "-c", FORKS, path], check=True, timeout=120)
     assert values(path, "x") == [1, 2]
     assert capture.open(path).complete
 
