@@ -20,6 +20,7 @@ from capture._cli import arguments
 from capture._cli.printing import OK, TROUBLE, complain, printable
 from capture._cli.summary import print_summary
 from capture._core import options as _options
+from capture._core import siblings
 from capture._runtime.imports import when_imported
 from capture._runtime.patches import Patches
 
@@ -153,16 +154,18 @@ def _record(options: argparse.Namespace, argv: list[str], code: types.CodeType) 
 
     def open_session() -> None:
         recorder, opened = None, False
+
+        def conclude(kind: type[BaseException] | None, *_: object) -> None:
+            if opened:
+                with siblings.unhidden("analysis"):
+                    if kind is not KeyboardInterrupt:
+                        _explain(session, recorder, settings)
+                    print_summary(session, settings["storage_options"])
+
         with _refusing(options):
             watching = None if options.no_watch else _watcher(_given(options, _WATCH_FLAGS))
             session = capture.session(options.output, **settings)
-            stack.callback(lambda: print_summary(session, settings["storage_options"]) if opened else None)
-            if options.replay:
-                stack.push(
-                    lambda kind, *_: (
-                        _explain(session, recorder, settings) if kind is not KeyboardInterrupt else None
-                    )
-                )
+            stack.push(conclude)
             stack.enter_context(session)
             opened = not _options.disabled()
             recorder = session._recording and session._recording.replay

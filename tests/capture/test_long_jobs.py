@@ -128,3 +128,17 @@ def test_tensorboard_gets_each_step_once_while_training_runs_and_after_it_fails(
     np.testing.assert_array_equal(
         [event.histogram_value.num for event in events.Histograms("t/h")], [600] * 4
     )
+
+
+def test_the_limit_holds_through_ray_and_the_statistics_stay(ray_connected, path, tmp_path):
+    w = tf.Variable(0.0)
+    step = tf.function(lambda: capture.tap("large", tf.fill([20_000], w.assign_add(1))))
+    with capture.session(path, via="ray", max_size="2 MB", durable=True, tensorboard=tmp_path / "logs"):
+        for _ in range(100):
+            with capture.step():
+                step()
+    run = capture.open(path)
+    assert sum(file.stat().st_size for file in path.rglob("*") if file.is_file()) <= 2.2e6
+    assert [record.value is None for record in run.records(step=[0, 99])] == [True, False]
+    assert run.stats()["mean"].tolist() == list(range(1, 101))
+    assert list((tmp_path / "logs").rglob("events.*"))

@@ -79,6 +79,7 @@ def test_a_fitted_model_is_watched_as_the_flags_say(tmp_path):
     )
     assert (done.returncode, done.stdout) == (0, "keras\n"), done.stderr
     assert "has attention scores" in done.stderr
+    assert "capture: 6 records" in done.stderr
     run = capture.open(tmp_path / "run")
     assert run.complete
     assert run.taps == ["d/kernel/grad", "d/output"]
@@ -100,11 +101,13 @@ def test_the_script_chooses_its_keras_and_its_failure_keeps_the_records(tmp_path
 
 
 def test_a_script_with_taps_of_its_own(tmp_path):
+    (tmp_path / "analysis.py").write_text("owner = 'the user'")
     (tmp_path / "train.py").write_text(
+        "import analysis, atexit\natexit.register(lambda: print(__import__('analysis').owner))\n"
         "from capture import tap\nimport tensorflow as tf\ntap('x', tf.ones(2))"
     )
     done = capture_run(tmp_path, "-o run --no-watch", "train.py")
-    assert done.returncode == 0, done.stderr
+    assert (done.returncode, done.stdout) == (0, "the user\n"), done.stderr
     assert capture.open(tmp_path / "run").rows("x").values.tolist() == [1, 1]
     size = sum(file.stat().st_size for file in (tmp_path / "run").glob("*/**/*") if file.is_file())
     summary = f"capture: 1 record, {size / 1000:.3g} kB, nothing dropped: {tmp_path / 'run'}"
