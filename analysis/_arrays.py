@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,25 @@ from capture._store.values import parse_shape
 _RECORD_KEYS = ("attempt", "mode", "step", "worker", "replica", "call")
 
 
-def stacked(selection: Selection, name: str) -> xr.DataArray:
+@dataclass(frozen=True)
+class Stack:
+    """What it takes a pass over a tap's index rows to learn of its array."""
+
+    name: str
+    dims: list[str]
+    values: Stacked
+    coordinates: xr.Coordinates
+    sizes: dict[str, Array]  # each record's, on the axes where they differ
+    nbytes: int  # of those rows
+
+    def array(self) -> xr.DataArray:
+        """A new one, which the user may change."""
+        sizes = {name: ("record", extent.copy()) for name, extent in self.sizes.items()}
+        coordinates = self.coordinates.copy().assign(sizes)
+        return data_array(lazy_variable(self.dims, self.values), coordinates, self.name)
+
+
+def stack(selection: Selection, name: str) -> Stack:
     selection, dtype, shapes = with_values(selection, name)
     if len({len(shape) for shape in shapes}) > 1:
         raise _unlike(
@@ -34,9 +53,10 @@ def stacked(selection: Selection, name: str) -> xr.DataArray:
     sizes = {}
     for axis, dim in enumerate(dims[1:]):
         if any(shape[axis] != largest[axis] for shape in shapes):
-            sizes[f"{dim}_size"] = ("record", extents(selection, axis))
-    variable = lazy_variable(dims, Stacked(selection, (len(selection), *largest), dtype))
-    return data_array(variable, record_coordinates(selection, "record", None, dims).assign(sizes), name)
+            sizes[f"{dim}_size"] = extents(selection, axis)
+    values = Stacked(selection, (len(selection), *largest), dtype)
+    coordinates = record_coordinates(selection, "record", None, dims)
+    return Stack(name, dims, values, coordinates, sizes, selection.table.get_total_buffer_size())
 
 
 def rows(selection: Selection, name: str) -> xr.DataArray:

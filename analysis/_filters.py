@@ -61,7 +61,7 @@ class OneOf:
     choices: Array  # sorted
 
     def holds(self, values: Array) -> Array:
-        return np.isin(values, self.choices)
+        return values == self.choices[0] if len(self.choices) == 1 else np.isin(values, self.choices)
 
     def meets(self, low: int, high: int) -> bool:
         return bool(np.searchsorted(self.choices, low) < np.searchsorted(self.choices, high, "right"))

@@ -44,6 +44,8 @@ if TYPE_CHECKING:
     import ray.data
     import xarray as xr
 
+    from analysis._recent import RecentArrays
+
 #: One tap, several, or `None` for all.
 Names = str | Iterable[str] | None
 
@@ -99,6 +101,8 @@ class Run:
         >>> run["batch/loss"].values.tolist()
         [4.0, 2.0, 1.0]
     """
+
+    _recent: RecentArrays | None = None
 
     def __init__(self, files: Files, every_attempt: bool) -> None:
         self._catalog = Catalog(files, every_attempt=every_attempt)
@@ -267,8 +271,13 @@ class Run:
             {'record': 2, 'example': 4, 'unit': 2}
         """
         from analysis import _arrays
+        from analysis._recent import RecentArrays
 
-        return _arrays.stacked(self._select_one(name, where), name)
+        if where:
+            return _arrays.stack(self._select_one(name, where), name).array()
+        if self._recent is None or self._recent.catalog is not self._catalog:
+            self._recent = RecentArrays(self._catalog)
+        return self._recent.stack(self._catalog.require(name)).array()
 
     def rows(self, name: str, **where: Unpack[Where]) -> xr.DataArray:
         """Joins a tap's records along their first axis, as if all batches were one. A scalar is one row.

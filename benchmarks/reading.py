@@ -6,6 +6,7 @@ python benchmarks/reading.py [--gigabytes 5] [--statistics-steps 10000]
 from __future__ import annotations
 
 import argparse
+import functools
 import subprocess
 import sys
 import tempfile
@@ -75,8 +76,13 @@ def one_step(folder: Path) -> None:
         paths = [write(folder / f"{taps}-{n}", batches(taps, n // taps, values)) for n in (10**5, 10**6)]
         for way in ways.values():
             np.testing.assert_array_equal(way(capture.open(paths[1])), values[277])
-        for name, way in {"only open, and list `run.taps`": lambda run: run.taps, **ways}.items():
-            small, large = seconds(*(lambda p=p, way=way: way(capture.open(p)) for p in paths), rounds=25)
+        rows = [
+            (name, way, capture.open)
+            for name, way in {"only open, and list `run.taps`": lambda run: run.taps, **ways}.items()
+        ]
+        rows.append(("the same again, in the open run", rows[-1][1], functools.cache(capture.open)))
+        for name, way, opened in rows:
+            small, large = seconds(*(lambda p=p, way=way, run=opened: way(run(p)) for p in paths), rounds=25)
             print(f"| {name} | {taps} | {small * 1e3:.1f} ms | {large * 1e3:.1f} ms | {large / small:.2f} |")
 
 

@@ -199,3 +199,34 @@ def test_keys_that_all_records_share_work_as_other_coordinates_do(run):
     both = xr.concat([grad.sel(mode="train"), run.array("a", mode="eval").pad(example=(0, 1))], "record")
     assert both.mode.values.tolist() == ["train"] * 6 + ["eval"]
     xr.testing.assert_identical(pickle.loads(pickle.dumps(grad)), grad)
+
+
+def test_an_array_that_is_asked_for_again_is_a_new_one_and_reads_no_index(run, monkeypatch):
+    first = run["a"].load()
+    first.values[:], first["example_size"].values[:] = 7, 7
+    first["step"].attrs["unit"] = "batches"
+    monkeypatch.setattr(run._catalog, "scan", None)
+    again = run["a"]
+    np.testing.assert_array_equal(again.sel(mode="train", replica=1), VALUES[:, 1])
+    assert (sorted(again["example_size"].values), again["step"].attrs) == ([3] + [4] * 12, {})
+
+
+def test_an_array_that_is_asked_for_again_follows_the_run(tmp_path):
+    with writing(tmp_path) as job:
+        job.tap("a", 1.0)
+        job.flush()
+        run = capture.open(tmp_path)
+        job.tap("a", 2.0, step=1)
+        assert run["a"].values.tolist() == [1]
+    assert run["a"].values.tolist() == [1]
+    run.refresh()
+    assert run["a"].values.tolist() == [1, 2]
+    with writing(tmp_path, if_exists="overwrite"), pytest.raises(capture.StoreError, match="overwritten"):
+        run["a"]
+
+
+def test_the_index_rows_that_a_run_keeps_are_bounded(run, monkeypatch):
+    run["a"]
+    monkeypatch.setattr("analysis._recent.MOST_BYTES", run._recent.stack("a").nbytes)
+    run["a/grad"]
+    assert list(run._recent._stacks) == ["a/grad"]

@@ -125,6 +125,8 @@ def test_a_reader_that_chose_its_records_before_they_gave_way(path):
     with pytest.raises(capture.StoreError, match="given way"):
         array.load()
     assert early.index("x")["kind"].tolist() == ["stats"] * 20
+    with pytest.raises(ValueError, match="given way"):
+        early["x"]
 
 
 @pytest.mark.slow
