@@ -177,7 +177,7 @@ def test_a_week_of_500_taps_leaves_few_index_files(tmp_path):
     now, week = [0.0], 7 * 24 * 3600
     writer = Writer(new_run(tmp_path), 0, "w0", clock=lambda: now[0])
     taps = [block(f"layer{tap}", np.ones((1, 4)), stats=True) for tap in range(500)]
-    most_live = 0
+    most_live = most_sealed = 0
     for commit in range(week // 200):
         now[0] += 200
         firing = taps[commit % 9 :: 9]
@@ -186,8 +186,10 @@ def test_a_week_of_500_taps_leaves_few_index_files(tmp_path):
         writer.add("sender", commit, firing)
         writer.commit()
         most_live = max(most_live, len(list((tmp_path / "live" / writer.name).iterdir())))
+        most_sealed = max(most_sealed, len(list(tmp_path.glob("index/*/*"))))
     writer.close()
-    assert 500 < len(list(tmp_path.glob("index/*/*"))) < 2000
+    assert most_sealed <= 15  # of 756 that were sealed, 3 wait in each of 5 rounds of merging
+    assert len(list(tmp_path.glob("index/*/*"))) == 1
     assert most_live <= 4
     run = capture.open(tmp_path)
     assert (len(run.taps), len(run.index(step=2007))) == (500, 56)
