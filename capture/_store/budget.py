@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -88,7 +89,7 @@ class Budget:
     def add_segment(self, arrays: Mapping[str, int], end: int) -> None:
         """Takes the sizes of this writer's finished arrays, which are all of those before `end`."""
         if arrays:
-            segment = Segment(self._writer, end, self._time, sum(arrays.values()), self.limit.keeps_values)
+            segment = Segment(self._writer, end, self._time, self._on_disk(arrays), self.limit.keeps_values)
             self._unlisted.append((segment, list(arrays)))
 
     def trim(self) -> None:
@@ -109,6 +110,15 @@ class Budget:
                 if marked or (excess > 0 and not segment.kept):
                     self._delete(segment)
                     excess -= segment.nbytes
+
+    def _on_disk(self, arrays: Mapping[str, int]) -> int:
+        """A disk gives each file and folder whole blocks, so a small array takes many times its bytes."""
+        sizes = dict(arrays)
+        for array, nbytes in () if self._files.remote else arrays.items():
+            with contextlib.suppress(OSError), os.scandir(folder := f"{self._files.path}/{array}") as found:
+                blocks = os.stat(folder).st_blocks + sum(file.stat().st_blocks for file in found)
+                sizes[array] = max(nbytes, 512 * blocks)
+        return sum(sizes.values())
 
     def _delete(self, segment: Segment) -> None:
         try:
@@ -146,7 +156,10 @@ class Budget:
         # A writer that had no `max_size` stored no statistics of its large values, so those must stay.
         newest = max((segment.time for segment in latest.values()), default=0)
         return [
-            (Segment(writer, trimmed.SEALED + 1, newest, arrays.total(), writer not in ends), list(arrays))
+            (
+                Segment(writer, trimmed.SEALED + 1, newest, self._on_disk(arrays), writer not in ends),
+                list(arrays),
+            )
             for writer, arrays in left.items()
         ]
 

@@ -25,8 +25,13 @@ def value(step, size=10_000):
 
 
 def size_of(path):
+    """The bytes of its files, and on a disk the whole blocks that its arrays take."""
     files = open_files(path)
-    return sum(sum(files.sizes(folder).values()) for folder in files.names("") if "." not in folder)
+    size = sum(sum(files.sizes(folder).values()) for folder in files.names("") if "." not in folder)
+    for entry in () if files.remote else [*path.glob("values/*/*/"), *path.glob("values/*/*/*")]:
+        stat = entry.stat()
+        size += max(512 * stat.st_blocks - stat.st_size * entry.is_file(), 0)
+    return size
 
 
 def record(run, steps, **columns):
@@ -70,6 +75,16 @@ def test_the_oldest_values_give_way_and_the_size_holds_throughout(path):
         zarr.open_array(path / rows[0]["array"], mode="r")
     last = zarr.open_array(path / rows[-1]["array"], mode="r")[rows[-1]["start"] : rows[-1]["stop"]]
     np.testing.assert_array_equal(last.reshape(json.loads(rows[-1]["shape"])), value(249))
+
+
+def test_small_values_count_as_the_blocks_that_they_take(path):
+    with writing(path, max_size=1_000_000) as run:
+        for step in range(25):
+            for name in "abcdef":
+                run.tap(name, np.float32(step), step=step)
+            record(run, [step])
+    assert steps_with_values(path, range(25))[-1] == 24
+    assert size_of(path) < 1_100_000
 
 
 def test_one_batch_that_is_larger_than_the_limit_keeps_its_latest_steps(path):
