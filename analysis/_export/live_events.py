@@ -21,12 +21,13 @@ from analysis._export import events
 from analysis._filters import parse_all
 from analysis._run import Run
 from analysis._run import open as open_run
-from capture._core.record import MODES
+from capture._core.record import MODES, Array
 from capture._store.index import STATISTICS
 from capture._store.trimmed import Trimmed, TrimmedError
 
 _COLUMNS = (*_selection.COLUMNS, *STATISTICS, "histogram")
 _MOST_HELD = 500_000  # records, as when validation goes on for hours
+_EVAL = MODES.index("eval")
 
 
 class LiveEvents:
@@ -40,6 +41,8 @@ class LiveEvents:
         # TensorBoard reads a folder's files in the order of their names.
         self._name = f"events.out.tfevents.{time.time():.0f}.capture.{attempt}.{secrets.token_hex(3)}"
         self._held: list[pa.Table] = []
+        #: What has been written of the latest validation pass, which may only have paused.
+        self._pass: list[pa.Table] = []
 
     @functools.cached_property
     def _run(self) -> Run:
@@ -54,9 +57,10 @@ class LiveEvents:
         self._query = replace(self._query, after=catalog.commits)
         table, self._held = pa.concat_tables([*self._held, new]).combine_chunks(), []
         if not last and len(table) <= _MOST_HELD:
-            points = events.drawn_steps(table) * len(MODES) + mode_numbers(table)
+            points = _points(table)
             growing = np.isin(points, points[len(table) - len(new) :])
             self._held, table = [table.filter(growing)], table.filter(~growing)
+        table = self._with_earlier_batches(table)
         while True:
             with contextlib.suppress(TrimmedError):  # they gave way while they were read
                 table = without_trimmed(table, Trimmed.read(catalog.files))
@@ -71,3 +75,20 @@ class LiveEvents:
                         (self._folder / summary.mode / self._name).open("ab")
                     )
                 events.append(files[summary.mode], summary)
+
+    def _with_earlier_batches(self, table: pa.Table) -> pa.Table:
+        """A pass that went on is written again whole, since TensorBoard shows a step's last event."""
+        if not (mode_numbers(table) == _EVAL).any():
+            return table
+        earlier = [part.filter(np.isin(_points(part), _points(table))) for part in self._pass]
+        table = pa.concat_tables([*earlier, table]).combine_chunks()
+        points = _points(table)
+        latest = table.filter(points == points[mode_numbers(table) == _EVAL].max())
+        self._pass = [latest] if len(latest) <= _MOST_HELD else []
+        return table
+
+
+def _points(table: pa.Table) -> Array:
+    """A number for each record, the same for those of one mode that are drawn at one step."""
+    points: Array = events.drawn_steps(table) * len(MODES) + mode_numbers(table)
+    return points

@@ -155,3 +155,25 @@ def test_mistakes(stored, file, options, error, words):
     with pytest.raises(error, match=words):
         capture.export(stored, stored.parent / file, **options)
     assert not (stored.parent / file).exists()
+
+
+def test_live_events_end_with_the_whole_of_a_validation_pass_that_paused(path, tmp_path):
+    from tensorboardX.proto.event_pb2 import Event
+
+    from analysis._export.live_events import LiveEvents
+
+    with writing(path) as run:
+        live = LiveEvents(str(path), 0, str(tmp_path / "logs"), None)
+        for step, (after, loss) in enumerate([(9, 1.0), (9, 2.0), (9, 6.0), (19, 7.0)]):
+            run.tap("loss", loss, mode="eval", step=step, train_step=after)
+            run.flush()
+            live.write()
+            live.write()  # a look that brings nothing
+    (file,) = (tmp_path / "logs").glob("eval/*")
+    data, shown = file.read_bytes(), {}
+    while data:
+        end = 12 + int.from_bytes(data[:8], "little")
+        event, data = Event.FromString(data[12:end]), data[end + 4 :]
+        for value in event.summary.value:
+            shown[event.step] = value.simple_value
+    assert shown == {9: 3, 19: 7}
