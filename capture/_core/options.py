@@ -150,17 +150,20 @@ def _seconds(option: str, given: Any) -> float:
 
 
 def _bytes(option: str, given: Any, choices: str) -> int:
+    if isinstance(given, float | np.floating) and math.isfinite(given):  # such as 50e9, or 0.8 * free
+        given = int(given)
     if not isinstance(given, str):
         return _index(option, given)
-    match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d*)?|\.\d+)\s*([kmgt]i?)?b?\s*", given.lower())
+    match = re.fullmatch(
+        r"\s*((?:\d{1,20}(?:\.\d*)?|\.\d+)(?:e\+?\d\d?)?)\s*([kmgt]i?)?(?:b|bytes)?\s*", given.lower()
+    )
     if match is None:
         raise ValueError(f"`{option}` is {given!r}. Give {choices}.")
     return int(float(match[1]) * _UNITS[match[2] or ""])
 
 
 def _max_size(option: str, given: Any) -> int:
-    number = int(given) if isinstance(given, float) and given.is_integer() else given  # as 50e9 is
-    size = _bytes(option, number, 'a number of bytes, or a size like "50GB"')
+    size = _bytes(option, given, 'a number of bytes, or a size like "50GB"')
     if size < SMALLEST_RUN:
         raise ValueError(f'`{option}` is {given!r}, or {size} bytes. Give "1MB" or more, such as "50GB".')
     return size

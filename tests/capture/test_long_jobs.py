@@ -11,6 +11,7 @@ import tensorflow as tf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import capture
+from capture._core.options import parse
 from capture._runtime.stages import disk_space
 
 
@@ -83,6 +84,11 @@ def test_a_flight_recorder_keeps_its_values_and_says_that_the_limit_cannot_hold(
 def test_bad_options(path, options, words):
     with pytest.raises((TypeError, ValueError), match=words):
         capture.session(path, **options)
+
+
+@pytest.mark.parametrize("given", ["5e9", "5 GB", "5000000000 bytes", 5e9 + 0.25, np.float64(5e9)])
+def test_sizes_as_people_give_them(given):
+    assert parse({"max_size": given}).max_size == 5_000_000_000
 
 
 def test_durable_syncs(path, monkeypatch):
