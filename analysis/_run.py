@@ -171,17 +171,17 @@ class Run:
     @property
     def patched(self) -> list[str]:
         """The names whose values `capture.patch` changed while the run was recorded."""
-        return patched_names(self._catalog.files)
+        return patched_names(self._inventory.files)
 
     @property
     def replayable(self) -> list[int]:
         """The sorted numbers of the steps that were kept for `capture.replay` and `capture.explain`."""
-        return list(kept_steps(self._catalog.files))
+        return list(kept_steps(self._inventory.files))
 
     @property
     def cause(self) -> Cause | None:
         """What `capture run --replay` found in the step that went wrong, if it found anything."""
-        return read_cause(self._catalog.files)
+        return read_cause(self._inventory.files)
 
     @property
     def options(self) -> dict[str, Any]:

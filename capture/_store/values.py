@@ -21,7 +21,7 @@ from capture._store.chunks import Grid, read_grid
 from capture._store.dtypes import numpy_dtype
 from capture._store.packing import unpack
 from capture._store.protocol import Files
-from capture._store.trimmed import Trimmed, TrimmedError
+from capture._store.trimmed import Trimmed, TrimmedError, owner
 
 #: What `ValueLocations` needs of a table. A reader adds the last three: where a live row's inline value is.
 COLUMNS = ("kind", "dtype", "shape", "array", "start", "stop", "split", "file", "position")
@@ -186,12 +186,17 @@ class ValueReader:
 
     @contextlib.contextmanager
     def _unless_trimmed(self, path: str) -> Iterator[None]:
-        """A file that is missing is no damage if its array has given way."""
+        """A file that is missing is no damage if its array has given way, or its run has been overwritten."""
         try:
             yield
         except StoreError:
             if Trimmed.read(self._files).holds(path):
                 raise TrimmedError(self._files.path) from None
+            if _is_of_another_run(self._files, path):
+                raise layout.OverwrittenError(
+                    f"The run at {self._files.path} was overwritten, moved or deleted after these records were "
+                    "chosen. Call `run.refresh()`, and choose them again."
+                ) from None
             raise
 
     def _read_inline(self, key: str) -> pa.ChunkedArray:
@@ -208,6 +213,15 @@ class ValueReader:
         found = self._cache[key] = read(*arguments)
         self._cached_bytes += found.nbytes
         return found
+
+
+def _is_of_another_run(files: Files, array: str) -> bool:
+    if (root := layout.read_root(files)) is None:
+        return True
+    # The writers of format 1 don't tell their run, so the root of a resumed one lists them.
+    if (found := owner(array)) is None or root["format"] == 1 or found[0] in root.get("commits", ()):
+        return False
+    return not layout.writes_to(found[0], layout.run_id(root))
 
 
 @functools.lru_cache(4096)

@@ -119,3 +119,21 @@ def test_a_reader_raises_every_time_until_it_is_refreshed(path):
     assert check() == []
     run.refresh()
     assert (run.taps, run.complete) == (["y"], True)
+
+
+def test_what_was_chosen_before_an_overwrite_is_not_called_damaged(path):
+    with writing(path) as old:
+        old.taps("x", np.ones((3, 500)))
+    run = capture.open(path)
+    array, records = run["x"], run.records()
+    with writing(path, if_exists="overwrite") as new:
+        new.taps("x", np.zeros((3, 500)))
+    for read in [
+        array.load,
+        records.__next__,
+        lambda: run.patched,
+        lambda: run.replayable,
+        lambda: run.cause,
+    ]:
+        with pytest.raises(capture.StoreError, match=r"overwritten.*refresh"):
+            read()
