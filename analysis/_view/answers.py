@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from http import HTTPStatus
 
 import numpy as np
@@ -16,6 +17,7 @@ from analysis._report.series import LANES, series
 from analysis._trend import Trend
 from analysis._view.following import Follower
 from capture._core.record import Array
+from capture._store.trimmed import Trimmed
 
 #: The most that one zoom or distribution may read.
 MOST_RECORDS, MOST_ELEMENTS = 2_000_000, 100_000_000
@@ -99,7 +101,7 @@ def _series(follower: Follower, asked: Parameters) -> Document:
 def _distribution(follower: Follower, asked: Parameters) -> Document | None:
     history = follower.snapshot.history
     key = _series_key(history, asked)
-    trend = history.trends[key]
+    trend = _with_values_as_now(history, key)
     for _, selection in records.selections(history, {key: sampled_steps(trend)}):
         if (size := selection.places.nbytes.sum()) > records.MOST_BYTES:
             raise RefusedError(
@@ -117,17 +119,38 @@ def _step(follower: Follower, asked: Parameters) -> Document:
     key = _series_key(history, asked)
     trend, step = history.trends[key], asked.integer("step")
     step = int(trend["last_step"].max()) if step is None else step
-    found: Document = {"step": step, "records": [], "count": 0, **_neighbours(history, key, step)}
+    found: Document = {"step": step, "records": [], "count": 0}
     for _, selection in records.selections(history, {key: [step]}):
         row = records.chosen(selection, {name: asked.integer(name) for name in records.KEYS})
         rooms = {} if row is None else {row: 1}  # the least room is one whole picture
         role = history.taps[key[0]].role
         found |= records.listing(selection, role, rooms, at=asked.integers("at"), budget=_OTHERS_BYTES)
-    return found
+    if not any("window" in record for record in found["records"]):  # the page then points to values
+        trend = _with_values_as_now(history, key)
+    return found | _neighbours(history, key, trend, step)
 
 
-def _neighbours(history: History, key: records.SeriesKey, step: int) -> Document:
-    trend = history.trends[key]
+def _with_values_as_now(history: History, key: records.SeriesKey) -> Trend:
+    """A followed trend still names steps whose values have since given way to `max_size`."""
+    trend, catalog = history.trends[key], history.run._catalog
+    kept = trend["kept_step"]
+    if np.isnan(kept).all() or not any(Trimmed.read(catalog.files).ends.values()):
+        return trend
+    name, backward = history.sources[key[0]]
+    where = {
+        "mode": key[1],
+        "step": slice(int(np.nanmin(kept)), None),
+        "backward": history.passes_of(backward),
+    }
+    table = catalog.table(history.run._query(name, where), ("step", "kind"))
+    steps = np.append(np.sort(numbers(table, "step")[of_text(table, "kind", "stats".__ne__)]), np.nan)
+    first = steps[np.searchsorted(steps, trend["first_step"])]
+    trend = replace(trend, table=trend.table.copy())
+    trend["kept_step"][:] = np.where(first <= trend["last_step"], first, np.nan)
+    return trend
+
+
+def _neighbours(history: History, key: records.SeriesKey, trend: Trend, step: int) -> Document:
     steps, kept = np.append(trend["first_step"], trend["last_step"]), trend["kept_step"]
     around = trend.part((trend["first_step"] <= step) & (step <= trend["last_step"]))
     if len(around) and (low := int(around["first_step"].min())) < (high := int(around["last_step"].max())):

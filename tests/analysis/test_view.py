@@ -215,3 +215,16 @@ def test_the_page_says_when_the_run_or_the_viewer_has_gone(tmp_path):
             (tmp_path / "moved").rename(tmp_path / "run")
             page.get_by_text("Step 1", exact=True).wait_for()
         page.get_by_role("alert").get_by_text("The viewer does not answer").wait_for()
+
+
+def test_it_points_only_to_values_that_have_not_given_way(tmp_path):
+    with writing(tmp_path / "run", max_size=1_000_000) as run:
+        run.taps("x", np.ones((5, 20_000), "f4"))
+        run.flush()
+        follower = Follower(capture.open(tmp_path / "run"))
+        run.taps("x", np.ones((25, 20_000), "f4"), step=np.arange(5, 30))
+    follower.refresh()
+    oldest = int(capture.open(tmp_path / "run")["x"].step[0])
+    assert ask(follower, "step", tap="x", mode="train", step=2)["nearValues"] == [None, oldest]
+    steps = ask(follower, "distribution", tap="x", mode="train")["steps"]
+    assert (steps[0], len(steps)) == (oldest, 6)
