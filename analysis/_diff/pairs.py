@@ -23,7 +23,7 @@ def compare_pairs(a: Side, b: Side, rows_a: Array, rows_b: Array, rtol: float, a
     done = alike & a.has_fingerprint[rows_a] & b.has_fingerprint[rows_b]
     out[done & (a.fingerprints[rows_a] != b.fingerprints[rows_b])] = np.inf, np.inf, True, True
 
-    reduced = ~((a.has_value | a.has_fingerprint)[rows_a] | (b.has_value | b.has_fingerprint)[rows_b])
+    reduced = a.reduced[rows_a] & b.reduced[rows_b]
     one, other = (
         {k: column[rows[reduced]] for k, column in side.stats.items()}
         for side, rows in ((a, rows_a), (b, rows_b))

@@ -6,6 +6,11 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+NOTHING_COMPARED = (
+    "Nothing was compared: the runs have no tap at the same mode and step, or what they kept of it can't be "
+    "compared, such as fingerprints with statistics."
+)
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -38,7 +43,8 @@ class Diff:
     """How two runs compare. `capture.diff` returns one.
 
     `first` is the earliest record that differs, in the order of computation, or `None`. `taps` has a row
-    for each tap of both runs, and `only_a` and `only_b` name the others.
+    for each tap of both runs, and `only_a` and `only_b` name the others. `by_statistics` counts the records that
+    were compared by their statistics alone, because a run did not keep their values.
 
     Example:
         >>> result = capture.diff("runs/a", "runs/diverged")
@@ -52,6 +58,7 @@ class Diff:
     only_b: list[str]
     rtol: float
     atol: float
+    by_statistics: int = 0
 
     @property
     def compared(self) -> int:
@@ -69,7 +76,12 @@ class Diff:
         elif self.compared:
             lines = [f"No difference in {self.compared:,} records of {len(self.taps)} taps ({within})."]
         else:
-            lines = ["Nothing was compared: the runs have no tap at the same mode and step."]
+            lines = [NOTHING_COMPARED]
+        if self.by_statistics:
+            lines.append(
+                f"{self.by_statistics:,} records had no values in one run or both, so only "
+                "their statistics were compared."
+            )
         if unmatched := int(self.taps["unmatched"].sum()):
             lines.append(f"{unmatched:,} records had nothing to be compared with.")
         for label, names in (("first", self.only_a), ("second", self.only_b)):

@@ -19,7 +19,7 @@ from analysis import _roles
 from analysis._catalog import Query
 from analysis._diff import replicas
 from analysis._diff.pairs import compare_pairs
-from analysis._diff.result import Diff, Difference
+from analysis._diff.result import NOTHING_COMPARED, Diff, Difference
 from analysis._diff.side import RECORD, STEP, WHEN, Side
 from analysis._diff.values import Discrepancy, Kept, compare
 from analysis._opening import RunLike, as_run, matching
@@ -105,9 +105,10 @@ def diff(
         only_b=[name for name in names if name not in in_a],
         rtol=rtol,
         atol=atol,
+        by_statistics=sum(comparison.by_statistics for comparison in comparisons),
     )
     if names and result.first is None and not result.compared:
-        message = "Nothing was compared: the runs have no tap at the same mode and step. Record both alike."
+        message = f"{NOTHING_COMPARED} Record both alike."
         warnings.warn(message, CaptureWarning, stacklevel=2)
     return result
 
@@ -132,6 +133,7 @@ class _TapComparison:
     compared: int = 0
     differing: int = 0
     unmatched: int = 0
+    by_statistics: int = 0
     worst: Discrepancy = field(default_factory=Discrepancy)
     first: Difference | None = None  # set for any tap that may be the runs' first to differ
     first_step: int | None = None
@@ -152,6 +154,9 @@ class _TapComparison:
                 for one, other in zip(ones, others, strict=True):
                     error = compare(a.kept(one.Index), b.kept(other.Index), self.rtol, self.atol)
                     self._note(error, one, key, one.replica, 2)
+                    self.by_statistics += error is not None and bool(
+                        a.reduced[one.Index] | b.reduced[other.Index]
+                    )
             else:
                 sides = [
                     [run.kept(r.Index, whole=True) for r in own] for run, own in ((a, ones), (b, others))
@@ -162,6 +167,7 @@ class _TapComparison:
         way = self.way or replicas.infer(self.role, *sides)
         one, other = (replicas.combine(values, way) for values in sides)
         error = None if one is None or other is None else compare(one, other, self.rtol, self.atol)
+        self.by_statistics += error is not None and (isinstance(one, dict) or isinstance(other, dict))
         if error is not None and error.message:
             error = replace(error, message=f"{error.message} Replicas were put together by {way}.")
         return error
@@ -231,9 +237,14 @@ def _add_pairs(
     a: Side, b: Side, rows_a: Array, rows_b: Array, taps: list[_TapComparison], rtol: float, atol: float
 ) -> None:
     outcomes = pd.DataFrame(compare_pairs(a, b, rows_a, rows_b, rtol, atol), rows_a)
+    outcomes["reduced"] = outcomes["compared"] & (a.reduced[rows_a] | b.reduced[rows_b])
     pairs = pd.concat([a.keys.iloc[rows_a], outcomes.assign(other=rows_b, pairs=1)], axis=1)
-    sums = {"pairs": "sum", "compared": "sum", "differs": "sum", "absolute": "max", "relative": "max"}
-    for tap, count, compared, *errors in pairs.groupby("tap").agg(sums).fillna(0).itertuples():
+    sums = dict.fromkeys(("pairs", "reduced", "compared", "differs"), "sum") | {
+        "absolute": "max",
+        "relative": "max",
+    }
+    for tap, count, reduced, compared, *errors in pairs.groupby("tap").agg(sums).fillna(0).itertuples():
+        taps[tap].by_statistics += reduced
         taps[tap].add(compared, *errors)
         taps[tap].unmatched += 2 * (count - compared)
     firsts: list[_Row] = list(

@@ -37,6 +37,8 @@ class Side:
         self.keys = pd.DataFrame(keys)
         self.has_value = of_text(table, "kind", "stats".__ne__)
         self.has_fingerprint = table["fingerprint"].is_valid().to_numpy()
+        #: Whether only statistics were kept.
+        self.reduced = ~(self.has_value | self.has_fingerprint)
         self.fingerprints = table["fingerprint"].fill_null(0).to_numpy()
         #: Equal for records of one dtype and shape, in any run.
         self.layouts = np.column_stack([of_text(table, name, hash, np.int64) for name in ("dtype", "shape")])

@@ -124,7 +124,9 @@ def diff(options: argparse.Namespace) -> int:
                 "differ": differ,
                 "first": result.first and dataclasses.asdict(result.first),
                 "taps": rows,
-                **{key: getattr(result, key) for key in ("only_a", "only_b", "rtol", "atol")},
+                **{
+                    key: getattr(result, key) for key in ("only_a", "only_b", "rtol", "atol", "by_statistics")
+                },
             }
         )
         return FOUND if differ else OK

@@ -161,3 +161,16 @@ def test_runs_with_nothing_in_common_do_not_pass_in_silence(tmp_path):
 def test_bad_options_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         capture.diff("a", "b", **options)
+
+
+def test_it_says_how_many_records_it_knew_only_by_their_statistics(tmp_path):
+    with writing(tmp_path / "a") as run:
+        run.taps("x", VALUES[:4, ::-1], stats=True)
+        run.taps("x", VALUES[4:], step=[4, 5])
+    with writing(tmp_path / "b") as run:
+        run.taps("x", VALUES[1:], step=np.arange(1, 6))
+        run.taps("x", VALUES[0].reshape(2, 4, 3), step=0, replica=[0, 1])
+    result = capture.diff(tmp_path / "a", tmp_path / "b")
+    assert (result.first, result.compared, result.by_statistics) == (None, 6, 4)
+    assert "4 records had no values" in repr(result)
+    assert capture.diff(tmp_path / "b", tmp_path / "b").by_statistics == 0
