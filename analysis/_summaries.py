@@ -56,7 +56,8 @@ def histograms_of(selection: Selection) -> Array:
     if len(lacking := np.setdiff1d(missing, selection.kept_values())):
         raise ValueError(
             f"{selection.table['name'][int(lacking[0])]} has records with neither values nor a histogram. "
-            "Record it with histograms or values, or choose steps that have them."
+            "Record it with histograms or values, or choose steps that have them. A value that has given way to "
+            "`max_size` leaves no histogram: `run.index()` then gives its `kind` as 'stats'."
         )
     for rows, values in selection.partial_stacks(missing):
         found[rows] += histograms(values)
