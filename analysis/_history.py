@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from analysis import _roles, _selection, _trend
 from analysis._backward import PASSES, label
-from analysis._columns import mode_numbers, numbers, of_text, rows_by, to_frame
+from analysis._columns import mode_numbers, numbers, of_text, rows_by, to_frame, used
 from analysis._filters import parse
 from analysis._nonfinite import first_nonfinite
 from analysis._progress import ProgressBar, progress
@@ -71,6 +71,8 @@ class History:
         self.records = self.replicas = 0
         #: The latest few training steps that have fingerprints. Those records are in no trend.
         self.fingerprinted_steps: list[int] = []
+        #: The names of the taps that have any.
+        self.fingerprinted: frozenset[str] = frozenset()
 
     def update(self, *, quiet: bool = False) -> bool:
         """Takes in the run's new records, or on an error none of them, and tells whether there were any."""
@@ -108,6 +110,10 @@ class History:
         twin.sources, twin.unreadable = dict(self.sources), dict(self.unreadable)
         return twin
 
+    def only_fingerprinted(self) -> list[str]:
+        """The taps that have records but no trend."""
+        return sorted(self.fingerprinted - {name for name, _ in self.sources.values()})
+
     def passes_of(self, backward: int) -> int | slice:
         """The filter for the records of a series with this pass."""
         return backward if backward < self._passes - 1 else slice(backward, None)
@@ -141,9 +147,9 @@ class History:
 
     def _note_fingerprints(self, table: pa.Table) -> None:
         if table["zeros"].null_count:
-            steps = numbers(table, "step")[
-                table["zeros"].is_null().to_numpy() & (mode_numbers(table) == _TRAIN)
-            ]
+            digests = table.filter(table["zeros"].is_null())
+            self.fingerprinted |= set(used(digests, "name"))
+            steps = numbers(digests, "step")[mode_numbers(digests) == _TRAIN]
             self.fingerprinted_steps = np.unique([*self.fingerprinted_steps, *np.unique(steps)])[-3:].tolist()
 
     def _read_first_rows(self, steps: Mapping[str, int]) -> None:

@@ -62,7 +62,8 @@ def asked_steps(history: History, wanted: Sequence[int] | range) -> Steps:
     ]
     if not isinstance(wanted, range) or not rows:
         for absent in sorted(set(wanted[: _ASKED_RECORDS if rows else 1]).difference(*steps.values())):
-            raise ValueError(f"The run has no record at step {absent}. `capture ls` lists each tap's steps.")
+            what = "values or statistics" if history.fingerprinted else "record"
+            raise ValueError(f"The run has no {what} at step {absent}. `capture ls` lists each tap's steps.")
     sizes = [step.elements(row) for step, row in rows[: _ASKED_RECORDS + 1]]
     if len(rows) > _ASKED_RECORDS or sum(sizes) > _ASKED_ELEMENTS:
         raise ValueError(

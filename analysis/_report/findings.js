@@ -41,9 +41,11 @@ function unreadableCard(problems) {
   return rows.length > 0 && troubleCard("Some values could not be read, and are left out", rows);
 }
 
+const ONLY_FINGERPRINTS = "A fingerprint has no statistics to draw. Use capture diff to compare fingerprints, or capture show to print them.";
+
 function runCards() {
-  const { findings, dropped, unreadable, missing, taps } = RUN;
-  const healthy = taps.length || unreadable.length ? "No rule found a fault in the taps listed here." : "This run has no records yet, so there is nothing to check.";
+  const { findings, dropped, unreadable, missing, taps, fingerprinted } = RUN;
+  const healthy = taps.length || unreadable.length || fingerprinted.length ? "No rule found a fault in the taps listed here." : "This run has no records yet, so there is nothing to check.";
   const droppedRows = () => dropped.map(([name, count]) => el("p", {}, tapLink(name, "dropped"), `: ${counted(count, "record")}`));
   return [
     findings.length
@@ -52,6 +54,10 @@ function runCards() {
     dropped.length > 0 &&
       troubleCard(`${counted(dropped.reduce((sum, [, count]) => sum + count, 0), "record")} could not be kept`, fold("dropped", counted(dropped.length, "tap"), droppedRows)),
     unreadableCard(unreadable),
+    fingerprinted.length > 0 &&
+      el("section", { className: "card wide" }, el("h3", {}, "Taps with only fingerprints"), muted(ONLY_FINGERPRINTS),
+        fold("fingerprinted", counted(fingerprinted.length, "tap"), () => fingerprinted.map((name) => el("p", { className: "name" }, name))),
+      ),
     missing.length > 0 && troubleCard("Files of the run are missing", missing.map((file) => el("p", {}, file))),
   ];
 }

@@ -7,6 +7,9 @@ const [REMARKS, CONTENT] = [el("div"), el("div")];
 let view = {};
 
 function unknownTap(name) {
+  if (RUN.fingerprinted.includes(name)) {
+    return { children: [el("h2", { className: "name", id: "heading", tabIndex: -1 }, name), notice("Only fingerprints were kept of this tap. ", ONLY_FINGERPRINTS)], update() {} };
+  }
   const leaf = name.toLowerCase().split("/").filter(Boolean);
   const shared = (tap) => leaf.filter((part) => tap.name.toLowerCase().includes(part)).length;
   const alike = RUN.taps.filter(shared).sort((a, b) => shared(b) - shared(a)).slice(0, 5);

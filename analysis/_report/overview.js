@@ -49,7 +49,7 @@ function overview() {
   });
 
   async function update(address) {
-    await drawFindings(RUN.findings, RUN.dropped, RUN.unreadable, RUN.missing, RUN.idleRules, RUN.taps.length);
+    await drawFindings(RUN.findings, RUN.dropped, RUN.unreadable, RUN.missing, RUN.idleRules, RUN.fingerprinted, RUN.taps.length);
     const losses = RUN.taps.filter((tap) => tap.role === "loss").slice(0, MOST_LOSSES);
     await makeCards(RUN.maps.length > 0, losses.map(({ name, modes }) => ({ name, modes })));
     step.show(address.step);

@@ -14,12 +14,18 @@ const LOADED = new Promise((resolve) => addEventListener("DOMContentLoaded", res
 // A trace may have `tell`, from a point's index to `{ heading, text, go }`: its tooltip, and what a click does.
 async function plot(target, traces, layout = {}) {
   await LOADED;
+  // Plotly's axes overflow near the largest float64, and its error would end the whole view.
+  if (traces.some(({ x = [], y = [] }) => [...x, ...y].some((number) => Math.abs(number) > 1e305))) {
+    Plotly.purge(target);
+    return target.replaceChildren(notice("These numbers are too large to be plotted."));
+  }
   const axis = { gridcolor: themed("line"), zerolinecolor: themed("line"), automargin: true, exponentformat: "e", minorloglabels: "complete" };
   const axes = Object.keys({ xaxis: 1, yaxis: 1, ...layout }).filter((key) => /^[xy]axis/.test(key));
   const width = Math.max(target.clientWidth, 200);
   // Plotly would keep the margins that it made for another width.
   if (target.layout && target.layout.width !== width) Plotly.purge(target);
   const fresh = !target.on;
+  if (fresh) target.replaceChildren();
   target.style.height = `${layout.height ?? 240}px`;
   await Plotly.react(
     target,
@@ -102,5 +108,5 @@ function markSteps(target, findings, chosen) {
     ...findings.filter((x) => x !== null).map((x) => upright(x, { color: themed("bad"), width: 1, dash: "dot" })),
     ...(chosen === null ? [] : [upright(chosen, { color: themed("text"), width: 1 })]),
   ];
-  return shapes.length || target.layout.shapes?.length ? Plotly.relayout(target, { shapes }) : null;
+  return target.layout && (shapes.length || target.layout.shapes?.length) ? Plotly.relayout(target, { shapes }) : null;
 }

@@ -42,6 +42,7 @@ def summary(history: History, rules: Sequence[Rule], found: list[Document]) -> D
         "facts": list(_facts(history)),
         "dropped": sorted(run.dropped.items()),
         "unreadable": sorted(history.unreadable.items()),
+        "fingerprinted": history.only_fingerprinted(),
         "findings": found,
         "idleRules": offline.without_taps(rules, history),
         "missing": run._catalog.inventory.missing_files(),

@@ -130,7 +130,7 @@ def stats(options: argparse.Namespace) -> int:
     elif rows:
         print_table(rows)
     else:
-        say("No records.")
+        say("No records have statistics." if names and len(run.overview(names, **where)) else "No records.")
     return OK
 
 

@@ -1,6 +1,7 @@
 """The page as a user meets it, in headless Chromium, from a file and from `capture view`."""
 
 import contextlib
+import dataclasses
 
 import browser
 import ml_dtypes
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 from browser import address, card, opened, point_at, show, table, trace, traces
 from served import viewing
-from synthetic import writing
+from synthetic import block, writing
 
 import capture
 from capture import Ragged, Sparse
@@ -378,3 +379,21 @@ def test_steps_that_a_report_cannot_add_are_refused(run, tmp_path, capsys):
         capture.report(tmp_path / "long", file, step=range(2**62))
     assert not file.exists()
     assert main(["report", str(run), "-o", str(file), "--step", "1990:"]) == 0
+
+
+@pytest.mark.slow
+def test_what_cannot_be_drawn_says_so(chromium, tmp_path):
+    with writing(tmp_path / "run") as run:
+        run.taps("wide", np.array([[1e308, -1e308, 1e-320], [1, 2, 3]]))
+        digest = block("digest", np.ones((1, 3), "f4"))
+        run.transport.send([dataclasses.replace(digest, values=None, fingerprints=np.uint64([7]))])
+    with page_of(chromium, "file", tmp_path / "run") as page:
+        assert "Taps with only fingerprints" in page.inner_text("main")
+        show(page, tap="digest")
+        assert "Only fingerprints were kept" in page.inner_text("main")
+        show(page, tap="wide", step=0)
+        assert "too large" in page.inner_text("main")
+        assert table(page, "Records")[0]["max"] == "1e+308"
+        show(page, tap="wide", step=1)
+        assert traces(page, "Record")[0]["y"] == [1, 2, 3]
+        assert "too large" not in card(page, "Record").inner_text()

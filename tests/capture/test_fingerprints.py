@@ -132,7 +132,10 @@ def test_diff_compares_them_with_fingerprints_and_with_values(tmp_path, capsys):
         capture.export(run, tmp_path / "events", format="tensorboard")
         capture.report(run, tmp_path / "a.html")
         assert [main([command, run.path, "h"]) for command in ("show", "stats")] == [0, 0]
-    assert str(fingerprint(np.full(300, 2, "f4"))) in capsys.readouterr().out
+    printed = capsys.readouterr()
+    assert str(fingerprint(np.full(300, 2, "f4"))) in printed.out
+    assert "No records have statistics." in printed.out
+    assert "so those of 'h' are left out" in printed.err
     assert capture.open(digests).stats("h", by=())["records"].tolist() == [2]
     with pytest.raises(ValueError, match="Only fingerprints"):
         run["h"]
