@@ -6,17 +6,18 @@ that. So whoever began first, the code is nested by its `Depth`.
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import inspect
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
 from capture._core.nests import Nest
-from capture._keras import modules
+from capture._keras import internals, modules
 from capture._keras.overrides import held
 from capture._keras.types import Layer
 from capture._runtime.patches import Original, Patches, unconverted
@@ -35,6 +36,8 @@ Around = Callable[[Original, Layer, tuple[Nest, ...], dict[str, Nest]], Nest]
 _arounds: dict[tuple[int, str], list[tuple[Depth, Around]]] = defaultdict(list)
 #: The threads and layers whose calls are under way. A class and its base may both be patched.
 _running: set[tuple[int, int]] = set()
+#: For the threads and layers whose `call` now stands for their `__call__`, what else goes around it.
+_direct: dict[tuple[int, int], list[tuple[Depth, Around]]] = {}
 
 
 def intercept(patches: Patches, layer: Layer, around: Around, depth: Depth) -> None:
@@ -58,6 +61,34 @@ def intercept(patches: Patches, layer: Layer, around: Around, depth: Depth) -> N
         patches.on_restore(holding.__exit__)
     else:
         patches.share(id(type(layer)), functools.partial(_patch_class, type(layer)))
+
+
+@contextlib.contextmanager
+def called_directly(layer: Layer, watch: Around | None = None) -> Iterator[None]:
+    """While a wrapper goes straight to the layer's `call`, as Keras 3's `TimeDistributed` does."""
+    key = threading.get_ident(), id(layer)
+    outer = _direct.get(key)
+    _direct[key] = [*(outer or ()), *([(Depth.WATCH, watch)] if watch else ())]
+    try:
+        with held(layer, "call", functools.partial(_call_dispatcher, layer)):
+            yield
+    finally:
+        if outer is None:
+            del _direct[key]
+        else:
+            _direct[key] = outer
+
+
+def reach_wrapped_layer(patches: Patches, wrapper: Layer) -> None:
+    """Has the layer inside a `TimeDistributed` intercepted as any other."""
+
+    def around(call: Original, wrapper: Layer, args: tuple[Nest, ...], kwargs: dict[str, Nest]) -> Nest:
+        with called_directly(wrapper.layer):
+            return call(*args, **kwargs)
+
+    flavor = internals.flavor_of(wrapper)
+    if flavor is not None and not flavor.is_legacy and internals.is_a(wrapper, "TimeDistributed"):
+        intercept(patches, wrapper, around, Depth.OUTER)
 
 
 def with_first(
@@ -98,7 +129,10 @@ def _dispatch(
     call: Original, layer: Layer, method: str, args: tuple[Nest, ...], kwargs: dict[str, Nest]
 ) -> Nest:
     call = _converted(call)
-    for _, around in sorted(_arounds.get((id(layer), method), ()), key=lambda entry: -entry[0]):
+    arounds = _arounds.get((id(layer), method), [])
+    if method == "call" and (more := _direct.get((threading.get_ident(), id(layer)))) is not None:
+        arounds = [*arounds, *more, *_arounds.get((id(layer), "__call__"), ())]
+    for _, around in sorted(arounds, key=lambda entry: -entry[0]):
         call = functools.partial(_through, around, call, layer)
     return call(*args, **kwargs)
 

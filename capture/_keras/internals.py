@@ -10,6 +10,7 @@ import functools
 import importlib
 import inspect
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CellType, CodeType, FrameType
@@ -23,7 +24,7 @@ from capture._keras.overrides import held, wrapped
 from capture._keras.types import Layer, Loss, Model, Optimizer, Variable
 from capture._runtime.patches import Original, Patches
 from capture._tf.frames import FrameTest, TraceContext
-from capture._tf.internals import ConcreteFunction, Value, with_autograph
+from capture._tf.internals import ConcreteFunction, Value, function_of, with_autograph
 
 FLAVORS = ("keras", "tf_keras")
 Attribute = tuple[Any, str]  # a class or module, and the name of a function in it
@@ -125,6 +126,14 @@ def frame_test(module: str, code: CodeType) -> FrameTest | None:
         if code.co_name == "rnn" and "output_time_zero" in code.co_varnames + code.co_cellvars
         else None
     )
+
+
+def is_idle() -> bool:
+    """Whether Keras is running this code for something other than its result."""
+    tests = (
+        (frame_test(function_of(frame)[0], frame.f_code), frame) for frame, _ in traceback.walk_stack(None)
+    )
+    return any(test is not None and test(frame) is TraceContext.IDLE for test, frame in tests)
 
 
 def _rnn_pass(frame: FrameType) -> TraceContext:
@@ -255,7 +264,7 @@ def is_built(layer: Layer) -> bool:
 def owner_of(target: object) -> Layer | None:
     """The layer or module itself, or that of which it is a method."""
     function = getattr(target, "python_function", target)
-    weak = getattr(getattr(function, "__wrapped__", None), "__self__", None)  # as a `tf.function` holds it
+    weak = getattr(getattr(target, "__wrapped__", None), "__self__", None)  # as a `tf.function` holds it
     owners = (target, getattr(function, "__self__", None), weak, getattr(weak, "target", None))
     return next((one for one in owners if is_layer(one) or modules.is_module(one)), None)
 

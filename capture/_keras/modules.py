@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 
 import tensorflow as tf
@@ -11,6 +12,13 @@ from capture._keras.types import Layer, Variable
 
 def is_module(thing: object) -> bool:
     return isinstance(thing, tf.Module) and not hasattr(thing, "_flatten_layers")
+
+
+def name_of(layer: Layer) -> str:
+    """A module that doesn't call `super().__init__()` works, and has no name. It gets the one that it would have."""
+    return (
+        getattr(layer, "name", None) or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(layer).__name__).lower()
+    )
 
 
 def submodules(module: tf.Module) -> list[Layer]:

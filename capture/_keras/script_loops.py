@@ -45,12 +45,10 @@ class ScriptLoops:
         if self._depth or in_keras or not hasattr(layer, "train_step") or not internals.is_taping():
             return call(layer, *args, **kwargs)
         self._watchers.fitting(layer)
-        clock = self._stepper.clock
-        if not tf.executing_eagerly():
+        if tf.executing_eagerly():
+            self._begin_eager_step()
+        else:
             note(Trace(marks={_TRAINS}))
-        elif clock.current() is None and (self._span is None or self._after_backward):
-            self._span, self._after_backward = clock.begin("train", marked=True), False
-            self._stepper.end(self._span, None)
         self._depth += 1
         try:
             return self.within_step(call, layer, *args, **kwargs)
@@ -84,7 +82,12 @@ class ScriptLoops:
             or clock.current() is not None
         ):
             return run(function, inputs, captures)
-        span = clock.begin("train", marked=True)
+        if internals.is_taping():  # the function is only a forward pass
+            self._begin_eager_step()
+            return self.within_step(run, function, inputs, captures)
+        # An optimizer that is then called eagerly belongs to this step.
+        span = self._span = clock.begin("train", marked=True)
+        self._after_backward = True
         try:
             result = run(function, inputs, captures)
         except BaseException as error:
@@ -92,3 +95,9 @@ class ScriptLoops:
             raise
         self._stepper.end(span, None)
         return result
+
+    def _begin_eager_step(self) -> None:
+        clock = self._stepper.clock
+        if clock.current() is None and (self._span is None or self._after_backward):
+            self._span, self._after_backward = clock.begin("train", marked=True), False
+            self._stepper.end(self._span, None)

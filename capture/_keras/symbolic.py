@@ -68,7 +68,7 @@ def insert(spec: TapSpec, value: Nest, when: bool | Tensor | None) -> Any:
 
 def recognize(layer: Layer) -> tuple[TapSpec, str | None] | None:
     """If the layer is a tap, its spec and its `when`: `None`, `"never"`, or `"input"` for its second input."""
-    found = _parse(layer.name) if layer.name.startswith("tap.") else None
+    found = _parse(layer.name) if getattr(layer, "name", "").startswith("tap.") else None
     if found is None:
         return None
     (spec, when, transforms), own = found, vars(layer)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import tensorflow as tf
+
+from capture._keras import internals, modules
 from capture._keras.types import Layer, Model
 from capture._keras.watch.plan import Plan, require_model
 from capture._keras.watch.request import OF_LAYERS, parse_request
@@ -37,11 +40,33 @@ def layers(model: Model | Layer) -> pd.DataFrame:
 
 def offers(model: Model | Layer, caller: str) -> dict[str, tuple[Layer, list[str]]]:
     """By path, each layer and the `what`s that it has."""
+    refuse_graph(model, caller)
     require_model(model, caller)
     plan = Plan(model, parse_request("*", OF_LAYERS, "", {}))
     found = {path: (layer, plan.offered_by(layer)) for path, layer in plan.paths.values()}
+    if cells := list(cells_of(model).values()):  # which "*" leaves out
+        of_cells = Plan(model, parse_request([cell for cell, _ in cells], OF_LAYERS, "", {}))
+        for path, cell in (plan.paths[id(cell)] for cell, _ in cells if id(cell) in plan.paths):
+            found[path] = cell, of_cells.offered_by(cell)
     if (
         id(model) in plan.layers and id(model) not in plan.paths
     ):  # a subclass of a stock layer has scores or states
-        found[model.name] = model, sorted(plan.layers[id(model)][1])
+        found[modules.name_of(model)] = model, sorted(plan.layers[id(model)][1])
     return found
+
+
+def cells_of(model: Model | Layer) -> dict[int, tuple[Layer, Layer]]:
+    """By its `id`, each layer inside a recurrent one, and that one."""
+    recurrent = (layer for layer in internals.nested_layers(model) if internals.is_a(layer, "RNN"))
+    return {id(cell): (cell, rnn) for rnn in recurrent for cell in internals.nested_layers(rnn)[1:]}
+
+
+def refuse_graph(target: object, caller: str) -> None:
+    loaded = hasattr(target, "tensorflow_version") and hasattr(target, "signatures")
+    if isinstance(target, tf.types.experimental.ConcreteFunction) or (
+        loaded and not internals.is_layer(target)
+    ):
+        raise TypeError(
+            f"{caller} can't reach inside a concrete function or a loaded SavedModel, which has only ops and no Python "
+            "code. Give the model or the tf.function itself, or use capture.tensors and capture.watch_ops."
+        )

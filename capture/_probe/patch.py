@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
 
+from capture._core.errors import CaptureWarning
 from capture._core.nests import Nest, map_leaves
 from capture._core.selectors import nearest
 from capture._keras import internals, symbolic
-from capture._keras.interception import Depth, intercept, with_first
+from capture._keras.interception import Depth, intercept, reach_wrapped_layer, with_first
 from capture._keras.overrides import wrapped
 from capture._keras.types import Layer, Model
 from capture._keras.watch.attention import at_softmax
-from capture._probe.layers import offers
+from capture._probe.layers import cells_of, offers, refuse_graph
 from capture._runtime import active, interventions
 from capture._runtime.notices import Notices
 from capture._runtime.patches import Original, Patches
@@ -78,14 +80,14 @@ class _Patch:
             )
         self.changes, self.names = dict(self.changes), list(self.changes)
         self._used: set[str] = set()
+        self._ran = False
+        self._parts: dict[str, None] = {}  # the names of the tensors that have come by
+        refuse_graph(self.target, "capture.patch")
+        owner = internals.owner_of(self.target)
+        self.target = self.target if owner is None else owner
         is_function = isinstance(self.target, tf.types.experimental.PolymorphicFunction)
         self._layers = {} if is_function else offers(self.target, "capture.patch")
-        self._points = [
-            f"{path}/{end}"
-            for path, (_, whats) in self._layers.items()
-            for what, end in _CHANGEABLE.items()
-            if what in whats
-        ]
+        self._points = _points(self._layers)
         self._of_taps = [
             name for name in self.names if not any(_reaches(name, point) for point in self._points)
         ]
@@ -96,12 +98,20 @@ class _Patch:
 
     def install(self, patches: Patches) -> None:
         hooks.trace_apart(patches)
-        changed = set()
+        changed, cells = set(), cells_of(self.target) if self._layers else {}
+        paths = {id(layer): path for path, (layer, _) in self._layers.items()}
         for path, (layer, whats) in self._layers.items():
+            # As for a watch, a name that takes in a recurrent layer leaves out its cell.
+            rnn = paths.get(id(cells[id(layer)][1])) if id(layer) in cells else None
+            names = [
+                n
+                for n in self.names
+                if not any(rnn and _reaches(n, f"{rnn}/{e}") for e in _CHANGEABLE.values())
+            ]
             chosen = {
                 w
                 for w, end in _CHANGEABLE.items()
-                if w in whats and any(_reaches(n, f"{path}/{end}") for n in self.names)
+                if w in whats and any(_reaches(n, f"{path}/{end}") for n in names)
             }
             if chosen:
                 changed.add(id(layer))
@@ -109,6 +119,9 @@ class _Patch:
                 intercept(patches, layer, point.outer, Depth.OUTER)
                 intercept(patches, layer, point.inner, Depth.INNER)
         for layer in internals.nested_layers(self.target) if self._layers else ():
+            reach_wrapped_layer(patches, layer)
+            if layer is self.target:
+                intercept(patches, layer, self._note_call, Depth.OUTER)
             if internals.is_a(layer, "RNN") and not changed.isdisjoint(
                 map(id, internals.nested_layers(layer.cell))
             ):
@@ -122,31 +135,55 @@ class _Patch:
             notices.mark_patched(self.names)
 
     def check_used(self) -> None:
-        for name in self._of_taps:
-            if name not in self._used:
+        for name in self.names:
+            if name in self._used:
+                continue
+            if name in self._of_taps or (
+                self._ran and not any(_matches(name, point) for point in self._points)
+            ):
                 raise self._unmatched(name)
+            if self._ran:
+                _warn(
+                    f"The model ran, and never computed {name!r} by calling its layer, so nothing was changed."
+                )
+        now = offers(self.target, "capture.patch") if self._layers else {}
+        for path in now.keys() - self._layers.keys():
+            if any(_matches(name, point) for name in self.names for point in _points({path: now[path]})):
+                _warn(
+                    f"The layer {path!r} was made inside the block, so it was not changed. Build the model first."
+                )
+                break
 
     def before_tap(self, name: str, value: Nest, when: object = None) -> Nest:
         """Also for a layer's values. A name that is that of several tensors together gives its change them all."""
         if any(map(internals.is_symbolic, tf.nest.flatten(value))):
             return value
-        if any(_matches(pattern, name) for pattern in self.names):
-            return self._changed(name, value)
-        return map_leaves(name, value, self._changed)
+        whole = [pattern for pattern in self.names if _matches(pattern, name)]
+        value = self._changed(name, value, whole)
+        if whole == self.names or (whole and not tf.nest.is_nested(value)):
+            return value
+
+        def change(own: str, leaf: Nest) -> Nest:
+            self._parts[own] = None
+            return self._changed(own, leaf, [n for n in self.names if n not in whole and _matches(n, own)])
+
+        return map_leaves(name, value, change)
 
     def after_tap(self, name: str, value: Nest, grad: bool = False) -> Nest:
         def change_gradient(own: str, leaf: Nest) -> Nest:
-            if not isinstance(leaf, tf.Tensor) or not any(_matches(n, f"{own}/grad") for n in self.names):
+            patterns = [n for n in self.names if _matches(n, f"{own}/grad") or _matches(n, f"{name}/grad")]
+            if not isinstance(leaf, tf.Tensor) or not patterns:
                 return leaf
-            self._used.update(pattern for pattern in self.names if _matches(pattern, f"{own}/grad"))
+            self._used.update(patterns)
 
             @tf.custom_gradient  # type: ignore[untyped-decorator]
             def identity(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
                 return tf.identity(x), lambda gradient: self._changed(
-                    f"{own}/grad", tf.convert_to_tensor(gradient)
+                    f"{own}/grad", tf.convert_to_tensor(gradient), patterns
                 )
 
-            return internals.carry_over(leaf, identity(leaf))
+            # With no logits to go back to, a crossentropy's gradient has to come through here.
+            return internals.carry_mask(leaf, identity(leaf))
 
         return (
             map_leaves(name, value, change_gradient)
@@ -154,9 +191,10 @@ class _Patch:
             else value
         )
 
-    def _changed(self, name: str, value: Nest) -> Nest:
-        for pattern, change in self.changes.items():
-            if _matches(pattern, name) and value is not None:
+    def _changed(self, name: str, value: Nest, patterns: list[str]) -> Nest:
+        for pattern in patterns:
+            if value is not None:
+                change = self.changes[pattern]
                 self._used.add(pattern)
                 value = tf.nest.map_structure(
                     lambda v: v if v is None or tf.is_tensor(v) else tf.convert_to_tensor(v), value
@@ -165,6 +203,10 @@ class _Patch:
                 value = _checked(name, value, new)
         return value
 
+    def _note_call(self, call: Original, layer: Layer, args: Nest, kwargs: Nest) -> Nest:
+        self._ran = self._ran or not any(map(internals.is_symbolic, tf.nest.flatten((args, kwargs))))
+        return call(*args, **kwargs)
+
     def _in_tap_layer(self, call: Original, layer: Layer, args: Nest, kwargs: Nest) -> Nest:
         return _on_tapped(layer, call(*args, **kwargs), self.before_tap)
 
@@ -172,9 +214,15 @@ class _Patch:
         return _on_tapped(layer, call(*args, **kwargs), self.after_tap)
 
     def _unmatched(self, name: str) -> ValueError:
+        known = {*self._points, *self._parts, *interventions.tap_names}
+        fix = (
+            "capture.layers(model) lists the layers"
+            if self._layers
+            else "to change a layer's value, give its model"
+        )
         return ValueError(
             f"{name!r} matches no value of a layer, and no tap that ran. The nearest names are "
-            f"{nearest(name, [*self._points, *interventions.tap_names])}; capture.layers(model) lists the layers."
+            f"{nearest(name, sorted(known))}; {fix}."
         )
 
 
@@ -204,6 +252,19 @@ class _LayerPatch:
         return change("output")(output) if "output" in self.what else output
 
 
+def _points(layers: Mapping[str, tuple[Layer, list[str]]]) -> list[str]:
+    return [
+        f"{path}/{end}"
+        for path, (_, whats) in layers.items()
+        for what, end in _CHANGEABLE.items()
+        if what in whats
+    ]
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, CaptureWarning, 5)
+
+
 def _unfused(call: Original, layer: Layer, args: Nest, kwargs: Nest) -> Nest:
     with internals.unfused(layer):
         return call(*args, **kwargs)
@@ -221,8 +282,13 @@ def _matches(pattern: str, name: str) -> bool:
 
 def _reaches(pattern: str, name: str) -> bool:
     """Whether it matches the name, or one of the tensors of a value of that name, such as `name/0`."""
-    stem, _, last = pattern.rpartition("/")
-    return _matches(pattern, name) or (last != "grad" and _matches(stem, name))
+    end = "/grad" if pattern.endswith("/grad") else ""
+    if _matches(pattern, name) or name.endswith("/grad") != bool(end):
+        return _matches(pattern, name)
+    parts = pattern.removesuffix(end).split("/")
+    # Only what follows "input" or "output" is a key: "*/attention" is no part of every value.
+    stems = ("/".join(parts[:n]) for n in range(1, len(parts)) if parts[n - 1] in ("input", "output"))
+    return any(_matches(stem + end, name) for stem in stems)
 
 
 def _checked(name: str, old: Nest, new: Nest) -> Nest:

@@ -14,15 +14,17 @@ from capture._core.nests import Nest, map_leaves, named_leaves
 from capture._core.record import Array, Ragged, Sparse, TapRole
 from capture._core.selectors import nearest
 from capture._keras import internals, symbolic
-from capture._keras.interception import Depth, intercept
+from capture._keras.interception import Depth, intercept, reach_wrapped_layer
 from capture._keras.overrides import wrapped
 from capture._keras.types import Layer, Model
 from capture._keras.watch.plan import require_model
 from capture._keras.watch.request import Request, parse_request
 from capture._keras.watch.states import rnn_with_states
 from capture._keras.watch.watcher import Watcher
+from capture._probe.layers import refuse_graph
 from capture._runtime import interventions
 from capture._runtime.patches import Original, Patches
+from capture._tf import hooks
 from capture._tf.device import values
 from capture._tf.frames import unrecorded
 from capture._tf.internals import Function, Tensor, Value
@@ -95,12 +97,10 @@ def peek(
     model = internals.owner_of(target)
     if model is None and (not callable(target) or (layers, what) != ("*", "output")):
         require_model(target, "capture.peek with layers= or what=")
+    refuse_graph(target, "capture.peek")
     collector = _Collector()
     with Patches() as patches:
-        patches.on_restore(
-            functools.partial(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
-        )
-        tf.config.run_functions_eagerly(True)
+        hooks.run_eagerly(patches)
         interventions.current.append(collector)
         patches.on_restore(lambda: interventions.current.remove(collector))
         watcher = None if model is None else _Peeker(model, request, collector, patches)
@@ -116,9 +116,8 @@ class _Collector:
         self.seen: dict[str, list[Seen]] = defaultdict(list)
 
     def before_tap(self, name: str, value: Nest, when: object = None) -> Nest:
-        for own, leaf in (
-            named_leaves(name, value) if tf.executing_eagerly() and (when is None or when) else ()
-        ):
+        wanted = tf.executing_eagerly() and (when is None or when) and not internals.is_idle()
+        for own, leaf in named_leaves(name, value) if wanted else ():
             if values.is_recordable(leaf):
                 self.seen[own].append(_on_host(internals.unwrapped(leaf)))
         return value
@@ -154,6 +153,7 @@ class _Peeker(Watcher):
             if id(layer) not in self._intercepted:
                 self._intercepted.add(id(layer))
                 intercept(self._patches, layer, self._around, Depth.WATCH)
+                reach_wrapped_layer(self._patches, layer)
                 if not getattr(layer, "built", True):  # it may make layers as it is built, just before `call`
                     intercept(self._patches, layer, self._after_build, Depth.INNER)
 

@@ -188,6 +188,7 @@ def _explain(kept: KeptStep, target: Target) -> Cause | None:
     origins = Origins([share.tensors for share in step.shares])
     with Patches() as patches:
         hooks.hook_eager_ops(patches, origins.after_op)
+        hooks.hook_custom_gradients(patches, origins.custom_gradient)
         patches.wrap(tf.GradientTape, "gradient", origins.gradient)
         keras_internals.show_whole_tracebacks(patches)
         try:

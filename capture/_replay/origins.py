@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 import traceback
@@ -15,7 +16,7 @@ import tensorflow as tf
 from capture._core.nests import Nest
 from capture._core.record import Array
 from capture._keras.types import Layer
-from capture._replay.location import Location, locate
+from capture._replay.location import Location, in_backward, locate
 from capture._runtime.patches import Original
 from capture._tf import internals, step_state
 from capture._tf.internals import Tensor
@@ -55,7 +56,7 @@ class Origins:
         self._forward: dict[int, tuple[object, Location, bool]] = {}
         self._by_content: dict[tuple[object, ...], Origin] = {}
         self._all: list[Origin] = []
-        self._after_backward = False
+        self._after_backward: set[int] = set()  # replicas
         for replica, arrays in enumerate(batches):
             for array in arrays:
                 if (bad := _bad(array)) is not None:
@@ -74,6 +75,9 @@ class Origins:
         if not tf.executing_eagerly():
             return
         op, outputs = tf.compat.as_str(op), [t for t in tf.nest.flatten(outputs) if isinstance(t, tf.Tensor)]
+        op = (
+            "PartitionedCall" if op.startswith("__") else op
+        )  # a graph that has no Python code, or was rewritten
         given = [t if isinstance(t, tf.Tensor) else _as_tensor(t) for t in inputs]
         location, of_weights = self._locate(traceback.walk_stack(sys._getframe(1)))
         if location.phase != "backward":
@@ -83,7 +87,7 @@ class Origins:
         self._forward[id(attrs)] = attrs, location, of_weights
         for tensor in outputs if of_weights else ():
             setattr(tensor, _OF_WEIGHTS, True)
-        handles = [id(t) for t in given if t.dtype == tf.resource]
+        handles = [id(t) for t in given if t.dtype == tf.resource and op != "PartitionedCall"]
         if op.startswith(_WRITES):
             self._after_write(op, given, location)
         for tensor in filter(lambda t: step_state.is_number(t.dtype), outputs):
@@ -108,8 +112,11 @@ class Origins:
         self.in_losses += self.of(target)
         gradients = original(tape, target, *args, **kwargs)
         self.in_gradients += self.of(gradients)
-        self._after_backward = True
+        self._after_backward.add(self._replica())
         return gradients
+
+    def custom_gradient(self, backward: Original) -> Original:
+        return functools.partial(in_backward, locate(traceback.walk_stack(None)), backward)
 
     def on_each_replica(self, first: Origin) -> list[Origin]:
         """`first`, and the first time that the same op went wrong on each other replica."""
@@ -120,7 +127,7 @@ class Origins:
         return list(found.values())
 
     def begin(self, replica: int) -> None:
-        self.replica, self._after_backward = replica, False
+        self.replica, self._after_backward = replica, set()
 
     def of_error(self, error: tf.errors.OpError) -> Origin:
         frames = list(traceback.walk_tb(error.__traceback__))[::-1]
@@ -134,9 +141,16 @@ class Origins:
         elif op in ("GatherV2", "ResourceGather") and (limit := internals.index_limit(error)) is not None:
             bad = (arrays["indices"] < 0) | (arrays["indices"] >= limit)
         kind = internals.plain_message(error)
-        return Origin(next(self._order), op, self._locate(frames)[0], inputs, bad, kind, self._replica())
+        # By now the tapes have stopped, and the replica's thread has ended.
+        location, replica = (
+            self._locate(frames, running=False)[0],
+            internals.replica_of(frame for frame, _ in frames),
+        )
+        return Origin(next(self._order), op, location, inputs, bad, kind, replica or self.replica)
 
-    def _locate(self, frames: Iterable[tuple[FrameType, int]]) -> tuple[Location, bool]:
+    def _locate(
+        self, frames: Iterable[tuple[FrameType, int]], *, running: bool = True
+    ) -> tuple[Location, bool]:
         """Also whether a backward op's forward op had only weights as its inputs."""
         location = locate(frames)
         if location.phase == "backward" and id(location.forward) in self._forward:
@@ -144,7 +158,12 @@ class Origins:
             return Location("backward", forward.layers, forward.source), of_weights
         if location.layers:
             self.layers[id(location.layers[-1])] = location.layers
-        elif location.phase == "forward" and self._after_backward and not internals.is_taping():
+        elif (
+            location.phase == "forward"
+            and running
+            and not internals.is_taping()
+            and self._replica() in self._after_backward
+        ):
             location = location._replace(phase="update")
         return location, False
 
@@ -194,9 +213,16 @@ class Origins:
             # An Inf in a mask, or -Inf before a softmax, is harmless until an op makes a NaN of it.
             harmless = all(o.given or (op.endswith("Softmax") and not np.isposinf(a).any()) for o, a in found)
             found = with_nan or ([] if harmless else found)
-        return min(
-            (origin for origin, _ in found), key=lambda origin: (origin.given, origin.order), default=None
-        )
+        first = min((o for o, _ in found), key=lambda origin: (origin.given, origin.order), default=None)
+        if (
+            op in ("Select", "SelectV2")
+            and first
+            and first.bad is not None
+            and first.bad.shape == result.shape
+        ):
+            taken = first.bad & ~np.isfinite(result)  # an example that is left out does no harm
+            return replace(first, bad=taken) if taken.any() else first
+        return first
 
     def _new(self, op: str, location: Location, inputs: list[Tensor], bad: Array | None, kind: str) -> Origin:
         arrays = [np.array(internals.as_array(t)) for t in inputs if t.dtype not in (tf.resource, tf.variant)]

@@ -59,13 +59,11 @@ class Target:
         args, kwargs = arguments_of(shares[0]) if len(shares) == 1 else self._distributed(shares)
         if eager:
             with Patches() as patches:
-                patches.on_restore(
-                    functools.partial(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
-                )
-                tf.config.run_functions_eagerly(True)
+                hooks.run_eagerly(patches)
                 if self._compiled:
                     hooks.use_xla_gradients(patches)
-                return self._python(*args, **dict(kwargs))
+                # `tf.map_fn` would otherwise run AutoGraph's copy of the user's code, with other lines.
+                return tf.autograph.experimental.do_not_convert(self._python)(*args, **dict(kwargs))
         # With the shapes that the job's trace left unknown, since those decide how ops are fused.
         function = self._trace(shares[0]) if len(shares) == 1 else self._function
         return function(*args, **dict(kwargs))
@@ -116,6 +114,8 @@ class Target:
         )
 
     def _trace(self, share: Share) -> ConcreteFunction:
+        if self._function.input_signature is not None:  # which the job's named specs wouldn't fit
+            return self._function.get_concrete_function()
         args, kwargs = step_state.decode(share.structure)
         return self._function.get_concrete_function(*args, **dict(kwargs))
 
@@ -155,21 +155,22 @@ def _pair(
 ) -> tuple[list[int], list[Described], list[Described]]:
     """The index of each kept variable among the target's, and those of either side that have no partner.
 
-    Variables that look alike are paired in the order in which they were made.
+    Variables that look alike are paired in the order of the numbers in their names, and then of their making.
     """
 
     def key(described: Described) -> Described:
         return re.sub(r"_\d+", "", part(described[0])), *described[1:]
 
+    def by_number(side: list[Described]) -> list[int]:
+        words = [re.findall(r"[^_/]+(?:_(\d+))?", part(name)) for name, *_ in side]
+        return sorted(range(len(side)), key=lambda index: [int(number or 0) for number in words[index]])
+
     free = defaultdict(list)
-    for index, described in enumerate(own):
-        free[key(described)].append(index)
-    order, missing = [], []
-    for described in kept:
-        if free[key(described)]:
-            order.append(free[key(described)].pop(0))
-        else:
-            missing.append(described)
+    for index in by_number(own):
+        free[key(own[index])].append(index)
+    pairs = {index: free[key(kept[index])].pop(0) for index in by_number(kept) if free[key(kept[index])]}
+    order = [pairs[index] for index in sorted(pairs)]
+    missing = [described for index, described in enumerate(kept) if index not in pairs]
     return order, [own[index] for index in sorted(set(range(len(own))) - set(order))], missing
 
 

@@ -7,11 +7,13 @@ import os
 from collections.abc import Sequence
 
 import numpy as np
+import tensorflow as tf
 
 from capture._core.record import Array
 from capture._core.replay import Cause, Share
 from capture._core.statistics import statistics
 from capture._replay.origins import Origin
+from capture._replay.target import arguments_of
 
 _PHASES = {"forward": "the forward pass", "backward": "the backward pass", "update": "the update"}
 _MOST_EXAMPLES = 8  # in a message
@@ -28,8 +30,14 @@ def cause_of(
 ) -> Cause:
     """`origins` are those of one op, on each replica where it went wrong. `variable` names what it read or reached."""
     origin, location = origins[0], origins[0].location
-    sizes = [next((len(array) for array in share.tensors if array.ndim), 0) for share in shares]
-    examples = sorted({sum(sizes[: o.replica]) + row for o in origins for row in _rows(o, sizes[o.replica])})
+    sizes, owners = zip(*map(_examples, shares), strict=True)
+    examples = sorted(
+        {
+            sum(sizes[: o.replica]) + row
+            for o in origins
+            for row in _rows(o, sizes[o.replica], owners[o.replica])
+        }
+    )
 
     if location.phase == "input":
         text = f"The batch holds {'a' if origin.kind == 'NaN' else 'an'} {origin.kind}"
@@ -59,12 +67,35 @@ def cause_of(
     )
 
 
-def _rows(origin: Origin, size: int) -> list[int]:
+def _examples(share: Share) -> tuple[int, list[Array]]:
+    """How many it has, and for each ragged or sparse tensor, the example of each of its values."""
+    shapes, owners = [], []
+    for leaf in tf.nest.flatten(arguments_of(share)):
+        if isinstance(leaf, tf.RaggedTensor):
+            rows = np.arange(int(leaf.nrows()))
+            shapes.append((len(rows), leaf.shape.rank))
+            for ids in leaf.nested_value_rowids():
+                rows = rows[ids.numpy()]
+            owners.append(rows)
+        elif isinstance(leaf, tf.SparseTensor):
+            shapes.append((int(leaf.dense_shape[0]), leaf.shape.rank))
+            owners.append(leaf.indices.numpy()[:, 0])
+        elif isinstance(leaf, tf.Tensor) and leaf.shape.rank:
+            shapes.append((leaf.shape[0], leaf.shape.rank))
+    # A step may also take what is no batch, such as class weights or a seed.
+    sizes = [size for size, _ in shapes]
+    return max(shapes, key=lambda shape: (sizes.count(shape[0]), shape[1] > 1), default=(0, 0))[0], owners
+
+
+def _rows(origin: Origin, size: int, owners: list[Array]) -> list[int]:
     """A first axis that is a multiple of the batch has each example's tokens or pixels in turn."""
     bad = origin.bad
-    if bad is None or not bad.ndim or not size or len(bad) % size or origin.location.phase == "update":
+    if bad is None or not bad.ndim or not size or origin.location.phase == "update":
         return []
-    return np.flatnonzero(bad.reshape(size, -1).any(axis=1)).tolist()
+    for rows in owners:
+        if len(bad) == len(rows) != size:
+            return rows[bad.reshape(len(bad), -1).any(axis=1)].tolist()  # type: ignore[no-any-return]
+    return [] if len(bad) % size else np.flatnonzero(bad.reshape(size, -1).any(axis=1)).tolist()
 
 
 def _describe(array: Array) -> str:

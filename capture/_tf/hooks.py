@@ -8,15 +8,17 @@ import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.core.function.polymorphism import function_cache
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.client import session as v1_session
 from tensorflow.python.distribute.coordinator import cluster_coordinator
-from tensorflow.python.eager import backprop, context, execute
+from tensorflow.python.eager import backprop, context, execute, record
 from tensorflow.python.eager.polymorphic_function import (
     concrete_function,
     function_context,
+    function_type_utils,
     polymorphic_function,
 )
 from tensorflow.python.framework import auto_control_deps, op_callbacks
@@ -271,6 +273,44 @@ def use_xla_gradients(patches: Patches) -> None:
 def hook_function_calls(patches: Patches, around: Original) -> None:
     """Sends each call of a `tf.function` through `around(call, function, ...)`."""
     patches.wrap(polymorphic_function.Function, "__call__", around)
+
+
+def run_eagerly(patches: Patches) -> None:
+    """As `tf.config.run_functions_eagerly`, but a function still gets tensors for its arrays, as its trace would."""
+
+    def convert(value: object) -> object:
+        return tf.convert_to_tensor(value) if isinstance(value, np.ndarray | np.generic) else value
+
+    def call(original: Original, function: Any, /, *args: object, **kwargs: object) -> Any:
+        if tf.config.functions_run_eagerly() and tf.executing_eagerly():
+            if function.input_signature is not None:
+                bound = function_type_utils.canonicalize_function_inputs(
+                    args, kwargs, function._function_type, function._default_values
+                )
+                args, kwargs = bound.args, bound.kwargs
+            args, kwargs = (
+                tuple(map(converted, args)),
+                {name: converted(value) for name, value in kwargs.items()},
+            )
+        return original(function, *args, **kwargs)
+
+    def converted(value: object) -> object:
+        """A container with no array stays the same object."""
+        has_array = any(isinstance(leaf, np.ndarray | np.generic) for leaf in tf.nest.flatten(value))
+        return tf.nest.map_structure(convert, value) if has_array else value
+
+    patches.on_restore(functools.partial(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly()))
+    tf.config.run_functions_eagerly(True)
+    hook_function_calls(patches, call)
+
+
+def hook_custom_gradients(patches: Patches, wrap: Callable[[Original], Original]) -> None:
+    """Has tapes call `wrap(backward)` for the gradient of a `tf.custom_gradient` or of a concrete function."""
+
+    def add(original: Original, *args: Any, **kwargs: object) -> None:
+        original(*args[:3], *map(wrap, args[3:4]), *args[4:], **kwargs)  # only captures name their function
+
+    patches.wrap(record, "record_operation", add)
 
 
 def hook_tape_ops(

@@ -587,6 +587,12 @@ def failed_op(error: tf.errors.OpError, frames: Sequence[FrameType]) -> tuple[st
     return named[1] if named else "Assert", {}
 
 
+def replica_of(frames: Iterable[FrameType]) -> int | None:
+    """The replica of a `MirroredStrategy` whose thread these frames are of."""
+    place = ("tensorflow.python.distribute.mirrored_run", "run")
+    return next((frame.f_locals["self"].replica_id for frame in frames if function_of(frame) == place), None)
+
+
 def index_limit(error: tf.errors.OpError) -> int | None:
     """The number of rows that a failed gather had to choose from."""
     limit = re.search(r"is not in \[0, (\d+)\)", error.message)
@@ -594,7 +600,7 @@ def index_limit(error: tf.errors.OpError) -> int | None:
 
 
 def plain_message(error: tf.errors.OpError) -> str:
-    return re.sub(r"\{\{.*?\}\}|\[Op:.*", "", error.message, flags=re.DOTALL).strip()[:300]
+    return re.sub(r".*\}\}|\[Op:.*", "", error.message, flags=re.DOTALL).strip()[:300]
 
 
 # Opening up a function
@@ -608,6 +614,13 @@ _KEPT_ATTRIBUTES = (
 
 
 def body_of(function: Function) -> Callable[..., Any]:
+    def loaded(*args: object, **kwargs: object) -> object:
+        """A loaded function's body takes only all of its arguments, as they were when it was saved."""
+        bound = function._function_type.bind_with_defaults(args, kwargs, function._default_values or {})
+        return function.python_function(*bound.args, **bound.kwargs)
+
+    if type(function).__name__ == "RestoredFunction":
+        return loaded
     return with_autograph(function.python_function) if function._autograph else function.python_function
 
 

@@ -218,3 +218,96 @@ def test_capture_run_explains_as_the_script_ends(tmp_path):
     assert (first.rule, first.name, first.step) == ("cause", "odd", STEP)
     capture.report(run, tmp_path / "report.html")
     assert "SqrtGrad made the first" in (tmp_path / "report.html").read_text()
+
+
+def explained(path, step, *batch):
+    with contextlib.suppress(tf.errors.InvalidArgumentError), recording(path), capture.step():
+        step(*batch)
+    return capture.explain(path, step)
+
+
+def descend(forward, **options):
+    w = tf.Variable(1.0)
+
+    def step(*batch):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(forward(w, *batch))
+        w.assign_sub(tape.gradient(loss, w))
+        return loss
+
+    return tf.function(step, autograph=False, **options)
+
+
+def test_a_step_with_an_input_signature(path):
+    step = descend(lambda w, x: w * tf.math.log(x), input_signature=[tf.TensorSpec([None])])
+    assert explained(path, step, tf.constant([1.0, 0.0])).examples == [1]
+
+
+@pytest.mark.parametrize(
+    ("forward", "batch"),
+    [
+        (lambda w, x: w * tf.math.log(x.flat_values), lambda: [tf.ragged.constant([[1.0, 1, 1], [1], [0]])]),
+        (lambda w, weights, x: w * tf.math.log(x), lambda: [tf.ones(2), tf.constant([[1.0], [1], [0]])]),
+        (lambda w, x: w * tf.where(x == 0, 0.0, tf.math.log(x)), lambda: [tf.constant([0.0, 1, -1])]),
+    ],
+    ids=["ragged", "after what is no batch", "beside one that is left out"],
+)
+def test_the_example_at_fault(path, forward, batch):
+    assert explained(path, descend(forward), *batch()).examples == [2]
+
+
+def test_the_line_inside_map_fn(path):
+    step = descend(lambda w, x: tf.map_fn(planted.square_root, w * x))
+    assert explained(path, step, tf.zeros((1, 2))).source == planted.line_of("sqrt")
+
+
+@pytest.mark.parametrize("kind", ["plain", "recomputed", "custom"])
+def test_a_module_is_named_whatever_makes_its_gradient(path, kind):
+    class Inner(tf.Module):
+        def __call__(self, x):
+            if kind == "custom":
+                return tf.custom_gradient(lambda x: (x * 1, lambda gradient: gradient / x))(x)
+            return (tf.recompute_grad(tf.sqrt) if kind == "recomputed" else tf.sqrt)(x)
+
+    class Outer(tf.Module):
+        def __call__(self, w, x):
+            return self.parts[1](self.parts[0](w) * x)
+
+    model = Outer()
+    model.parts = [Inner(), Inner()]
+    cause = explained(path, descend(model), tf.constant([1.0, 0.0]))
+    assert (cause.phase, cause.layer, cause.examples) == ("backward", "inner_1", [1])
+
+
+def test_a_graph_with_no_python_code_is_blamed_and_not_its_variable(path):
+    v = tf.Variable(1.0)
+    log = tf.function(lambda x: tf.math.log(v * x), autograph=False).get_concrete_function(tf.ones(2))
+    cause = explained(path, descend(lambda w, x: w * tf.stop_gradient(log(x))), tf.constant([1.0, 0.0]))
+    assert str(cause).startswith("Step 0: PartitionedCall made the first Inf")
+
+
+def test_an_error_on_the_second_replica(path, mirrored):
+    with mirrored.scope():
+        w = tf.Variable([1.0, 2.0])
+
+    def gradient(ids):
+        with tf.GradientTape() as tape:
+            loss = tf.gather(w * 1, ids)
+        return tf.convert_to_tensor(tape.gradient(loss, w))
+
+    ids = mirrored.experimental_distribute_values_from_function(
+        lambda context: tf.constant([0, 1 + context.replica_id_in_sync_group])
+    )
+    cause = explained(path, tf.function(lambda ids: mirrored.run(gradient, (ids,)), autograph=False), ids)
+    assert (cause.op, cause.phase, cause.examples) == ("GatherV2", "forward", [3])
+
+
+def test_variables_that_look_alike_are_paired_by_their_numbers(path):
+    def make(*names):
+        made = {name: tf.Variable(float(name[-1]), name=name) for name in names}
+        first, second = (made[name] for name in sorted(names))
+        return tf.function(lambda: first.assign_add(10 * second), autograph=False)
+
+    with capture.session(path, replay=[0]), capture.step():
+        make("w_1", "w_2")()
+    assert float(capture.replay(path, make("w_4", "w_3"))) == 21

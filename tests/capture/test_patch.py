@@ -234,3 +234,109 @@ def test_sonnet(path, compiled):
     assert column(path, "linear_0/w", "step") == [0, 1]
     with capture.patch(module, {"linear_0/output": tf.abs}):
         assert capture.peek(module, tf.constant(X))["linear_1/output"].tolist() == [[2], [14]]
+
+
+class Split(tf.Module):
+    def __call__(self, x):
+        return {"once": x * 1, "twice": x * 2}
+
+
+class Joined(tf.Module):
+    def __init__(self):  # TensorFlow lets a module do without `super().__init__()`
+        self.split = Split()
+
+    @tf.function
+    def total(self, x):
+        return self(x)
+
+    def __call__(self, x):
+        return sum(self.split(x).values())
+
+
+@pytest.mark.parametrize("name", ["split/output/thrice", "*/attention", "*/outptu", "split/input/0"])
+def test_a_name_that_only_begins_like_a_value_is_an_error(name):
+    model = Joined()
+    with pytest.raises(ValueError, match="matches no value"), capture.patch(model, {name: tf.zeros_like}):
+        model(tf.ones(1))
+
+
+@pytest.mark.parametrize(
+    ("changes", "value", "gradient"),
+    [
+        ({"split/output": lambda both: both, "split/output/once": tf.zeros_like}, 2, 2),
+        ({"split/output/grad": tf.negative}, 3, -3),
+        ({"split/output/twice/grad": tf.zeros_like}, 3, 1),
+    ],
+)
+def test_one_or_all_of_several_results(changes, value, gradient):
+    model, x = Joined(), tf.constant(1.0)
+    with capture.patch(model, changes), tf.GradientTape() as tape:
+        tape.watch(x)
+        y = model(x)
+    assert (float(y), float(tape.gradient(y, x))) == (value, gradient)
+
+
+def test_a_method_that_has_been_traced_stands_for_its_module():
+    model = Joined()
+    model.total(X)
+    np.testing.assert_equal(capture.peek(model.total, X)["split/output/twice"], 2 * X)
+    with capture.patch(model.total, {"split/input": tf.zeros_like}):
+        assert not np.any(model.total(X))
+
+
+def test_peek_gives_a_function_tensors_and_refuses_a_concrete_one():
+    rank = tf.function(lambda x: capture.tap("x", x * x.shape.rank))
+    declared = tf.function(rank.python_function, input_signature=[tf.TensorSpec([None])])
+    np.testing.assert_equal(capture.peek(rank, X)["x"], 2 * X)
+    assert capture.peek(declared, [1.0, 2.0])["x"].tolist() == [1, 2]
+    with pytest.raises(TypeError, match="concrete function"):
+        capture.peek(declared.get_concrete_function(), tf.ones(1))
+
+
+def test_the_gradient_of_a_softmax_that_a_crossentropy_takes(keras):
+    layer = keras.layers.Dense(2, "softmax", name="head")
+    with capture.patch(layer, {"head/output/grad": tf.zeros_like}), tf.GradientTape() as tape:
+        loss = keras.losses.sparse_categorical_crossentropy(tf.constant([0, 1]), layer(X / 9))
+    assert not np.any(tape.gradient(loss, layer.bias))
+
+
+def test_dot_product_attention(keras):
+    layer, x = keras.layers.Attention(name="dot"), tf.ones((1, 2, 2))
+    with capture.patch(layer, {"dot/attention": tf.zeros_like}):
+        assert not np.any(layer([x, x]))
+
+
+def test_the_layer_inside_time_distributed(path, keras):
+    each = keras.layers.TimeDistributed(keras.layers.ReLU(name="relu"), name="each")
+    model = keras.Sequential([keras.Input((2, 1)), each])
+    with capture.session(path), capture.patch(model, {"each/relu/input": tf.negative}):
+        capture.watch(model, "each/relu", what="input")
+        assert np.ravel(model(X[..., None])).tolist() == [0, 2, 0, 0]
+        assert np.sum(capture.peek(model, X[..., None])["each/relu/output"]) == 2
+    assert sum(record.value.sum() for record in capture.open(path).records("each/relu/input")) == -X.sum()
+
+
+def test_a_cell_is_seen_once_for_each_time_step_and_changed_only_by_its_own_name(keras):
+    cell = keras.layers.SimpleRNNCell(
+        1, None, kernel_initializer="ones", recurrent_initializer="ones", name="cell"
+    )
+    model, x = keras.Sequential([keras.Input((2, 1)), keras.layers.RNN(cell, name="rnn")]), X[..., None]
+    assert len(capture.peek(model, x, layers="rnn/cell", what="input")["rnn/cell/input"]) == 2
+    for name in ("rnn/cell/input", "*/input"):
+        with capture.patch(model, {name: lambda x: x + 1}):
+            assert np.ravel(model(x)).tolist() == [1, 9]
+
+
+def test_a_layer_that_a_patch_did_not_reach_is_warned_of():
+    class Late(tf.Module):
+        def __call__(self, x):
+            self.late = Split(name="late")
+            return self.late(x)
+
+    model = Late()
+    model.unused = Split(name="unused")
+    with pytest.warns(capture.CaptureWarning) as caught, capture.patch(model, {"*/input": tf.zeros_like}):
+        model(X)
+    assert "never computed '*/input'" in str(caught[0].message)
+    assert "'late' was made inside the block" in str(caught[1].message)
+    assert caught[0].filename == __file__

@@ -12,6 +12,7 @@ from small_models import ONE, scale
 from stored import column, values
 
 import capture
+from capture._keras.watch.api import watch_fitted
 
 X = np.arange(10, dtype="float32")[:, None]
 
@@ -256,3 +257,32 @@ def test_attention_in_keras_hub(path, family):
         capture.watch(model, what="attention")
         assert not np.allclose(model.predict(x, verbose=0), plain)
     np.testing.assert_allclose(values(path, name)[0], scores / 2, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_loaded_function_with_default_arguments(tmp_path):
+    module = tf.Module()
+    module.f = tf.function(lambda x, training=False: tf.nn.relu(x), autograph=False)
+    module.f(tf.ones(2))
+    tf.saved_model.save(module, str(tmp_path))
+    loaded = tf.saved_model.load(str(tmp_path))
+    for target in (loaded.f, tf.function(lambda x: loaded.f(x), autograph=False)):
+        assert "Relu" in capture.tensors(target, tf.ones(2))["op"].tolist()
+
+
+@pytest.mark.parametrize("compiled_part", ["gradients", "model"])
+def test_a_scripts_eager_optimizer_belongs_to_the_step_of_its_gradients(path, compiled_part):
+    model, optimizer = scale(keras3), keras3.optimizers.SGD()
+    forward = tf.function(lambda x: model(x)) if compiled_part == "model" else model
+
+    def gradients(x):
+        with tf.GradientTape() as tape:
+            loss = forward(x) + forward(x)
+        return tape.gradient(loss, model.trainable_weights)
+
+    gradients = tf.function(gradients, autograph=False) if compiled_part == "gradients" else gradients
+    with capture.session(path):
+        watch_fitted(what="weight_grad")
+        for _ in range(3):
+            optimizer.apply(gradients(tf.ones((1, 1))), model.trainable_weights)
+    assert capture.open(path).index(mode="train")["step"].tolist() == [0, 1, 2]

@@ -42,7 +42,8 @@ def at_softmax(layer: Layer, visit: Callable[[Tensor], Tensor], *, first: bool =
         return scores if in_layer else visit(scores)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(wrapped(tf.nn, "softmax", after_op, innermost=first))
+        for module in {tf.nn, tf.compat.v2.nn}:  # tf-keras uses the second
+            stack.enter_context(wrapped(module, "softmax", after_op, innermost=first))
         for part in internals.sublayers(layer):
             if internals.is_a(part, "Softmax"):
                 stack.enter_context(wrapped(part, "call", after_layer, innermost=first))

@@ -21,9 +21,9 @@ class Plan:
         self.paths: dict[int, tuple[str, Any]] = {}
         stock = type(model).__module__.partition(".")[0] in internals.FLAVORS
         if not hasattr(model, "train_step") and (stock or not internals.sublayers(model)):  # a lone layer
-            self.paths[id(model)] = (model.name, model)
+            self.paths[id(model)] = (modules.name_of(model), model)
         lone = bool(self.paths)
-        self._walk(model, f"{model.name}/" if lone else "")
+        self._walk(model, f"{modules.name_of(model)}/" if lone else "")
         self._parts = {id(layer): _parts(layer) for layer in internals.nested_layers(model)}
         #: For each layer's `id`, the start of its taps' names and what to tap.
         self.layers: dict[int, tuple[str, set[str]]] = {}
@@ -46,7 +46,11 @@ class Plan:
                 id(layer): layer for path, layer in self.paths.values() if selector.matches(path, layer)
             }
             # A subclass of a stock layer has parts to watch, and may have scores or states of its own.
-            own = set() if lone or not selector.matches(model.name, model) else self._inner_kinds(model)
+            own = (
+                set()
+                if lone or not selector.matches(modules.name_of(model), model)
+                else self._inner_kinds(model)
+            )
             self._pick_layer(selector.text, model, own)
             if not chosen and not own & request.what and request.what - set(OF_STEPS):
                 self._unmatched.append(selector.text)
@@ -100,7 +104,7 @@ class Plan:
         for layer in internals.sublayers(parent):
             unreal = internals.is_a(layer, "InputLayer") or hasattr(layer, "update_state")
             if not unreal and id(layer) not in self.paths and symbolic.recognize(layer) is None:
-                own = path + _unique(layer.name, names)
+                own = path + _unique(modules.name_of(layer), names)
                 self.paths[id(layer)] = (own, layer)
                 self._walk(layer, f"{own}/")
 
@@ -130,7 +134,7 @@ class Plan:
         return {kind for kind, has in kinds.items() if has}
 
     def _pick_layer(self, selector: str, layer: Layer, kinds: set[str]) -> None:
-        stem = self._request.prefix + self.paths.get(id(layer), (layer.name,))[0]
+        stem = self._request.prefix + self.paths.get(id(layer), (modules.name_of(layer),))[0]
         for what in kinds & self._request.what:
             self.layers.setdefault(id(layer), (stem, set()))[1].add(what)
             self.stems[selector, what].add(f"{stem}/{what.replace('_', '/')}")

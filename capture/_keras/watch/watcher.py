@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from capture._core.nests import Nest
 from capture._core.record import TapRole
-from capture._keras import internals
+from capture._keras import internals, modules
 from capture._keras.overrides import wrapped
 from capture._keras.tap import tap_spec
 from capture._keras.types import Layer, Model, Optimizer
@@ -139,7 +139,7 @@ class Watcher:
         for fault in self.plan.faults(final=final):
             if not self.request.lenient:
                 raise ValueError(fault)
-            self._warn(f"In the model {self.model.name!r}: {fault} The rest is recorded.")
+            self._warn(f"In the model {modules.name_of(self.model)!r}: {fault} The rest is recorded.")
 
     def _before_activation(
         self, name: str, activation: Original, value: Nest, *args: object, **kwargs: object

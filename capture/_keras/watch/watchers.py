@@ -14,8 +14,7 @@ import tensorflow as tf
 from capture._core.nests import Nest
 from capture._core.record import TapRole
 from capture._keras import internals, modules
-from capture._keras.interception import Depth, intercept
-from capture._keras.overrides import wrapped
+from capture._keras.interception import Depth, called_directly, intercept
 from capture._keras.types import Layer, Model, Optimizer
 from capture._keras.watch.arguments import as_tensors
 from capture._keras.watch.batch import unpack
@@ -79,7 +78,9 @@ class Watchers:
             )
             if not request.lenient:
                 raise ValueError(f"{stem!r} is being watched already{fix}")
-            self._warn(f"{stem!r} is being watched already, so {model.name!r} gets no second watch.")
+            self._warn(
+                f"{stem!r} is being watched already, so {modules.name_of(model)!r} gets no second watch."
+            )
             return
         _need_patches(request)
         self.all.append(watcher)
@@ -164,16 +165,15 @@ class Watchers:
                 stack.enter_context(watcher.applying(optimizer, pairs, loss_scale))
             yield
 
+    def _around(self, call: Original, layer: Layer, args: tuple[Nest, ...], kwargs: dict[str, Nest]) -> Nest:
+        return self.call(lambda _, /, *a, **k: call(*a, **k), layer, args, kwargs)
+
     def _follow_modules(self, watcher: Watcher) -> None:
         """Keras layers share one `__call__`, and each class of module has its own."""
-
-        def around(call: Original, module: Layer, args: tuple[Nest, ...], kwargs: dict[str, Nest]) -> Nest:
-            return self.call(lambda _, /, *a, **k: call(*a, **k), module, args, kwargs)
-
         for module in filter(modules.is_module, internals.nested_layers(watcher.model)):
             if id(module) not in self._modules:
                 self._modules.add(id(module))
-                intercept(self._patches, module, around, Depth.WATCH)
+                intercept(self._patches, module, self._around, Depth.WATCH)
 
     def _wrapped(self, watcher: Watcher, run: Callable[[], Any], layer: Layer, first: Nest) -> Any:
         if layer is not watcher.model and id(layer) not in watcher.plan.paths:
@@ -218,11 +218,7 @@ class Watchers:
 
     def time_distributed(self, call: Original, wrapper: Layer, *args: object, **kwargs: object) -> Any:
         """Keras 3 goes straight to the inner layer's `call`."""
-
-        def around(inner_call: Original, *inner_args: object, **inner_kwargs: object) -> Any:
-            return self.call(lambda _, *a, **k: inner_call(*a, **k), wrapper.layer, inner_args, inner_kwargs)
-
-        with wrapped(wrapper.layer, "call", around) if self.all else contextlib.nullcontext():
+        with called_directly(wrapper.layer, self._around) if self.all else contextlib.nullcontext():
             return call(wrapper, *args, **kwargs)
 
     def _silences(self, recorded: set[str]) -> Iterator[str]:
