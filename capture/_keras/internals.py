@@ -428,14 +428,13 @@ def slots(optimizer: Optimizer, variables: Sequence[Variable]) -> list[dict[str,
     weights = [] if legacy else getattr(inner, "_trainable_variables", [])
     places = inner._index_dict if legacy else {id(unwrapped(v)): place for place, v in enumerate(weights)}
     state = {id(unwrapped(variable)) for variable in inner._variables}
-    lists = [
-        each for name, each in vars(inner).items() if isinstance(each, list | dict) and name != "_variables"
-    ]
+    lists = {name: each for name, each in vars(inner).items() if isinstance(each, list | dict)}
+    del lists["_variables"]
     for own, variable in zip(found, variables, strict=True):
         if (place := places.get(inner._var_key(variable) if legacy else id(variable))) is None:
             continue
         path = "" if legacy else weights[place].path
-        for each in lists:
+        for attribute, each in lists.items():
             slot = (
                 each.get(path)
                 if isinstance(each, dict)
@@ -447,6 +446,10 @@ def slots(optimizer: Optimizer, variables: Sequence[Variable]) -> list[dict[str,
                 continue
             if legacy:  # as in "Adam/m/dense/kernel:0"
                 name = slot.name.partition(f"/{variable._shared_name}")[0].rpartition("/")[2]
+            elif slot.name == weights[place].name:  # Adafactor's factors, which for a vector are dummies
+                if len(variable.shape) < 2:
+                    continue
+                name = attribute.lstrip("_")
             else:  # as in "dense_kernel_momentum"
                 name = slot.name.removeprefix(f"{path.replace('/', '_')}_")
             own[name] = slot

@@ -121,6 +121,19 @@ def test_slots_are_adams_moments_after_each_step(path, keras, kind):
     assert_close(values(path, second, replica=0), [ONE * 324 * 0.001, ONE * 324 * 0.001999])
 
 
+def test_slots_are_adafactors_factors(path, keras):
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3, name="d")])
+    model.compile(keras.optimizers.Adafactor(), "mse")
+    with capture.session(path):
+        capture.watch(model, what="slot")
+        model.train_on_batch(np.ones((1, 2), "float32"), np.ones((1, 3), "float32"))
+    v = "velocity" if keras.__name__ == "keras" else "v"
+    names = {"d/kernel/slot/r", "d/kernel/slot/c", f"d/kernel/slot/{v}", f"d/bias/slot/{v}"}
+    assert set(capture.open(path).taps) == names
+    assert_close(values(path, "d/kernel/slot/r"), [model.optimizer._r[0].numpy()])
+    assert_close(values(path, "d/kernel/slot/c"), [model.optimizer._c[0].numpy()])
+
+
 def test_an_optimizer_with_no_state_is_told_of(path, keras):
     model = scale(keras)
     model.compile(
