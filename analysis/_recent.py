@@ -23,7 +23,7 @@ class RecentArrays:
         self._lock = threading.Lock()
 
     def stack(self, name: str) -> Stack:
-        self.catalog.before_reading()
+        self.catalog.require_same_run()
         trimmed = Trimmed.read(self.catalog.files)
         with self._lock:
             if trimmed != self._trimmed:

@@ -417,6 +417,10 @@ def slots(optimizer: Optimizer, variables: Sequence[Variable]) -> list[dict[str,
     """For each of these unwrapped variables, the optimizer's state for it, by name."""
     inner: Optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     found: list[dict[str, Variable]] = [{} for _ in variables]
+    if hasattr(inner, "_inner_optimizers"):  # a MultiOptimizer, which gives each variable to one of them
+        for one in inner._inner_optimizers:
+            found = [own | more for own, more in zip(found, slots(one, variables), strict=True)]
+        return found
     if hasattr(inner, "get_slot_names"):  # tf-keras's legacy optimizers
         for own, variable in zip(found, variables, strict=True):
             for name in inner.get_slot_names():

@@ -1,5 +1,7 @@
 """`transform=`, and `watch(what="slot")`."""
 
+import importlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -132,6 +134,21 @@ def test_slots_are_adafactors_factors(path, keras):
     assert set(capture.open(path).taps) == names
     assert_close(values(path, "d/kernel/slot/r"), [model.optimizer._r[0].numpy()])
     assert_close(values(path, "d/kernel/slot/c"), [model.optimizer._c[0].numpy()])
+
+
+def test_slots_of_a_multi_optimizer_under_a_loss_scale(path):
+    keras = importlib.import_module("keras")
+    if not hasattr(keras.optimizers, "MultiOptimizer"):
+        pytest.skip("this Keras has no MultiOptimizer")
+    model = keras.Sequential([scale(keras, 3.0), scale(keras, 1.0, name="e").layers[0]])
+    adam, sgd = keras.optimizers.Adam(0.0), keras.optimizers.SGD(0.0)
+    both = keras.optimizers.MultiOptimizer(lambda v: adam if v is model.layers[1].kernel else sgd)
+    model.compile(keras.optimizers.LossScaleOptimizer(both), "mse")
+    with capture.session(path):
+        capture.watch(model, what="slot")
+        model.train_on_batch(ONE, ZERO)
+    assert capture.open(path).taps == ["e/kernel/slot/momentum", "e/kernel/slot/velocity"]
+    assert_close(values(path, "e/kernel/slot/momentum"), [ONE * 18 * 0.1])
 
 
 def test_an_optimizer_with_no_state_is_told_of(path, keras):
