@@ -8,7 +8,7 @@ demo: .venv/installed
 	$(BIN)/capture report runs/demo -o runs/demo-report.html
 
 test: .venv/installed
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow and not cluster" $(ARGS)
 
 test-all: .venv/installed
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)

@@ -22,6 +22,8 @@ def pytest_collection_modifyitems(items):
     """`make test` runs every case of a test on Keras 3, and its first on tf-keras. `make test-all` runs them all."""
     seen = set()
     for item in items:
+        if "ray_cluster" in item.fixturenames:
+            item.add_marker(pytest.mark.cluster)
         if getattr(item, "callspec", None) and item.callspec.params.get("keras") == "tf_keras":
             if (item.path, item.originalname) in seen:
                 item.add_marker(pytest.mark.slow)

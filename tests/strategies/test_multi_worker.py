@@ -18,6 +18,8 @@ from worker_checks import (
 
 import capture
 
+pytestmark = pytest.mark.cluster
+
 JOB = Path(tf_cluster.__file__).with_name("tf_config_job.py")
 KERAS_3, TF_KERAS = ({"TF_USE_LEGACY_KERAS": legacy} for legacy in "01")
 

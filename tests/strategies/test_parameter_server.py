@@ -11,6 +11,8 @@ from stored import assert_close, column, records, values
 
 import capture
 
+pytestmark = pytest.mark.cluster
+
 JOB = Path(__file__).parents[1] / "support" / "parameter_server_job.py"
 
 
