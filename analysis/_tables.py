@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import pickle
+import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ import pyarrow as pa
 
 from analysis import _columns
 from analysis._selection import Selection
+from capture._core.errors import CaptureWarning
 from capture._core.record import Array, Ragged, Sparse
 from capture._store.dtypes import numpy_dtype, portable_dtype
 from capture._store.packing import Value, stored_elements
@@ -44,7 +46,14 @@ def to_ray(selection: Selection) -> ray.data.Dataset:
 
 
 def to_pandas(selection: Selection, name: str) -> pd.DataFrame:
-    selection = selection.take(selection.kept_values())
+    matched, selection = len(selection), selection.take(selection.kept_values())
+    if matched and not len(selection):
+        warnings.warn(
+            f"These records of {name!r} have no values, so the table is empty. They were kept as statistics or "
+            f"fingerprints, or gave way to `max_size`. Read them with `run.stats({name!r})` or `run.index({name!r})`.",
+            CaptureWarning,
+            stacklevel=3,
+        )
     if "ragged" in _columns.used(selection.table, "kind"):
         raise ValueError(
             f"{name!r} is ragged. Read it with `run.to_arrow({name!r})` or `run.records({name!r})`."

@@ -114,6 +114,13 @@ def test_to_pandas_has_a_row_for_each_element(tmp_path):
     ]
 
 
+def test_to_pandas_says_why_a_table_of_statistics_is_empty(tmp_path):
+    with writing(tmp_path) as run:
+        run.tap("x", np.ones(2), stats=True)
+    with pytest.warns(capture.CaptureWarning, match="have no values"):
+        assert capture.open(tmp_path).to_pandas("x").empty
+
+
 @pytest.mark.slow
 def test_to_ray(tmp_path, ray_connected, monkeypatch):
     monkeypatch.setattr("analysis._selection.BATCH_BYTES", 1024)
