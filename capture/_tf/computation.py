@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,26 +10,27 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from capture._tf import internals
-from capture._tf.internals import ConcreteFunction, Graph
+from capture._tf import gradients, internals
+from capture._tf.internals import ConcreteFunction, Graph, Tensor
 
 FunctionDef: TypeAlias = Any
 NodeDef: TypeAlias = Any
 
 _WRITES = ("Assign", "ResourceApply", "ResourceSparseApply", "ResourceScatter", "ResourceStridedSliceAssign")
-#: Ops that only pass values on, or that a tap's gradient adds.
-_PLUMBING = (
-    *("Identity", "Const", "ReadVariableOp", "ZerosLike", "Fill", "AddN", "Shape", "Optional", "TensorList"),
-    *("EmptyTensorList", "Collective"),
-)
+#: The digests of a function's argument, and of zeros, which a tap's gradient may add to a sum.
+_ARGUMENT, _ZEROS = 1, 0
 
 
 @dataclass(frozen=True)
 class Computation:
     #: How many ops write each variable, by the `id` of its handle. `None` stands for those that a call passes in.
     writes: Counter[int | None]
-    #: The kinds of op that its results and writes come from, with their constant operands and settings.
-    ops: frozenset[tuple[Any, ...]]
+    #: The variables and eager tensors that its results and writes come from.
+    reads: frozenset[object]
+    #: A digest of each tensor that they come from: of its op, that op's settings, and the digests of its operands.
+    tensors: frozenset[int]
+    #: The floating-point constants among those operands, each with its op.
+    constants: frozenset[tuple[str, int]]
     #: It has a random op whose sequence begins again in another trace.
     seeded: bool
 
@@ -39,11 +39,24 @@ def computation_of(function: ConcreteFunction) -> Computation:
     """Of a concrete function."""
     reader = _Reader(function.graph)
     top = reader.add(function.function_def)
-    handles = {id(inner): id(outer) for outer, inner in function.graph.captures}
-    inputs = [handles.get(id(placeholder)) for placeholder in function.graph.inputs]
-    writes = Counter(None if place is None else inputs[place] for place in reader.writes(top))
-    reader.visit(top, list(top.results))
-    return Computation(writes, frozenset(reader.ops), reader.seeded)
+    captured = {id(inner): outer for outer, inner in function.graph.captures}
+    inputs = [captured.get(id(placeholder)) for placeholder in function.graph.inputs]
+    written = (None if place is None else inputs[place] for place in reader.writes(top))
+    writes = Counter(None if handle is None else id(handle) for handle in written)
+    reader.visit(top, top.results)
+    used = (inputs[place] for place in top.used)
+    reads = frozenset(_identity(one) for one in used if one is not None and not gradients.is_probe(one))
+    return Computation(writes, reads, frozenset(reader.tensors), frozenset(reader.constants), reader.seeded)
+
+
+def _identity(captured: Tensor) -> object:
+    """Each trace may make an equal eager tensor anew, and a symbolic one is another in each."""
+    if tf.is_symbolic_tensor(captured):
+        return None
+    if captured.dtype in (tf.resource, tf.variant):
+        return id(captured)
+    with tf.init_scope():
+        return hash(tf.io.serialize_tensor(captured).numpy())
 
 
 class _Body:
@@ -52,7 +65,9 @@ class _Body:
         self.arguments = {argument.name: place for place, argument in enumerate(signature.input_arg)}
         self.results = [definition.ret[result.name] for result in signature.output_arg]
         self.nodes = {node.name: node for node in definition.node_def if not internals.is_own(node)}
-        self.visited: set[str] = set()
+        self.digests: dict[str, int] = {}
+        #: The places of the arguments that the visited tensors come from.
+        self.used: set[int] = set()
 
     def source(self, name: str) -> tuple[Any, int]:
         """The node that makes a tensor, past those that only pass it on, and which of its outputs it is."""
@@ -74,7 +89,8 @@ class _Body:
 
 class _Reader:
     def __init__(self, graph: Graph) -> None:
-        self.ops: set[tuple[Any, ...]] = set()
+        self.tensors: set[int] = set()
+        self.constants: set[tuple[str, int]] = set()
         self.seeded = False
         self._body = functools.cache(lambda name: self.add(internals.definition(graph, name)))
         self._writers: dict[_Body, list[tuple[Any, list[int | None]]]] = {}
@@ -98,41 +114,92 @@ class _Reader:
         """For each op that writes a variable, the place of its handle among the arguments."""
         return [place for _, places in self._writers[body] for place in places]
 
-    def visit(self, body: _Body, waiting: list[str]) -> None:
-        """Notes the ops that these tensors, and the body's writes, are computed from."""
-        waiting += [node.name for node, _ in self._writers[body]]
+    def visit(self, body: _Body, names: list[str]) -> None:
+        """Digests these tensors, the body's writes, and all that they come from. Graphs are too deep for recursion."""
+        waiting, entered = [*names, *(node.name for node, _ in self._writers[body])], set()
         while waiting:
             name = waiting.pop()
-            node, index = body.source(name)
-            if node is None or name in body.visited:
+            if name in body.digests:
                 continue
-            body.visited.add(name)
-            for inner in self._callees(node):
-                one_result = node.op.endswith(("Call", "If", "Case"))
-                self.visit(
-                    inner, inner.results[index : index + (":" in name)] if one_result else inner.results[:]
+            node, index = body.source(name)
+            if node is None:
+                body.digests[name] = _ARGUMENT
+                body.used |= {place for place in [body.argument(name)] if place is not None}
+                continue
+            operands = [operand for operand in node.input if not operand.startswith("^")]
+            if node.op == "ZerosLike":
+                body.digests[name] = _ZEROS
+                continue
+            if any(self._callees(node)):
+                body.digests[name], needed = self._visit_call(
+                    body, node, operands, index if ":" in name else None
                 )
-            if node.name not in body.visited or node.name == name:
-                body.visited.add(node.name)
-                operands = [operand for operand in node.input if not operand.startswith("^")]
-                self._note(node, [body.source(operand)[0] for operand in operands])
-                waiting += operands
+                waiting += needed
+                continue
+            if node.op.startswith("Collective"):  # its other operands are keys, which each trace takes anew
+                operands = operands[:1]
+            if name in entered:
+                body.digests[name] = self._digest(body, node, operands, index)
+            else:
+                entered.add(name)
+                waiting += [name, *operands]
 
-    def _note(self, node: NodeDef, operands: list[Any]) -> None:
+    def _visit_call(
+        self, body: _Body, node: NodeDef, operands: list[str], index: int | None
+    ) -> tuple[int, list[str]]:
+        """The digest of an output of a call, branch or loop, and the operands needed. Taps add others of both."""
+        callees, places = list(self._callees(node)), set() if index is None else {index}
+        if node.op.endswith("While"):
+            condition, inner = (self._body(node.attr[name].func.name) for name in ("cond", "body"))
+            self.visit(condition, condition.results)
+            self.visit(inner, [])
+            callees, done = [inner], set[int]()
+            while new := (places | condition.used | inner.used) - done:
+                self.visit(inner, [inner.results[place] for place in new])
+                done |= new
+            needed = [operands[place] for place in done]
+        elif node.op.endswith(("Call", "If", "Case")):
+            first = not node.op.endswith("Call")
+            for inner in callees:
+                self.visit(inner, [inner.results[place] for place in places])
+            needed = operands[:first] + [operands[first + place] for one in callees for place in one.used]
+        else:  # a dataset's op, whose functions have other arguments than it has
+            for inner in callees:
+                self.visit(inner, inner.results)
+            return hash(node.op), [operand for operand in operands if body.argument(operand) is None]
+        return hash(tuple(one.digests[one.results[place]] for one in callees for place in places)), needed
+
+    def _digest(self, body: _Body, node: NodeDef, operands: list[str], index: int) -> int:
+        digests = [body.digests.get(operand, _ARGUMENT) for operand in operands]
+        if node.op == "AddN":  # a gradient tap changes the order and the grouping of a tape's sums
+            return sum(digests)
+        if node.op.startswith(
+            "Optional"
+        ):  # how branches pass values to their gradients, in places that they share
+            return _ARGUMENT
         self.seeded |= any(
             node.attr[name].i for name in ("seed", "seed2") if name in node.attr and "Dataset" not in node.op
         )
-        if node.op.startswith(_PLUMBING) or any(self._callees(node)):
-            return
         settings = [(name, value.f, value.b) for name, value in node.attr.items() if value.f or value.b]
-        self.ops.add((node.op, *sorted(setting for setting in settings if not setting[0].startswith("_"))))
-        for place, operand in enumerate(operands):
-            if operand is not None and operand.op == "Const" and operand.attr["dtype"].type != tf.string:
-                value = operand.attr["value"].tensor.SerializeToString(deterministic=True)
-                self.ops.add((node.op, place, hashlib.sha256(value).digest()))
+        if node.op == "Const" and node.attr["dtype"].type != tf.string:
+            settings = [("value", node.attr["value"].tensor.SerializeToString(deterministic=True), False)]
+        digest = hash(
+            (node.op, index, *sorted(one for one in settings if not one[0].startswith("_")), *digests)
+        )
+        self.tensors.add(digest)
+        for operand, its_digest in () if "TensorList" in node.op else zip(operands, digests, strict=True):
+            source = body.source(operand)[0]
+            if (
+                source is not None
+                and source.op == "Const"
+                and tf.as_dtype(source.attr["dtype"].type).is_floating
+            ):
+                self.constants.add((node.op, its_digest))
+        return digest
 
     def _callees(self, node: NodeDef) -> Iterator[_Body]:
-        for name, value in node.attr.items():
+        for name in sorted(node.attr):  # a protocol buffer's map has no fixed order
+            value = node.attr[name]
             if not name.startswith("_"):
                 for function in [value.func] if value.HasField("func") else value.list.func:
                     yield self._body(function.name)

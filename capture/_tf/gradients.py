@@ -34,6 +34,10 @@ def _probe() -> Any | None:
     return _probes[key]
 
 
+def is_probe(tensor: Tensor) -> bool:
+    return any(tensor is probe for probe in _probes.values())
+
+
 def intercept(value: Value, receive: Callable[[Any], list[Any]]) -> Any:
     """`value`, such that `receive` gets its gradient. The gradient goes on once what that returns has run."""
     if isinstance(value, tf.RaggedTensor):

@@ -100,6 +100,56 @@ def test_a_watch_gives_way_where_a_new_trace_would_train_differently(path, keras
     assert list(session.dropped.values()) == [2]
 
 
+#: A setting before and after a change, and how a step uses it on a number.
+CHANGES = {
+    "another variable": (lambda: (tf.Variable(1.0), tf.Variable(3.0)), lambda x, s: x * s),
+    "a long tensor": (lambda: (tf.ones(999), tf.fill([999], 3.0)), lambda x, s: x * tf.reduce_max(s)),
+    "swapped weights": (lambda: ((1.0, 0.0), (0.0, 1.0)), lambda x, s: s[0] * (x + x) + s[1] * (x + x * x)),
+    "more repeats": (lambda: (2, 3), lambda x, s: sum([x] * s, x)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_that_keeps_the_kinds_of_op_is_noticed(path, keras3, change):
+    make, use = CHANGES[change]
+    model, settings = scale(keras3, 2.0), list(make())
+    step = tf.function(lambda x: use(model(x), settings[0]))
+    before = step(ONE)
+    settings.reverse()
+    with pytest.warns(capture.CaptureWarning, match="Python state"), capture.session(path):
+        capture.watch(model)
+        assert step(ONE) == before
+
+
+def test_a_changed_constant_is_noticed_though_a_watch_of_states_changes_the_ops(tmp_path, keras):
+    model, factor = keras.Sequential([keras.Input((2, 1)), keras.layers.LSTM(1, name="lstm")]), [2.0]
+    steps = [tf.function(lambda: factor[0] * model(tf.ones((1, 2, 1)))) for _ in range(2)]
+    before, _ = (step() for step in steps)
+    with capture.session(tmp_path / "same", on_error="raise"):
+        capture.watch(model, what="state")
+        steps[0]()
+    factor[0] = 3.0
+    with pytest.warns(capture.CaptureWarning, match="Python state"), capture.session(tmp_path / "changed"):
+        capture.watch(model, what="state")
+        assert steps[1]() == before
+
+
+def test_gradient_taps_in_branches_are_no_change(path, keras3):
+    first, second = scale(keras3, 2.0, "a"), scale(keras3, 3.0, "b")
+
+    @tf.function
+    def step(x):
+        with tf.GradientTape() as tape:
+            y = tf.cond(x[0, 0] > 0, lambda: first(x) * x, lambda: second(first(x)))
+        return tape.gradient(y, first.trainable_weights)
+
+    step(ONE)
+    with capture.session(path, on_error="raise"):
+        capture.watch(first, what="output_grad")
+        step(ONE)
+    assert values(path, "a/output/grad") == [1]
+
+
 def test_watch_ops_gives_way_too(path):
     settings = {"factor": 2.0}
     function = tf.function(lambda x: x * settings["factor"])

@@ -142,5 +142,9 @@ def _muted(trace: Trace) -> Trace:
 
 
 def _agree(first: Computation, second: Computation, taps: Iterable[Any]) -> bool:
-    # To show its states or its cell, a recurrent layer runs other ops.
-    return first.writes == second.writes and (first.ops == second.ops or any(spec.unfuses for spec in taps))
+    if (first.writes, first.reads) != (second.writes, second.reads):
+        return False
+    # To show its states or its cell, a recurrent layer runs other ops, as does a function that is opened up.
+    if any(spec.unfuses for spec in taps):
+        return first.constants <= second.constants
+    return first.tensors == second.tensors
