@@ -464,6 +464,17 @@ def wraps_losses(loss: Loss) -> bool:
     return hasattr(loss, "_flat_losses")
 
 
+def is_in_metric() -> bool:
+    """Whether a metric is running this code, as it may run the very loss that the model was compiled with."""
+    return any(frame.f_code.co_name.startswith("update_state") for frame, _ in traceback.walk_stack(None))
+
+
+def overrides_call(loss: Loss) -> bool:
+    """Whether its class has a `__call__` of the user's, where a loss usually has only `call`."""
+    owner = next((base for base in type(loss).__mro__ if "__call__" in vars(base)), None)
+    return owner is not None and owner.__module__.partition(".")[0] not in FLAVORS
+
+
 def split_gradients(
     flavor: KerasFlavor, args: Sequence[Nest], kwargs: dict[str, Nest]
 ) -> tuple[list[Value], list[Variable] | None, Callable[[Sequence[Value]], tuple[Nest, Nest]]]:

@@ -221,6 +221,46 @@ def test_the_losses_of_examples_give_the_reported_loss(path, reduction, expected
     assert logs.history["loss"] == [(np.sum if reduction == "sum" else np.mean)(expected)]
 
 
+@pytest.mark.parametrize(
+    ("reductions", "expected"),
+    [
+        (("sum_over_batch_size", "sum"), [9, 36]),
+        (("sum", "sum"), [5, 20]),
+        (("sum_over_batch_size",) * 2, [5, 20]),
+    ],
+)
+def test_the_losses_of_two_outputs_under_xla(path, keras, reductions, expected):
+    x = keras.Input((1,))
+    model = keras.Model(x, [scale(keras, 1.0)(x), scale(keras, 2.0)(x)])
+    model.compile("sgd", [keras.losses.MeanSquaredError(reduction=r) for r in reductions], jit_compile=True)
+    with capture.session(path):
+        capture.watch(model, what="batch")
+        logs = model.fit(np.float32([[1], [2]]), [np.zeros((2, 1))] * 2, **QUIET)
+    assert_close(values(path, "batch/loss"), [expected])
+    assert logs.history["loss"] == [(np.sum if set(reductions) == {"sum"} else np.mean)(expected)]
+
+
+def test_a_loss_that_is_a_metric_too_is_stored_once(path, keras):
+    model, loss = scale(keras), keras.losses.MeanSquaredError()
+    model.compile("sgd", loss, metrics=[loss])
+    with capture.session(path):
+        capture.watch(model, what="batch")
+        model.fit(np.float32([[1], [2]]), np.zeros(2), sample_weight=np.float32([1, 3]), **QUIET)
+    assert_close(values(path, "batch/loss"), [[1, 12]])
+
+
+def test_a_loss_with_a_call_operator_of_its_own_is_reported(path, keras):
+    class Tenfold(keras.losses.MeanSquaredError):
+        def __call__(self, *args, **kwargs):
+            return 10 * super().__call__(*args, **kwargs)
+
+    model = scale(keras)
+    model.compile("sgd", Tenfold())
+    with pytest.warns(capture.CaptureWarning, match="Tenfold overrides"), capture.session(path):
+        capture.watch(model, what="batch")
+        model.fit(ONE, ZERO, **QUIET)
+
+
 def test_ragged_targets(path):
     keras = importlib.import_module("tf_keras")
     model = scale(keras, shape=(None, 1), ragged=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple, cast
 
 import tensorflow as tf
@@ -35,7 +36,8 @@ class Batch:
         # An overridden `train_step` may take data that Keras can't unpack.
         unpackable = data is not None and not (isinstance(data, tuple | list) and len(data) > 3)
         self.watcher, self.from_keras = watcher, unpackable
-        self._losses: list[Any] = []
+        #: Each output's losses so far, and whether Keras sums them.
+        self._losses: list[tuple[Any, bool]] = []
         if self.from_keras:
             x, y, sample_weight = unpack(data)
             self.tap(x=x, y=y, sample_weight=sample_weight)
@@ -52,14 +54,14 @@ class Batch:
 
     def add_loss(self, loss: Loss, reduced: Reduced, y_true: Nest, sample_weight: Nest) -> None:
         compiled = internals.compiled_losses(self.watcher.model) if self.from_keras else []
-        if compiled and not any(its is loss for its, _ in compiled):  # a metric's, for example
+        if compiled and not any(its is loss for its, _ in compiled):  # one that a layer computes, for example
             return
         if not self.from_keras:
             self.tap(y=y_true, sample_weight=sample_weight)
         with tf_internals.stop_recording():
             each = _each_example(reduced, loss.reduction)
             weight = compiled[len(self._losses)][1] if compiled else None
-            self._losses.append(each if weight is None else each * weight)
+            self._losses.append((each if weight is None else each * weight, loss.reduction == "sum"))
             if len(self._losses) >= len(compiled):
                 self.tap(loss=_total(self._losses))
                 self._losses = []
@@ -88,16 +90,23 @@ def _each_example(reduced: Reduced, reduction: Any) -> Any:
     return each
 
 
-def _total(losses: list[Any]) -> Any:
-    """Adds the losses of a model's outputs, of which some may have been flattened over tokens."""
-    if len(losses) == 1:
-        return losses[0]
-    vectors = [loss for loss in losses if loss.shape.rank]
-    total = sum(loss for loss in losses if not loss.shape.rank)
-    examples = tf.reduce_min([tf.size(vector) for vector in vectors] or [0])
-    for vector in vectors:
-        owners = tf.minimum(
-            tf.range(tf.size(vector)) // (tf.size(vector) // tf.maximum(examples, 1)), examples - 1
-        )
-        total += tf.math.unsorted_segment_mean(vector, owners, examples)
-    return total
+def _total(losses: list[tuple[Any, bool]]) -> Any:
+    """Adds the losses of a model's outputs, of which some may have been flattened over tokens, or be one number.
+
+    The result's mean is the total loss. If Keras sums every one of them, its sum is.
+    """
+    sizes = [tf.size(loss) for loss, _ in losses if loss.shape.rank]
+    if len(losses) == 1 or not sizes:
+        return functools.reduce(tf.add, [loss for loss, _ in losses])
+    # Under tf-keras, XLA doesn't take a `reduce_min` of these for a constant.
+    examples, parts = functools.reduce(tf.minimum, sizes), []
+    for loss, summed in losses:
+        part = loss
+        if loss.shape.rank:
+            owners = tf.minimum(
+                tf.range(tf.size(loss)) // (tf.size(loss) // tf.maximum(examples, 1)), examples - 1
+            )
+            part = tf.math.unsorted_segment_mean(loss, owners, examples)
+        parts.append(part * tf.cast(tf.size(loss), loss.dtype) if summed else part)
+    total = functools.reduce(tf.add, parts)
+    return total / tf.cast(examples, total.dtype) if all(summed for _, summed in losses) else total

@@ -24,6 +24,10 @@ _UNKNOWN_MODEL = (
     'A loss was left out of what="batch", because several models are watched and it can\'t be traced back to the '
     "output of one. Compute it from that output with TensorFlow ops, in the function that calls the model."
 )
+_OWN_CALL = (
+    "The loss {} overrides `__call__`, so batch/loss lacks what that method does, and is missing if it doesn't call "
+    "Keras's own. Override `call` instead, and return the loss of each example."
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,12 @@ class Losses:
                 hooks.hook_eager_ops(self._patches, origins.pass_on)
         return batch
 
+    def check_compiled(self, watcher: Watcher) -> None:
+        """After a Keras step."""
+        for loss, _ in internals.compiled_losses(watcher.model):
+            if internals.overrides_call(loss):
+                self._warn(_OWN_CALL.format(type(loss).__name__))
+
     def layer_gave(self, output: Nest) -> None:
         """After the call of an outermost layer."""
         if any(not batch.from_keras for batch in self._state.batches.values()):
@@ -56,7 +66,12 @@ class Losses:
     def call(self, call: Original, loss: Loss, y_true: Nest, y_pred: Nest, sample_weight: Nest = None) -> Any:
         here = self._state
         # Keras 3 wraps the compiled losses in one more, which is no loss of its own.
-        if not here.batches or here.reduced is not None or internals.wraps_losses(loss):
+        if (
+            not here.batches
+            or here.reduced is not None
+            or internals.wraps_losses(loss)
+            or internals.is_in_metric()
+        ):
             return call(loss, y_true, y_pred, sample_weight)
         reduced = here.reduced = []
         try:

@@ -123,6 +123,9 @@ class Watchers:
                     self._losses.begin(watcher, data)
                     data = self._tapper.written_before(data)
             logs = step(data)
+        for watcher in own:
+            if "batch" in watcher.request.what:
+                self._losses.check_compiled(watcher)
         for watcher in own if isinstance(logs, Mapping) and has_logs else ():
             for key, value in logs.items() if "logs" in watcher.request.what else ():
                 role: TapRole = "loss" if key == "loss" or str(key).endswith("_loss") else "log"
