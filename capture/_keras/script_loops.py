@@ -1,7 +1,7 @@
 """For `capture run`: finds the models that a hand-written loop trains, and its steps, with no help from the script.
 
 A model is trained if it is called under a tape. A compiled step is a call of a function in which that happens. An eager
-one lasts from such a call until the first after a backward pass.
+one lasts from such a call until the first after a backward pass or an optimizer's step.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from capture._tf.device.trace import Trace, note, trace_of
 from capture._tf.internals import ConcreteFunction, Tensor
 from capture._tf.step import Stepper
 
-_TRAINS = object()  # marks a trace
+_TRAINS, _APPLIES = object(), object()  # mark a trace
 _NOTHING = (
     "The script has taken a gradient, and nothing has been recorded, because it called no Keras model under that tape. "
     "Add capture.watch for a tf.Module, or capture.tap for any tensor, to the script."
@@ -68,13 +68,24 @@ class ScriptLoops:
     def gradient(self, original: Original, /, *args: Nest, **kwargs: Nest) -> Nest:
         if not self._watchers.all and not self._expected.any_offered:
             self._stepper.diagnostics.warn(_NOTHING)
+        gradients = self.within_step(original, *args, **kwargs)
+        # Asked afterwards, since a tape that is not persistent stops when its gradient is taken inside its block.
         self._after_backward = not internals.is_taping() or self._after_backward
+        return gradients
+
+    def apply(self, original: Original, /, *args: Nest, **kwargs: Nest) -> Nest:
+        if tf.executing_eagerly():
+            self._after_backward = True
+        else:
+            note(Trace(marks={_APPLIES}))
         return self.within_step(original, *args, **kwargs)
 
     def function(
         self, run: Original, function: ConcreteFunction, inputs: list[Tensor], captures: list[Tensor]
     ) -> Nest:
         trace, clock = trace_of(function.graph), self._stepper.clock
+        if trace is not None and _APPLIES in trace.marks and _TRAINS not in trace.marks:
+            return self.apply(run, function, inputs, captures)
         if (
             trace is None
             or _TRAINS not in trace.marks

@@ -103,7 +103,7 @@ def patch_keras(
         ),
         (Feature.SCRIPT_LOOPS, [(api.layers.Layer, "__call__")], loops.layer),
         (Feature.SCRIPT_LOOPS, [(api.losses.Loss, "__call__")], loops.loss),
-        (Feature.SCRIPT_LOOPS, [*keras.optimizers, *keras.scaling_optimizers], loops.within_step),
+        (Feature.SCRIPT_LOOPS, [*keras.optimizers, *keras.scaling_optimizers], loops.apply),
     ]
     for feature, attributes, around in table:
         for attribute in attributes:

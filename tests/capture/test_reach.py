@@ -270,6 +270,25 @@ def test_a_loaded_function_with_default_arguments(tmp_path):
         assert "Relu" in capture.tensors(target, tf.ones(2))["op"].tolist()
 
 
+@pytest.mark.parametrize("way", ["inside", "inside a persistent tape", "compiled optimizer"])
+def test_each_pass_of_a_scripts_eager_loop_is_a_step(path, keras, way):
+    model, optimizer = scale(keras), keras.optimizers.SGD(0.25)
+
+    def apply(gradients):
+        optimizer.apply_gradients(zip(gradients, model.trainable_weights, strict=True))
+
+    compiled = tf.function(apply, autograph=False)
+    with capture.session(path):
+        watch_fitted(what=("weight", "weight_grad"))
+        for _ in range(3):
+            with tf.GradientTape(persistent="persistent" in way) as tape:
+                gradients = tape.gradient(model(tf.ones((1, 1))) ** 2, model.trainable_weights)
+            (compiled if way == "compiled optimizer" else apply)(gradients)
+    for name, expected in (("d/kernel", [1, 0.5, 0.25]), ("d/kernel/grad", [2, 1, 0.5])):
+        assert values(path, name, mode="train") == expected
+        assert column(path, name, "step") == [0, 1, 2]
+
+
 @pytest.mark.parametrize("compiled_part", ["gradients", "model"])
 def test_a_scripts_eager_optimizer_belongs_to_the_step_of_its_gradients(path, compiled_part):
     model, optimizer = scale(keras3), keras3.optimizers.SGD()
