@@ -204,7 +204,8 @@ def own_variables(layer: Layer) -> list[Any]:
     if hasattr(layer, "_trainable_weights"):
         generator = getattr(getattr(layer, "_random_generator", None), "_generator", None)
         seeds = [] if generator is None else [generator.state]
-        return [*layer._trainable_weights, *layer._non_trainable_weights, *seeds]
+        weights = [*layer._trainable_weights, *layer._non_trainable_weights, *seeds]
+        return [weight for weight in weights if not hasattr(weight, "get_tensors")]  # as a vocabulary has
     seeds = [generator.state for generator in layer._seed_generators]
     return [*layer._trainable_variables, *layer._non_trainable_variables, *seeds]
 
@@ -215,7 +216,7 @@ def trainable_variables(layer: Layer) -> list[Any]:
         return [variable for variable in modules.variables(layer) if variable.trainable]
     if hasattr(layer, "_trainable_weights"):
         # tf-keras files the weights that a frozen layer makes with the non-trainable ones.
-        unfrozen = [v for v in layer._non_trainable_weights if v.trainable]
+        unfrozen = [v for v in layer._non_trainable_weights if getattr(v, "trainable", False)]
         return [*layer._trainable_weights, *unfrozen]
     return list(layer._trainable_variables)
 
@@ -254,6 +255,11 @@ def handles_below(layer: Layer) -> set[int]:
 def is_a(layer: Layer, kind: str) -> bool:
     """Whether it is of that stock class of either Keras."""
     return any(isinstance(layer, getattr(one.api.layers, kind)) for one in flavors())
+
+
+def is_metric(thing: object) -> bool:
+    """A tf-keras metric is a layer. Layers that `adapt`, such as `Normalization`, have an `update_state` too."""
+    return hasattr(thing, "update_state") and not hasattr(thing, "adapt")
 
 
 def is_built(layer: Layer) -> bool:
@@ -335,6 +341,10 @@ def loss_scale(optimizer: Optimizer) -> Any:
         scale = unwrapped(optimizer.dynamic_scale) if optimizer.built else optimizer.initial_scale
         return tf.cast(scale, tf.float32)
     return getattr(optimizer, "loss_scale_factor", None)
+
+
+def has_compiled_loss(model: Model) -> bool:
+    return bool(getattr(model, "loss", None))
 
 
 def compiled_losses(model: Model) -> list[tuple[Any, Any]]:
@@ -496,7 +506,7 @@ def split_gradients(
 
 
 def is_layer(thing: object) -> bool:
-    return flavor_of(thing) is not None and not is_symbolic(thing) and not hasattr(thing, "update_state")
+    return flavor_of(thing) is not None and not is_symbolic(thing) and not is_metric(thing)
 
 
 def owns(layer: Layer, handle: int | None) -> bool:

@@ -249,6 +249,35 @@ def test_a_loss_that_is_a_metric_too_is_stored_once(path, keras):
     assert_close(values(path, "batch/loss"), [[1, 12]])
 
 
+def test_a_loss_that_a_layer_adds_is_not_the_batchs(path, keras):
+    class Penalty(keras.layers.Layer):
+        def call(self, x):
+            self.add_loss(keras.losses.MeanAbsoluteError()(0 * x, x))
+            return x
+
+    model = keras.Sequential([keras.Input((1,)), scale(keras), Penalty()])
+    model.compile("sgd", "mse")
+    with capture.session(path):
+        capture.watch(model, what="batch")
+        model.fit(np.float32([[1], [2]]), np.zeros(2), **QUIET)
+    assert_close(values(path, "batch/loss"), [[1, 4]])
+
+
+def test_layers_that_adapt_are_watched(path, keras):
+    words = keras.layers.TextVectorization(output_sequence_length=2, name="words")
+    words.adapt(["a a b"])
+    norm = keras.layers.Normalization(axis=None, name="norm")
+    norm.adapt(np.float32([0, 4]))
+    model = keras.Sequential([keras.Input((1,), dtype="string"), words, norm, keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    with capture.session(path):
+        capture.watch(model, what=("input", "output", "weight", "weight_grad"))
+        model.fit(tf.constant([["b a"]]), ZERO, **QUIET)
+    assert_close(values(path, "words/output"), [[[3, 2]]])
+    assert_close(values(path, "norm/output"), [[[0.5, 0]]])
+    assert values(path, "norm/mean") == [2]
+
+
 def test_a_loss_with_a_call_operator_of_its_own_is_reported(path, keras):
     class Tenfold(keras.losses.MeanSquaredError):
         def __call__(self, *args, **kwargs):

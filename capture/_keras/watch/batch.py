@@ -54,7 +54,7 @@ class Batch:
 
     def add_loss(self, loss: Loss, reduced: Reduced, y_true: Nest, sample_weight: Nest) -> None:
         compiled = internals.compiled_losses(self.watcher.model) if self.from_keras else []
-        if compiled and not any(its is loss for its, _ in compiled):  # one that a layer computes, for example
+        if compiled and not any(its is loss for its, _ in compiled):
             return
         if not self.from_keras:
             self.tap(y=y_true, sample_weight=sample_weight)

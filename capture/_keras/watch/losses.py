@@ -91,7 +91,10 @@ class Losses:
         elif len({id(batch.watcher.model) for batch in by_hand}) > 1:
             self._warn(_UNKNOWN_MODEL)
             by_hand = []
-        return [batch for batch in batches if batch.from_keras] + by_hand
+        of_steps = [batch for batch in batches if batch.from_keras]
+        if self._state.depth:  # a layer's own loss is a regularizer, unless the model was compiled with none
+            of_steps = [batch for batch in of_steps if not internals.has_compiled_loss(batch.watcher.model)]
+        return of_steps + by_hand
 
     def reduce(
         self, flavor: KerasFlavor, reduce: Original, weighted: Tensor, *args: object, **kwargs: object

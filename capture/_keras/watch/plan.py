@@ -102,7 +102,7 @@ class Plan:
     def _walk(self, parent: Layer, path: str) -> None:
         names: Counter[str] = Counter()
         for layer in internals.sublayers(parent):
-            unreal = internals.is_a(layer, "InputLayer") or hasattr(layer, "update_state")
+            unreal = internals.is_a(layer, "InputLayer") or internals.is_metric(layer)
             if not unreal and id(layer) not in self.paths and symbolic.recognize(layer) is None:
                 own = path + _unique(modules.name_of(layer), names)
                 self.paths[id(layer)] = (own, layer)
