@@ -173,9 +173,8 @@ class _Reader:
         digests = [body.digests.get(operand, _ARGUMENT) for operand in operands]
         if node.op == "AddN":  # a gradient tap changes the order and the grouping of a tape's sums
             return sum(digests)
-        if node.op.startswith(
-            "Optional"
-        ):  # how branches pass values to their gradients, in places that they share
+        # Branches pass values to their gradients as optionals, in places that they share.
+        if node.op.startswith("Optional"):
             return _ARGUMENT
         self.seeded |= any(
             node.attr[name].i for name in ("seed", "seed2") if name in node.attr and "Dataset" not in node.op

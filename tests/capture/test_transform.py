@@ -104,10 +104,9 @@ def test_a_gradient_that_holds_a_loss_scale_is_warned_of(path):
     "kind",
     ["plain", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("scaled", "mirrored", "legacy"))],
 )
-def test_slots_are_adams_moments_after_each_step(path, keras, kind):
+def test_slots_are_adams_moments_after_each_step(path, keras, mirrored, kind):
     legacy = keras.__name__ != "keras"
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]) if kind == "mirrored" else None
-    with (strategy or tf.distribute.get_strategy()).scope():
+    with (mirrored if kind == "mirrored" else tf.distribute.get_strategy()).scope():
         model = keras.Sequential([scale(keras, 3.0), scale(keras, 1.0, name="e").layers[0]])
         optimizer = (keras.optimizers.legacy if legacy and kind == "legacy" else keras.optimizers).Adam(0.0)
         model.compile(
