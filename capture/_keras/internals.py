@@ -104,6 +104,17 @@ def flavor_of(thing: Any) -> KerasFlavor | None:
     return next((one for one in flavors() if isinstance(thing, (one.api.layers.Layer, one.symbolic))), None)
 
 
+def checkpoint_savers(flavor: KerasFlavor, callbacks: Nest) -> list[Attribute]:
+    """The method with which each of these callbacks saves a checkpoint, if it does."""
+    kinds = flavor.api.callbacks
+    names = {
+        kinds.ModelCheckpoint: "_save_model",
+        kinds.BackupAndRestore: "_backup" if flavor.is_legacy else "_save_model",
+    }
+    given = callbacks.callbacks if isinstance(callbacks, kinds.CallbackList) else tf.nest.flatten(callbacks)
+    return [(one, name) for one in given for kind, name in names.items() if isinstance(one, kind)]
+
+
 # Why a layer is running
 
 _IDLE_FUNCTIONS = {

@@ -10,7 +10,7 @@ from typing import Any
 
 from capture._core.record import ABSENT
 from capture._keras import multi_worker
-from capture._keras.internals import KerasFlavor
+from capture._keras.internals import KerasFlavor, checkpoint_savers
 from capture._keras.step_function import StepFunction
 from capture._keras.types import Model
 from capture._keras.watch.ids import add_ids
@@ -52,6 +52,8 @@ class Epochs:
     _is_chief: bool
     #: If step numbers are to go on from an earlier attempt's, each mode's first step after those.
     _resumed: Mapping[str, int] | None
+    #: Stores all that was recorded. `None` if steps are held back on purpose.
+    _flush: Callable[[], None] | None
 
     def fit(
         self, flavor: KerasFlavor, fit: Original, model: Model, *args: object, **kwargs: object
@@ -65,6 +67,8 @@ class Epochs:
         )
         with Patches() as patches:
             patches.on_restore(lambda: setattr(here, "epoch", outer))
+            for saver in checkpoint_savers(flavor, given):
+                patches.wrap(*saver, self._save)
             # It goes first, before any callback can make a checkpoint.
             if isinstance(given, flavor.api.callbacks.CallbackList):
                 ours.set_params(getattr(given, "params", None))
@@ -72,6 +76,12 @@ class Epochs:
             else:
                 call.arguments["callbacks"] = [ours, given or []]
             return add_ids(self._watchers.wants_ids, fit, *call.args, **call.kwargs)
+
+    def _save(self, save: Original, /, *args: object, **kwargs: object) -> object:
+        """A job that restarts from a checkpoint doesn't repeat the steps before it, so they are stored first."""
+        if self._flush is not None:
+            self._flush()
+        return save(*args, **kwargs)
 
     def _begin(self, epoch: int, length: int | None) -> None:
         clock = self._clock

@@ -188,7 +188,9 @@ class Recording:
         retraces.find_source = EarlierTraces(watchers, retraces, taps, diagnostics.warn).find
         loops = ScriptLoops(state, watchers, stepper, expected)
         resumed = transport.next_steps if transport.attempt and options.start_step is None else None
-        epochs = Epochs(clock, watchers, notices, worker == 0, resumed)
+        epochs = Epochs(
+            clock, watchers, notices, worker == 0, resumed, self.flush if options.flight is None else None
+        )
         keras_parts = (
             functions,
             epochs,

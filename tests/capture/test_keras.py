@@ -256,6 +256,36 @@ with capture.session({str(path)!r}):
     assert [(r.mode, r.value.shape) for r in records(path, "x")] == [("predict", (2, 1)), ("predict", (1, 1))]
 
 
+@pytest.mark.parametrize(
+    ("kind", "save_freq", "flight", "expected"),
+    [
+        ("backup", "epoch", None, [2, 4]),
+        ("backup", 1, None, [1, 2, 3, 4]),
+        ("checkpoint", "epoch", None, [2, 4]),
+        ("backup", "epoch", 8, [0, 0]),
+    ],
+)
+def test_the_steps_before_a_checkpoint_are_stored_before_it(
+    tmp_path, path, keras, kind, save_freq, flight, expected
+):
+    def count(number, logs):
+        stored.append(len(list(capture.open(path).records())))
+
+    if kind == "backup":
+        saver = keras.callbacks.BackupAndRestore(str(tmp_path / "backup"), save_freq)
+    else:
+        saver = keras.callbacks.ModelCheckpoint(str(tmp_path / "model.weights.h5"), save_weights_only=True)
+    counter = keras.callbacks.LambdaCallback(
+        **{"on_epoch_end" if save_freq == "epoch" else "on_batch_end": count}
+    )
+    model, stored = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]), []
+    model.compile("sgd", "mse")
+    with capture.session(path, flush_every=1000, flight=flight):
+        capture.watch(model)
+        model.fit(X, X, 5, epochs=2, callbacks=[saver, counter], **QUIET)
+    assert stored == expected
+
+
 def test_a_resumed_fit_goes_on_from_the_restored_epoch(tmp_path, path, keras):
     def fit(crash_at):
         def crash(batch, logs):

@@ -78,7 +78,7 @@ def two_workers_in_a_bucket(folder, url, storage_options):
 def retried(folder):
     ray.init()
     results = capture.launch(
-        worker_jobs.fit_and_die_once, folder / "run", args=(folder,), workers=2, retries=1, flush_every=0.2
+        worker_jobs.fit_and_die_once, folder / "run", args=(folder,), workers=2, retries=1
     )
     return results, ray_writers.eventually(lambda: not ray_writers.writer_names(), 20)
 
