@@ -11,7 +11,7 @@ import importlib
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CellType, CodeType, FrameType
 from typing import Any
@@ -140,7 +140,10 @@ def frame_test(module: str, code: CodeType) -> FrameTest | None:
 
 
 def is_idle() -> bool:
-    """Whether Keras is running this code for something other than its result."""
+    """Whether Keras is running this code for something other than its result.
+
+    `FrameClassifier` can't tell that inside `unrecorded`, where it takes all code for idle.
+    """
     tests = (
         (frame_test(function_of(frame)[0], frame.f_code), frame) for frame, _ in traceback.walk_stack(None)
     )
@@ -266,6 +269,11 @@ def handles_below(layer: Layer) -> set[int]:
 def is_a(layer: Layer, kind: str) -> bool:
     """Whether it is of that stock class of either Keras."""
     return any(isinstance(layer, getattr(one.api.layers, kind)) for one in flavors())
+
+
+def rnn_cells(layers: Iterable[Layer]) -> dict[int, tuple[Layer, Layer]]:
+    """By its `id`, each layer inside a recurrent one of these, and that one."""
+    return {id(cell): (cell, rnn) for rnn in layers if is_a(rnn, "RNN") for cell in nested_layers(rnn)[1:]}
 
 
 def is_metric(thing: object) -> bool:

@@ -44,21 +44,16 @@ def offers(model: Model | Layer, caller: str) -> dict[str, tuple[Layer, list[str
     require_model(model, caller)
     plan = Plan(model, parse_request("*", OF_LAYERS, "", {}))
     found = {path: (layer, plan.offered_by(layer)) for path, layer in plan.paths.values()}
-    if cells := list(cells_of(model).values()):  # which "*" leaves out
-        of_cells = Plan(model, parse_request([cell for cell, _ in cells], OF_LAYERS, "", {}))
-        for path, cell in (plan.paths[id(cell)] for cell, _ in cells if id(cell) in plan.paths):
+    cells = [cell for cell, _ in internals.rnn_cells(internals.nested_layers(model)).values()]
+    if cells:  # which "*" leaves out
+        of_cells = Plan(model, parse_request(cells, OF_LAYERS, "", {}))
+        for path, cell in (plan.paths[id(cell)] for cell in cells if id(cell) in plan.paths):
             found[path] = cell, of_cells.offered_by(cell)
     if (
         id(model) in plan.layers and id(model) not in plan.paths
     ):  # a subclass of a stock layer has scores or states
         found[modules.name_of(model)] = model, sorted(plan.layers[id(model)][1])
     return found
-
-
-def cells_of(model: Model | Layer) -> dict[int, tuple[Layer, Layer]]:
-    """By its `id`, each layer inside a recurrent one, and that one."""
-    recurrent = (layer for layer in internals.nested_layers(model) if internals.is_a(layer, "RNN"))
-    return {id(cell): (cell, rnn) for rnn in recurrent for cell in internals.nested_layers(rnn)[1:]}
 
 
 def refuse_graph(target: object, caller: str) -> None:

@@ -19,7 +19,7 @@ from capture._keras.interception import Depth, intercept, reach_wrapped_layer, w
 from capture._keras.overrides import wrapped
 from capture._keras.types import Layer, Model
 from capture._keras.watch.attention import at_softmax
-from capture._probe.layers import cells_of, offers, refuse_graph
+from capture._probe.layers import offers, refuse_graph
 from capture._runtime import active, interventions
 from capture._runtime.notices import Notices
 from capture._runtime.patches import Original, Patches
@@ -81,7 +81,7 @@ class _Patch:
         self.changes, self.names = dict(self.changes), list(self.changes)
         self._used: set[str] = set()
         self._ran = False
-        self._parts: dict[str, None] = {}  # the names of the tensors that have come by
+        self._parts: set[str] = set()  # the names of the tensors that have come by
         refuse_graph(self.target, "capture.patch")
         owner = internals.owner_of(self.target)
         self.target = self.target if owner is None else owner
@@ -98,27 +98,21 @@ class _Patch:
 
     def install(self, patches: Patches) -> None:
         hooks.trace_apart(patches)
-        changed, cells = set(), cells_of(self.target) if self._layers else {}
+        layers = internals.nested_layers(self.target) if self._layers else []
+        changed, cells = set(), internals.rnn_cells(layers)
         paths = {id(layer): path for path, (layer, _) in self._layers.items()}
         for path, (layer, whats) in self._layers.items():
+            names = self.names
             # As for a watch, a name that takes in a recurrent layer leaves out its cell.
-            rnn = paths.get(id(cells[id(layer)][1])) if id(layer) in cells else None
-            names = [
-                n
-                for n in self.names
-                if not any(rnn and _reaches(n, f"{rnn}/{e}") for e in _CHANGEABLE.values())
-            ]
-            chosen = {
-                w
-                for w, end in _CHANGEABLE.items()
-                if w in whats and any(_reaches(n, f"{path}/{end}") for n in names)
-            }
+            if id(layer) in cells and (rnn := paths.get(id(cells[id(layer)][1]))):
+                names = [name for name in names if not _whats_reached([name], rnn)]
+            chosen = _whats_reached(names, path).intersection(whats)
             if chosen:
                 changed.add(id(layer))
                 point = _LayerPatch(self, path, chosen)
                 intercept(patches, layer, point.outer, Depth.OUTER)
                 intercept(patches, layer, point.inner, Depth.INNER)
-        for layer in internals.nested_layers(self.target) if self._layers else ():
+        for layer in layers:
             reach_wrapped_layer(patches, layer)
             if layer is self.target:
                 intercept(patches, layer, self._note_call, Depth.OUTER)
@@ -164,7 +158,7 @@ class _Patch:
             return value
 
         def change(own: str, leaf: Nest) -> Nest:
-            self._parts[own] = None
+            self._parts.add(own)
             return self._changed(own, leaf, [n for n in self.names if n not in whole and _matches(n, own)])
 
         return map_leaves(name, value, change)
@@ -261,6 +255,12 @@ def _points(layers: Mapping[str, tuple[Layer, list[str]]]) -> list[str]:
     ]
 
 
+def _whats_reached(patterns: list[str], path: str) -> set[str]:
+    return {
+        what for what, end in _CHANGEABLE.items() if any(_reaches(one, f"{path}/{end}") for one in patterns)
+    }
+
+
 def _warn(message: str) -> None:
     warnings.warn(message, CaptureWarning, 5)
 
@@ -282,9 +282,11 @@ def _matches(pattern: str, name: str) -> bool:
 
 def _reaches(pattern: str, name: str) -> bool:
     """Whether it matches the name, or one of the tensors of a value of that name, such as `name/0`."""
+    if _matches(pattern, name):
+        return True
     end = "/grad" if pattern.endswith("/grad") else ""
-    if _matches(pattern, name) or name.endswith("/grad") != bool(end):
-        return _matches(pattern, name)
+    if name.endswith("/grad") != bool(end):
+        return False
     parts = pattern.removesuffix(end).split("/")
     # Only what follows "input" or "output" is a key: "*/attention" is no part of every value.
     stems = ("/".join(parts[:n]) for n in range(1, len(parts)) if parts[n - 1] in ("input", "output"))

@@ -110,12 +110,7 @@ class Plan:
 
     def _pick(self, selector: str, chosen: dict[int, Any]) -> None:
         # A cell runs once for each time step, so it is watched only when it is picked without its RNN.
-        cells = {
-            id(cell)
-            for layer in chosen.values()
-            if internals.is_a(layer, "RNN")
-            for cell in internals.nested_layers(layer)[1:]
-        }
+        cells = internals.rnn_cells(chosen.values())
         for layer in chosen.values():
             kinds = set() if id(layer) in cells or not callable(layer) else set(OF_CALLS)
             if not callable(vars(layer).get("activation")) or internals.is_a(layer, "RNN"):
