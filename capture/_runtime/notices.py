@@ -24,6 +24,14 @@ class Notices:
         """The steps at which other workers have found a NaN or Inf."""
         return {tuple(notice["alarm"]) for notice in self._transport.notices() if "alarm" in notice}
 
+    def mark_closing(self) -> None:
+        """Notes that this worker has raised any alarm that it will."""
+        self._post(closing=True)
+
+    def count_closing(self) -> int:
+        """Of the other workers."""
+        return sum("closing" in notice for notice in self._transport.notices())
+
     def request_steps(self, steps: list[int]) -> None:
         """Has the other workers store their shares of the steps that this one has kept for replay."""
         self._post(replay=steps)

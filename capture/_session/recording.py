@@ -136,6 +136,7 @@ class Recording:
             if clean:
                 self._calls.join()
                 self._clean = True
+                self.drain.run()  # so that the stages have seen every step when they stop
         if clean:
             for stage in self._stages:
                 stage.finish()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import sys
+import time
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -15,6 +16,7 @@ import worker_jobs
 import capture
 import strategies
 from capture._keras import internals, multi_worker
+from capture._runtime.notices import Notices
 from capture._runtime.patches import Patches
 
 
@@ -44,13 +46,22 @@ def upstream_failures(strategy):
     }
 
 
+def late_alarm(*args, raise_alarm=Notices.raise_alarm):
+    """The other workers have begun to close by the time it is raised."""
+    time.sleep(1)
+    raise_alarm(*args)
+
+
 def watch_and_fly(strategy, folder):
     """Returns this worker's warnings."""
     with capture.session(folder / "watched"):
         worker_jobs.watch_under_xla(strategy)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", capture.CaptureWarning)
-        with capture.session(folder / "flight", flight=3):
+        with (
+            mock.patch.object(Notices, "raise_alarm", late_alarm),
+            capture.session(folder / "flight", flight=3),
+        ):
             worker_jobs.meet_a_nan(strategy, at_step=6, steps=12)
     return [str(each.message) for each in caught if each.category is capture.CaptureWarning]
 

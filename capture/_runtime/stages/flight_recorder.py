@@ -72,9 +72,21 @@ class FlightRecorder(Stage):
     def stop(self, failed_at: StepId | None) -> None:
         if self._has_peers:
             self._listener.stop()
+            if failed_at is None:
+                self._wait_for_peers()
             self._listen()
         if failed_at is not None:
             self._alert_peers(failed_at)
+
+    def _wait_for_peers(self) -> None:
+        """Another worker may not have looked at its last steps yet."""
+        notices, deadline = self.context.notices, time.monotonic() + LINGER_SECONDS
+        notices.mark_closing()
+        while self._tracks and not self._heard and time.monotonic() < deadline:
+            if notices.count_closing() == self.context.workers - 1:
+                return
+            time.sleep(_LISTEN_SECONDS)
+            self._listen()
 
     def _listen(self) -> None:
         alarms = self.context.notices.alarms() - self._heard
