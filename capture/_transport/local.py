@@ -6,12 +6,13 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from capture._store import rendezvous
 from capture._store.workers import State
 from capture._transport.batch_writer import BatchWriter
+from capture._transport.notice_writer import NoticeWriter
 from capture._transport.protocol import Destination, OnLoss
 from capture._transport.queue import QueuedTransport
 
@@ -31,11 +32,9 @@ class LocalTransport(QueuedTransport):
         self._writer = BatchWriter(files, self._own, attempt, destination, "local")
         self._final_state: State | None = None
         self._hung: threading.Thread | None = None  # in the files of notices
+        self._notice = NoticeWriter(self._own.post, destination.stall_timeout)
         self._thread = threading.Thread(target=self._run, name="capture-writer", daemon=True)
         self._thread.start()
-
-    def post(self, notice: Mapping[str, Any]) -> None:
-        self._unless_stalled(lambda: self._own.post(notice))
 
     def notices(self) -> list[dict[str, Any]]:
         return self._unless_stalled(self._own.notices) or []
@@ -54,7 +53,7 @@ class LocalTransport(QueuedTransport):
         )
 
     def _unless_stalled(self, action: Callable[[], T]) -> T | None:
-        """Notices are hints, so a store that fails or hangs gives none."""
+        """The others' notices are hints, so a store that fails or hangs gives none."""
         results: list[T] = []
 
         def attempt() -> None:
@@ -74,8 +73,9 @@ class LocalTransport(QueuedTransport):
                 pass
             self._acknowledge(self._writer.seal(self._last))
             self._tell_of_overwrite(self._writer.store.overwritten)
-            self._writer.finish(self.dropped, state)
+            self._writer.finish(self.dropped, state if self._notice.flush() else "failed")
         finally:
+            self._notice.close()
             self._end()
 
     def _write_once(self) -> State | None:

@@ -50,7 +50,10 @@ class Transport(Protocol):
         """Returns once all that was sent is readable and survives this process, or is counted as lost."""
 
     def post(self, notice: Mapping[str, Any]) -> None:
-        """Leaves a small JSON notice for the other workers of this attempt. It replaces this worker's last."""
+        """Leaves a small JSON notice for the other workers and later attempts. It replaces this worker's last.
+
+        It never waits. The notice is stored at once in the background, and `flush` and `close` wait for that.
+        """
 
     def notices(self) -> list[dict[str, Any]]:
         """The notices that the other workers of this attempt have posted. Reads the store each time."""

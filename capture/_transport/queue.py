@@ -18,6 +18,7 @@ from capture._core.record import Block
 from capture._store.destination import Destination
 from capture._store.rendezvous import Attempt
 from capture._transport.batch_writer import Acknowledgement
+from capture._transport.notice_writer import NoticeWriter
 from capture._transport.protocol import OnLoss
 
 _BLOCK_BYTES = 1024  # what Python's objects for one block take
@@ -36,10 +37,12 @@ class PendingBatch:
 
 
 class QueuedTransport:
-    """The half of a `Transport` that the session calls. A subclass adds the thread, `close` and notices.
+    """The half of a `Transport` that the session calls. A subclass adds the threads, `close` and `notices`.
 
     `send` waits while `capacity` bytes are in use. One send may be larger, and is then alone in the queue.
     """
+
+    _notice: NoticeWriter
 
     def __init__(
         self, path: str, destination: Destination, attempt: Attempt, on_loss: OnLoss, capacity: int
@@ -96,6 +99,10 @@ class QueuedTransport:
 
     def flush(self) -> None:
         self._flush()
+        self._notice.flush()
+
+    def post(self, notice: Mapping[str, Any]) -> None:
+        self._notice.post(notice)
 
     def _stalled(self) -> str:
         """The cause and the fix of a loss, when the writer has been silent for `stall_timeout`."""

@@ -75,6 +75,7 @@ def test_a_writer_killed_between_its_write_and_its_answer_doubles_nothing(tmp_pa
 
     os.kill(writer_pid(), signal.SIGKILL)
     transport.post({"reaches": "the successor"})
+    transport.flush()
     assert (path / "notices" / "0-0.json").exists()
 
     in_writer(dying_after(tmp_path / "sealed", "index/"))

@@ -78,6 +78,7 @@ def test_each_worker_has_a_writer_of_its_own_and_hears_the_others(ray_connected,
     assert len({writer_pid(name) for name in writer_names()}) == 3
 
     transports[1].post({"step": 7})
+    transports[1].flush()
     assert [transport.notices() for transport in transports] == [[{"step": 7}], [], [{"step": 7}]]
     for worker, transport in enumerate(transports):
         assert not capture.open(tmp_path).complete

@@ -83,9 +83,13 @@ class WriterActor:
             self._store_for_silent_worker(self._writer.seal)
 
     @ray.method(concurrency_group="notices")
-    def post(self, notice: Mapping[str, Any]) -> None:
-        with contextlib.suppress(OSError):  # notices are hints
+    def post(self, notice: Mapping[str, Any]) -> bool:
+        """Returns whether the notice is stored."""
+        try:
             self._own.post(notice)
+        except OSError:
+            return False
+        return True
 
     @ray.method(concurrency_group="notices")
     def notices(self) -> list[dict[str, Any]]:

@@ -16,6 +16,7 @@ from typing import Any
 import ray
 
 from capture._core.errors import StoreError
+from capture._transport.notice_writer import NoticeWriter
 from capture._transport.protocol import Destination, OnLoss
 from capture._transport.queue import QueuedTransport
 from capture._transport.ray import cluster, rendezvous
@@ -54,12 +55,11 @@ class RayTransport(QueuedTransport):
                     f"Ray could not start a writer for {self.path}: {error}\n"
                     'Install the same tf-capture on every node, or pass via="local".'
                 ) from error
+            self._notice = NoticeWriter(self._store_notice, destination.stall_timeout)
+            stack.callback(self._notice.close)
             self._resources = stack.pop_all()
         self._thread = threading.Thread(target=self._run, name="capture-sender", daemon=True)
         self._thread.start()
-
-    def post(self, notice: Mapping[str, Any]) -> None:
-        self._unless_stalled("post", dict(notice))
 
     def notices(self) -> list[dict[str, Any]]:
         return self._unless_stalled("notices") or []
@@ -71,7 +71,7 @@ class RayTransport(QueuedTransport):
             self._closing = True
         with self._resources:
             try:
-                flushed = self._flush()
+                flushed, posted = self._flush(), self._notice.flush()
             finally:
                 self._end()
                 self._thread.join(rendezvous.START_SECONDS)
@@ -83,12 +83,16 @@ class RayTransport(QueuedTransport):
                     self._acknowledge(
                         self._client.ask_with_retries("commit", 0, self.dropped, seconds=seconds)
                     )
-                state = "closed" if clean else "failed"
+                state = "closed" if clean and posted else "failed"
                 self._tell_of_overwrite(
                     self._client.ask_with_retries("close", self.dropped, state, seconds=seconds)
                 )
             for batch in self._batches:
                 batch.payload = None
+
+    def _store_notice(self, notice: Mapping[str, Any]) -> None:
+        if not self._unless_stalled("post", notice):
+            raise StoreError(f"The Ray writer for {self.path} did not store a notice.")
 
     def _wake(self) -> None:
         with self._work:
@@ -107,7 +111,7 @@ class RayTransport(QueuedTransport):
         )
 
     def _unless_stalled(self, method: str, *arguments: object) -> Any:
-        """Notices are hints, so a writer that hangs gives none. One that has died is waited for."""
+        """The answer to a call about notices, or `None` from a writer that hangs. One that has died is waited for."""
         deadline = time.monotonic() + self._seconds_until_stall()
         while not self._ended and (left := deadline - time.monotonic()) > 0:
             try:

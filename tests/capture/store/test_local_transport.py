@@ -1,4 +1,5 @@
 import gc
+import json
 import os
 import shutil
 import subprocess
@@ -101,6 +102,37 @@ def test_a_stalled_store_is_given_up_on_and_may_come_back(tmp_path, files, monke
     sender.send()
     sender.transport.close(clean=True)
     assert sender.stored() in (8, 12)
+
+
+def test_posting_waits_for_no_store_and_the_latest_notice_is_stored_by_a_flush_or_a_close(tmp_path, files):
+    transport, stored = Sender(tmp_path).transport, tmp_path / "notices" / "0-0.json"
+    files.answering.clear()
+    for epoch in range(100):
+        transport.post({"epoch": epoch})
+    assert not stored.exists()
+    threading.Timer(0.1, files.answering.set).start()
+    transport.flush()
+    assert json.loads(stored.read_text()) == {"epoch": 99}
+
+    transport.post({"epoch": 100})
+    eventually(lambda: json.loads(stored.read_text()) == {"epoch": 100})
+    transport.post({"epoch": 101})
+    transport.close(clean=True)
+    assert json.loads(stored.read_text()) == {"epoch": 101}
+    assert capture.open(tmp_path).complete
+
+
+@pytest.mark.parametrize("recovers", [True, False])
+def test_a_notice_that_fails_is_tried_again_and_the_run_is_not_complete_without_it(tmp_path, recovers):
+    transport = Sender(tmp_path).transport
+    (tmp_path / "notices").touch()  # a file, where the folder should be
+    transport.post({"patched": ["h"]})
+    transport.flush()
+    if recovers:
+        (tmp_path / "notices").unlink()
+    transport.close(clean=True)
+    run = capture.open(tmp_path)
+    assert (run.closed, run.complete, run.patched) == (True, recovers, ["h"] * recovers)
 
 
 def test_closing_does_not_wait_for_ever(tmp_path, files):

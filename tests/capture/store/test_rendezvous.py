@@ -66,6 +66,7 @@ def test_a_request_that_a_dead_job_left_does_not_stand_for_a_worker(tmp_path):
 def test_a_worker_that_has_not_closed_leaves_the_run_incomplete(tmp_path):
     transports = [future.result() for future in join(tmp_path)]
     transports[2].post({"step": 7})
+    transports[2].flush()
     assert [transport.notices() for transport in transports] == [[{"step": 7}], [{"step": 7}], []]
     for worker in range(2):
         Recorder(transports[worker]).tap("x", worker, worker=worker)
