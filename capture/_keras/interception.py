@@ -100,6 +100,18 @@ def with_first(
     return args, kwargs | {name: change(kwargs[name]) for name in list(kwargs)[:1]}
 
 
+def on_first(
+    call: Original, args: tuple[Nest, ...], kwargs: dict[str, Nest]
+) -> tuple[Callable[[Nest], Nest], Nest]:
+    """A call as a function of only its first argument, and that argument."""
+
+    def run(first: Nest) -> Nest:
+        new_args, new_kwargs = with_first(args, kwargs, lambda _: first)
+        return call(*new_args, **new_kwargs)
+
+    return run, args[0] if args else next(iter(kwargs.values()), None)
+
+
 def _call_dispatcher(layer: Layer, call: Original) -> Original:
     return unconverted(
         functools.wraps(call)(lambda *args, **kwargs: _dispatch(call, layer, "call", args, kwargs))

@@ -14,7 +14,7 @@ from capture._core.nests import Nest, map_leaves, named_leaves
 from capture._core.record import Array, Ragged, Sparse, TapRole
 from capture._core.selectors import nearest
 from capture._keras import internals, symbolic
-from capture._keras.interception import Depth, intercept, reach_wrapped_layer
+from capture._keras.interception import Depth, intercept, on_first, reach_wrapped_layer
 from capture._keras.overrides import wrapped
 from capture._keras.types import Layer, Model
 from capture._keras.watch.plan import require_model
@@ -164,9 +164,9 @@ class _Peeker(Watcher):
         return call(*args, **kwargs)
 
     def _around(self, call: Original, layer: Layer, args: Nest, kwargs: Nest) -> Nest:
-        run = functools.partial(call, *args, **kwargs)
+        run, first = on_first(call, args, kwargs)
         if (tap := symbolic.recognize(layer)) is not None:
-            output = run()
+            output = run(first)
             if tap[1] != "never" and tf.executing_eagerly() and (tap[1] is None or output[1]):
                 self._collector.before_tap(tap[0].name, output if tap[1] is None else output[0])
             return output
@@ -175,7 +175,7 @@ class _Peeker(Watcher):
                 flavor := internals.flavor_of(layer)
             ):
                 stack.enter_context(wrapped(*flavor.rnn, functools.partial(self._rnn, layer)))
-            return self.call(run, layer, args[0] if args else next(iter(kwargs.values()), None))
+            return self.call(run, layer, first)
 
     def _rnn(self, layer: Layer, rnn: Original, *args: Nest, **kwargs: Nest) -> Nest:
         result, states = rnn_with_states(rnn, args, kwargs)

@@ -391,3 +391,61 @@ def test_batches_with_four_parts_and_losses_over_tokens(tmp_path, keras):
     assert_close(
         values(tmp_path / "four", "batch/loss") + values(tmp_path / "two", "batch/loss"), [[1, 4], [3, 8]]
     )
+
+
+def test_grad_follows_the_tensors_that_are_watched(path, keras, compiled):
+    kernel = keras.initializers.Constant([[2.0, -3.0]])
+    layer = keras.layers.Dense(2, "relu", kernel_initializer=kernel, name="d")
+    model = keras.Sequential([keras.Input((1,)), layer])
+
+    @compiled
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = 5 * tf.reduce_sum(model(x))
+        return tape.gradient(loss, layer.kernel)
+
+    with capture.session(path), capture.step():
+        capture.watch(model, what=("input", "preactivation"), grad=True)
+        assert step(tf.constant([[1.0], [-1.0]])).numpy().tolist() == [[5, -5]]
+    assert capture.open(path).taps == ["d/input", "d/input/grad", "d/preactivation", "d/preactivation/grad"]
+    assert values(path, "d/preactivation/grad")[0].tolist() == [[5, 0], [0, 5]]
+    assert values(path, "d/input/grad")[0].tolist() == [[10], [-15]]
+
+
+def test_grad_of_weights_of_several_inputs_and_of_logits_in_fit(path, keras):
+    inputs = [keras.Input((1,)), keras.Input((1,))]
+    head = keras.layers.Dense(1, "sigmoid", use_bias=False, kernel_initializer="ones", name="head")
+    model = keras.Model(inputs, head(keras.layers.Subtract(name="minus")(inputs)))
+    model.compile("sgd", "binary_crossentropy")
+    with capture.session(path):
+        capture.watch(model, "minus", what="input", grad=True)
+        capture.watch(model, "head", what=("preactivation", "weight"), grad=True)
+        with pytest.raises(ValueError, match="no gradient to record for what='batch'"):
+            capture.watch(model, what="batch", grad=True)
+        model.fit([np.float32([[3]]), np.float32([[1]])], np.zeros((1, 1)), verbose=0)
+    p = 1 / (1 + np.exp(-2))
+    expected = {"minus/input/0": p, "minus/input/1": -p, "head/preactivation": p, "head/kernel": 2 * p}
+    run = capture.open(path)
+    found = {name: values(path, name)[0].item() for name in run.taps if name.endswith("/grad")}
+    assert found == pytest.approx({f"{name}/grad": value for name, value in expected.items()})
+
+
+@pytest.mark.parametrize("kind", ["MultiHeadAttention", "Attention"])
+def test_grad_of_attention_scores(path, keras, kind):
+    x = tf.random.stateless_normal((2, 3, 4), (0, 0))
+    layer = getattr(keras.layers, kind)(*[2, 2] * (kind != "Attention"), name="a")
+    arguments = [[x, x]] if kind == "Attention" else [x, x]
+    bias = tf.Variable(tf.zeros_like(layer(*arguments, return_attention_scores=True)[1]))
+
+    def gradient():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(layer(*arguments) ** 2)
+        return tape.gradient(loss, bias)
+
+    with capture.patch(layer, {"a/attention": lambda scores: scores + bias}):
+        expected = gradient()
+    with capture.session(path):
+        capture.watch(layer, what="attention", grad=True)
+        gradient()
+    np.testing.assert_allclose(values(path, "a/attention/grad"), [expected], rtol=1e-5)
+    np.testing.assert_allclose(values(path, "a/attention")[0].sum(-1), 1, rtol=1e-5)

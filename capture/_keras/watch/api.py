@@ -37,8 +37,9 @@ def watch(
             `"update"`, `"slot"`, `"state"`, `"attention"`, `"batch"`, `"id"` and `"logs"`.
         prefix: Goes before each tap's name, to tell apart models whose layer names clash.
         **tap_options: `when`, `every`, `keep`, `dims`, `grad`, `callback`, `examples`, `histogram`,
-            `allow_nonfinite` and `transform`, as for `capture.tap`. And `ids`, a function of a dataset's `(x, y)`
-            that gives each example's id.
+            `allow_nonfinite` and `transform`, as for `capture.tap`. `grad` adds the gradient of each input,
+            preactivation, output, weight and attention score in `what`. And `ids`, a function of a dataset's
+            `(x, y)` that gives each example's id.
 
     Returns:
         Nothing. The records are in the session's run, under names such as `<path>/output`.

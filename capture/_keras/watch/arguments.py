@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from capture._core.nests import Nest, map_leaves, plain_container
+from capture._core.nests import Nest, map_leaves, named_leaves, plain_container
 from capture._tf.device import values
 
 
@@ -21,6 +21,17 @@ def as_tensors(argument: Nest) -> Any:
     return map_leaves(
         "", argument, lambda _, leaf: _converted(leaf) if _is_array(leaf) else leaf, plain_container
     )
+
+
+def with_replaced(argument: Nest, tensors: Nest, tapped: Nest) -> Any:
+    """`argument`, with only those leaves changed that a tap of its `as_tensors` gave new tensors for."""
+    if tapped is tensors:
+        return argument
+    if tf.is_tensor(tapped):
+        return tapped
+    before = dict(named_leaves("", tensors))
+    changed = {name: leaf for name, leaf in named_leaves("", tapped) if leaf is not before[name]}
+    return map_leaves("", argument, changed.get)
 
 
 def _is_array(leaf: object) -> bool:

@@ -14,6 +14,14 @@ from capture._tf.internals import Tensor
 OF_CALLS = ("input", "output", "preactivation", "output_grad")
 OF_WEIGHTS = ("weight", "weight_grad", "update", "slot")
 OF_LAYERS = (*OF_CALLS, *OF_WEIGHTS, "state", "attention")
+#: Those that `grad=True` follows, each with the `what` that stands for its gradient if there is one.
+_GRADIENTS = {
+    "input": None,
+    "preactivation": None,
+    "attention": None,
+    "output": "output_grad",
+    "weight": "weight_grad",
+}
 #: Each with the start of its taps' names.
 OF_STEPS = {"batch": "batch", "id": "batch/id", "logs": "logs"}
 WHAT = (*OF_LAYERS, *OF_STEPS)
@@ -48,11 +56,17 @@ def parse_request(layers: Any, what: Any, prefix: Any, tap_options: Mapping[str,
                 f'`ids` must be a function of (x, y), not a {type(ids).__name__}. For arrays, use what="id".'
             )
         kinds.append("id")
-    if options.pop("grad", False):
-        kinds.append("output_grad")
+    spec = parse_spec("watch", options, "capture.watch")
+    if spec.grad:
+        if not any(kind in _GRADIENTS or kind in _GRADIENTS.values() for kind in kinds):
+            raise ValueError(
+                f"grad=True has no gradient to record for what={what!r}. It applies to {', '.join(_GRADIENTS)}. "
+                'For the gradients of the outputs, add "output_grad" to `what`.'
+            )
+        kinds += [gradient for kind in kinds if (gradient := _GRADIENTS.get(kind))]
     chosen = selectors("layers", layers, objects=True)
     if not chosen:
         raise ValueError('`layers` is empty. Give at least one selector, such as "*".')
     # "gen" and "gen/" mean the same; "gen_" is kept as it is.
     prefix += "/" if prefix[-1:].isalnum() else ""
-    return Request(chosen, frozenset(kinds), prefix, parse_spec("watch", options, "capture.watch"), when, ids)
+    return Request(chosen, frozenset(kinds), prefix, spec, when, ids)

@@ -18,7 +18,7 @@ from capture._keras import internals, modules
 from capture._keras.overrides import wrapped
 from capture._keras.tap import tap_spec
 from capture._keras.types import Layer, Model, Optimizer
-from capture._keras.watch.arguments import as_tensors
+from capture._keras.watch.arguments import as_tensors, with_replaced
 from capture._keras.watch.attention import at_softmax, returns_scores
 from capture._keras.watch.plan import Plan
 from capture._keras.watch.request import Request
@@ -74,25 +74,28 @@ class Watcher:
         )
         return tap_spec(spec, value, when, lenient=True, **how)
 
-    def call(self, run: Callable[[], Any], layer: Layer, first_argument: Nest) -> Any:
-        """Runs one call of a layer, with the taps that the plan has for it."""
+    def call(self, run: Callable[[Nest], Nest], layer: Layer, first_argument: Nest) -> Any:
+        """Runs one call of a layer, with the taps that the plan has for it. `run` takes the first argument."""
         stem, what = self.plan.layers.get(id(layer), ("", ()))
+        grad = self.request.options.grad
         if "input" in what:
-            self.tap(f"{stem}/input", as_tensors(first_argument), "input")
+            tensors = as_tensors(first_argument)
+            tapped = self.tap(f"{stem}/input", tensors, "input", grad=grad)
+            first_argument = with_replaced(first_argument, tensors, tapped)
         with contextlib.ExitStack() as stack:
             if "preactivation" in what:
                 before = functools.partial(self._before_activation, f"{stem}/preactivation")
                 stack.enter_context(wrapped(layer, "activation", before))
-            if "attention" in what and not returns_scores(layer):
-                stack.enter_context(
-                    at_softmax(layer, lambda scores: self.tap(f"{stem}/attention", scores, "attention"))
-                )
+            # No gradient flows into the scores that a layer returns beside its output.
+            if "attention" in what and (grad or not returns_scores(layer)):
+                visit = functools.partial(self.tap, f"{stem}/attention", role="attention", grad=grad)
+                stack.enter_context(at_softmax(layer, visit))
             elif "attention" in what:
                 at_scores = functools.partial(self._at_scores, layer, f"{stem}/attention")
                 stack.enter_context(wrapped(layer, internals.attention_method(layer) or "", at_scores))
             if id(layer) in self.plan.unfused:
                 stack.enter_context(internals.unfused(layer))
-            output = run()
+            output = run(first_argument)
         if "output" in what or "output_grad" in what:
             grad = "output_grad" in what
             return self.tap(f"{stem}/output", output, "output", grad=grad, gradient_only="output" not in what)
@@ -144,7 +147,8 @@ class Watcher:
     def _before_activation(
         self, name: str, activation: Original, value: Nest, *args: object, **kwargs: object
     ) -> Any:
-        return activation(self.tap(name, value, "preactivation"), *args, **kwargs)
+        tapped = self.tap(name, value, "preactivation", grad=self.request.options.grad)
+        return activation(tapped, *args, **kwargs)
 
     def _at_scores(self, layer: Layer, name: str, method: Original, *args: object, **kwargs: object) -> Any:
         result = method(*args, **kwargs)

@@ -14,7 +14,7 @@ import tensorflow as tf
 from capture._core.nests import Nest
 from capture._core.record import TapRole
 from capture._keras import internals, modules
-from capture._keras.interception import Depth, called_directly, intercept
+from capture._keras.interception import Depth, called_directly, intercept, on_first
 from capture._keras.types import Layer, Model, Optimizer
 from capture._keras.watch.arguments import as_tensors
 from capture._keras.watch.batch import unpack
@@ -136,10 +136,9 @@ class Watchers:
         self, call: Callable[..., Any], layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Around one call of any layer."""
-        run: Callable[[], Any] = functools.partial(call, layer, *args, **kwargs)
         if not self.all or any(map(internals.is_symbolic, tf.nest.flatten((args, kwargs)))):
-            return run()
-        here, first = self._state, args[0] if args else next(iter(kwargs.values()), None)
+            return call(layer, *args, **kwargs)
+        here, (run, first) = self._state, on_first(functools.partial(call, layer), args, kwargs)
         if not here.depth:
             here.weights_in_call = set()  # the outermost call stands for a step where there is none
             for watcher in self.all:
@@ -149,8 +148,8 @@ class Watchers:
         here.depth += 1
         try:
             for watcher in self.all:
-                run = self._wrapped(watcher, run, layer, first)
-            output = run()
+                run = self._wrapped(watcher, run, layer)
+            output = run(first)
             if here.depth == 1:
                 self._losses.layer_gave(output)
             return output
@@ -178,7 +177,7 @@ class Watchers:
                 self._modules.add(id(module))
                 intercept(self._patches, module, self._around, Depth.WATCH)
 
-    def _wrapped(self, watcher: Watcher, run: Callable[[], Any], layer: Layer, first: Nest) -> Any:
+    def _wrapped(self, watcher: Watcher, run: Callable[[Nest], Nest], layer: Layer) -> Callable[[Nest], Nest]:
         if layer is not watcher.model and id(layer) not in watcher.plan.paths:
             watcher.refresh()
             if id(layer) not in watcher.plan.paths:
@@ -187,12 +186,12 @@ class Watchers:
         if id(layer) in watcher.plan.layers or id(layer) in watcher.plan.unfused:
             if "state" in watcher.plan.layers.get(id(layer), ("", ()))[1]:
                 self._state.rnn.append((watcher, layer))
-            run = functools.partial(watcher.call, run, layer, first)
-        return functools.partial(self._call_model, watcher, run, first) if layer is watcher.model else run
+            run = functools.partial(watcher.call, run, layer)
+        return functools.partial(self._call_model, watcher, run) if layer is watcher.model else run
 
-    def _call_model(self, watcher: Watcher, run: Callable[[], Any], x: Nest) -> Any:
+    def _call_model(self, watcher: Watcher, run: Callable[[Nest], Nest], x: Nest) -> Any:
         batch = self._losses.of_call(watcher, x) if "batch" in watcher.request.what else None
-        output = run()
+        output = run(x)
         watcher.refresh(final=True)
         if modules.is_module(watcher.model):  # which makes its variables inside its call
             self._follow_modules(watcher)
