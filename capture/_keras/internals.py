@@ -42,6 +42,15 @@ class KerasFlavor:
     loss_scalers: list[Attribute]  # each way to scale a loss
     rnn: Attribute  # the loop over time steps
     loss_reduction: Attribute  # gets the weighted losses as its first argument
+    idle: list[Attribute]  # from which Keras calls a layer's `_IDLE_METHODS`, or runs it in their place
+
+    @functools.cached_property
+    def idle_code(self) -> set[CodeType | None]:
+        return {_code_of(getattr(*attribute)) for attribute in self.idle}
+
+    @functools.cached_property
+    def rnn_code(self) -> CodeType | None:
+        return _code_of(getattr(*self.rnn))
 
     @property
     def build(self) -> Attribute:
@@ -67,6 +76,7 @@ def _flavor(name: str) -> KerasFlavor:
         return importlib.import_module(f"{name}.src.{path}")
 
     api = sys.modules[name]
+    idle = [(api.layers.Layer, method) for method in ("_maybe_build", "_set_mask_metadata")]
     if name == "tf_keras":
         scaling = private("mixed_precision.loss_scale_optimizer")
         scalers = (scaling.LossScaleOptimizer, scaling.LossScaleOptimizerV3)
@@ -80,6 +90,7 @@ def _flavor(name: str) -> KerasFlavor:
             [(scaler, "get_scaled_loss") for scaler in scalers],
             (private("backend"), "rnn"),
             (private("utils.losses_utils"), "reduce_weighted_loss"),
+            [*idle, (api.layers.Layer, "_infer_output_signature")],
         )
     classes = (private("optimizers.base_optimizer").BaseOptimizer, api.optimizers.LossScaleOptimizer)
     backend = private("backend")
@@ -92,6 +103,7 @@ def _flavor(name: str) -> KerasFlavor:
         [(optimizer, "scale_loss") for optimizer in classes],
         (backend.rnn if inspect.ismodule(backend.rnn) else backend, "rnn"),
         (private("losses.loss"), "reduce_values"),
+        [*idle, (api.Model, "_symbolic_build"), (backend, "compute_output_spec")],
     )
 
 
@@ -102,6 +114,12 @@ def flavors() -> list[KerasFlavor]:
 def flavor_of(thing: Any) -> KerasFlavor | None:
     """The Keras of a layer or a symbolic tensor."""
     return next((one for one in flavors() if isinstance(thing, (one.api.layers.Layer, one.symbolic))), None)
+
+
+def on_other_backend() -> Any | None:
+    """The public package of Keras 3, if it has been imported and doesn't run on TensorFlow."""
+    api = sys.modules.get("keras")
+    return api if hasattr(api, "Model") and flavor("keras") is None else None
 
 
 def checkpoint_savers(flavor: KerasFlavor, callbacks: Nest) -> list[Attribute]:
@@ -117,26 +135,36 @@ def checkpoint_savers(flavor: KerasFlavor, callbacks: Nest) -> list[Attribute]:
 
 # Why a layer is running
 
-_IDLE_FUNCTIONS = {
-    *("compute_output_spec", "compute_output_shape", "compute_mask", "_infer_output_signature"),
-    *("_maybe_build", "build_wrapper", "build", "_symbolic_build"),
-}
+#: The methods of a layer that, by Keras's contract, run other layers only to build them or for a shape or a mask.
+_IDLE_METHODS = ("build", "compute_output_spec", "compute_output_shape", "compute_mask")
 
 
+@functools.lru_cache(maxsize=4096)
 def frame_test(module: str, code: CodeType) -> FrameTest | None:
     """How to tell, from a frame of this code, that Keras runs a layer for something other than its result."""
     if code is attention_scores.__code__:
         return lambda _: TraceContext.IDLE
-    package, _, inner = module.partition(".src.")
-    if package not in FLAVORS:
-        return None
-    if code.co_name in _IDLE_FUNCTIONS or inner.startswith(("export.", "saving.")):
-        return lambda _: TraceContext.IDLE
-    return (
-        _rnn_pass
-        if code.co_name == "rnn" and "output_time_zero" in code.co_varnames + code.co_cellvars
-        else None
+    for keras in flavors():
+        if code is keras.rnn_code:
+            return _rnn_pass
+        saves = module.startswith((f"{keras.api.__name__}.src.export.", f"{keras.api.__name__}.src.saving."))
+        if saves or code in keras.idle_code or _is_idle_method(keras.api.layers.Layer, code):
+            return lambda _: TraceContext.IDLE
+    return None
+
+
+def _is_idle_method(kind: type, code: CodeType) -> bool:
+    """Whether the code is one of `_IDLE_METHODS` of this class or of a subclass, which may be the user's."""
+    return code.co_name in _IDLE_METHODS and (
+        _code_of(vars(kind).get(code.co_name)) is code
+        or any(_is_idle_method(subclass, code) for subclass in kind.__subclasses__())
     )
+
+
+def _code_of(function: Any) -> CodeType | None:
+    """That of the function itself, under any decorators and patches."""
+    inner = inspect.unwrap(function)
+    return inner.__code__ if inspect.isfunction(inner) else None
 
 
 def is_idle() -> bool:
@@ -277,8 +305,8 @@ def rnn_cells(layers: Iterable[Layer]) -> dict[int, tuple[Layer, Layer]]:
 
 
 def is_metric(thing: object) -> bool:
-    """A tf-keras metric is a layer. Layers that `adapt`, such as `Normalization`, have an `update_state` too."""
-    return hasattr(thing, "update_state") and not hasattr(thing, "adapt")
+    """A tf-keras metric is a layer."""
+    return any(isinstance(thing, one.api.metrics.Metric) for one in flavors())
 
 
 def is_built(layer: Layer) -> bool:
@@ -491,11 +519,6 @@ def slots(optimizer: Optimizer, variables: Sequence[Variable]) -> list[dict[str,
 
 def wraps_losses(loss: Loss) -> bool:
     return hasattr(loss, "_flat_losses")
-
-
-def is_in_metric() -> bool:
-    """Whether a metric is running this code, as it may run the very loss that the model was compiled with."""
-    return any(frame.f_code.co_name.startswith("update_state") for frame, _ in traceback.walk_stack(None))
 
 
 def overrides_call(loss: Loss) -> bool:

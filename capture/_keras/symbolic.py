@@ -33,8 +33,8 @@ def insert(spec: TapSpec, value: Nest, when: bool | Tensor | None) -> Any:
     flavor = internals.flavor_of(next(filter(internals.is_symbolic, [when, *leaves])))
     if flavor is None or not (isinstance(when, bool) or internals.is_symbolic(when)):
         raise TypeError(
-            f"The tap {spec.name!r} is on a symbolic Keras tensor, which needs the TensorFlow backend, and a `when` "
-            "that is a Python bool or symbolic too."
+            f"The tap {spec.name!r} is on a symbolic Keras tensor, so its `when` must be a Python bool or symbolic "
+            "too."
         )
     plain = TapSpec(spec.name)
     options = {

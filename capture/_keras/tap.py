@@ -14,8 +14,8 @@ from capture._core.options import Keep, disabled
 from capture._core.record import Record
 from capture._core.sampling import Every
 from capture._core.spec import MOST_TAPS, CallbackGroup, TapSpec, Transform, parse_spec
+from capture._keras import backends, symbolic
 from capture._keras import internals as keras_internals
-from capture._keras import symbolic
 from capture._runtime import active, interventions
 from capture._runtime.patches import unconverted
 from capture._tf.device import values
@@ -76,6 +76,10 @@ def tap(
     if isinstance(name, str) and len(interventions.tap_names) < MOST_TAPS:
         interventions.tap_names.add(name)
     outside = interventions.current[:]
+    if backends.is_foreign(value):
+        if outside or active.get(Tapper) is not None:
+            backends.refuse_foreign(value, f"The tap {name!r}")
+        return value
     for one in outside:
         value = one.before_tap(name, value, when)
     if active.get(Tapper) is not None or not disabled():

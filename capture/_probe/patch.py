@@ -14,7 +14,7 @@ import tensorflow as tf
 from capture._core.errors import CaptureWarning
 from capture._core.nests import Nest, map_leaves
 from capture._core.selectors import nearest
-from capture._keras import internals, symbolic
+from capture._keras import backends, internals, symbolic
 from capture._keras.interception import Depth, intercept, reach_wrapped_layer, with_first
 from capture._keras.overrides import wrapped
 from capture._keras.types import Layer, Model
@@ -82,6 +82,7 @@ class _Patch:
         self._used: set[str] = set()
         self._ran = False
         self._parts: set[str] = set()  # the names of the tensors that have come by
+        backends.refuse_foreign(self.target, "capture.patch")
         refuse_graph(self.target, "capture.patch")
         owner = internals.owner_of(self.target)
         self.target = self.target if owner is None else owner

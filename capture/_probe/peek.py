@@ -13,7 +13,7 @@ import tensorflow as tf
 from capture._core.nests import Nest, map_leaves, named_leaves
 from capture._core.record import Array, Ragged, Sparse, TapRole
 from capture._core.selectors import nearest
-from capture._keras import internals, symbolic
+from capture._keras import backends, internals, symbolic
 from capture._keras.interception import Depth, intercept, on_first, reach_wrapped_layer
 from capture._keras.overrides import wrapped
 from capture._keras.types import Layer, Model
@@ -94,6 +94,7 @@ def peek(
         raise ValueError(
             f"peek has no what={min(unknown)!r}, which needs a training step. Choose from {', '.join(_WHAT)}."
         )
+    backends.refuse_foreign(target, "capture.peek")
     model = internals.owner_of(target)
     if model is None and (not callable(target) or (layers, what) != ("*", "output")):
         require_model(target, "capture.peek with layers= or what=")

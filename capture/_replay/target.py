@@ -13,6 +13,7 @@ import tensorflow as tf
 from capture._core.nests import Nest
 from capture._core.record import Array
 from capture._core.replay import Share, VariableState
+from capture._keras import backends
 from capture._keras import internals as keras_internals
 from capture._keras.types import Model
 from capture._keras.watch.watchers import Watchers
@@ -28,6 +29,7 @@ Arguments = tuple[tuple[Nest, ...], tuple[tuple[str, Nest], ...]]
 class Target:
     def __init__(self, given: Model | Function, example: Share, compiled: bool) -> None:
         """Traces the step once, which also builds the optimizer and the metrics."""
+        backends.refuse_foreign(given, "A replay")
         self.model: Model | None = None
         #: XLA ran the job's step. A model's own `jit_compile` may depend on this machine's devices.
         self._compiled = compiled

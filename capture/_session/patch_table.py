@@ -7,14 +7,14 @@ from functools import partial
 
 import tensorflow as tf
 
-from capture._keras import internals, multi_worker
+from capture._keras import backends, internals, multi_worker
 from capture._keras.layer_calls import LayerCalls
 from capture._keras.optimizers import Optimizers
 from capture._keras.script_loops import ScriptLoops
 from capture._keras.step_function import PHASES
 from capture._keras.training import Epochs, StepFunctions
 from capture._keras.watch import ids
-from capture._keras.watch.losses import Losses
+from capture._keras.watch.losses import Losses, attribute_of_metric
 from capture._keras.watch.watchers import Watchers
 from capture._runtime.features import Feature, Features
 from capture._runtime.patches import Original, Patches
@@ -70,6 +70,8 @@ def patch_keras(
 ) -> None:
     """Once the Keras of this name has been imported."""
     if (keras := internals.flavor(name)) is None:
+        if name == "keras":
+            backends.refuse_models(patches)
         return
     api, apply = keras.api, partial(optimizers.apply, keras)
     table: list[tuple[Feature, list[internals.Attribute], Original]] = [
@@ -90,6 +92,7 @@ def patch_keras(
         (Feature.WATCH_OPTIMIZER, keras.optimizers, apply),
         (Feature.WATCH_STATE, [keras.rnn], watchers.rnn),
         (Feature.WATCH_BATCH, [(api.losses.Loss, "__call__")], losses.call),
+        (Feature.WATCH_BATCH, [(api.metrics.Metric, "__getattribute__")], attribute_of_metric),
         (Feature.WATCH_BATCH, [keras.loss_reduction], partial(losses.reduce, keras)),
         (
             Feature.WATCH_ID,

@@ -249,6 +249,56 @@ def test_a_loss_that_is_a_metric_too_is_stored_once(path, keras):
     assert_close(values(path, "batch/loss"), [[1, 12]])
 
 
+def test_only_a_metric_keeps_a_loss_out_of_the_batch_whatever_the_functions_are_named(path, keras, compiled):
+    class Error(keras.metrics.Mean):
+        def update_state(self, y, y_pred):
+            if y[0, 0] < 1:  # which needs AutoGraph
+                y = y - 1
+            super().update_state(keras.losses.MeanAbsoluteError()(y, y_pred))
+
+    class Memory(keras.layers.Layer):
+        def update_state(self):
+            pass
+
+        def call(self, x):
+            return x
+
+    model, metric = keras.Sequential([keras.Input((1,)), scale(keras), Memory(name="memory")]), Error()
+
+    def update_state_of_agent(x):
+        y_pred = model(x)
+        metric.update_state(0 * x, y_pred)
+        return keras.losses.MeanSquaredError()(0 * x, y_pred)
+
+    with capture.session(path), capture.step():
+        capture.watch(model, "memory", what=("batch", "output"))
+        compiled(update_state_of_agent)(tf.constant([[1.0], [2.0]]))
+    assert_close(values(path, "batch/loss"), [[1, 4]])
+    assert_close(values(path, "memory/output"), [[[1], [2]]])
+    assert float(metric.result()) == 2.5
+
+
+def test_a_layer_that_runs_for_a_mask_or_a_shape_of_the_users_records_nothing(path, keras, compiled):
+    def compute_mask(x):
+        return capture.tap("x", x)
+
+    class Masked(keras.layers.Layer):
+        def call(self, x):
+            return compute_mask(x)
+
+        def compute_mask(self, x, mask=None):
+            return compute_mask(x)[:, 0] > 0
+
+        def compute_output_shape(self, shape):
+            return compute_mask(tf.zeros(shape)).shape
+
+    layer = Masked()
+    with capture.session(path):
+        compiled(lambda x: layer(x))(tf.ones((1, 1)))
+        layer.compute_output_shape((1, 1))
+    assert_close(values(path, "x"), [[[1]]])
+
+
 def test_a_loss_that_a_layer_adds_is_not_the_batchs(path, keras):
     class Penalty(keras.layers.Layer):
         def call(self, x):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,26 @@ _OWN_CALL = (
     "The loss {} overrides `__call__`, so batch/loss lacks what that method does, and is missing if it doesn't call "
     "Keras's own. Override `call` instead, and return the loss of each example."
 )
+#: A metric may run the very loss that the model was compiled with. This is no part of a session's state, since a
+#: tf-keras metric holds on to the `update_state` that it finds as it is made.
+_in_metric = contextvars.ContextVar("in_metric", default=False)
+
+
+def attribute_of_metric(get: Original, metric: object, name: str) -> Any:
+    """Around `Metric.__getattribute__`, the one place that every metric's own `update_state` goes through."""
+    found = get(metric, name)
+    if name != "update_state":
+        return found
+
+    # AutoGraph is let in, so that it goes on into the user's method exactly when it would have.
+    def update_state(*args: object, **kwargs: object) -> Any:
+        token = _in_metric.set(True)
+        try:
+            return found(*args, **kwargs)
+        finally:
+            _in_metric.reset(token)
+
+    return update_state
 
 
 @dataclass(frozen=True)
@@ -66,12 +87,7 @@ class Losses:
     def call(self, call: Original, loss: Loss, y_true: Nest, y_pred: Nest, sample_weight: Nest = None) -> Any:
         here = self._state
         # Keras 3 wraps the compiled losses in one more, which is no loss of its own.
-        if (
-            not here.batches
-            or here.reduced is not None
-            or internals.wraps_losses(loss)
-            or internals.is_in_metric()
-        ):
+        if not here.batches or here.reduced is not None or internals.wraps_losses(loss) or _in_metric.get():
             return call(loss, y_true, y_pred, sample_weight)
         reduced = here.reduced = []
         try:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from capture._core.selectors import nearest
-from capture._keras import internals, modules, symbolic
+from capture._keras import backends, internals, modules, symbolic
 from capture._keras.types import Layer, Model
 from capture._keras.watch.attention import has_scores
 from capture._keras.watch.request import OF_CALLS, OF_LAYERS, OF_STEPS, OF_WEIGHTS, Request
@@ -150,9 +150,10 @@ class Plan:
 
 
 def require_model(model: object, caller: str) -> None:
+    backends.refuse_foreign(model, caller)
     if not (internals.is_layer(model) or modules.is_module(model)):
         raise TypeError(
-            f"{caller} needs a Keras model or layer on the TensorFlow backend, or a tf.Module, not a "
+            f"{caller} needs a Keras model or layer, or a tf.Module, not a "
             f"{type(model).__name__}. For anything else use capture.tap or capture.watch_ops."
         )
 
