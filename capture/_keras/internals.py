@@ -153,7 +153,7 @@ def frame_test(module: str, code: CodeType) -> FrameTest | None:
     return None
 
 
-def _is_idle_method(kind: type, code: CodeType) -> bool:
+def _is_idle_method(kind: Any, code: CodeType) -> bool:
     """Whether the code is one of `_IDLE_METHODS` of this class or of a subclass, which may be the user's."""
     return code.co_name in _IDLE_METHODS and (
         _code_of(vars(kind).get(code.co_name)) is code
