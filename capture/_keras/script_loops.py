@@ -1,17 +1,22 @@
 """For `capture run`: finds the models that a hand-written loop trains, and its steps, with no help from the script.
 
-A model is trained if it is called under a tape. A compiled step is a call of a function in which that happens. An eager
-one lasts from such a call until the first after a backward pass or an optimizer's step.
+A model is trained if it is called under a tape. A **pass** is what one outermost tape records, or one call of a
+function that has such a tape inside. A step is one turn of the script's loop, which may have several passes, as a
+GAN's has. Sampling needs a step's number before its first pass runs, when nothing yet tells what that pass will
+train. So a pass is known by where the script begins it, and a step ends when the script comes back to such a place.
 """
 
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
+import traceback
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 
 import tensorflow as tf
 
 from capture._core.nests import Nest
+from capture._keras import internals as keras_internals
 from capture._keras.types import Layer
 from capture._keras.watch.thread_state import KerasState
 from capture._keras.watch.watchers import Watchers
@@ -23,11 +28,27 @@ from capture._tf.device.trace import Trace, note, trace_of
 from capture._tf.internals import ConcreteFunction, Tensor
 from capture._tf.step import Stepper
 
-_TRAINS, _APPLIES = object(), object()  # mark a trace
+_APPLIES = object()  # marks a trace
 _NOTHING = (
     "The script has taken a gradient, and nothing has been recorded, because it called no Keras model under that tape. "
     "Add capture.watch for a tf.Module, or capture.tap for any tensor, to the script."
 )
+
+
+@dataclass(frozen=True)
+class _Trains:
+    """Marks a trace in which a model is called under a tape."""
+
+    model: int  # its `id`
+
+
+@dataclass
+class _Step:
+    span: StepSpan
+    before: set[Hashable]  # the passes of the step before it
+    #: For each of its passes, the place where it began and the models that it began with.
+    passes: set[Hashable] = field(default_factory=set)
+    updated: bool = False  # an optimizer has run in it
 
 
 @dataclass
@@ -36,19 +57,33 @@ class ScriptLoops:
     _watchers: Watchers
     _stepper: Stepper
     _expected: ExpectedTaps
-    _span: StepSpan | None = None  # the latest eager step
-    _after_backward: bool = False
+    _step: _Step | None = None  # the latest
+    #: The `id` of each model that the script has called, under a tape or not.
+    _models: set[int] = field(default_factory=set)
+    _passes: set[Hashable] = field(default_factory=set)  # of all steps
+    _tape_place: Hashable = None  # of the latest outermost eager tape
+    _in_pass: bool = False  # that tape has seen a model, and no optimizer has run since
     _depth: int = 0
+
+    def tape(self, enter: Original, tape: tf.GradientTape) -> Nest:
+        if tf.executing_eagerly() and not internals.is_taping():
+            self._tape_place, self._in_pass = _place(), False
+        return enter(tape)
 
     def layer(self, call: Original, layer: Layer, /, *args: Nest, **kwargs: Nest) -> Nest:
         in_keras = self._state.weights_in_step is not None
-        if self._depth or in_keras or not hasattr(layer, "train_step") or not internals.is_taping():
+        if self._depth or in_keras or not hasattr(layer, "train_step"):
+            return call(layer, *args, **kwargs)
+        if any(map(keras_internals.is_symbolic, tf.nest.flatten((args, kwargs)))):
+            return call(layer, *args, **kwargs)
+        self._models.add(id(layer))
+        if not internals.is_taping():
             return call(layer, *args, **kwargs)
         self._watchers.fitting(layer)
         if tf.executing_eagerly():
-            self._begin_eager_step()
+            self._under_tape(frozenset({_Trains(id(layer))}))
         else:
-            note(Trace(marks={_TRAINS}))
+            note(Trace(marks={_Trains(id(layer))}))
         self._depth += 1
         try:
             return self.within_step(call, layer, *args, **kwargs)
@@ -57,9 +92,9 @@ class ScriptLoops:
 
     def within_step(self, original: Original, /, *args: Nest, **kwargs: Nest) -> Nest:
         """Around each part of an eager step: the model, the loss, the backward pass and the optimizer."""
-        clock = self._stepper.clock
-        resuming = tf.executing_eagerly() and self._span is not None and clock.current() is None
-        with clock.resumed(self._span) if resuming else contextlib.nullcontext():
+        clock, step = self._stepper.clock, self._step
+        resuming = tf.executing_eagerly() and clock.current() is None
+        with clock.resumed(step.span) if step and resuming else contextlib.nullcontext():
             return original(*args, **kwargs)
 
     def loss(self, call: Original, /, *args: Nest, **kwargs: Nest) -> Nest:
@@ -68,47 +103,65 @@ class ScriptLoops:
     def gradient(self, original: Original, /, *args: Nest, **kwargs: Nest) -> Nest:
         if not self._watchers.all and not self._expected.any_offered:
             self._stepper.diagnostics.warn(_NOTHING)
-        gradients = self.within_step(original, *args, **kwargs)
-        # Asked afterwards, since a tape that is not persistent stops when its gradient is taken inside its block.
-        self._after_backward = not internals.is_taping() or self._after_backward
-        return gradients
+        return self.within_step(original, *args, **kwargs)
 
     def apply(self, original: Original, /, *args: Nest, **kwargs: Nest) -> Nest:
-        if tf.executing_eagerly():
-            self._after_backward = True
-        else:
+        if not tf.executing_eagerly():
             note(Trace(marks={_APPLIES}))
+        elif self._step is not None:
+            self._step.updated, self._in_pass = True, False
         return self.within_step(original, *args, **kwargs)
 
     def function(
         self, run: Original, function: ConcreteFunction, inputs: list[Tensor], captures: list[Tensor]
     ) -> Nest:
         trace, clock = trace_of(function.graph), self._stepper.clock
-        if trace is not None and _APPLIES in trace.marks and _TRAINS not in trace.marks:
+        marks = set() if trace is None else trace.marks
+        models = frozenset(mark for mark in marks if isinstance(mark, _Trains))
+        if _APPLIES in marks and not models:
             return self.apply(run, function, inputs, captures)
-        if (
-            trace is None
-            or _TRAINS not in trace.marks
-            or not tf.executing_eagerly()
-            or clock.current() is not None
-        ):
+        if not models or not tf.executing_eagerly() or clock.current() is not None:
             return run(function, inputs, captures)
         if internals.is_taping():  # the function is only a forward pass
-            self._begin_eager_step()
+            self._under_tape(models)
             return self.within_step(run, function, inputs, captures)
-        # An optimizer that is then called eagerly belongs to this step.
-        span = self._span = clock.begin("train", marked=True)
-        self._after_backward = True
+        step = self._begin_pass(_place(), models)
+        step.updated |= _APPLIES in marks
         try:
             result = run(function, inputs, captures)
         except BaseException as error:
-            self._stepper.end(span, error)
+            self._stepper.end(step.span, error)
             raise
-        self._stepper.end(span, None)
+        self._stepper.end(step.span, None)
         return result
 
-    def _begin_eager_step(self) -> None:
-        clock = self._stepper.clock
-        if clock.current() is None and (self._span is None or self._after_backward):
-            self._span, self._after_backward = clock.begin("train", marked=True), False
-            self._stepper.end(self._span, None)
+    def _under_tape(self, models: frozenset[_Trains]) -> None:
+        if not self._in_pass and self._stepper.clock.current() is None:
+            self._in_pass = True
+            self._stepper.end(self._begin_pass(self._tape_place, models).span, None)
+
+    def _begin_pass(self, place: Hashable, models: frozenset[_Trains]) -> _Step:
+        """Gives the step that the pass belongs to, which is then running."""
+        clock, step, key = self._stepper.clock, self._step, (place, models)
+        if (
+            step is None
+            or clock.train_step != step.span.first  # `fit` or `capture.step` has come between
+            or key in step.passes
+            or (key not in self._passes and step.passes == step.before)  # the script has left its loop
+            or (step.updated and len(self._models) == 1)  # nothing else is left to train, wherever this is
+        ):
+            step = self._step = _Step(clock.begin("train", marked=True), step.passes if step else set())
+        else:
+            clock.reopen(step.span)
+        step.passes.add(key)
+        self._passes.add(key)
+        return step
+
+
+def _place() -> Hashable:
+    """The lines that lead here. TensorFlow's are left out, since a function's first call takes another way."""
+    return tuple(
+        (frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_stack(None)
+        if internals.function_of(frame)[0].partition(".")[0] not in ("tensorflow", "capture")
+    )

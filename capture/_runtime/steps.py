@@ -81,6 +81,12 @@ class StepClock:
         here.steps = steps
         return steps
 
+    def reopen(self, steps: StepSpan) -> None:
+        """Has the latest marked step, which has ended, go on until `end` is called again."""
+        with self._lock:
+            self._running.append(steps)
+        self.here.steps = steps
+
     def end(self, steps: StepSpan, count: int) -> None:
         """Ends `steps`, of which `count` ran, and returns to those that this thread was in before."""
         self.here.steps = steps.outer

@@ -52,6 +52,7 @@ def patch_tensorflow(
         table.append((Feature.ALWAYS, partial(hooks.hook_variable_writes, patches, replay.write)))
     table.append((Feature.SCRIPT_LOOPS, partial(hooks.hook_calls, patches, loops.function)))
     table.append((Feature.SCRIPT_LOOPS, partial(patches.wrap, tf.GradientTape, "gradient", loops.gradient)))
+    table.append((Feature.SCRIPT_LOOPS, partial(patches.wrap, tf.GradientTape, "__enter__", loops.tape)))
     for row in table:
         features.when(*row)
 

@@ -305,3 +305,85 @@ def test_a_scripts_eager_optimizer_belongs_to_the_step_of_its_gradients(path, co
         for _ in range(3):
             optimizer.apply(gradients(tf.ones((1, 1))), model.trainable_weights)
     assert capture.open(path).index(mode="train")["step"].tolist() == [0, 1, 2]
+
+
+def gan_iteration(keras, way):
+    """One iteration's updates, and the two networks, each of which multiplies by its kernel."""
+    generator, critic = scale(keras, name="g"), scale(keras, name="c")
+    optimizers = {generator.name: keras.optimizers.SGD(0.01), critic.name: keras.optimizers.SGD(0.01)}
+    z = tf.ones((1, 1))
+
+    def update(model, loss):
+        with tf.GradientTape() as tape:
+            value = loss()
+        gradients = tape.gradient(value, model.trainable_weights)
+        optimizers[model.name].apply_gradients(zip(gradients, model.trainable_weights, strict=True))
+
+    def penalty(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            score = critic(x)
+        return tape.gradient(score, x) ** 2
+
+    def fool():
+        return -critic(generator(z))
+
+    if way == "compiled":
+        for model in (generator, critic):
+            optimizers[model.name].build(model.trainable_weights)
+        update = tf.function(update, autograph=False)
+
+    def iteration():
+        if way == "real and fake apart":
+            fake = generator(z)
+            update(critic, lambda: -critic(z))
+            update(critic, lambda: critic(fake))
+        elif way == "penalty":
+            update(critic, lambda: penalty(generator(z)) + critic(z))
+        else:
+            update(critic, fool)
+        update(generator, fool)
+
+    return iteration, generator
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled", "penalty", "real and fake apart"])
+def test_an_iteration_of_a_scripts_gan_is_one_step(path, keras, way):
+    (iteration, generator), kernels = gan_iteration(keras, way), []
+    with capture.session(path, every=2, modes="train"):
+        watch_fitted(what=("weight", "weight_grad"))
+        for _ in range(6):
+            kernels.append(generator.get_weights()[0].item())
+            iteration()
+    run = capture.open(path)
+    names = {name.removeprefix("model_1/"): name for name in run.taps}
+    assert {name: sorted(set(column(path, full, "step"))) for name, full in names.items()} == {
+        name: [0, 2, 4] for name in ("g/kernel", "g/kernel/grad", "c/kernel", "c/kernel/grad")
+    }
+    assert values(path, names["g/kernel"]) == kernels[::2]
+
+
+@pytest.mark.parametrize("way", ["teacher", "attack", "no loop"])
+def test_a_scripts_steps_are_its_updates_whatever_else_its_tapes_see(path, way):
+    model, teacher, optimizer = scale(keras3), scale(keras3, 0.0, name="t"), keras3.optimizers.SGD(0.25)
+    x = tf.ones((1, 1))
+
+    def train():
+        if way == "attack":
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                y = model(x)
+            tape.gradient(y, x)
+        with tf.GradientTape() as tape:
+            loss = ((teacher(x) if way == "teacher" else 0) - model(x)) ** 2
+        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+
+    with capture.session(path, include="*d/kernel"):
+        watch_fitted(what="weight")
+        for _ in range(1 if way == "no loop" else 3):
+            train()
+        if way == "no loop":
+            train()
+            train()
+    (name,) = capture.open(path).taps
+    assert (column(path, name, "step"), values(path, name)) == ([0, 1, 2], [1, 0.5, 0.25])
