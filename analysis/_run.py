@@ -523,7 +523,7 @@ class Run:
         """Finds where a NaN or Inf first appeared. Taps in the session's `allow_nonfinite` never count.
 
         Args:
-            skipped: Whether steps that a loss scaler skipped count.
+            skipped: Whether the overflows count for which a loss scaler skipped a step.
 
         Returns:
             The earliest such `Record` in the order of computation, or `None`.

@@ -68,7 +68,9 @@ class NonFinite(enum.IntEnum):
     NO = 0
     FOUND = 1
     ALLOWED = 2  # the tap is exempt, as a mask of -inf is
-    SKIPPED = 3  # the loss scaler skipped this step
+    SKIPPED = (
+        3  # a gradient that overflowed, or what follows from one, in a step that the loss scaler skipped
+    )
 
 
 @dataclass(frozen=True, eq=False)

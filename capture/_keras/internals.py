@@ -58,6 +58,11 @@ class KerasFlavor:
         return self.api.layers.Layer, "_maybe_build"
 
     @property
+    def skipping_scalers(self) -> list[Attribute]:
+        """Those of `loss_scalers` whose optimizers may skip a step."""
+        return [one for one in self.loss_scalers if one[0] in dict(self.scaling_optimizers)]
+
+    @property
     def is_legacy(self) -> bool:
         return bool(self.api.__name__ == "tf_keras")
 
@@ -386,7 +391,7 @@ def loss_scale(optimizer: Optimizer) -> Any:
         return optimizer.loss_scale
     if hasattr(optimizer, "inner_optimizer"):
         scale = unwrapped(optimizer.dynamic_scale) if optimizer.built else optimizer.initial_scale
-        return tf.cast(scale, tf.float32)
+        return tf.cast(tf.convert_to_tensor(scale), tf.float32)  # a cast alone may return the variable itself
     return getattr(optimizer, "loss_scale_factor", None)
 
 

@@ -14,6 +14,7 @@ from capture._keras.types import Loss, Optimizer
 from capture._keras.watch.thread_state import KerasState
 from capture._keras.watch.watchers import Watchers
 from capture._runtime.patches import Original
+from capture._tf import internals as tf_internals
 from capture._tf.device.layout import EntryType
 from capture._tf.tapping import Tapper
 
@@ -27,6 +28,13 @@ class Optimizers:
     def scale_loss(self, scale_loss: Original, optimizer: Optimizer, loss: Loss) -> Any:
         scaled, scale = scale_loss(optimizer, loss), internals.loss_scale(optimizer)
         return scaled if scale is None else self._tapper.follow_scale(scaled, scale)
+
+    def note_loss(self, scale_loss: Original, optimizer: Optimizer, loss: Loss) -> Any:
+        """A scaler skips a step for a NaN of the forward pass too, and only the loss tells that from an overflow."""
+        if isinstance(loss, tf.Tensor):
+            with tf_internals.stop_recording():
+                self._tapper.signal(EntryType.LOSS, tf.reduce_sum(tf.cast(loss, tf.float32)))
+        return scale_loss(optimizer, loss)
 
     def apply(
         self, flavor: KerasFlavor, apply: Original, optimizer: Optimizer, /, *args: Nest, **kwargs: Nest

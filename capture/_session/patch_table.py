@@ -83,6 +83,7 @@ def patch_keras(
         (Feature.ALWAYS, [(keras.trainer, "fit")], partial(epochs.fit, keras)),
         (Feature.ALWAYS, [(api.layers.Layer, "__call__")], partial(layers.call, keras)),
         (Feature.ALWAYS, keras.scaling_optimizers, apply),
+        (Feature.ALWAYS, keras.skipping_scalers, optimizers.note_loss),
         (Feature.GRADIENTS, keras.loss_scalers, optimizers.scale_loss),
         (Feature.WATCH, [keras.build], watchers.build),
         (
@@ -107,6 +108,7 @@ def patch_keras(
         ),
         (Feature.SCRIPT_LOOPS, [(api.layers.Layer, "__call__")], loops.layer),
         (Feature.SCRIPT_LOOPS, [(api.losses.Loss, "__call__")], loops.loss),
+        (Feature.SCRIPT_LOOPS, keras.loss_scalers, loops.within_step),
         (Feature.SCRIPT_LOOPS, [*keras.optimizers, *keras.scaling_optimizers], loops.apply),
     ]
     for feature, attributes, around in table:

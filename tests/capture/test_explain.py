@@ -151,7 +151,6 @@ def test_a_step_that_the_loss_scaler_skips_counts_only_once_the_scale_is_gone(pa
     keras.mixed_precision.set_global_policy("mixed_float16")
     x, y = data("sqrt", steps=20)
     x[ROW :: BATCH if persistent else len(x)] = 0
-    x[0] = 1 if persistent else 1e9  # whose loss stays in Keras's running mean
     with recording(path):
         build(keras, "sqrt").fit(x, y, **FIT)
     assert capture.open(path).replayable == [14] * persistent  # from 2**15 down to 1

@@ -1,10 +1,14 @@
+import contextlib
+
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
+from small_models import scale
 from stored import column, values
 
 import capture
+from capture._keras.watch.api import watch_fitted
 
 
 def train(compiled, steps, bad, dtype=tf.float32):
@@ -113,3 +117,89 @@ def test_a_step_that_the_loss_scaler_skips_does_not_set_off_the_flight_recorder(
     scale = model.optimizer.loss_scale if keras.__name__ == "tf_keras" else model.optimizer.dynamic_scale
     assert scale.numpy() < 2**15
     assert capture.open(path).taps == []
+
+
+def scaled(keras, optimizer=None):
+    return keras.mixed_precision.LossScaleOptimizer(optimizer or keras.optimizers.SGD(0.0))
+
+
+def scaled_gradients(optimizer, tape, loss, variables):
+    """With the scale in them or not, as this Keras's optimizer wants them."""
+    legacy = hasattr(optimizer, "get_scaled_loss")
+    with tape:
+        loss = optimizer.get_scaled_loss(loss) if legacy else optimizer.scale_loss(loss)
+    gradients = tape.gradient(loss, variables)
+    return optimizer.get_unscaled_gradients(gradients) if legacy else gradients
+
+
+@pytest.mark.parametrize(
+    ("what", "jit"),
+    [(None, False), ("output", True), pytest.param("weight_grad", False, marks=pytest.mark.slow)],
+)
+def test_a_loss_scaler_does_not_excuse_a_nan_of_the_forward_pass(path, keras, what, jit):
+    def build():
+        log = keras.layers.Lambda(tf.math.log, output_shape=(1,), name="log")
+        model = keras.Sequential([keras.Input((1,)), log, keras.layers.BatchNormalization()])
+        model.compile(scaled(keras), "mse", jit_compile=jit)
+        return model
+
+    model, x = build(), np.float32([1, 2, 3, 4, 5, -6, 7, 8])[:, None]
+    with (  # noqa: PT012
+        pytest.raises(capture.NonFiniteError, match="step 2"),
+        capture.session(path, on_nonfinite="raise", replay=what is None),
+    ):
+        if what is not None:
+            capture.watch(model, what=what)
+        model.fit(x, x, batch_size=2, shuffle=False, verbose=0)
+    if what is None:
+        cause = capture.explain(path, build())
+        assert (cause.step, cause.op, cause.examples) == (2, "Log", [1])
+    else:
+        assert capture.open(path).first_nonfinite(skipped=False).step == 2
+
+
+@pytest.mark.parametrize("fault", [None, "tap", "variable"])
+def test_an_overflow_excuses_what_follows_from_the_gradients_and_no_more(path, keras, fault):
+    model, optimizer, norms = scale(keras), scaled(keras), keras.metrics.Mean()
+    mean = tf.Variable(0.0, trainable=False, name="mean")
+
+    @tf.function(autograph=False)
+    def step(x):
+        with tf.GradientTape() as tape:
+            aside = tf.math.log(2 - x[0, 0])  # which doesn't reach the loss
+            capture.tap("aside", aside if fault == "tap" else x)
+            mean.assign_add(aside if fault == "variable" else 1.0)
+            loss = tf.reduce_sum(model(x))
+        gradients = scaled_gradients(optimizer, tape, loss, model.trainable_weights)
+        optimizer.apply_gradients(zip(gradients, model.trainable_weights, strict=True))
+        norm = capture.tap("norm", tf.linalg.global_norm(gradients))
+        norms.update_state(norm)
+        return loss, norm, norms.result()
+
+    words = {
+        "tap": "'aside' holds 1 NaN.*step 1",
+        "variable": "step 1 left a NaN or Inf in the variable 'mean'",
+    }
+    with (
+        pytest.raises(capture.NonFiniteError, match=words[fault]) if fault else contextlib.nullcontext(),
+        capture.session(path, on_nonfinite="raise", replay=True),
+    ):
+        for x in (1.0, 1e36, 1.0):
+            with capture.step():
+                step(tf.constant([[x]]))
+    run = capture.open(path)
+    assert run.index("norm")["nonfinite"].tolist()[:2] == ["no", "skipped"]
+    assert run.replayable == ([1] if fault else [])
+
+
+def test_an_overflow_in_a_scripts_eager_loop_is_judged_once_its_optimizer_has_run(path, keras):
+    model, optimizer = scale(keras), scaled(keras)
+    with capture.session(path, on_nonfinite="raise") as session:
+        watch_fitted(what="output_grad")
+        for weight in (1.0, 1e36, 1.0):
+            with tf.GradientTape() as tape:
+                loss = weight * tf.reduce_sum(model(tf.ones((1, 1))))
+            gradients = scaled_gradients(optimizer, tape, loss, model.trainable_weights)
+            session.sample(every=1)  # which drains, as the session's thread may at any time
+            optimizer.apply_gradients(zip(gradients, model.trainable_weights, strict=True))
+    assert capture.open(path).index("d/output/grad")["nonfinite"].tolist() == ["no", "skipped", "no"]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import deque
 
 import numpy as np
 
@@ -12,25 +11,31 @@ from capture._core.errors import NonFiniteError
 from capture._core.options import Options
 from capture._core.record import MODES, Array, Block, NonFinite, Record
 from capture._core.statistics import elements
+from capture._runtime.loss_scaling import LossScaling
 from capture._runtime.stages.replay import how_to_explain
 from capture._runtime.stages.stage import Drained, Stage, StageContext, StepId, TapBlock
 
+_COLUMNS = ["mode", "step", "worker", "replica", "seq", "nonfinite"]
+
 
 class NonFiniteGuard(Stage):
-    """Holds non-finite records until their step ends, when it is known whether the loss scaler skipped it."""
+    """Holds non-finite records until their step ends, when it is known whether a loss scale explains them."""
 
     order = 30
 
     def __init__(self, context: StageContext) -> None:
         super().__init__(context)
         self._held: list[TapBlock] = []
-        self._skipped: deque[StepId] = deque(maxlen=4096)
-        self._reported = False
+        self._scaling = LossScaling()
+        self._reported = self._stopped = False
         selectors = context.options.allow_nonfinite
         self._allows = functools.cache(lambda name: any(s.matches(name, None) for s in selectors))
 
     def process(self, drained: Drained) -> None:
-        self._skipped.extend(drained.skipped)
+        self._scaling.forget_old_steps()
+        for replica, event in drained.scaler_events:
+            self._scaling.note(replica, event)
+        drained.overflowed = self._scaling.overflowed
         new, drained.blocks = drained.blocks, []
         for one in new:
             found = one.spec.replay is None and _flag(
@@ -45,15 +50,24 @@ class NonFiniteGuard(Stage):
             error = _describe(first, self.context.path, options)
             self.context.diagnostics.report("nonfinite", error, options.on_nonfinite)
 
+    def stop(self, failed_at: StepId | None) -> None:
+        self._stopped = True
+
     def _settle(self, drained: Drained) -> list[Record]:
         """Passes on the held records whose steps have ended. Returns the first at fault in each block."""
         held, self._held = self._held, []
-        faults, excused, unfinished = [], set(self._skipped), () if drained.flush else drained.unfinished()
+        faults, scaling, unfinished = [], self._scaling, () if drained.flush else drained.unfinished()
+        patient = not drained.flush and not self._stopped
         for one in held:
-            steps = [(MODES[mode], step) for mode, step in one.block.keys[["mode", "step"]].tolist()]
-            flags = one.block.keys["nonfinite"]
-            flags[(flags == NonFinite.FOUND) & [step in excused for step in steps]] = NonFinite.SKIPPED
-            running = np.array([step in unfinished for step in steps])
+            keys, running = one.block.keys, np.zeros(len(one.block), bool)
+            for row, (mode, number, worker, replica, seq, flag) in enumerate(keys[_COLUMNS].tolist()):
+                step = MODES[mode], number
+                scaled = flag == NonFinite.FOUND and scaling.may_hold_scale(
+                    step, one.spec.role, (worker, replica), seq
+                )
+                running[row] = step in unfinished or (scaled and patient and scaling.undecided(step))
+                if scaled and not running[row] and scaling.overflowed(step):
+                    keys["nonfinite"][row] = NonFinite.SKIPPED
             if running.any():
                 self._held.append(one.take(np.flatnonzero(running)))
                 one = one.take(np.flatnonzero(~running))

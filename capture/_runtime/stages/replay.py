@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -82,10 +82,9 @@ class StepKeeper(Stage):
         self.fault: int | None = None
         self._kept: dict[int, Reason] = {}
         self._requested: dict[int, float] = {}  # by other workers, and when
-        self._skipped: deque[StepId] = deque(maxlen=4096)
-        self._excused: set[object] = (
-            set()
-        )  # what a skipped step left not finite, such as a running mean of the loss
+        self._overflowed: Callable[[StepId], bool] = lambda _: False
+        #: What an overflow left not finite, such as a running mean of the gradients' norm.
+        self._excused: set[object] = set()
         self._listener = Periodic("capture-replay", _LISTEN_SECONDS, self._listen, context.diagnostics)
 
     def start(self) -> None:
@@ -102,7 +101,7 @@ class StepKeeper(Stage):
             if one.spec.replay is not None:
                 self._hold(one)
         drained.blocks = [one for one in drained.blocks if one.spec.replay is None]
-        self._skipped.extend(drained.skipped)
+        self._overflowed = drained.overflowed
         mode, tapped = drained.first_nonfinite or ("", None)
         unfinished = drained.unfinished()
         self.judge(unfinished, tapped if mode == "train" else None)
@@ -194,17 +193,24 @@ class StepKeeper(Stage):
 
     def _fault(self, window: Window, number: int, previous: int | None) -> tuple[Reason, str] | None:
         bad: dict[object, str] = {}
+        state: set[object] = (
+            set()
+        )  # those of them that training goes on from, unlike a result or a metric's total
         for meaning, totals in window.steps[number].sums.values():
             for place in np.flatnonzero(~np.isfinite(totals)).tolist():
                 if place >= len(meaning.written):
                     bad = {place - len(meaning.written): "its result", **bad}
                 elif (index := window.indexes.get(meaning.written[place])) is not None:
                     bad[meaning.written[place]] = window.state[index].name
+                    if window.state[index].aggregation != "sum":
+                        state.add(meaning.written[place])
         for index in window.loss_scales:
             before = window.sums(previous).get(index, float(window.state[index].values[0]))
             if window.sums(number).get(index, math.inf) <= 1 < before:
                 return "skipped", "gradients that are not finite even with almost no loss scale"
-        self._excused = set(bad) if ("train", number) in self._skipped else self._excused & bad.keys()
+        self._excused = (
+            bad.keys() - state if self._overflowed(("train", number)) else self._excused & bad.keys()
+        )
         allowed = self.context.options.allow_nonfinite
         for key, name in bad.items():
             if key not in self._excused and not any(selector.matches(name, None) for selector in allowed):

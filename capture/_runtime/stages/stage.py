@@ -10,6 +10,7 @@ from capture._core.options import Options
 from capture._core.record import Array, Block
 from capture._core.spec import CallbackGroup, TapSpec
 from capture._runtime.diagnostics import Diagnostics
+from capture._runtime.loss_scaling import ScalerEvent
 from capture._runtime.notices import Notices
 from capture._runtime.sampler import Sampler
 
@@ -36,8 +37,10 @@ class Drained:
     #: Nothing may be held back for later.
     flush: bool
     blocks: list[TapBlock] = field(default_factory=list)
-    #: The steps that a loss scaler skipped.
-    skipped: list[StepId] = field(default_factory=list)
+    #: What loss scalers did, each with its worker and replica.
+    scaler_events: list[tuple[tuple[int, int], ScalerEvent]] = field(default_factory=list)
+    #: Whether a loss scaler skipped a step only because its gradients overflowed. The NaN guard sets it.
+    overflowed: Callable[[StepId], bool] = lambda _: False
     #: The step of the session's first NaN or Inf, if it is among these.
     first_nonfinite: StepId | None = None
 

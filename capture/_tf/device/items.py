@@ -45,7 +45,7 @@ class PendingTap:
     def rule(self) -> SamplingRule:
         if self.spec.replay is not None:
             return SamplingRule(Schedule.REPLAY, None)
-        internal = self.role in (EntryType.LOSS_SCALE, EntryType.SKIPPED)
+        internal = self.role in (EntryType.LOSS_SCALE, EntryType.LOSS, EntryType.SKIPPED)
         return SamplingRule(Schedule.ANY, None) if internal else self.form.rule(self.spec.every)
 
     @property

@@ -29,6 +29,7 @@ class EntryType(enum.Enum):
     UNWANTED = enum.auto()  # reached, but `when` was false
     UNKEPT = enum.auto()  # reached, but only its gradient is recorded
     LOSS_SCALE = enum.auto()  # the scale in the gradients that follow
+    LOSS = enum.auto()  # the loss that a loss scaler was given, before its backward pass
     SKIPPED = enum.auto()  # whether the loss scaler skipped this step
 
 

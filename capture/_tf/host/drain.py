@@ -194,7 +194,7 @@ class Drain:
             self._progress.notify_all()
 
     def _decode(self, result: DrainResult, worker: int, replica: int, drained: Drained) -> None:
-        drained.skipped += result.notes.skipped
+        drained.scaler_events += [((worker, replica), one) for one in result.notes.scaler_events]
         counts: Counter[str] = Counter()
         for batch in result.batches.values():
             number = len(drained.blocks)

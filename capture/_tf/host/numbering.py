@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from capture._core.record import ABSENT, MODES
 from capture._core.sampling import Sampling
+from capture._runtime.loss_scaling import ScalerEvent
 from capture._tf.device.layout import Entry, EntryType, GradientLink
 from capture._tf.host.batches import WriteBatch
 from capture._tf.host.events import WriteTime
@@ -25,8 +26,7 @@ class WriteNotes:
 
     #: Records that found no room.
     lost: Counter[str] = field(default_factory=Counter)
-    #: The steps that the loss scaler skipped, with their modes.
-    skipped: list[tuple[str, int]] = field(default_factory=list)
+    scaler_events: list[ScalerEvent] = field(default_factory=list)
     #: Taps that were reached with a false `when`.
     unwanted: set[str] = field(default_factory=set)
 
@@ -111,10 +111,10 @@ class Numbering:
                 notes.unwanted.add(name)
             elif role is EntryType.LOSS_SCALE:
                 self._loss_scale = -1.0 if lost else batch.latest(entry.values[0]).item()
-            elif (
-                role is EntryType.SKIPPED and steps is not None and not lost and batch.latest(entry.values[0])
-            ):
-                notes.skipped.append((mode, step))
+            elif role in (EntryType.LOSS, EntryType.SKIPPED) and steps is not None and not lost:
+                value = batch.latest(entry.values[0]).item()
+                told = (value, False) if role is EntryType.LOSS else (None, bool(value))
+                notes.scaler_events.append(ScalerEvent((mode, step), self._seq, *told))
             numbers += _NO_RECORD
 
     def _remember(self, link: GradientLink, counts: object, token: bytes, found: tuple[int, int]) -> None:
