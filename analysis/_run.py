@@ -36,7 +36,7 @@ from capture._store.files import open_files
 from capture._store.index import STATISTICS
 from capture._store.manifest import Inventory
 from capture._store.protocol import Files
-from capture._store.replay import kept_steps, read_cause
+from capture._store.replay import read_cause, replayable_steps
 from capture._store.workers import patched_names
 
 if TYPE_CHECKING:
@@ -179,8 +179,8 @@ class Run:
 
     @property
     def replayable(self) -> list[int]:
-        """The sorted numbers of the steps that were kept for `capture.replay` and `capture.explain`."""
-        return list(kept_steps(self._inventory.files))
+        """The sorted numbers of the steps that are stored whole, for `capture.replay` and `capture.explain`."""
+        return replayable_steps(self._inventory.files)
 
     @property
     def cause(self) -> Cause | None:

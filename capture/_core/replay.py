@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from capture._core.record import Array
 
 #: Begins the names of the taps that bring a step's batch and its sums to the host. They give no records.
 HIDDEN = "\0replay/"
+
+#: Why a step was kept, the gravest last. `"skipped"`: a loss scaler has skipped steps until its scale was 1.
+Reason = Literal["asked", "tap", "skipped", "nonfinite", "raised"]
+gravity = get_args(Reason).index
 
 
 @dataclass(frozen=True)
@@ -71,8 +75,7 @@ class KeptStep:
 
     state: list[VariableState]
     steps: list[StepInputs]
-    #: Why it was kept. `"skipped"`: a loss scaler has skipped steps until its scale was 1.
-    reason: Literal["asked", "raised", "nonfinite", "skipped", "tap"]
+    reason: Reason
     #: The types of its ops whose results can't be had again.
     unreproducible: list[str]
     #: XLA ran it.

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from capture._transport.protocol import Transport
 
 _EPOCHS = 256  # the latest that are remembered
+#: A notice takes a moment to arrive, so what it may ask for lingers this long, within this much memory.
+LINGER_SECONDS, LINGER_BYTES = 10.0, 256 << 20
+LISTEN_SECONDS = 0.5  # between looks at the other workers' notices
 
 
 class Notices:
@@ -16,6 +20,7 @@ class Notices:
         self._transport = transport
         self._own: dict[str, Any] = {"epochs": transport.earlier_notice.get("epochs", {})}
         self._lock = threading.Lock()
+        self._closing_since: float | None = None
 
     def raise_alarm(self, mode: str, step: int) -> None:
         self._post(alarm=[mode, step])
@@ -25,12 +30,22 @@ class Notices:
         return {tuple(notice["alarm"]) for notice in self._transport.notices() if "alarm" in notice}
 
     def mark_closing(self) -> None:
-        """Notes that this worker has raised any alarm that it will."""
-        self._post(closing=True)
+        """Notes that this worker has raised any alarm, and requested any step, that it will."""
+        if self._closing_since is None:
+            self._closing_since = time.monotonic()
+            self._post(closing=True)
 
-    def count_closing(self) -> int:
-        """Of the other workers."""
-        return sum("closing" in notice for notice in self._transport.notices())
+    def wait_for_peers(self, peers: int, lag: float, needless: Callable[[], bool]) -> None:
+        """Until the other workers are closing too, since they may not have looked at their last steps yet.
+
+        `lag` is how long a worker that is still running may take to look. All who wait share one deadline.
+        """
+        self.mark_closing()
+        assert self._closing_since is not None
+        while time.monotonic() < self._closing_since + lag + LINGER_SECONDS and not needless():
+            if sum("closing" in notice for notice in self._transport.notices()) == peers:
+                return
+            time.sleep(LISTEN_SECONDS)
 
     def request_steps(self, steps: list[int]) -> None:
         """Has the other workers store their shares of the steps that this one has kept for replay."""
@@ -38,6 +53,10 @@ class Notices:
 
     def requested_steps(self) -> set[int]:
         return {step for notice in self._transport.notices() for step in notice.get("replay", ())}
+
+    def mark_kept(self, part: str) -> None:
+        """Lists the file of a kept step once it is written, so that a reader notices if it goes missing."""
+        self._post(kept=sorted({*self._own.get("kept", ()), part}))
 
     def mark_patched(self, names: list[str]) -> None:
         """Notes that `capture.patch` has changed these values while the run was recorded."""

@@ -106,7 +106,15 @@ class Recording:
         closers.callback(leases.release)
         closers.callback(lambda: drain.run(everything=not self._clean))
         context = StageContext(
-            options, sampler, diagnostics, notices, transport.path, transport.attempt, worker, workers
+            options,
+            sampler,
+            diagnostics,
+            notices,
+            transport.path,
+            transport.attempt,
+            worker,
+            workers,
+            drain.lose,
         )
         for stage in create_stages(context):
             closers.callback(self._stop_stage, stage, clock)

@@ -75,7 +75,8 @@ class Session:
     def keep_step(self) -> int | None:
         """Keeps the latest finished training step for `capture.replay`, and returns its number.
 
-        The session must have been opened with `replay=`. Under `CAPTURE_DISABLE` it returns `None`.
+        The session must have been opened with `replay=`. It returns `None` if the step could not be stored, which
+        counts in `dropped`, and under `CAPTURE_DISABLE`.
         """
         if self._entered and disabled():
             return None

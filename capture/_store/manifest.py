@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from capture._core.errors import StoreError
-from capture._store import commits, format_1, index, layout, workers
+from capture._store import commits, format_1, index, layout, replay, workers
 from capture._store.commits import Commits
 from capture._store.protocol import Files
 from capture._store.workers import Status, WorkerKey
@@ -25,9 +25,10 @@ _LISTINGS = 4
 class Manifest:
     workers: frozenset[WorkerKey]
     commits: Commits
+    kept: tuple[str, ...] = ()  # files of the steps that were kept for replay
 
     def __bool__(self) -> bool:
-        return bool(self.workers or self.commits)
+        return bool(self.workers or self.commits or self.kept)
 
 
 class Inventory:
@@ -60,7 +61,10 @@ class Inventory:
             expected = format_1.expected_workers(self.statuses, [*traces, *held])
             listed = [format_1.expected_commits(self.statuses, traces, self.index_files)]
         self.manifest = Manifest(expected | entered, commits.union(held, *listed))
-        self.missing = Manifest(expected - entered, commits.difference(self.manifest.commits, held))
+        # A run that is being followed would pay for this at each refresh.
+        keeps = self.closed and any((status.options or {}).get("replay") for status in self.statuses)
+        kept = tuple(replay.missing_files(files)) if keeps else ()
+        self.missing = Manifest(expected - entered, commits.difference(self.manifest.commits, held), kept)
 
     @property
     def attempts(self) -> int:
@@ -124,7 +128,7 @@ class Inventory:
             for first, last in ranges:
                 which = f"commit {first}" if first == last else f"commits {first} to {last}"
                 names.append(f"{which} in index/{writer}/ or live/{writer}/")
-        return names
+        return [*names, *self.missing.kept]
 
     def describe_missing(self) -> str:
         names = self.missing_files()

@@ -6,36 +6,46 @@ import dataclasses
 import itertools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from capture._core.errors import StoreError
 from capture._core.record import Array
-from capture._core.replay import Cause, KeptStep, Share, StepInputs, VariableState
-from capture._store import layout
+from capture._core.replay import Cause, KeptStep, Share, StepInputs, VariableState, gravity
+from capture._store import layout, workers
 from capture._store.dtypes import numpy_dtype, stored_dtype
 from capture._store.protocol import Files, Write
 
 _FOLDER, _CAUSE = "replay", "replay/cause.json"
 #: One worker's part is written last, so it names only arrays that are whole.
 _PART = re.compile(r"(?P<run>[0-9a-f]+)-(?P<attempt>\d+)-(?P<step>\d+)-w(?P<worker>\d+)\.json", re.ASCII)
-_GRAVITY = ["asked", "tap", "skipped", "nonfinite", "raised"]
 
 Json = dict[str, Any]
 
 
-def write_step(files: Files, kept: KeptStep, attempt: int, worker: int, workers: int) -> None:
-    """Stores one worker's part. Its `state` may be empty, if another worker stores that."""
-    name = f"{_FOLDER}/{_run(files)}-{attempt}-{kept.steps[-1].number}-w{worker}"
+def write_step(
+    files: Files, kept: KeptStep, attempt: int, worker: int, count: int, answered: Callable[[], None]
+) -> str:
+    """Stores the part of one of `count` workers, and returns its file's name. Calls `answered` after each array.
+
+    The part's `state` may be empty, if another worker stores that.
+    """
+    name = f"{_run(files)}-{attempt}-{kept.steps[-1].number}-w{worker}"
     numbers = itertools.count()
 
     def write(arrays: list[Array]) -> list[Json]:
-        return [_write_array(files, f"{name}/{next(numbers)}", np.asarray(array)) for array in arrays]
+        described = []
+        for array in arrays:
+            # A step may be kept again for a graver reason, and the earlier part must stay whole until then.
+            path = f"{_FOLDER}/{name}/{kept.reason}-{next(numbers)}"
+            described.append(_write_array(files, path, np.asarray(array)))
+            answered()
+        return described
 
     part = {
-        "workers": workers,
+        "workers": count,
         "reason": kept.reason,
         "unreproducible": kept.unreproducible,
         "compiled": kept.compiled,
@@ -56,22 +66,68 @@ def write_step(files: Files, kept: KeptStep, attempt: int, worker: int, workers:
             for sums in (kept.sums_before, kept.sums_after)
         ],
     }
-    files.write(f"{name}.json", json.dumps(part).encode())
+    files.write(f"{_FOLDER}/{name}.json", json.dumps(part).encode())
+    return f"{name}.json"
 
 
 def kept_steps(files: Files) -> dict[int, dict[int, str]]:
-    """For each kept step, the files of its workers' parts, from the latest attempt that kept it."""
-    run, attempts = _run(files), dict[tuple[int, int], dict[int, str]]()
-    for match in filter(None, map(_PART.fullmatch, files.names(_FOLDER))):
-        if match["run"] == run:
-            parts = attempts.setdefault((int(match["step"]), int(match["attempt"])), {})
-            parts[int(match["worker"])] = f"{_FOLDER}/{match[0]}"
+    """For each kept step, the files of its workers' parts, from the latest attempt that kept it. Some may be gone."""
+    attempts = dict[tuple[int, int], dict[int, str]]()
+    for key, match in _parts(files).items():
+        attempts.setdefault((int(match["step"]), int(match["attempt"])), {})[int(match["worker"])] = key
     return {step: attempts[step, attempt] for step, attempt in sorted(attempts)}
+
+
+def replayable_steps(files: Files) -> list[int]:
+    """Those of which every worker has stored its part, and no file is missing."""
+    steps, present = kept_steps(files), set(files.walk(_FOLDER))
+    return [
+        step
+        for step, keys in steps.items()
+        if all(_survey(files, key, present) == (len(keys), []) for key in keys.values())
+    ]
+
+
+def missing_files(files: Files) -> list[str]:
+    """The files of kept steps that were written and are gone, or that can't be read for the others' names."""
+    parts, present = _parts(files), set(files.walk(_FOLDER))
+    return [name for key in parts for name in _survey(files, key, present)[1]]
+
+
+def _parts(files: Files) -> dict[str, re.Match[str]]:
+    """By key, this run's parts that exist or that a worker has listed. Walk their files only after this."""
+    run, names = _run(files), [*workers.kept_parts(files), *files.names(_FOLDER)]
+    matches = filter(None, map(_PART.fullmatch, names))
+    return {f"{_FOLDER}/{match[0]}": match for match in matches if match["run"] == run}
+
+
+def _survey(files: Files, key: str, present: set[str]) -> tuple[int, list[str]]:
+    """How many parts this one's step has, and which of this one's files are missing."""
+
+    def named(value: object) -> Iterator[str]:
+        if isinstance(value, dict) and value.keys() == {"path", "dtype", "files"}:
+            yield from (f"{value['path']}/{name}" for name in value["files"])
+        elif isinstance(value, dict | list):
+            for inner in value.values() if isinstance(value, dict) else value:
+                yield from named(inner)
+
+    try:
+        part = json.loads(files.read(key))
+        return part["workers"], [
+            name for name in named([part["state"], part["steps"]]) if name not in present
+        ]
+    except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError):
+        return 0, [key]
 
 
 def read_step(files: Files, step: int, keys: Mapping[int, str]) -> KeptStep:
     """The parts of all workers as one, from the latest state that any of them stored."""
-    parts = {worker: layout.read_json(files, keys[worker]) for worker in sorted(keys)}
+    parts = {}
+    for worker, key in sorted(keys.items()):
+        try:
+            parts[worker] = layout.read_json(files, key)
+        except FileNotFoundError:
+            raise layout.damaged(files, key, "it is missing") from None
     try:
         return _joined(files, step, parts)
     except (KeyError, TypeError, ValueError, IndexError) as error:
@@ -97,7 +153,7 @@ def _joined(files: Files, step: int, parts: dict[int, Json]) -> KeptStep:
     def read(arrays: list[Json]) -> list[Array]:
         return [_read_array(files, array) for array in arrays]
 
-    gravest = max(parts.values(), key=lambda part: _GRAVITY.index(part["reason"]))
+    gravest = max(parts.values(), key=lambda part: gravity(part["reason"]))
     if missing := sorted(set(range(gravest["workers"])) - parts.keys()):
         raise StoreError(
             f"Step {step} of {files.path} can't be replayed, because worker {missing[0]} did not store its share of "

@@ -128,3 +128,14 @@ def patched_names(files: Files) -> list[str]:
         for attempt, worker in _listed(files, "notices")
     )
     return sorted({name for notice in notices for name in notice.get("patched", ())})
+
+
+def kept_parts(files: Files) -> list[str]:
+    """The names of the files in `replay/` that workers have listed as written."""
+    names: list[str] = []
+    for attempt, worker in _listed(files, "notices"):
+        with contextlib.suppress(
+            FileNotFoundError, ValueError, AttributeError, TypeError
+        ):  # then it lists none
+            names += map(str, json.loads(files.read(f"notices/{attempt}-{worker}.json")).get("kept", ()))
+    return names

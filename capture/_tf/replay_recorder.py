@@ -114,6 +114,7 @@ class ReplayRecorder:
                 with self._signals, self._drain.lock:
                     self._drain.run()
                     self._keeper.keep_raised(range(span.first, span.first + span.planned))
+                self._keeper.writer.wait()
             raise
         if by_hand:
             flat = [leaf for leaf in tf.nest.flatten(results, expand_composites=True) if leaf is not None]
@@ -133,15 +134,16 @@ class ReplayRecorder:
         if self._keeper.fault is None:
             self.target = target
 
-    def keep_latest(self) -> int:
+    def keep_latest(self) -> int | None:
         with self._signals, self._drain.lock:
             self._drain.run()
             number = self._keeper.latest()
             if number is None:
                 raise RuntimeError(f"There is no step to keep, because {_NO_STEP}")
             self._keeper.keep(number, "asked")
+        self._keeper.writer.wait()
         self._diagnostics.raise_pending()
-        return number
+        return number if number in self._keeper.written else None
 
     def silences(self, recorded: set[str]) -> list[str]:
         return [] if self._keeper.windows else [_NO_STEP]
@@ -192,22 +194,25 @@ class ReplayRecorder:
         )
         full = not broken and keeper.windows[-1].nbytes >= replay.MOST_BYTES
         listed = any(span.first + offset in keeper.listed for offset in range(span.planned))
-        if broken or full or listed or self._held + span.planned > replay.MOST_STEPS:
+        # These are the same on all workers, whose batches may fill their windows at different steps.
+        regular = broken or listed or self._held + span.planned > replay.MOST_STEPS
+        if regular or full:
             self._brief = self._brief + 1 if broken and self._held <= span.planned and span.marked else 0
             if self._brief == _OFTEN:
                 self._diagnostics.warn(_COSTLY)
-            self._begin_window(step, irregular=full)
+            self._begin_window(step, irregular=not regular)
+            self._held = 0 if regular else self._held
         elif changed:
             keeper.windows[-1].assigned[span.first] = {i: step_state.read(step.variables[i]) for i in changed}
         self._last, self._held = span.first, self._held + span.planned
 
     def _begin_window(self, step: _Step, *, irregular: bool) -> None:
         keeper, variables = self._keeper, step.variables
+        keeper.writer.wait()  # a step that is being written holds its window's copy
         with self._signals, self._drain.lock:
             self._drain.run()
             keeper.judge()
-            if len(keeper.windows) == keeper.windows.maxlen:
-                keeper.windows.popleft()  # first, so that there are never three copies
+            keeper.make_room()  # first, so that there are never three large copies
             state = [
                 VariableState(
                     v.name.partition(":")[0],
@@ -223,7 +228,7 @@ class ReplayRecorder:
             keeper.windows.append(
                 Window(state, indexes, scales, step.unreproducible, step.compiled, irregular)
             )
-        self._identity, self._held = step.identity, 0
+        self._identity = step.identity
         if step.by_hand:
             self.follow(internals.calling_function())
 

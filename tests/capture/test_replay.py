@@ -1,11 +1,13 @@
 """A kept step runs again as it ran."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
 import subprocess
 import sys
+import threading
 
 import keras as keras3
 import numpy as np
@@ -17,6 +19,7 @@ from stored import column, values
 
 import capture
 from capture._runtime.stages import replay as stage
+from capture._store.local_files import LocalFiles
 
 FIT = {"batch_size": BATCH, "shuffle": False, "verbose": 0}
 SLOW = pytest.mark.slow
@@ -176,17 +179,70 @@ def test_a_target_that_does_not_match_is_refused(kept):
         capture.replay(kept, other, 2)
 
 
-@pytest.mark.parametrize("damage", ["missing", "changed"])
+@pytest.mark.parametrize("damage", ["missing", "changed", "part missing", "part changed"])
 def test_a_damaged_step_says_so_and_an_overwrite_removes_it(kept, path, damage):
     shutil.copytree(kept, path)
     chunk = next(file for file in sorted((path / "replay").glob("*/*/c/**/0")) if file.is_file())
-    chunk.unlink() if damage == "missing" else chunk.write_bytes(b"x" + chunk.read_bytes()[1:])
+    file = next((path / "replay").glob("*.json")) if "part" in damage else chunk
+    assert (capture.open(path).replayable, capture.open(path).complete) == ([1], True)
+    file.unlink() if "missing" in damage else file.write_bytes(b"x" + file.read_bytes()[1:])
+    if damage != "changed":  # which only reading the chunk shows
+        run = capture.open(path)
+        assert (run.replayable, run.complete) == ([], False)
+        assert str(file.relative_to(path)) in repr(run)
     with pytest.raises(capture.StoreError, match="damaged"):
         capture.replay(path, build(keras3, "healthy"))
     with capture.session(path, if_exists="overwrite"):
         pass
     with pytest.raises(ValueError, match="no step to replay"):
         capture.replay(path, None)
+
+
+def test_a_step_that_the_store_refuses_is_counted_and_can_be_kept_later(path):
+    w = tf.Variable(0.0)
+    step = tf.function(lambda x: w.assign_add(x))
+    with (
+        pytest.warns(capture.CaptureWarning, match="step 0 could not be kept"),
+        capture.session(path, replay=True) as session,
+    ):
+        (path / "replay").touch()
+        with capture.step():
+            step(tf.constant(2.0))
+        assert [session.keep_step(), session.keep_step()] == [None, None]
+        (path / "replay").unlink()
+        assert session.keep_step() == 0
+    assert (session.run.replayable, session.run.dropped) == ([0], {"replay": 2})
+    assert float(capture.replay(path, step)) == 2
+
+
+def test_a_kept_step_whose_write_hangs_holds_up_no_record(path, monkeypatch):
+    began, answer, write_all = threading.Event(), threading.Event(), LocalFiles.write_all
+
+    def hanging(files, writes):
+        writes = list(writes)
+        if any(write.key.startswith("replay/") for write in writes):
+            began.set()
+            answer.wait()
+            raise capture.StoreError("Too late.")
+        write_all(files, writes)
+
+    monkeypatch.setattr(LocalFiles, "write_all", hanging)
+    w = tf.Variable(0.0)
+    step = tf.function(lambda x: w.assign_add(capture.tap("x", x)))
+    try:
+        with (
+            pytest.warns(capture.CaptureWarning, match="step 0 could not be kept.*not answered for 3 s"),
+            capture.session(path, replay=[0], flush_every=0.1, stall_timeout=3) as session,
+        ):
+            for number in range(3):
+                with capture.step():
+                    step(tf.constant(1.0))
+                assert number or began.wait(60)
+            assert [record.step for record in itertools.islice(capture.open(path), 3)] == [0, 1, 2]
+            assert session.dropped == {}
+    finally:
+        answer.set()
+    assert (session.run.replayable, session.run.dropped) == ([], {"replay": 1})
 
 
 def test_what_cannot_be_kept_is_said(tmp_path):

@@ -1,11 +1,14 @@
 """`MultiWorkerMirroredStrategy` in plain `TF_CONFIG` jobs of real processes, with no Ray."""
 
 import pickle
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
+import tensorflow as tf
 import tf_cluster
+import worker_jobs
 from synthetic import writing
 from worker_checks import (
     BATCHES,
@@ -67,6 +70,24 @@ def test_one_workers_nan_makes_every_worker_write_its_last_steps(keras_3):
     assert_flight(capture.open(folder / "flight"), [4, 5, 6], replicas=2)
     assert chief["warnings"] == []
     assert ["probe" in warning for warning in worker["warnings"]] == [True]
+
+
+@pytest.mark.parametrize("name", ["last", "raised", "early"])
+def test_a_step_in_which_one_worker_saw_a_nan_is_kept_by_all(keras_3, name):
+    run = capture.open(keras_3[0] / name)
+    assert (run.replayable, run.dropped) == ([3], {})
+    assert float(capture.replay(run, worker_jobs.sum_of_logs(tf.distribute.get_strategy()))) == (5 + 4) + (
+        -1 + 4
+    )
+
+
+def test_a_step_that_lacks_a_workers_share_is_not_replayable(keras_3, path):
+    shutil.copytree(keras_3[0] / "last", path)
+    shutil.rmtree(path / "notices")  # as if that worker had never written it
+    next((path / "replay").glob("*-w1.json")).unlink()
+    assert capture.open(path).replayable == []
+    with pytest.raises(capture.StoreError, match="worker 1 did not store its share"):
+        capture.replay(path, None)
 
 
 def test_fit_runs_with_recording_turned_off(keras_3):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import sys
@@ -18,6 +19,7 @@ import strategies
 from capture._keras import internals, multi_worker
 from capture._runtime.notices import Notices
 from capture._runtime.patches import Patches
+from capture._runtime.stages import replay
 
 
 def failure(action):
@@ -66,11 +68,40 @@ def watch_and_fly(strategy, folder):
     return [str(each.message) for each in caught if each.category is capture.CaptureWarning]
 
 
+def late_request(*args, request_steps=Notices.request_steps):
+    time.sleep(1)
+    request_steps(*args)
+
+
+def keep_a_step(strategy, path, steps, **options):
+    """Only the last worker sees the NaN of step 3."""
+    step, last = worker_jobs.sum_of_logs(strategy), strategy.num_replicas_in_sync - 1
+    with (
+        mock.patch.object(Notices, "request_steps", late_request),
+        mock.patch.object(
+            replay, "MOST_STEPS", 2
+        ),  # so the step's window is an old one when the request comes
+        contextlib.suppress(capture.NonFiniteError),
+        capture.session(path, replay=True, **options),
+    ):
+        for number in range(steps):
+            x = strategy.experimental_distribute_values_from_function(
+                lambda replica, n=number: tf.constant(
+                    -1.0 if (n, replica.replica_id_in_sync_group) == (3, last) else 5.0
+                )
+            )
+            with capture.step():
+                step(x)
+
+
 def keras_3(folder):
     with capture.session(folder / "run"):  # before the strategy exists
         strategy = tf.distribute.MultiWorkerMirroredStrategy()
         result = worker_jobs.exercise(strategy)
     result["warnings"] = watch_and_fly(strategy, folder)
+    keep_a_step(strategy, folder / "last", 4, on_nonfinite="ignore")
+    keep_a_step(strategy, folder / "raised", 4, on_nonfinite="raise")
+    keep_a_step(strategy, folder / "early", 30, on_nonfinite="ignore")
     with mock.patch.dict(os.environ, CAPTURE_DISABLE="1"), capture.session(folder / "disabled"):
         result["disabled"] = failure(lambda: worker_jobs.fit(strategy))
     result["upstream"] = upstream_failures(strategy)

@@ -152,6 +152,21 @@ def meet_a_nan(strategy, at_step, steps):
             step(tf.constant(number))
 
 
+def sum_of_logs(strategy):
+    """A step whose tap holds a NaN only on the replica that gets a negative number."""
+    import tensorflow as tf
+
+    with strategy.scope():
+        count = tf.Variable(0.0, aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA, name="count")
+
+    def replica_step(x):
+        capture.tap("log", tf.math.log(x))
+        count.assign_add(1.0)
+        return x + count
+
+    return tf.function(lambda x: strategy.reduce("SUM", strategy.run(replica_step, (x,)), axis=None))
+
+
 def fit_and_die_once(strategy, folder, before_dying=lambda: None):
     """Three epochs under `BackupAndRestore`. The first time, the last worker is killed in the second."""
     import tensorflow as tf

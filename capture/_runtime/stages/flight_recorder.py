@@ -9,12 +9,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from capture._core.record import MODES
+from capture._runtime.notices import LINGER_BYTES, LINGER_SECONDS, LISTEN_SECONDS
 from capture._runtime.periodic import Periodic
 from capture._runtime.stages.stage import Drained, Stage, StageContext, StepId, TapBlock
-
-#: Another worker's alarm takes a moment to arrive, so older steps linger this long, within this much memory.
-LINGER_SECONDS, LINGER_BYTES = 10.0, 256 << 20
-_LISTEN_SECONDS = 0.5  # between looks for such an alarm
 
 
 @dataclass
@@ -41,7 +38,7 @@ class FlightRecorder(Stage):
         #: The steps up to each of these are released, now or when this worker gets there.
         self._alarms: deque[StepId] = deque()
         self._heard: set[StepId] = set()
-        self._listener = Periodic("capture-listen", _LISTEN_SECONDS, self._listen, context.diagnostics)
+        self._listener = Periodic("capture-listen", LISTEN_SECONDS, self._listen, context.diagnostics)
 
     def start(self) -> None:
         if self._has_peers:
@@ -73,20 +70,14 @@ class FlightRecorder(Stage):
         if self._has_peers:
             self._listener.stop()
             if failed_at is None:
-                self._wait_for_peers()
+                self.context.wait_for_peers(self._expects_no_alarm)
             self._listen()
         if failed_at is not None:
             self._alert_peers(failed_at)
 
-    def _wait_for_peers(self) -> None:
-        """Another worker may not have looked at its last steps yet."""
-        notices, deadline = self.context.notices, time.monotonic() + LINGER_SECONDS
-        notices.mark_closing()
-        while self._tracks and not self._heard and time.monotonic() < deadline:
-            if notices.count_closing() == self.context.workers - 1:
-                return
-            time.sleep(_LISTEN_SECONDS)
-            self._listen()
+    def _expects_no_alarm(self) -> bool:
+        self._listen()
+        return not self._tracks or bool(self._heard)
 
     def _listen(self) -> None:
         alarms = self.context.notices.alarms() - self._heard

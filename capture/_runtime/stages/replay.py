@@ -4,27 +4,34 @@ from __future__ import annotations
 
 import math
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
-from typing import Literal
 
 import numpy as np
 
 from capture._core.errors import NonFiniteError
 from capture._core.record import Array
-from capture._core.replay import BatchTensor, KeptStep, Share, StepInputs, Sums, VariableState
+from capture._core.replay import (
+    BatchTensor,
+    KeptStep,
+    Reason,
+    Share,
+    StepInputs,
+    Sums,
+    VariableState,
+    gravity,
+)
+from capture._runtime.notices import LINGER_BYTES, LINGER_SECONDS, LISTEN_SECONDS
 from capture._runtime.periodic import Periodic
 from capture._runtime.stages.stage import Drained, Stage, StageContext, StepId, TapBlock
+from capture._runtime.step_writer import StepWriter
 from capture._store.files import open_files
 from capture._store.replay import write_step
 
 #: The state is copied again after this many steps, or once their batches take this much memory.
 MOST_STEPS, MOST_BYTES = 64, 1 << 30
-_LISTEN_SECONDS = 0.5
 _STUCK_SECONDS = 2.0  # after which a step that another worker has kept is taken to be waiting for that worker
-
-Reason = Literal["asked", "raised", "nonfinite", "skipped", "tap"]
 
 
 @dataclass
@@ -50,6 +57,7 @@ class Window:
     assigned: dict[int, dict[int, list[Array]]] = field(default_factory=dict)  # by step
     steps: dict[int, _HeldStep] = field(default_factory=lambda: defaultdict(_HeldStep))
     nbytes: int = 0
+    began: float = field(default_factory=time.monotonic)
 
     def sums(self, number: int | None) -> dict[int, float]:
         """By index, after that step. Where replicas differ, one that is not finite."""
@@ -73,27 +81,36 @@ class StepKeeper(Stage):
 
     def __init__(self, context: StageContext) -> None:
         super().__init__(context)
-        #: The one before the latest serves other workers, whose requests come late.
-        self.windows: deque[Window] = deque(maxlen=2)
+        #: Those before the latest serve other workers, whose requests come late.
+        self.windows: list[Window] = []
         self.listed: Container[int] = (
             () if isinstance(context.options.replay, bool) else context.options.replay
         )
         #: The step at fault, once there is one.
         self.fault: int | None = None
-        self._kept: dict[int, Reason] = {}
+        self.writer = StepWriter(self._write, self._unwritten, context.options.stall_timeout)
+        self.written: set[int] = set()
+        self._given: dict[int, Reason] = {}  # to the writer
+        self._awaited = False  # the user's thread is to wait for the writer
+        self._stopped = False
         self._requested: dict[int, float] = {}  # by other workers, and when
+        self._answered: set[int] = set()
         self._overflowed: Callable[[StepId], bool] = lambda _: False
         #: What an overflow left not finite, such as a running mean of the gradients' norm.
         self._excused: set[object] = set()
-        self._listener = Periodic("capture-replay", _LISTEN_SECONDS, self._listen, context.diagnostics)
+        self._listener = Periodic("capture-replay", LISTEN_SECONDS, self._listen, context.diagnostics)
 
     def start(self) -> None:
+        self.writer.start()
         if self.context.workers > 1:
             self._listener.start()
 
     def stop(self, failed_at: StepId | None) -> None:
+        self._stopped = True
         if self.context.workers > 1:
             self._listener.stop()
+            if failed_at is None:
+                self.context.wait_for_peers(lambda: not self.windows)
             self._listen()
 
     def process(self, drained: Drained) -> None:
@@ -105,14 +122,18 @@ class StepKeeper(Stage):
         mode, tapped = drained.first_nonfinite or ("", None)
         unfinished = drained.unfinished()
         self.judge(unfinished, tapped if mode == "train" else None)
-        for number, since in list(self._requested.items()):
-            ended = ("train", number) not in unfinished or drained.flush
-            if (
-                number not in self._kept
-                and self._window_of(number)
-                and (ended or time.time() > since + _STUCK_SECONDS)
-            ):
-                self.keep(number, "asked")
+        self._answer_requests(() if drained.flush else unfinished)
+        self._awaited |= drained.flush or self._stopped
+        if self._stopped and self.context.workers > 1:
+            self.context.notices.mark_closing()
+
+    def after_drain(self) -> None:
+        if self._awaited:
+            self._awaited = False
+            self.writer.wait()
+
+    def closed(self) -> None:
+        self.writer.stop()
 
     def judge(self, unfinished: Container[StepId] = (), tapped: int | None = None) -> None:
         """Keeps the finished steps that were asked for, and the first that is at fault."""
@@ -151,33 +172,58 @@ class StepKeeper(Stage):
         if begun and self.fault is None:
             self._keep_fault(begun[0], "raised")
 
-    def keep(self, number: int, reason: Reason) -> bool:
-        """Returns whether the step is now in the store."""
-        if self._kept.get(number) in (reason, "raised", "nonfinite"):
-            return True
+    def keep(self, number: int, reason: Reason) -> None:
+        """Has the step written, unless it has been for as grave a reason. `writer.wait` waits for that."""
+        if number in self._given and gravity(self._given[number]) >= gravity(reason):
+            return
         context, window = self.context, self._window_of(number)
-        self._kept[number] = reason
         try:
             if window is None:
                 raise LookupError("its batch is no longer held, or never reached the host.")
             numbers = [other for other in sorted(window.steps) if other <= number]
-            kept = KeptStep(
-                window.state if context.worker == 0 or window.irregular else [],
-                [_inputs(window, other) for other in numbers],
-                reason,
-                window.unreproducible,
-                window.compiled,
-                window.sums(numbers[-2] if len(numbers) > 1 else None),
-                window.sums(number),
-            )
-            if context.workers > 1:
-                context.notices.request_steps(list(self._kept))
-            files = open_files(context.path, context.options.storage_options, durable=context.options.durable)
-            write_step(files, kept, context.attempt, context.worker, context.workers)
-        except (LookupError, OSError) as cause:
-            context.diagnostics.lost({"replay": 1}, f"step {number} could not be kept for replay: {cause}")
-            return False
-        return True
+            inputs = [_inputs(window, other) for other in numbers]
+        except LookupError as cause:
+            self._lose(number, str(cause))
+            return
+        self._given[number] = reason
+        if context.workers > 1:
+            context.notices.request_steps(list(self._given.copy()))
+        state = window.state if context.worker == 0 or window.irregular else []
+        sums = window.sums(numbers[-2] if len(numbers) > 1 else None), window.sums(number)
+        self.writer.add(KeptStep(state, inputs, reason, window.unreproducible, window.compiled, *sums))
+
+    def make_room(self) -> None:
+        """Before a window is added. Of several workers, older ones linger if they are small."""
+        spare, now = LINGER_BYTES if self.context.workers > 1 else -1, time.monotonic()
+        for place in range(len(self.windows) - 2, -1, -1):
+            window, ended = self.windows[place], self.windows[place + 1].began
+            spare -= window.nbytes + sum(np.asarray(v).nbytes for one in window.state for v in one.values)
+            if spare < 0 or now > ended + LINGER_SECONDS:
+                del self.windows[: place + 1]
+                return
+
+    def _write(self, kept: KeptStep, answered: Callable[[], None]) -> None:
+        context = self.context
+        files = open_files(context.path, context.options.storage_options, durable=context.options.durable)
+        part = write_step(files, kept, context.attempt, context.worker, context.workers, answered)
+        self.written.add(kept.steps[-1].number)
+        context.notices.mark_kept(part)
+
+    def _unwritten(self, kept: KeptStep, cause: str) -> None:
+        self._given.pop(kept.steps[-1].number, None)  # so that it can be asked for again
+        self._lose(kept.steps[-1].number, cause)
+
+    def _lose(self, number: int, cause: str) -> None:
+        self.context.lose({"replay": 1}, f"step {number} could not be kept for replay: {cause}")
+
+    def _answer_requests(self, unfinished: Container[StepId]) -> None:
+        """Keeps the steps that other workers have kept, each once this worker has got there."""
+        for number, since in list(self._requested.items()):
+            if number in self._answered or not any(n >= number for w in self.windows for n in w.steps):
+                continue
+            if ("train", number) not in unfinished or time.time() > since + _STUCK_SECONDS:
+                self._answered.add(number)
+                self.keep(number, "asked")
 
     def _hold(self, one: TapBlock) -> None:
         window, meaning, values = self.windows[-1], one.spec.replay, one.block.values
@@ -222,7 +268,11 @@ class StepKeeper(Stage):
 
     def _keep_fault(self, number: int, reason: Reason, what: str | None = None) -> None:
         self.fault = number
-        if self.keep(number, reason) and what is not None:
+        self.keep(number, reason)
+        self._awaited |= (
+            self.context.options.on_nonfinite == "raise"
+        )  # whoever catches it may explain it at once
+        if what is not None:
             error = NonFiniteError(
                 f"Train step {number} left {what}. {how_to_explain(self.context.path, True)}"
             )

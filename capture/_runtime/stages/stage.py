@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
@@ -55,6 +55,13 @@ class StageContext:
     attempt: int
     worker: int
     workers: int
+    #: Counts a loss in `dropped`, and tells the user its cause. Any thread may call it.
+    lose: Callable[[Mapping[str, int], str], None]
+
+    def wait_for_peers(self, needless: Callable[[], bool]) -> None:
+        """As a session of several workers closes. A worker's drain looks at its steps twice in `flush_every`."""
+        lag = min(self.options.flush_every / 2, self.options.stall_timeout)
+        self.notices.wait_for_peers(self.workers - 1, lag, needless)
 
 
 class Stage:
