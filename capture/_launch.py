@@ -69,7 +69,9 @@ def launch(
         [1]
     """
     if not callable(fn):
-        raise TypeError(f"launch takes the function first and then the path, but got {fn!r} as the function.")
+        raise TypeError(
+            f"launch takes the function first and then the path, but got a {type(fn).__name__} as the function."
+        )
     if not isinstance(args, tuple | list):
         raise TypeError(
             f"args must be a tuple, not a {type(args).__name__}. For one argument, pass (value,)."

@@ -15,6 +15,7 @@ from analysis._checks.finding import Finding
 from analysis._checks.rule import Rule as Rule
 from analysis._filters import listed
 from analysis._run import Run
+from capture._core.redaction import name_of
 
 UserCheck = Callable[[Run], Iterable[Finding] | Finding | None]
 Checks = bool | str | UserCheck | Iterable[str | UserCheck]
@@ -74,7 +75,7 @@ def _named(name: str) -> Rule:
 
 
 def _of_function(function: UserCheck) -> Rule:
-    name = getattr(function, "__name__", repr(function))
+    name = name_of(function)
 
     def apply(context: Context) -> Iterator[Finding]:
         result: object = function(context.history.run)

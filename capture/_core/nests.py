@@ -19,6 +19,13 @@ def _children(value: Nest) -> Iterator[tuple[Any, Any]] | None:
     return None
 
 
+def _is_text(key: object) -> bool:
+    """Whether a key can be part of a name. Any other would print as its `repr`, with all that it holds."""
+    if isinstance(key, tuple):
+        return all(map(_is_text, key))
+    return isinstance(key, int | float | None) or type(key).__str__ is not object.__str__
+
+
 def named_leaves(name: str, value: Nest, seen: set[str] | None = None) -> Iterator[tuple[str, Any]]:
     """Each leaf with its tap name. A `None` inside a dict, list or tuple stands for nothing."""
     children = _children(value)
@@ -28,9 +35,9 @@ def named_leaves(name: str, value: Nest, seen: set[str] | None = None) -> Iterat
             raise ValueError(f"Two of the tapped values would both be named {name!r}. Give them other keys.")
         seen.add(name)
         yield name, value
-    for key, child in children or ():
+    for place, (key, child) in enumerate(children or ()):
         if child is not None:
-            yield from named_leaves(f"{name}/{key}", child, seen)
+            yield from named_leaves(f"{name}/{key if _is_text(key) else place}", child, seen)
 
 
 def _same_type(value: Nest, children: dict[Any, Any]) -> Nest:
@@ -63,4 +70,8 @@ def map_leaves(
     children = _children(value)
     if children is None:
         return new(name, value)
-    return rebuild(value, {key: map_leaves(f"{name}/{key}", child, new, rebuild) for key, child in children})
+    mapped = {
+        key: map_leaves(f"{name}/{key if _is_text(key) else place}", child, new, rebuild)
+        for place, (key, child) in enumerate(children)
+    }
+    return rebuild(value, mapped)

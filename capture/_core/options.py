@@ -9,7 +9,8 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Collection, Container, Mapping
+import uuid
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict, get_args, get_type_hints
@@ -17,6 +18,7 @@ from typing import Annotated, Any, Literal, TypedDict, get_args, get_type_hints
 import numpy as np
 
 from capture._core.record import MODES
+from capture._core.redaction import name_of, path_text, without_secrets
 from capture._core.replay import HIDDEN
 from capture._core.sampling import Every, Sampling, as_every, as_modes, as_steps, whole
 from capture._core.selectors import Selector, selectors
@@ -79,7 +81,7 @@ class Options:
         return included and not any(s.matches(name, None) for s in self.exclude)
 
     def describe(self) -> dict[str, Any]:
-        """The options as JSON, without the credentials that `storage_options` may hold."""
+        """The options as JSON, without the credentials that `storage_options` or a user's function may hold."""
         names = [field.name for field in dataclasses.fields(self) if field.name != "storage_options"]
         return {name: _json(getattr(self, name)) for name in names}
 
@@ -172,9 +174,11 @@ def _max_size(option: str, given: Any) -> int:
 def _folder(option: str, given: Any) -> str:
     if not isinstance(given, str | os.PathLike):
         raise TypeError(f"`{option}` must be the path of a folder, not {given!r}.")
-    text = os.fsdecode(given)
+    text = path_text(given)
     if not text.strip() or "\0" in text or "://" in text:
-        raise ValueError(f"`{option}` is {text!r}. Name a folder on this machine, such as 'logs/a'.")
+        raise ValueError(
+            f"`{option}` is {without_secrets(text)!r}. Name a folder on this machine, such as 'logs/a'."
+        )
     folder = Path(text).expanduser().absolute()
     if not next(place for place in (folder, *folder.parents) if place.exists()).is_dir():
         raise ValueError(f"`{option}` is {text!r}, which is a file or lies below one. Name a folder.")
@@ -200,14 +204,31 @@ def _mapping(option: str, given: Any) -> Mapping[str, Any]:
     return given
 
 
+def _checks(option: str, given: Any) -> Any:
+    """`analysis` knows the rules, and refuses bad ones. It reads them twice, which an iterator would not survive."""
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    return (tuple(given) if several else given) or None
+
+
+def _job(option: str, given: Any) -> str:
+    if not isinstance(given, str | numbers.Real | uuid.UUID | os.PathLike):
+        raise TypeError(
+            f"`{option}` must be text that the job's workers share, not a {type(given).__name__}."
+        )
+    return without_secrets(str(given))
+
+
 def _json(value: Any) -> Any:
+    """Of a user's function or object, only the name is kept."""
     if isinstance(value, tuple | list):
         return [_json(item) for item in value]
     if isinstance(value, frozenset):
         return sorted(value) if len(value) <= 1000 else f"{len(value)} steps"
     if isinstance(value, Selector):
         return value.text
-    return value if isinstance(value, str | int | float | None) else getattr(value, "__name__", repr(value))
+    if isinstance(value, str | int | float | None):
+        return value
+    return repr(value) if isinstance(value, range | Every) else name_of(value)
 
 
 #: A glob such as `"block_*"`, a compiled regex, or a list of them.
@@ -239,9 +260,7 @@ class RunOptions(TypedDict, total=False):
     allow_nonfinite: Annotated[Names | None, selectors]
     flight: Annotated[int | None, count]
     replay: Annotated[bool | int | Collection[int] | None, _replay]
-    checks: Annotated[
-        object, lambda _, given: given or None
-    ]  # `analysis` knows the rules, and refuses bad ones
+    checks: Annotated[object, _checks]
     on_finding: Annotated[Literal["warn", "raise"] | None, one_of("warn", "raise")]
     compression: Annotated[Literal["zstd", "lz4"] | None, one_of("zstd", "lz4")]
     max_size: Annotated[int | float | str | None, _max_size]
@@ -255,4 +274,4 @@ class SessionOptions(RunOptions, total=False):
 
     worker: Annotated[int | None, _index]
     workers: Annotated[int | None, count]
-    job: Annotated[str | None, lambda _, given: str(given)]
+    job: Annotated[str | None, _job]

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from capture._core.redaction import name_of
+
 
 @dataclass(frozen=True)
 class Selector:
@@ -30,7 +32,7 @@ def selectors(option: str, given: Any, *, objects: bool = False) -> tuple[Select
     if objects and hasattr(given, "trainable_weights"):
         return (Selector(given.name, lambda _, thing: thing is given),)
     if objects and callable(given):
-        return (Selector(getattr(given, "__name__", repr(given)), lambda _, thing: bool(given(thing))),)
+        return (Selector(name_of(given), lambda _, thing: bool(given(thing))),)
     if isinstance(given, list | tuple | set | frozenset):
         return tuple(one for item in given for one in selectors(option, item, objects=objects))
     kinds = "a glob, a compiled regex" + (

@@ -305,7 +305,7 @@ class Arrays:
             metadata.append(Write(f"{array.path}/{layout.METADATA}", [document], not array.described))
             if array.name not in self._groups:
                 key = f"{layout.tap_folder(array.name)}/{layout.METADATA}"
-                groups[array.name] = Write(key, [layout.group(name=array.name)])
+                groups[array.name] = Write(key, [layout.group(name=array.name)], shared=True)
         chunks = (write for array in arrays for write in array.chunks(partial=partial))
         self._files.write_all(itertools.chain(groups.values(), metadata, chunks))
         self._groups.update(groups)

@@ -10,25 +10,33 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from capture._core.redaction import path_text, without_secrets
 from capture._store.protocol import Files
 
 
 def open_files(
-    path: object, storage_options: Mapping[str, Any] | None = None, *, durable: bool = False
+    path: object,
+    storage_options: Mapping[str, Any] | None = None,
+    *,
+    durable: bool = False,
+    patience: float = 0,
 ) -> Files:
-    """The files at a path or URL, as a user spells it. Touches none of them."""
+    """The files at a path or URL, as a user spells it. Touches none of them.
+
+    Args:
+        durable: in a folder, syncs each file to the disk.
+        patience: in a bucket, the seconds for which a request waits for an outage to end.
+    """
     if not isinstance(path, str | bytes | os.PathLike):
-        raise TypeError(f"A run's path is a str, a Path or a URL, not {type(path).__name__}: {path!r}.")
-    text = os.fsdecode(path)
+        raise TypeError(f"A run's path is a str, a Path or a URL, not {type(path).__name__}.")
+    text = path_text(path)
     if not text.strip() or "\0" in text:
-        raise ValueError(f"{text!r} is not a path. Name a folder, such as 'runs/a'.")
-    # `Path("s3://bucket")` folds the two slashes into one.
-    text = re.sub(r"^(s3|gs):/(?!/)", r"\1://", text)
+        raise ValueError(f"{without_secrets(text)!r} is not a path. Name a folder, such as 'runs/a'.")
     scheme = match[1].lower() if (match := re.match(r"([A-Za-z][\w+.-]+)://", text)) else None
     if scheme in ("s3", "gs"):
         from capture._store.object_files import ObjectFiles
 
-        return ObjectFiles(scheme + text[len(scheme) :], storage_options or {})
+        return ObjectFiles(scheme + text[len(scheme) :], storage_options or {}, patience)
     if scheme == "memory":
         from capture._store.memory_files import memory_files
 

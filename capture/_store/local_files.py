@@ -58,7 +58,7 @@ class LocalFiles:
 
     def write_all(self, writes: Iterable[Write]) -> None:
         keys = []
-        for key, pieces, unnamed in writes:
+        for key, pieces, unnamed, _ in writes:
             keys.append(key)
             if unnamed:
                 with self._explaining("write", key):

@@ -18,6 +18,7 @@ _named: list[MemoryFiles] = []
 class MemoryFiles(ObjectFiles):
     def __init__(self, path: str) -> None:
         self.path, self._store, self._endpoint, self._pauses = path, obstore.store.MemoryStore(), None, ()
+        self._patience, self._has_answered = 0, True
 
     def __reduce__(self) -> tuple[object, ...]:
         raise TypeError(

@@ -18,6 +18,8 @@ import obstore.exceptions
 import obstore.store
 
 from capture._core.errors import StoreError
+from capture._core.redaction import without_secrets
+from capture._store import credentials
 from capture._store.protocol import Bytes, Write
 
 Result = TypeVar("Result")
@@ -25,35 +27,51 @@ Result = TypeVar("Result")
 _PARALLEL = 8
 _READ_AHEAD = 1 << 20
 # For throttling, server errors and failed connections. The window covers all that fails before the 30 s timeout.
+# A pause is random, up to `base` times the last one, so with a base of 2 it would not grow. The time ends the retries.
 _RETRIES = {
-    "max_retries": 10,
+    "max_retries": 300,
     "retry_timeout": timedelta(seconds=30),
-    "backoff": {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=3), "base": 2},
+    "backoff": {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=2), "base": 4},
 }
 # For requests that hang or are cut off. A longer `retry_timeout` would not do: obstore never repeats a conditional
 # put, a delete or a half-read listing after a timeout. Three timeouts of 30 s fit well within `stall_timeout`.
 _RESEND_PAUSES = (0.1, 1.0)  # seconds
-_ENDPOINT_OPTIONS = ("endpoint", "endpoint_url", "aws_endpoint", "aws_endpoint_url", "base_url")
+_OUTAGE_PAUSE = 1.0
 
 
 class ObjectFiles:
+    """With `patience`, a request outlasts an outage of that many seconds, once the bucket has answered another.
+
+    Until then the address may be wrong, which should be said soon. A `retry_config` of the user's has the last word.
+    """
+
     remote = True
 
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, url: str, options: Mapping[str, Any], patience: float = 0) -> None:
         self.path = url.rstrip("/")
         self._options = dict(options)
+        self._patience, self._has_answered = 0 if "retry_config" in options else patience, False
         scheme, _, rest = url.partition("://")
         bucket, _, prefix = rest.partition("/")
         if not bucket:
-            raise ValueError(f"{url} names no bucket. Write it as {scheme}://bucket/folder.")
-        config = {"retry_config": _RETRIES, **options}
-        endpoints = [value for key, value in options.items() if key.lower() in _ENDPOINT_OPTIONS]
-        if scheme == "s3":
-            endpoints += [os.environ.get("AWS_ENDPOINT_URL"), os.environ.get("AWS_ENDPOINT")]
-        self._endpoint = next(filter(None, endpoints), None)
+            raise ValueError(f"{without_secrets(url)} names no bucket. Write it as {scheme}://bucket/folder.")
+        if re.search(r"[:@]", bucket) or re.search(r"\?.*=", rest):
+            raise ValueError(
+                f"{without_secrets(url)} holds a password or a query. Write it as {scheme}://bucket/folder, and "
+                "put credentials in `storage_options` or the environment."
+            )
+        kind: Any = obstore.store.S3Store if scheme == "s3" else obstore.store.GCSStore
+        find_credentials = credentials.of_aws_profile if scheme == "s3" else credentials.of_google_account
+        try:
+            config = {"retry_config": _RETRIES, **options, **find_credentials(options)}
+        except Exception as error:  # each cloud's library has errors of its own
+            raise StoreError(
+                f"Can't read the credentials for {self.path}: {_brief(error)}. Correct them, or give others in "
+                "`storage_options`."
+            ) from None
+        self._endpoint = credentials.endpoint(scheme, config)
         if str(self._endpoint).startswith("http://"):
             config["client_options"] = {"allow_http": True, **config.get("client_options", {})}
-        kind: Any = obstore.store.S3Store if scheme == "s3" else obstore.store.GCSStore
         try:
             self._store = kind(bucket, prefix=prefix.strip("/") or None, **config)
         except (obstore.exceptions.BaseError, TypeError, ValueError) as error:
@@ -64,7 +82,7 @@ class ObjectFiles:
         self._pauses = _RESEND_PAUSES[: (config["retry_config"] or {}).get("max_retries")]
 
     def __reduce__(self) -> tuple[object, ...]:
-        return ObjectFiles, (self.path, self._options)
+        return ObjectFiles, (self.path, self._options, self._patience)
 
     def create(self) -> None:
         """A bucket has no folders."""
@@ -108,7 +126,9 @@ class ObjectFiles:
 
     def write_all(self, writes: Iterable[Write]) -> None:
         def put(write: Write) -> None:
-            self.write(write.key, b"".join(write.pieces))
+            # Google's storage takes one write a second to a name, so workers that each replaced it would queue up.
+            with contextlib.suppress(FileExistsError):
+                self.write(write.key, b"".join(write.pieces), exclusive=write.shared)
 
         writes = iter(writes)
         with ThreadPoolExecutor(_PARALLEL, "capture-upload") as pool:
@@ -147,22 +167,31 @@ class ObjectFiles:
         """Calls `send`, which must be safe to repeat, and raises its failure as `Files` promises."""
         place = f"{self.path}/{key}".rstrip("/")
         try:
-            for pause in self._pauses:
-                try:
-                    return send()
-                except obstore.exceptions.BaseError as error:
-                    if not _worth_resending(error):
-                        raise
-                time.sleep(pause)
-            return send()
+            return self._send_until_answered(send)
         except (obstore.exceptions.BaseError, OSError, ValueError) as error:
             if isinstance(error, FileNotFoundError) and verb in ("read", "delete"):
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), place) from None
-            at = f" at {self._endpoint}" if self._endpoint else ""
+            at = f" at {without_secrets(self._endpoint)}" if self._endpoint else ""
             raise StoreError(
                 f"Can't {verb} {place}{at}: {_brief(error)}. Check that the bucket exists and can be "
                 "reached, and the credentials in `storage_options` or the environment."
             ) from None
+
+    def _send_until_answered(self, send: Callable[[], Result]) -> Result:
+        pauses, deadline = list(self._pauses), time.monotonic() + self._patience
+        while True:
+            try:
+                result = send()
+            except obstore.exceptions.BaseError as error:
+                if pauses and _worth_resending(error):
+                    time.sleep(pauses.pop(0))
+                elif self._has_answered and time.monotonic() < deadline and _is_outage(error):
+                    time.sleep(_OUTAGE_PAUSE)
+                else:
+                    raise
+            else:
+                self._has_answered = True
+                return result
 
 
 class _Ranges(io.RawIOBase):
@@ -204,6 +233,15 @@ def _worth_resending(error: Exception) -> bool:
     return bool(unanswered) and not re.search(r"Error\(\s*Connect,", str(error))
 
 
+def _is_outage(error: Exception) -> bool:
+    """Whether the bucket, or the service that renews its credentials, is down or busy, and has refused nothing."""
+    return bool(re.search(r"HttpError \{|status code: (408|429|50[0234])|credential provider:", str(error)))
+
+
 def _brief(error: Exception) -> str:
-    """obstore's message, without the Rust structure that follows it."""
-    return re.sub(r"\s+", " ", str(error).partition("Debug source:")[0]).strip(" .")[:500]
+    """obstore's message, without the Rust structure that follows it, and without the secrets that it may quote."""
+    text = re.sub(r"\s+", " ", str(error).partition("Debug source:")[0])
+    # After its code and message, S3's answer repeats the request's session token.
+    text = re.sub(r"(<\?xml.*)?<Error>.*?<Code>(.*?)</Code>.*?<Message>(.*?)</Message>.*", r"\2: \3", text)
+    text = re.sub(r'string ".*"', "a string", text)  # as it quotes a key file that it can't decode
+    return without_secrets(text).strip(" .")[:500]

@@ -20,6 +20,8 @@ class Write(NamedTuple):
     pieces: Pieces
     #: Nothing names the file yet, so it may be seen half written.
     unnamed: bool = False
+    #: Other workers may write the same file with the same content, so one that exists may be left as it is.
+    shared: bool = False
 
 
 class Files(Protocol):

@@ -49,6 +49,7 @@ def files_for(destination: Destination) -> Files:
         new_path() if destination.path is None else destination.path,
         destination.storage_options,
         durable=destination.durable,
+        patience=destination.stall_timeout,
     )
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from capture._core.errors import StoreError
 from capture._store import layout
-from capture._store.protocol import Files
+from capture._store.protocol import Files, Write
 
 #: The number of an array that `seal` made for a writer. It lies after all of the writer's own.
 SEALED = 10**9
@@ -54,7 +54,7 @@ def owner(array: str) -> tuple[str, int] | None:
 
 def mark(files: Files, writer: str, end: int) -> None:
     """Says that the writer's arrays before `end` are gone. With 0 it says only that they may go."""
-    files.write(_key(writer, end), b"{}")
+    files.write_all([Write(_key(writer, end), [b"{}"], shared=True)])
     files.delete([_key(name, older) for name, older in _marks(files) if name == writer and older < end])
 
 

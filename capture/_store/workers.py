@@ -81,7 +81,7 @@ class WorkerFiles:
         layout.require_same_run(self._files, str(self.status.run_id))
 
     def _write(self, status: Status, exclusive: bool) -> None:
-        document = json.dumps(vars(status), indent=1, default=_jsonable).encode()
+        document = json.dumps(vars(status), indent=1, default=dict).encode()
         self._files.write(status_key(status.attempt, status.worker), document, exclusive=exclusive)
 
 
@@ -115,10 +115,6 @@ def read_status(files: Files, attempt: int, worker: int) -> Status:
 def _listed(files: Files, folder: str) -> list[WorkerKey]:
     matches = filter(None, map(_STATUS.fullmatch, files.names(folder)))
     return sorted((int(match[1]), int(match[2])) for match in matches)
-
-
-def _jsonable(value: object) -> object:
-    return dict(value) if isinstance(value, Mapping) else repr(value)
 
 
 def patched_names(files: Files) -> list[str]:

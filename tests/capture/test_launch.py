@@ -107,6 +107,22 @@ def test_a_session_works_inside_a_users_own_trainer(ray_cluster, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_cluster_that_launch_started_listens_only_on_loopback_and_stores_no_credentials(tmp_path):
+    if obstacle := two_nodes.obstacle():
+        pytest.skip(obstacle)
+    environment = {**offline_environment(tmp_path / "home"), "RAY_TMPDIR": "/mnt"}
+    for default in ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN"):
+        del environment[default]
+    with two_nodes.hosts(Path("/mnt")) as (host, _):
+        # With no route out, Ray takes the address of the host's name.
+        named = host.command("unshare", "--uts", "sh", "-c", 'hostname "$0" && exec "$@"', host.ip)
+        sockets, files = ray_driver.run("listening", tmp_path, environment, "2retnuh", prefix=named)
+    assert {"gcs_server", "raylet"} <= {name for name, _ in sockets}
+    assert {(name, ip) for name, ip in sockets if ip not in ("127.0.0.1", "::1")} == set()
+    assert files == []
+
+
+@pytest.mark.slow
 def test_two_nodes_that_share_no_disk_write_one_run(tmp_path_factory):
     if obstacle := two_nodes.obstacle():
         pytest.skip(obstacle)

@@ -18,6 +18,8 @@ class Proxy(ThreadingHTTPServer):
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         self.closing = threading.Event()
         self.faults, self._ending = [], ""
+        self.error = ""  # the body of an answer that is a fault
+        self.authorization = None  # of the last request
 
     def fail(self, *faults, ending=""):
         """The next requests meet these faults in turn. With `ending`, only puts to such a path do.
@@ -35,6 +37,7 @@ class Proxy(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def relay(self):
         sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.authorization = self.headers["Authorization"]
         applied, _, fault = self.server.next_fault(self.command, self.path).rpartition(", ")
         if applied:
             upstream = http.client.HTTPConnection(self.server.upstream)
@@ -43,6 +46,7 @@ class _Handler(BaseHTTPRequestHandler):
             body = response.read()
             upstream.close()
         if fault.isdigit():
+            self.error_message_format = self.server.error
             self.send_error(int(fault))
         elif fault == "reset":
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))

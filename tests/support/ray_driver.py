@@ -108,6 +108,18 @@ def failing(folder):
     return *failure, ray.is_initialized()
 
 
+def listening(folder, secret):
+    """Where a cluster of `launch`'s own listens, and which of Ray's files hold a storage option."""
+
+    def look(strategy):
+        sockets = [one for one in psutil.net_connections() if one.status == psutil.CONN_LISTEN]
+        return {(psutil.Process(one.pid).name(), one.laddr.ip.removeprefix("::ffff:")) for one in sockets}
+
+    (found,) = capture.launch(look, folder / "run", address="local", storage_options={"token": secret[::-1]})
+    files = [file for top in (Path.home(), Path(os.environ["RAY_TMPDIR"])) for file in top.rglob("*")]
+    return found, [file for file in files if file.is_file() and secret[::-1].encode() in file.read_bytes()]
+
+
 def own_trainer(folder):
     from ray.train import RunConfig, ScalingConfig
     from ray.train.tensorflow import TensorflowTrainer

@@ -49,7 +49,12 @@ class WriterActor:
     def __init__(self, config: WriterConfig) -> None:
         os.environ.update(config.credentials)
         self._config, destination, status = config, config.destination, config.status
-        self._files = open_files(destination.path, destination.storage_options, durable=destination.durable)
+        self._files = open_files(
+            destination.path,
+            destination.storage_options,
+            durable=destination.durable,
+            patience=destination.stall_timeout,
+        )
         with contextlib.suppress(OSError):  # a predecessor's has the losses and commits so far
             stored = read_status(self._files, status.attempt, status.worker)
             status = stored if stored.run_id == status.run_id else status

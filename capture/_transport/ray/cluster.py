@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import signal
 import socket
 import tempfile
@@ -19,9 +20,11 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import ray
-from ray._private import services, state
+from ray._private import ray_constants, services, state
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray._private.utils import get_num_cpus
+
+from capture._core.redaction import without_secrets
 
 CONNECT_SECONDS = 10.0
 
@@ -29,6 +32,7 @@ CONNECT_SECONDS = 10.0
 @contextmanager
 def connected(address: str | None = None, *, cpus: int = 0) -> Iterator[None]:
     """Keeps this process connected, and leaves it as it was. A local cluster offers at least `cpus`."""
+    _refuse_url(address)
     if ray.is_initialized():
         current = ray.get_runtime_context().gcs_address
         if address not in (None, "auto") and services.canonicalize_bootstrap_address(address) != current:
@@ -80,9 +84,15 @@ def home_without_cloud_queries() -> Iterator[Path]:
 
 
 def _start(home: Path, cpus: int) -> None:
-    """Only Ray's own processes get `home`. `ray.init` turns usage statistics off by itself."""
-    own = str(Path.home())
-    os.environ["HOME"] = str(home)
+    """Only Ray's own processes get `home`. `ray.init` turns usage statistics off by itself.
+
+    On Linux, Ray would listen on every interface, and run the code of anyone who reaches it. Its switch for clusters
+    of several nodes, which it reads at import, keeps it on loopback.
+    """
+    own, switch = str(Path.home()), ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
+    several_nodes, as_given = ray_constants.ENABLE_RAY_CLUSTER, os.environ.get(switch)
+    os.environ.update({"HOME": str(home), switch: "0"})
+    ray_constants.ENABLE_RAY_CLUSTER = False
     try:
         _init(
             address="local",
@@ -91,7 +101,9 @@ def _start(home: Path, cpus: int) -> None:
             runtime_env={"env_vars": {"HOME": own}, "worker_process_setup_hook": _silence_dashboard_warning},
         )
     finally:
-        os.environ["HOME"] = own
+        ray_constants.ENABLE_RAY_CLUSTER = several_nodes
+        del os.environ[switch]
+        os.environ.update({"HOME": own} | ({} if as_given is None else {switch: as_given}))
 
 
 def _silence_dashboard_warning() -> None:
@@ -100,12 +112,18 @@ def _silence_dashboard_warning() -> None:
     cleaner.addFilter(lambda record: "State API" not in record.getMessage())
 
 
-def _join(address: str) -> None:
-    if "://" in address:
+def _refuse_url(address: str | None) -> None:
+    """It comes before any message that quotes the address, since a URL may hold a password or a token."""
+    if address is not None and re.search(r"://|[@?]", address):
+        shown = without_secrets(address if "://" in address else f"://{address}").removeprefix("://")
         raise ValueError(
-            f"{address} is not the address of a Ray head node's cluster port. Ray Client and the job server "
+            f"{shown} is not the address of a Ray head node's cluster port. Ray Client and the job server "
             "can't carry a run: give host:port, or run this script on the cluster with `ray job submit`."
         )
+
+
+def _join(address: str) -> None:
+    _refuse_url(address)
     try:
         parts = urlsplit(f"//{address}")
         host, port = parts.hostname, parts.port

@@ -1,5 +1,6 @@
 import contextlib
 import socket
+import time
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -69,7 +70,7 @@ def test_an_unreachable_bucket_is_named(nowhere):
 
 def test_only_obstore_retries_a_connection_that_times_out(nowhere, monkeypatch):
     pauses = []
-    monkeypatch.setattr(object_files, "time", SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr(object_files, "time", SimpleNamespace(sleep=pauses.append, monotonic=time.monotonic))
     with (
         socket.create_server(("127.0.0.1", 0), backlog=0) as full,
         socket.create_connection(full.getsockname()),
