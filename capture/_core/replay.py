@@ -96,7 +96,7 @@ class BatchTensor:
 
 @dataclass(frozen=True)
 class Sums:
-    """Tells what a hidden tap holds: the sums of these variables after a step, and then those of its results."""
+    """Tells what a hidden tap holds: the sums of these variables after a step, and then 0 or NaN for each result."""
 
     #: By the `id` of their handles.
     written: tuple[int, ...]

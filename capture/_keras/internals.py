@@ -58,11 +58,6 @@ class KerasFlavor:
         return self.api.layers.Layer, "_maybe_build"
 
     @property
-    def skipping_scalers(self) -> list[Attribute]:
-        """Those of `loss_scalers` whose optimizers may skip a step."""
-        return [one for one in self.loss_scalers if one[0] in dict(self.scaling_optimizers)]
-
-    @property
     def is_legacy(self) -> bool:
         return bool(self.api.__name__ == "tf_keras")
 

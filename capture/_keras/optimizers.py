@@ -14,6 +14,7 @@ from capture._keras.types import Loss, Optimizer
 from capture._keras.watch.thread_state import KerasState
 from capture._keras.watch.watchers import Watchers
 from capture._runtime.patches import Original
+from capture._tf import inlining
 from capture._tf import internals as tf_internals
 from capture._tf.device.layout import EntryType
 from capture._tf.tapping import Tapper
@@ -31,10 +32,14 @@ class Optimizers:
 
     def note_loss(self, scale_loss: Original, optimizer: Optimizer, loss: Loss) -> Any:
         """A scaler skips a step for a NaN of the forward pass too, and only the loss tells that from an overflow."""
-        if isinstance(loss, tf.Tensor):
-            with tf_internals.stop_recording():
-                self._tapper.signal(EntryType.LOSS, tf.reduce_sum(tf.cast(loss, tf.float32)))
-        return scale_loss(optimizer, loss)
+        if isinstance(loss, tf.Tensor) and hasattr(optimizer, "inner_optimizer"):
+            with tf_internals.own_ops():
+                total = tf.reduce_sum(tf.cast(loss, tf.float32))
+            self._tapper.signal(EntryType.LOSS, total)
+        scaled = scale_loss(optimizer, loss)
+        if isinstance(scaled, tf.Tensor):
+            inlining.note_scaled(scaled, lambda: internals.loss_scale(optimizer))
+        return scaled
 
     def apply(
         self, flavor: KerasFlavor, apply: Original, optimizer: Optimizer, /, *args: Nest, **kwargs: Nest

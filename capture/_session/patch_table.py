@@ -83,7 +83,7 @@ def patch_keras(
         (Feature.ALWAYS, [(keras.trainer, "fit")], partial(epochs.fit, keras)),
         (Feature.ALWAYS, [(api.layers.Layer, "__call__")], partial(layers.call, keras)),
         (Feature.ALWAYS, keras.scaling_optimizers, apply),
-        (Feature.ALWAYS, keras.skipping_scalers, optimizers.note_loss),
+        (Feature.ALWAYS, keras.loss_scalers, optimizers.note_loss),
         (Feature.GRADIENTS, keras.loss_scalers, optimizers.scale_loss),
         (Feature.WATCH, [keras.build], watchers.build),
         (

@@ -73,6 +73,16 @@ def after(done: list[Any], value: Value) -> Any:
         return tf.nest.map_structure(tf.identity, value, expand_composites=True)
 
 
+def unscaled(gradient: Value, loss_scale: Tensor | None) -> Any:
+    """In at least float32, since small gradients vanish in half precision, which is why they were scaled."""
+    if loss_scale is None:
+        return gradient
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(unscaled(gradient.values, loss_scale), gradient.indices, gradient.dense_shape)
+    wide = tf.cast(gradient, tf.float32) if gradient.dtype.size < 4 else gradient
+    return wide / tf.cast(loss_scale, wide.dtype)
+
+
 def watch_probe(tape: tf.GradientTape) -> None:
     if (probe := _probe()) is not None:
         tape.watch(probe)

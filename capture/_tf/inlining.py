@@ -39,7 +39,10 @@ class Opened:
     #: By the `id` of its attributes, each op that a tape has recorded.
     taped: dict[int, tuple[object, Operation]] = field(default_factory=dict)
     forward: dict[Operation, Operation] = field(default_factory=dict)  # of each gradient op
-    gradients: dict[str, list[Tensor]] = field(default_factory=dict)  # by the name of the forward tensor
+    #: By the name of the forward tensor, each gradient and the loss scale in it, if any.
+    gradients: dict[str, list[tuple[Tensor, Tensor | None]]] = field(default_factory=dict)
+    scalings: dict[Operation, Tensor] = field(default_factory=dict)  # the scale of each op that scales a loss
+    loss_scale: Tensor | None = None  # that the running backward pass has come through
 
     def name(self, tensor: Tensor) -> str:
         return self.prefix + str(tensor.name).removeprefix(self.strip)
@@ -62,7 +65,16 @@ def opening(opened: Opened) -> Iterator[None]:
         yield
 
 
+def note_scaled(loss: Tensor, scale: Callable[[], Tensor | None]) -> None:
+    """Tells that the op which made `loss` multiplied it by a loss scale, unless that is `None`."""
+    if (opened := _current()) is not None:
+        with internals.own_ops():
+            if (found := scale()) is not None:
+                opened.scalings[loss.op] = found
+
+
 def _install(patches: Patches) -> None:
+    patches.wrap(tf.GradientTape, "gradient", _backward_pass)
     hooks.hook_function_calls(patches, _python_call)
     hooks.hook_calls(patches, _concrete_call)
     hooks.hook_tape_ops(patches, _taped, _gradient)
@@ -168,6 +180,16 @@ def _taped(attributes: object, outputs: Sequence[Tensor]) -> None:
         opened.taped[id(attributes)] = attributes, outputs[0].op
 
 
+def _backward_pass(gradient: Original, /, *args: Nest, **kwargs: Nest) -> Nest:
+    if (opened := _current()) is None:
+        return gradient(*args, **kwargs)
+    outer = opened.loss_scale  # `recompute_grad` nests them
+    try:
+        return gradient(*args, **kwargs)
+    finally:
+        opened.loss_scale = outer
+
+
 def _gradient(attributes: object, output_gradients: Sequence[Tensor], compute: Callable[[], Nest]) -> Nest:
     opened = _current()
     if opened is None or id(attributes) not in opened.taped:
@@ -175,7 +197,8 @@ def _gradient(attributes: object, output_gradients: Sequence[Tensor], compute: C
     graph, op = internals.default_graph(), opened.taped[id(attributes)][1]
     for tensor, gradient in zip(op.outputs, output_gradients, strict=False):
         if gradient is not None:
-            opened.gradients.setdefault(tensor.name, []).append(gradient)
+            opened.gradients.setdefault(tensor.name, []).append((gradient, opened.loss_scale))
+    opened.loss_scale = opened.scalings.get(op, opened.loss_scale)
     start = graph.version
     result = compute()
     opened.forward.update(dict.fromkeys(internals.ops_since(graph, start), opened.forward.get(op, op)))

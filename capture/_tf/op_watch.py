@@ -22,7 +22,7 @@ from capture._runtime import active, features
 from capture._runtime.expected import ExpectedTaps, Progress
 from capture._runtime.features import Feature
 from capture._runtime.patches import unconverted
-from capture._tf import internals
+from capture._tf import gradients, internals
 from capture._tf.computation import Computation
 from capture._tf.device import pending, sums, values
 from capture._tf.device.trace import Trace, note, note_seen
@@ -247,8 +247,10 @@ class OpWatches:
                 self._tap(dataclasses.replace(spec, grad=False), _before_identities(tensor))
                 if spec.grad and tensor.dtype.is_floating:
                     self._expected.expect(spec.gradient().name, Progress.RAN, gradient=True)
-                    for gradient in opened.gradients.get(tensor.name, ()):
-                        self._tap(spec.gradient(), gradient)
+                    for gradient, scale in opened.gradients.get(tensor.name, ()):
+                        with internals.own_ops():
+                            unscaled = gradients.unscaled(gradient, scale)
+                        self._tap(spec.gradient(), unscaled)
 
     def targets(self, graph: Graph, fetches: list[Any], feeds: list[Any]) -> list[Any]:
         """The writes of the watched ops that a v1 Session is about to run anyway."""

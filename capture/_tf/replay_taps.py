@@ -47,13 +47,16 @@ def trace_step(tapper: Tapper, step: Callable[[Nest], Nest], data: Nest) -> Nest
         pair for pair in written if pair[0].device == target.device
     ] or written  # this replica's copies
     with internals.own_ops():
-        values = [
-            *(internals.read(inner, _dtype(handle)) for handle, inner in written),
-            *step_state.numbers_in(result),
-        ]
+        values = [internals.read(inner, _dtype(handle)) for handle, inner in written]
+        results = step_state.numbers_in(result)
         spec, nothing = _sums_spec([handle for handle, _ in written], usage), tf.constant(0.0)
     pending.add(
-        target, [PendingTap(spec, CaptureMode(), EntryType.VALUE, nothing, lambda _: step_state.sums(values))]
+        target,
+        [
+            PendingTap(
+                spec, CaptureMode(), EntryType.VALUE, nothing, lambda _: step_state.sums(values, results)
+            )
+        ],
     )
     return result
 
@@ -91,9 +94,7 @@ class HandWrittenStep:
         ]
 
         def add_up(*results: Tensor) -> Tensor:
-            return step_state.sums(
-                [*(internals.read(handle, _dtype(handle)) for handle in handles), *results]
-            )
+            return step_state.sums([internals.read(handle, _dtype(handle)) for handle in handles], results)
 
         specs = [tf.TensorSpec(None, function.outputs[place].dtype) for place in self.result_places]
         self.add_up = tf.function(add_up, autograph=False).get_concrete_function(*specs)

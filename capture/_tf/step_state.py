@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import json
+import math
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
@@ -102,10 +104,20 @@ def is_number(dtype: tf.DType) -> bool:
     return bool(dtype.is_floating or dtype.is_complex)
 
 
-def sums(tensors: Sequence[Tensor]) -> Tensor:
-    """One pass over each tensor, after which a NaN or Inf in it shows in its sum."""
+def sums(tensors: Sequence[Tensor], results: Sequence[Tensor] = ()) -> Tensor:
+    """One pass over each tensor, after which a NaN or Inf in it shows in its sum. Then 0 or NaN for each result.
+
+    A finite result may add up to more than its type holds, as masked logits do.
+    """
+    tensors = [*tensors, *(tf.where(_is_finite(result), 0.0, math.nan) for result in results)]
     totals = [tf.reduce_sum(tf.cast(t, tf.float32) if t.dtype.size < 4 else t) for t in tensors]
     return tf.stack([tf.cast(tf.abs(t) if t.dtype.is_complex else t, tf.float32) for t in totals] or [0.0])
+
+
+def _is_finite(tensor: Tensor) -> Tensor:
+    parts = (tf.math.real(tensor), tf.math.imag(tensor)) if tensor.dtype.is_complex else (tensor,)
+    wide = [tf.cast(part, tf.float32) if part.dtype.size < 2 else part for part in parts]
+    return functools.reduce(tf.logical_and, [tf.reduce_all(tf.math.is_finite(part)) for part in wide])
 
 
 def numbers_in(result: Nest) -> list[Tensor]:

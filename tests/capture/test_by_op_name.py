@@ -76,3 +76,21 @@ def test_a_pattern_that_matches_nothing_lists_the_nearest(path):
 def test_a_watched_function_that_is_never_called_is_named(path):
     with pytest.warns(capture.CaptureWarning, match="was not called"), capture.session(path):
         capture.watch_ops(tf.function(looped), "*")
+
+
+def test_a_gradient_has_no_loss_scale_in_it(path, keras):
+    w = tf.Variable(3.0)
+    optimizer = keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD())
+    method = "scale_loss" if keras.__name__ == "keras" else "get_scaled_loss"
+
+    @tf.function(autograph=False)
+    def step():
+        with tf.GradientTape(persistent=True) as tape:
+            loss = tf.multiply(w, 2.0, name="h") ** 2
+            scaled = getattr(optimizer, method)(loss)
+        return tape.gradient(scaled, w), tape.gradient(loss, w)
+
+    with capture.session(path), capture.step():
+        capture.watch_ops(step, "h:0", grad=True)
+        assert list(map(float, step())) == [24 * 2**15, 24]
+    assert values(path, "h:0/grad") == [12, 12]

@@ -143,6 +143,17 @@ def test_arguments_of_every_kind_and_changes_between_steps(path):
     assert zarr.open_array(path / kept["state"][0]["values"][0]["path"], mode="r")[...] == 2 * 19
 
 
+@pytest.mark.parametrize("dtype", [tf.bfloat16, tf.float32, tf.float64])
+def test_a_result_is_at_fault_only_if_an_element_is_not_finite(path, dtype):
+    w = tf.Variable(0.0)
+    step = tf.function(lambda x: (w.assign_add(1.0), x))
+    with capture.session(path, replay=True, on_nonfinite="ignore"):
+        for value in (dtype.min, dtype.max, np.inf):
+            with capture.step():
+                step(tf.constant(value, dtype, [4]))
+    assert capture.open(path).replayable == [2]
+
+
 def test_the_batches_that_are_held_are_bounded(path, monkeypatch):
     monkeypatch.setattr(stage, "MOST_BYTES", 3000)
     w = tf.Variable(0.0)

@@ -56,7 +56,7 @@ def test_only_what_a_feature_needs_is_patched(path, monkeypatch):
     with capture.session(path):
         assert patched == [
             *("_call_flat", "__enter__", "__exit__", "make_function_context", "__enter__", "_push_tape"),
-            *(*on_each_keras, "apply", "scale_loss", "_maybe_symbolic_build"),
+            *(*on_each_keras, "apply", "scale_loss", "scale_loss", "_maybe_symbolic_build"),
             *(*on_each_keras, *["apply_gradients"] * 2, *["get_scaled_loss"] * 2),
         ]
         patched.clear()

@@ -24,7 +24,8 @@ from capture._keras.watch.plan import Plan
 from capture._keras.watch.request import Request
 from capture._runtime.patches import Original
 from capture._tf import internals as tf_internals
-from capture._tf.internals import Tensor, Value
+from capture._tf.gradients import unscaled
+from capture._tf.internals import Tensor
 
 
 class Watcher:
@@ -114,7 +115,7 @@ class Watcher:
         ]
         with tf_internals.stop_recording():
             for name, _, gradient in ours if "weight_grad" in what else ():
-                self.tap(f"{name}/grad", _unscaled(gradient, loss_scale), "weight_grad")
+                self.tap(f"{name}/grad", unscaled(gradient, loss_scale), "weight_grad")
             before = [
                 (name, variable, tf.identity(variable)) for name, variable, _ in ours if "update" in what
             ]
@@ -157,13 +158,3 @@ class Watcher:
             scores = internals.attention_scores(layer, method, arguments, result)
         self.tap(name, scores, "attention")
         return result
-
-
-def _unscaled(gradient: Value, loss_scale: Tensor | None) -> Any:
-    if loss_scale is None:
-        return gradient
-    if isinstance(gradient, tf.IndexedSlices):
-        return tf.IndexedSlices(
-            _unscaled(gradient.values, loss_scale), gradient.indices, gradient.dense_shape
-        )
-    return gradient / tf.cast(loss_scale, gradient.dtype)
