@@ -8,21 +8,23 @@ RUN apt-get update \
     && apt-get install -y --no-install-recommends openssh-client procps rsync wget \
     && rm -rf /var/lib/apt/lists/*
 
-# The CUDA libraries come as wheels, so a node needs only NVIDIA's driver. For CPUs, pass TENSORFLOW=tensorflow.
+# The CUDA libraries come as wheels, so a node needs only NVIDIA's driver. For CPUs, pass TENSORFLOW=tensorflow-cpu.
 ARG TENSORFLOW="tensorflow[and-cuda]"
 ARG RAY_VERSION=2.61.0
 # The last two packages let the autoscaler make nodes on Google Cloud.
-RUN pip install --no-cache-dir "${TENSORFLOW}" "ray[default,train]==${RAY_VERSION}" \
+RUN pip install --no-cache-dir uv "${TENSORFLOW}" "ray[default,train]==${RAY_VERSION}" \
     google-api-python-client cryptography
 
-COPY pyproject.toml README.md LICENSE /src/
+COPY pyproject.toml README.md LICENSE deploy/no-tensorflow.txt /src/
 COPY capture /src/capture
 COPY strategies /src/strategies
 COPY analysis /src/analysis
-RUN pip install --no-cache-dir /src && rm -rf /src
+RUN uv pip install --system --no-cache --compile-bytecode --excludes /src/no-tensorflow.txt /src && rm -rf /src
 
 RUN useradd --create-home --uid 1000 ray
 USER 1000
+# Ray's launcher mounts the cluster's token under the HOME that the image declares, or else under /root.
+ENV HOME=/home/ray
 WORKDIR /home/ray
 COPY deploy/train.py /home/ray/train.py
 

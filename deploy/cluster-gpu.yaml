@@ -16,7 +16,8 @@ auth:
 docker:
   image: REGISTRY/tf-capture
   container_name: capture
-  run_options: ["--ulimit nofile=65536:65536"]
+  # Ray's key and token keep their owner from the host, and only root is sure to be able to read them.
+  run_options: ["--ulimit nofile=65536:65536", "--user=root"]
 
 head_node_type: head
 available_node_types:
@@ -30,8 +31,8 @@ available_node_types:
           type: PERSISTENT
           initializeParams:
             diskSizeGb: 200
-            # An image that has Docker and can install NVIDIA's driver.
-            sourceImage: projects/deeplearning-platform-release/global/images/family/common-cu121
+            # An image that has NVIDIA's driver and container toolkit.
+            sourceImage: projects/deeplearning-platform-release/global/images/family/common-cu129-ubuntu-2204-nvidia-580
   gpu:
     min_workers: 2
     max_workers: 2
@@ -43,14 +44,18 @@ available_node_types:
       serviceAccounts:
         - email: ray-autoscaler-sa-v1@PROJECT.iam.gserviceaccount.com
           scopes: [https://www.googleapis.com/auth/cloud-platform]
-      metadata:
-        items:
-          - { key: install-nvidia-driver, value: "True" }
       scheduling:
         - onHostMaintenance: TERMINATE
 
-# The driver is installed at the first boot, and a container started before then sees no GPU.
+# Ray gives a container the GPUs only if Docker has NVIDIA's runtime, and the driver answers by then.
 initialization_commands:
+  - >-
+    command -v docker ||
+    (sudo apt-get update && sudo apt-get install -y -o DPkg::Lock::Timeout=600 docker.io)
+  - sudo usermod -aG docker $USER
+  - >-
+    grep -qs nvidia-container-runtime /etc/docker/daemon.json ||
+    (sudo nvidia-ctk runtime configure --runtime=docker && sudo systemctl restart docker)
   - if lspci | grep -qi nvidia; then timeout 600 bash -c 'until nvidia-smi; do sleep 10; done'; fi
 
 # The image has everything. Left out, these would install Ray's defaults over it.

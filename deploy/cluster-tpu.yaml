@@ -41,24 +41,28 @@ available_node_types:
 
 file_mounts:
   ~/wheels: dist
+  ~/no-tensorflow.txt: deploy/no-tensorflow.txt
   ~/train.py: deploy/train.py
 
 # Ray needs the same Python on every node, and neither image comes with 3.11.
+# `ray up` runs these again whenever a file has changed. None installs plain TensorFlow, whose files would replace
+# those of the TPU build.
 setup_commands:
   - sudo apt-get update && sudo apt-get install -y python3-pip
   - python3 -m pip install --user uv
   - test -d ~/env || python3 -m uv venv --python 3.11 ~/env
-  - python3 -m uv pip install --python ~/env ~/wheels/tf_capture-*.whl 'ray[default,train]==2.61.0'
+  - >-
+    python3 -m uv pip install --python ~/env --excludes ~/no-tensorflow.txt --reinstall-package tf-capture
+    "$(ls -v ~/wheels/tf_capture-*.whl | tail -1)" 'ray[default,train]==2.61.0'
   - grep -q env/bin ~/.bashrc || echo 'export PATH=~/env/bin:$PATH' >> ~/.bashrc
 
 head_setup_commands:
-  - python3 -m uv pip install --python ~/env google-api-python-client cryptography
+  - python3 -m uv pip install --python ~/env tensorflow-cpu==2.20.0 google-api-python-client cryptography
 
-# TensorFlow's TPU build takes the place of the plain one.
+# This TensorFlow accepts any libtpu from 0.0.14 on, and would get the newest, which it was not built for.
 worker_setup_commands:
-  - python3 -m uv pip uninstall --python ~/env tensorflow
   - >-
-    python3 -m uv pip install --python ~/env tensorflow-tpu==2.20.0
+    python3 -m uv pip install --python ~/env tensorflow-tpu==2.20.0 libtpu==0.0.14
     --find-links https://storage.googleapis.com/libtpu-tf-releases/index.html
   - >-
     grep -q TPU_NAME ~/.bashrc ||

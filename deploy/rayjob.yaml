@@ -12,6 +12,8 @@ spec:
   ttlSecondsAfterFinished: 600
   rayClusterSpec:
     rayVersion: "2.61.0"
+    authOptions:
+      mode: token # Ray's head doesn't start without a token, and this has KubeRay make one
     headGroupSpec:
       rayStartParams:
         num-cpus: "0" # keeps training off the head

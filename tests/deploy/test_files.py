@@ -104,8 +104,31 @@ def test_the_workers_get_the_service_account_that_ray_makes_for_the_head(kind):
     assert accounts == [{"email": email, "scopes": ["https://www.googleapis.com/auth/cloud-platform"]}]
 
 
-def test_the_tpu_cluster_pins_the_tensorflow_that_the_docs_name():
-    (pin,) = re.findall(
-        r"tensorflow-tpu==[\d.]+", " ".join(load("cluster-tpu.yaml")["worker_setup_commands"])
-    )
-    assert f"`{pin}`" in (ROOT / "docs/guides/deploy.md").read_text()
+def test_the_launchers_container_can_read_the_key_and_the_token_that_ray_gives_it():
+    """Ray reads the image's HOME to place the token, and would need `sudo` for a key that its user can't read."""
+    from ray.autoscaler._private.auth_token import AUTH_TOKEN_REMOTE_PATH
+    from ray.autoscaler._private.docker import docker_start_cmds
+
+    dockerfile, docker = (DEPLOY / "Dockerfile").read_text(), load("cluster-gpu.yaml")["docker"]
+    home = re.search(r"(?m)^ENV HOME=(\S+)", dockerfile)[1]
+    mounts = {AUTH_TOKEN_REMOTE_PATH: "token"}
+    command = docker_start_cmds("ubuntu", "image", mounts, "name", docker["run_options"], "a", home, "docker")
+    assert f":{home}/.ray/auth_token " in command
+    assert "--user=root" in shlex.split(command)
+    assert f"COPY deploy/train.py {home}/train.py" in dockerfile
+
+
+def test_the_ray_job_has_kuberay_make_the_token_that_rays_head_needs():
+    assert load("rayjob.yaml")["spec"]["rayClusterSpec"]["authOptions"] == {"mode": "token"}
+
+
+def test_the_tpu_cluster_pins_what_the_docs_name_and_never_installs_plain_tensorflow():
+    config = load("cluster-tpu.yaml")
+    pins = re.findall(r"(?:tensorflow-tpu|libtpu)==[\d.]+", " ".join(config["worker_setup_commands"]))
+    assert len(pins) == 2
+    assert all(f"`{pin}`" in (ROOT / "docs/guides/deploy.md").read_text() for pin in pins)
+
+    (install,) = [step for step in config["setup_commands"] if "tf_capture" in step]
+    excluded = ROOT / config["file_mounts"][re.search(r"--excludes (\S+)", install)[1]]
+    assert "tensorflow" in excluded.read_text().splitlines()
+    assert not any("uninstall" in step for step in config["worker_setup_commands"])

@@ -86,7 +86,7 @@ def home_without_cloud_queries() -> Iterator[Path]:
 def _start(home: Path, cpus: int) -> None:
     """Only Ray's own processes get `home`. `ray.init` turns usage statistics off by itself.
 
-    On Linux, Ray would listen on every interface, and run the code of anyone who reaches it. Its switch for clusters
+    On Linux, Ray would listen on every interface, though no other machine joins this cluster. Its switch for clusters
     of several nodes, which it reads at import, keeps it on loopback.
     """
     own, switch = str(Path.home()), ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
