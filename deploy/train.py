@@ -83,7 +83,7 @@ def main():
         )
 
     run = capture.open(flags.path)
-    last_epoch = list(run.records("example", epoch=flags.epochs - 1))
+    last_epoch = list(run.records("example", epoch=flags.epochs - 1, attempt=run.attempts - 1))
     replicas = {record.replica for record in last_epoch}
     seen = np.sort(np.concatenate([record.value for record in last_epoch]))
     print(
