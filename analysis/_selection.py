@@ -24,7 +24,7 @@ from capture._store.chunks import Grid
 from capture._store.dtypes import numpy_dtype
 from capture._store.index import STATISTICS, with_used_text
 from capture._store.protocol import Files
-from capture._store.trimmed import TrimmedError
+from capture._store.trimmed import Trimmed, TrimmedError
 from capture._store.values import ValueLocations, ValueReader
 
 COLUMNS = (*_columns.INDEX, "dims", *values.COLUMNS)
@@ -46,7 +46,12 @@ def select(catalog: Catalog, query: Query, *extra: str) -> Selection:
 
 
 class Selection:
-    """It can be pickled, and read from several threads."""
+    """It can be pickled, and read from several threads.
+
+    While a run is written, a value may give way to `max_size` at any moment, and reading it then raises `TrimmedError`.
+    A caller that can do without it reads through `remaining` or `reader(or_none=True)`. To start over would not do:
+    the oldest values are read first, and they are the next to go.
+    """
 
     def __init__(self, files: Files, table: pa.Table) -> None:
         self.files, self.table = files, table
@@ -98,17 +103,14 @@ class Selection:
 
     def records(self) -> Iterator[Record]:
         """Needs the columns of statistics if a record may have no value."""
-        value_of = self.reader()
+        value_of = self.reader(or_none=True)
         for start in range(0, len(self), _RECORDS_AT_ONCE):
             part = self.table.slice(start, _RECORDS_AT_ONCE)
             keys = zip(*(_to_list(part, name) for name in _columns.KEYS), strict=True)
             stats, digests = None, part["fingerprint"].to_pylist()
             for offset, key in enumerate(keys):
                 fields = dict(zip(_columns.KEYS, key, strict=True))
-                try:
-                    value = value_of(start + offset)
-                except TrimmedError:
-                    value = None
+                value = value_of(start + offset)
                 if digests[offset] is not None:
                     fields["fingerprint"] = digests[offset]
                 elif value is None:
@@ -116,10 +118,49 @@ class Selection:
                     fields["stats"] = stats[offset]
                 yield Record(value=value, **fields)
 
-    def reader(self) -> Callable[[int], Any]:
-        """A function from a position to its value, which keeps a few chunks between calls."""
+    def reader(self, *, or_none: bool = False) -> Callable[[int], Any]:
+        """A function from a position to its value, which keeps a few chunks between calls.
+
+        With `or_none`, a record that has no value, or none any more, gives `None`.
+        """
         read = self._pass()
-        return lambda row: read(lambda reader: reader.value(row))
+
+        def value_of(row: int) -> Any:
+            try:
+                value = read(lambda reader: reader.value(row))
+            except TrimmedError:
+                value = None
+            if value is None and not or_none:
+                raise TrimmedError(self.files.path)
+            return value
+
+        return value_of
+
+    def have_values(self, rows: Array) -> Array:
+        """Which of these records have a value at this moment."""
+        places, trimmed = self.places, Trimmed.read(self.files)
+        arrays, positions = np.unique(places.array[rows], return_inverse=True)
+        gone = np.array([code >= 0 and trimmed.holds(places.arrays[code]) for code in arrays], bool)
+        kept = np.array([kind != "stats" for kind in places.kinds], bool)
+        return kept[places.kind[rows]] & ~gone[positions]  # type: ignore[no-any-return]
+
+    def remaining(self, rows: Array, read: Callable[[Array], T]) -> Iterator[tuple[Array, T]]:
+        """Gives these records to `read` in batches, less those whose values give way. Yields each with its result."""
+        for batch in self.batches(rows):
+            while len(batch):
+                try:
+                    result = read(batch)
+                except TrimmedError:
+                    if (left := self.have_values(batch)).all():
+                        raise
+                    batch = batch[left]
+                else:
+                    yield batch, result
+                    break
+
+    def chunk_order(self, rows: Array) -> Array:
+        """The order of these rows in which each chunk is read once, however taps and shapes take turns."""
+        return np.lexsort((self.places.start[rows], self.places.array[rows]))
 
     def joined(self, rows: Array) -> Array:
         """The elements of dense records of one dtype, flat and one after another."""
@@ -142,6 +183,8 @@ class Selection:
     def pieces(self, row: int, size: int = PIECE_ELEMENTS) -> Iterator[Array]:
         """The elements of a dense record, flat and `size` at a time."""
         places, read = self.places, self._pass()
+        if not places.dense[row]:  # as it was found once its live file was sealed
+            raise TrimmedError(self.files.path)
         count = math.prod(places.shapes[places.shape[row]])
         width = count // max(1, int(places.stop[row] - places.start[row]))
         for first in range(0, count, size):
@@ -158,8 +201,7 @@ class Selection:
         """Positions and their `(records, ...)` elements, a bounded number at a time and in any order."""
         places = self.places
         dense = rows[places.dense[rows]]
-        # In the order of the chunks, so that each is read once however the shapes take turns.
-        for batch in self.batches(dense[np.lexsort((places.start[dense], places.array[dense]))]):
+        for batch in self.batches(dense[self.chunk_order(dense)]):
             data = self._pass()(functools.partial(ValueReader.joined_bytes, rows=batch))
             ends = np.cumsum(places.nbytes[batch])
             layout = places.shape[batch].astype(np.int64) * len(places.dtypes) + places.dtype[batch]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -47,21 +47,36 @@ def scan(catalog: Catalog, query: Query, columns: Sequence[str], *, compute: boo
         )
 
 
-def histograms_of(selection: Selection) -> Array:
+def histograms_of(selection: Selection) -> tuple[Array, Array]:
+    """Each record's counts in the fixed bins, and whether it has any: it needs a stored histogram, or its value."""
     column = selection.table["histogram"].combine_chunks()
     stored = column.is_valid().to_numpy(zero_copy_only=False)
-    found = np.zeros((len(column), BINS), np.int64)
+    found, known = binned(
+        selection, np.intersect1d(np.flatnonzero(~stored), selection.kept_values()), histograms, BINS
+    )
     found[stored] = column.flatten().to_numpy().reshape(-1, BINS)
-    missing = np.flatnonzero(~stored)
-    if len(lacking := np.setdiff1d(missing, selection.kept_values())):
-        raise ValueError(
-            f"{selection.table['name'][int(lacking[0])]} has records with neither values nor a histogram. "
-            "Record it with histograms or values, or choose steps that have them. A value that has given way to "
-            "`max_size` leaves no histogram: `run.index()` then gives its `kind` as 'stats'."
-        )
-    for rows, values in selection.partial_stacks(missing):
-        found[rows] += histograms(values)
-    return found
+    return found, known | stored
+
+
+def binned(
+    selection: Selection, rows: Array, count: Callable[[Array], Array], bins: int
+) -> tuple[Array, Array]:
+    """For each record of the selection, its counts, and whether it is one of `rows` and still had its value.
+
+    `count` takes `(records, ...)` elements, and gives `(records, bins)`.
+    """
+    found, known = np.zeros((len(selection), bins), np.int64), np.zeros(len(selection), bool)
+
+    def count_all(batch: Array) -> list[tuple[Array, Array]]:
+        return [(some, count(values)) for some, values in selection.partial_stacks(batch)]
+
+    for batch, parts in (
+        selection.remaining(rows[selection.chunk_order(rows)], count_all) if len(rows) else ()
+    ):
+        known[batch] = True
+        for some, counts in parts:
+            found[some] += counts
+    return found, known
 
 
 def merge_keys(by: str | Iterable[str]) -> list[str]:
@@ -94,7 +109,14 @@ def merged_histograms(selection: Selection, keys: Sequence[str]) -> pd.DataFrame
     counts = np.zeros((len(out), BINS), np.int64)
     for start in range(0, len(selection), 65_536):
         rows = np.arange(start, min(start + 65_536, len(selection)))
-        np.add.at(counts, group[rows], histograms_of(selection.take(rows)))
+        found, known = histograms_of(selection.take(rows))
+        if not known.all():
+            raise ValueError(
+                f"{selection.table['name'][int(rows[~known][0])]} has records with neither values nor a histogram. "
+                "Record it with histograms or values, or choose steps that have them. A value that has given way to "
+                "`max_size` leaves no histogram: `run.index()` then gives its `kind` as 'stats'."
+            )
+        np.add.at(counts, group[rows], found)
     lower, upper = (np.tile(edges, len(out)) for edges in bin_edges())
     out = out.loc[out.index.repeat(BINS)].reset_index(drop=True)
     return out.assign(lower=lower, upper=upper, count=counts.reshape(-1))

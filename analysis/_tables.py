@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import pickle
 import warnings
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from analysis import _columns
 from analysis._selection import Selection
@@ -18,6 +20,7 @@ from capture._core.errors import CaptureWarning
 from capture._core.record import Array, Ragged, Sparse
 from capture._store.dtypes import numpy_dtype, portable_dtype
 from capture._store.packing import Value, stored_elements
+from capture._store.trimmed import TrimmedError
 
 if TYPE_CHECKING:
     import ray.data
@@ -58,14 +61,15 @@ def to_pandas(selection: Selection, name: str) -> pd.DataFrame:
         raise ValueError(
             f"{name!r} is ragged. Read it with `run.to_arrow({name!r})` or `run.records({name!r})`."
         )
-    places, value_of = selection.places, selection.reader()
+    places, value_of = selection.places, selection.reader(or_none=True)
     dtype, rank = _common_dtype(selection), max((len(places.shapes[s]) for s in set(places.shape)), default=0)
     values, positions = [np.empty(0, dtype)], [np.empty((0, rank), np.int64)]
     for row in range(len(selection)):
-        value = value_of(row)
+        if (value := value_of(row)) is None:  # it has just given way, and gets no rows
+            value = np.empty(0, dtype)
         where = element_positions(value)
         values.append(stored_elements(value).reshape(-1).astype(dtype))
-        positions.append(np.hstack([where, np.full((len(where), rank - where.shape[1]), -1)]))
+        positions.append(np.hstack([where, np.full((len(where), rank), -1)])[:, :rank])
     frame = _columns.to_frame(selection.table, _columns.KEYS)
     frame = frame.loc[frame.index.repeat([len(part) for part in values[1:]])].reset_index(drop=True)
     for axis, (dim, column) in enumerate(
@@ -121,20 +125,25 @@ def _batches(selection: Selection, schema: pa.Schema) -> Iterator[pa.RecordBatch
         columns = {name: part[name].combine_chunks() for name in _columns.INDEX}
         columns["shape"] = shapes.take(places.shape[rows])
         values: list[Any] = [True] * len(rows)
+        flat = None
         if places.dense[rows].all() and len(set(places.dtype[rows])) == 1:
-            flat = selection.joined(rows)
+            with contextlib.suppress(TrimmedError):
+                flat = selection.joined(rows)
+        if flat is not None:
             sizes = np.array([math.prod(shape) for shape in places.shapes])[places.shape[rows]]
         else:
-            values = list(map(selection.reader(), rows.tolist()))
+            values = list(map(selection.reader(or_none=True), rows.tolist()))
             parts = [
                 np.empty(0, dtype) if v is None else stored_elements(v).reshape(-1).astype(dtype)
                 for v in values
             ]
             flat, sizes = np.concatenate(parts), np.array([len(part) for part in parts])
+        gone = pa.array([value is None for value in values])
+        columns["kind"] = pc.if_else(gone, "stats", columns["kind"].cast(pa.string()))
         columns["value"] = pa.LargeListArray.from_arrays(
             np.concatenate([[0], np.cumsum(sizes)]),
             _flat(flat.astype(dtype, copy=False)),
-            mask=pa.array([value is None for value in values]),
+            mask=gone,
         )
         if "row_splits" in schema.names:
             splits = [[s.tolist() for s in v.row_splits] if isinstance(v, Ragged) else None for v in values]

@@ -2,26 +2,45 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
-from analysis._diff.side import Side
-from analysis._diff.values import compare, row_errors, stats_errors
+from analysis._diff.side import Side, on_what_remains
+from analysis._diff.values import Discrepancy, compare, row_errors, stats_errors
 from analysis._selection import PIECE_ELEMENTS
 from capture._core.record import Array
 
 #: For each pair. `compared` is false where one run has statistics and the other a fingerprint.
-OUTCOME = np.dtype([("absolute", "f8"), ("relative", "f8"), ("differs", "?"), ("compared", "?")])
+#: `reduced` is true where the statistics were compared in place of a value.
+OUTCOME = np.dtype(
+    [("absolute", "f8"), ("relative", "f8"), ("differs", "?"), ("compared", "?"), ("reduced", "?")]
+)
 
 _STACKED_ELEMENTS = 1 << 18  # compared at a time, in float64
 
 
+def compare_pair(a: Side, b: Side, row_a: int, row_b: int, rtol: float, atol: float) -> Discrepancy | None:
+    return on_what_remains(a, b, lambda: compare(a.kept(row_a), b.kept(row_b), rtol, atol))
+
+
 def compare_pairs(a: Side, b: Side, rows_a: Array, rows_b: Array, rtol: float, atol: float) -> Array:
+    out = np.zeros(len(rows_a), OUTCOME)
+    pair_of = np.zeros(len(a.selection), np.int64)
+    pair_of[rows_a] = np.arange(len(rows_a))
+    for rows in a.selection.batches(rows_a[a.selection.chunk_order(rows_a)]):
+        pairs = pair_of[rows]
+        out[pairs] = on_what_remains(a, b, partial(_compare_batch, a, b, rows, rows_b[pairs], rtol, atol))
+    return out
+
+
+def _compare_batch(a: Side, b: Side, rows_a: Array, rows_b: Array, rtol: float, atol: float) -> Array:
     out = np.zeros(len(rows_a), OUTCOME)
     out["compared"] = True
     alike = (a.layouts[rows_a] == b.layouts[rows_b]).all(axis=1)
 
     done = alike & a.has_fingerprint[rows_a] & b.has_fingerprint[rows_b]
-    out[done & (a.fingerprints[rows_a] != b.fingerprints[rows_b])] = np.inf, np.inf, True, True
+    out[done & (a.fingerprints[rows_a] != b.fingerprints[rows_b])] = np.inf, np.inf, True, True, False
 
     reduced = a.reduced[rows_a] & b.reduced[rows_b]
     one, other = (
@@ -30,10 +49,13 @@ def compare_pairs(a: Side, b: Side, rows_a: Array, rows_b: Array, rtol: float, a
     )
     for name, column in zip(OUTCOME.names or (), stats_errors(one, other, rtol, atol)[:3], strict=False):
         out[name][reduced] = column
+    out["reduced"] = reduced
 
     places = a.selection.places
     dense = (
         alike
+        & a.has_value[rows_a]
+        & b.has_value[rows_b]
         & places.dense[rows_a]
         & b.selection.places.dense[rows_b]
         & (places.nbytes[rows_a] <= PIECE_ELEMENTS)
@@ -57,10 +79,10 @@ def compare_pairs(a: Side, b: Side, rows_a: Array, rows_b: Array, rtol: float, a
             out["relative"][pairs[some]] = errors.relative
 
     for pair in np.flatnonzero(~(done | reduced | dense)).tolist():
-        error = compare(a.kept(rows_a[pair]), b.kept(rows_b[pair]), rtol, atol)
-        out[pair] = (
-            (0, 0, False, False)
-            if error is None
-            else (error.absolute, error.relative, bool(error.message), True)
-        )
+        error = compare_pair(a, b, rows_a[pair], rows_b[pair], rtol, atol)
+        if error is None:
+            out["compared"][pair] = False
+        else:
+            by_statistics = a.reduced[rows_a[pair]] | b.reduced[rows_b[pair]]
+            out[pair] = error.absolute, error.relative, bool(error.message), True, by_statistics
     return out

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,9 @@ import pandas as pd
 from analysis import _roles
 from analysis._catalog import Query
 from analysis._diff import replicas
-from analysis._diff.pairs import compare_pairs
+from analysis._diff.pairs import compare_pair, compare_pairs
 from analysis._diff.result import NOTHING_COMPARED, Diff, Difference
-from analysis._diff.side import RECORD, STEP, WHEN, Side
+from analysis._diff.side import RECORD, STEP, WHEN, Side, on_what_remains
 from analysis._diff.values import Discrepancy, Kept, compare
 from analysis._opening import RunLike, as_run, matching
 from analysis._progress import progress
@@ -152,15 +153,13 @@ class _TapComparison:
                 self._note(Discrepancy(math.inf, math.inf, message), (ones or left)[-1], key, None, 0)
             elif [record.replica for record in ones] == [record.replica for record in others]:
                 for one, other in zip(ones, others, strict=True):
-                    error = compare(a.kept(one.Index), b.kept(other.Index), self.rtol, self.atol)
+                    error = compare_pair(a, b, one.Index, other.Index, self.rtol, self.atol)
                     self._note(error, one, key, one.replica, 2)
                     self.by_statistics += error is not None and bool(
                         a.reduced[one.Index] | b.reduced[other.Index]
                     )
             else:
-                sides = [
-                    [run.kept(r.Index, whole=True) for r in own] for run, own in ((a, ones), (b, others))
-                ]
+                sides = on_what_remains(a, b, partial(_whole_values, (a, ones), (b, others)))
                 self._note(self._combined(sides), ones[0], key, None, len(ones) + len(others))
 
     def _combined(self, sides: list[list[Kept]]) -> Discrepancy | None:
@@ -200,6 +199,10 @@ class _TapComparison:
         return self.name, self.first_step, *counts, self.worst.absolute, self.worst.relative
 
 
+def _whole_values(*sides: tuple[Side, list[_Row]]) -> list[list[Kept]]:
+    return [[run.kept(record.Index, whole=True) for record in records] for run, records in sides]
+
+
 def _way(name: str, combine: Mapping[str, replicas.Combine]) -> replicas.Combine | None:
     return next(
         (way for pattern, way in combine.items() if name == pattern or fnmatchcase(name, pattern)), None
@@ -237,7 +240,6 @@ def _add_pairs(
     a: Side, b: Side, rows_a: Array, rows_b: Array, taps: list[_TapComparison], rtol: float, atol: float
 ) -> None:
     outcomes = pd.DataFrame(compare_pairs(a, b, rows_a, rows_b, rtol, atol), rows_a)
-    outcomes["reduced"] = outcomes["compared"] & (a.reduced[rows_a] | b.reduced[rows_b])
     pairs = pd.concat([a.keys.iloc[rows_a], outcomes.assign(other=rows_b, pairs=1)], axis=1)
     sums = dict.fromkeys(("pairs", "reduced", "compared", "differs"), "sum") | {
         "absolute": "max",
@@ -253,7 +255,10 @@ def _add_pairs(
     for row in firsts:
         taps[row.tap].note_first(row)
     for row in firsts[:1]:  # only the earliest is ever told in words
-        error = compare(a.kept(row.Index), b.kept(row.other), rtol, atol) or Discrepancy()
+        error = compare_pair(a, b, row.Index, row.other, rtol, atol) or Discrepancy()
+        message = (
+            error.message or f"The values differed by up to {row.absolute:.7g}, and have since given way."
+        )
         taps[row.tap].first = Difference(
-            taps[row.tap].name, MODES[row.mode], row.step, row.call, row.replica, error.message, row.backward
+            taps[row.tap].name, MODES[row.mode], row.step, row.call, row.replica, message, row.backward
         )

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -14,11 +15,14 @@ from analysis._run import Run
 from capture._core.record import MODES
 from capture._store.dtypes import numpy_dtype
 from capture._store.index import STATISTICS
+from capture._store.trimmed import TrimmedError
 
 STEP = ["tap", "mode", "step"]
 RECORD = [*STEP, "call", "backward", "replica"]
 #: A record's place in the order of computation. `seq` alone would do, but for replicas and restarts.
 WHEN = ["after", "late", "attempt", "seq"]
+
+T = TypeVar("T")
 
 
 class Side:
@@ -45,6 +49,12 @@ class Side:
         self.stats = {name: table[name].to_numpy() for name in STATISTICS}
         self._value_of = self.selection.reader()
 
+    def forget_trimmed(self) -> bool:
+        """Takes the values that have given way to `max_size` for statistics from now on. Says if there were any."""
+        gone = self.has_value & ~self.selection.have_values(np.arange(len(self.selection)))
+        self.has_value, self.reduced = self.has_value & ~gone, self.reduced | gone
+        return bool(gone.any())
+
     def kept(self, row: int, *, whole: bool = False) -> Kept:
         """What the run has of a record. A large value is left unread, unless it is wanted `whole`."""
         places = self.selection.places
@@ -57,3 +67,13 @@ class Side:
             return Pieces(functools.partial(self.selection.pieces, row), numpy_dtype(dtype), shape)
         value: Kept = self._value_of(row)
         return value
+
+
+def on_what_remains(a: Side, b: Side, compare: Callable[[], T]) -> T:
+    """Calls `compare`, and again if a value that it reads gives way. It should read little, and change nothing."""
+    while True:
+        try:
+            return compare()
+        except TrimmedError:
+            if not a.forget_trimmed() | b.forget_trimmed():
+                raise

@@ -92,14 +92,13 @@ def summaries(selection: Selection) -> Iterator[Summary]:
     merged |= dict(zip(("step", "mode", "backward", "tap"), keys[:, starts], strict=True))
     merged["time"] = np.maximum.reduceat(table["time"].to_numpy(), starts)
     scalar = np.bincount(keys[3], numbers(table, "count") != 1, len(names)) == 0
-    binned = (table["histogram"].is_valid().to_numpy() | of_text(table, "kind", "stats".__ne__)) & ~scalar[
-        keys[3]
-    ]
     for start in range(0, len(starts), _STEPS_AT_ONCE):
         part = {name: column[start : start + _STEPS_AT_ONCE].tolist() for name, column in merged.items()}
         counts = np.zeros((len(part["step"]), BINS), np.int64)
-        rows = np.flatnonzero(binned & (group >= start) & (group < start + len(counts)))
-        np.add.at(counts, group[rows] - start, histograms_of(selection.take(rows)))
+        rows = np.flatnonzero(~scalar[keys[3]] & (group >= start) & (group < start + len(counts)))
+        found, known = histograms_of(selection.take(rows))
+        np.add.at(counts, group[rows] - start, found)
+        counts[group[rows[~known]] - start] = 0  # that of some replicas would pass for the whole step's
         for cells, bins in zip(zip(*part.values(), strict=True), counts, strict=True):
             row = dict(zip(part, cells, strict=True))
             name = label(names[row["tap"]], row["backward"])

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from analysis import _selection
-from analysis._catalog import Query, without_trimmed
+from analysis._catalog import Query
 from analysis._columns import mode_numbers
 from analysis._export import events
 from analysis._filters import parse_all
@@ -23,7 +23,6 @@ from analysis._run import Run
 from analysis._run import open as open_run
 from capture._core.record import MODES, Array
 from capture._store.index import STATISTICS
-from capture._store.trimmed import Trimmed, TrimmedError
 
 _COLUMNS = (*_selection.COLUMNS, *STATISTICS, "histogram")
 _MOST_HELD = 500_000  # records, as when validation goes on for hours
@@ -61,11 +60,7 @@ class LiveEvents:
             growing = np.isin(points, points[len(table) - len(new) :])
             self._held, table = [table.filter(growing)], table.filter(~growing)
         table = self._with_earlier_batches(table)
-        while True:
-            with contextlib.suppress(TrimmedError):  # they gave way while they were read
-                table = without_trimmed(table, Trimmed.read(catalog.files))
-                found = list(events.summaries(_selection.Selection(catalog.files, table)))
-                break
+        found = list(events.summaries(_selection.Selection(catalog.files, table)))
         with contextlib.ExitStack() as stack:
             files: dict[str, IO[bytes]] = {}
             for summary in found:

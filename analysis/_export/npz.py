@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import re
+import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from analysis._columns import numbers, of_text
 from analysis._export.pieces import selections
 from analysis._run import Run
-from analysis._selection import Selection
+from analysis._selection import BATCH_BYTES, Selection
 from analysis._summaries import with_statistics
 from capture._core.record import Array, Ragged, Sparse
 from capture._store.dtypes import numpy_dtype, portable_dtype
 from capture._store.index import STATISTICS
-from capture._store.packing import Value
+from capture._store.packing import Value, stored_elements
+from capture._store.trimmed import Trimmed
 
 #: What would let a member leave the folder that it is unzipped in, or be taken for another.
 _UNSAFE = re.compile(r"[%#\\:\x00-\x1f]|^/|(?<=/)/|/$|(?<![^/])\.(?=\.?(?:/|$))|\.(?=npy$)")
@@ -26,27 +30,36 @@ _KEYS = ("step", "epoch", "replica", "call", "backward", "worker", "attempt", "s
 
 
 def write(run: Run, names: Sequence[str], where: Mapping[str, Any], path: Path) -> None:
-    with zipfile.ZipFile(path, "w") as archive:
+    with contextlib.ExitStack() as stack:
+        archive, spool = stack.enter_context(zipfile.ZipFile(path, "w")), None
+        # An array's length comes before its rows. Where values may give way, it is known only once they are read.
+        if Trimmed.read(run._catalog.files).ends:
+            spool = stack.enter_context(tempfile.TemporaryFile(dir=path.parent if path.is_file() else None))
         for selection in selections(run, names, where, *STATISTICS):
             name = selection.table["name"][0].as_py()
-            _write_tap(archive, _UNSAFE.sub(lambda found: f"%{ord(found[0]):02X}", name), selection)
+            _write_tap(archive, _UNSAFE.sub(lambda found: f"%{ord(found[0]):02X}", name), selection, spool)
 
 
-def _write_tap(archive: zipfile.ZipFile, key: str, selection: Selection) -> None:
+def _write_tap(archive: zipfile.ZipFile, key: str, selection: Selection, spool: IO[bytes] | None) -> None:
     places, kept = selection.places, selection.kept_values()
     shapes = [places.shapes[code] or (1,) for code in places.shape[kept]]
     rows = np.zeros(len(selection), np.int64)
     if len({shape[1:] for shape in shapes}) == 1 == len(set(places.dtype[kept])) and places.dense[kept].all():
         rows[kept] = [shape[0] for shape in shapes]
         dtype = _portable(np.empty(0, numpy_dtype(places.dtypes[places.dtype[kept[0]]]))).dtype
-        pieces = (_portable(selection.joined(batch)) for batch in selection.batches(kept))
+        pieces: Iterable[bytes]
+        if spool is None:
+            pieces = (_portable(selection.joined(batch)).tobytes() for batch in selection.batches(kept))
+        else:
+            rows[~_spool_values(selection, kept, spool)] = 0
+            pieces = iter(functools.partial(spool.read, BATCH_BYTES), b"")
         _write_array(archive, key, dtype, (int(rows.sum()), *shapes[0][1:]), pieces)
     else:
-        value_of = selection.reader()
+        value_of = selection.reader(or_none=True)
         for row in kept.tolist():
-            for suffix, part in _parts(value_of(row)):
+            for suffix, part in () if (value := value_of(row)) is None else _parts(value):
                 part = _portable(part)
-                _write_array(archive, f"{key}#{row}{suffix}", part.dtype, part.shape, [part])
+                _write_array(archive, f"{key}#{row}{suffix}", part.dtype, part.shape, [part.tobytes()])
     table = with_statistics(selection)
     columns = {"mode": of_text(table, "mode", str, "U7"), **{name: numbers(table, name) for name in _KEYS}}
     columns |= {"start": np.cumsum(rows) - rows, "stop": np.cumsum(rows)}
@@ -56,10 +69,27 @@ def _write_tap(archive: zipfile.ZipFile, key: str, selection: Selection) -> None
     index = np.empty(len(selection), [(name, column.dtype) for name, column in columns.items()])
     for name, column in columns.items():
         index[name] = column
-    _write_array(archive, f"{key}#index", index.dtype, index.shape, [index])
+    _write_array(archive, f"{key}#index", index.dtype, index.shape, [index.tobytes()])
+
+
+def _spool_values(selection: Selection, rows: Array, spool: IO[bytes]) -> Array:
+    """Fills the file with the values of these rows that have not given way. Tells for each record if it is there."""
+    written = np.zeros(len(selection), bool)
+    spool.seek(0)
+    for batch, elements in selection.remaining(rows, selection.joined):
+        spool.write(_portable(elements).tobytes())
+        written[batch] = True
+    spool.truncate()
+    spool.seek(0)
+    return written
 
 
 def _parts(value: Value) -> Iterator[tuple[str, Array]]:
+    items = stored_elements(value)
+    if items.dtype == object and any(
+        item.endswith(b"\0") for item in items.flat
+    ):  # NumPy takes them for padding
+        yield ".lengths", np.array(list(map(len, items.flat))).reshape(items.shape)
     if isinstance(value, Ragged):
         yield ".values", value.values
         yield from ((f".row_splits_{level}", splits) for level, splits in enumerate(value.row_splits))
@@ -77,10 +107,10 @@ def _portable(array: Array) -> Array:
 
 
 def _write_array(
-    archive: zipfile.ZipFile, key: str, dtype: np.dtype[Any], shape: tuple[int, ...], pieces: Iterable[Array]
+    archive: zipfile.ZipFile, key: str, dtype: np.dtype[Any], shape: tuple[int, ...], pieces: Iterable[bytes]
 ) -> None:
     header = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
     with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
         np.lib.format.write_array_header_1_0(member, header)
         for piece in pieces:
-            member.write(piece.tobytes())
+            member.write(piece)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from analysis._columns import numbers, of_text
 from analysis._report.packing import Document, rounded
 from analysis._selection import Selection
-from analysis._summaries import histograms_of
+from analysis._summaries import binned, histograms_of
 from analysis._trend import Trend
 from capture._core.record import Array
 from capture._core.statistics import bin_edges
@@ -28,25 +30,24 @@ def distribution(selection: Selection, trend: Trend) -> Document | None:
     """One histogram for each step of the selection, over all of that step's records."""
     selection = selection.take(np.flatnonzero(of_text(selection.table, "dtype", "string".__ne__)))
     kept = of_text(selection.table, "kind", "stats".__ne__)
-    binned = selection.table["histogram"].is_valid().to_numpy(zero_copy_only=False)
-    selection = selection.take(np.flatnonzero(kept if kept.any() else binned))
+    stored = selection.table["histogram"].is_valid().to_numpy(zero_copy_only=False)
+    usable, step = kept if kept.any() else stored, numbers(selection.table, "step")
+    # The values of some replicas may have given way, and the others' would pass for the whole step's.
+    selection = selection.take(np.flatnonzero(~np.isin(step, step[~usable])))
     steps, group = np.unique(numbers(selection.table, "step"), return_inverse=True)
     if not len(steps) or trend["count"].sum() <= trend["records"].sum():
         return None
     near = trend.part(np.isin(trend["kept_step"], steps) & (trend["finite"] > 0))
     edges = _even_edges(near) if kept.any() and len(near) else None
     if edges is None:
-        counts = np.zeros((len(steps), len(bin_edges()[0])))
-        np.add.at(counts, group, histograms_of(selection))
+        found, known = histograms_of(selection)
     else:
-        counts = np.zeros((len(steps), len(edges) - 1))
-        for rows, stack in selection.partial_stacks(np.arange(len(selection))):
-            for row, value in zip(rows, stack, strict=True):
-                with np.errstate(invalid="ignore"):
-                    value = (np.abs(value) if value.dtype.kind == "c" else value).astype(np.float64)
-                counts[group[row]] += np.histogram(
-                    value[np.isfinite(value)], len(edges) - 1, (edges[0], edges[-1])
-                )[0]
+        found, known = binned(
+            selection, np.arange(len(selection)), partial(_even_counts, edges), len(edges) - 1
+        )
+    counts = np.zeros((len(steps), found.shape[1]))
+    np.add.at(counts, group, found)
+    counts[group[~known]] = 0
     filled, used = counts.any(axis=1), np.flatnonzero(counts.any(axis=0))
     if not len(used):
         return None
@@ -60,6 +61,14 @@ def distribution(selection: Selection, trend: Trend) -> Document | None:
         return shown | {"centers": rounded((edges[:-1] / 2 + edges[1:] / 2)[bins], 7)}
     lower, upper = (side[bins] for side in bin_edges())
     return shown | {"lower": rounded(lower, 3), "upper": rounded(upper, 3)}
+
+
+def _even_counts(edges: Array, stack: Array) -> Array:
+    with np.errstate(invalid="ignore"):
+        values = ((np.abs(value) if value.dtype.kind == "c" else value).astype(np.float64) for value in stack)
+        return np.array(
+            [np.histogram(v[np.isfinite(v)], len(edges) - 1, (edges[0], edges[-1]))[0] for v in values]
+        )
 
 
 def _even_edges(trend: Trend) -> Array | None:

@@ -85,7 +85,7 @@ def listing(
     """
     rows: Array = np.union1d(np.arange(min(len(selection), MOST_LISTED)), np.array(list(rooms), int))
     records = selection.table.select(_COLUMNS).take(rows).to_pylist()
-    value_of = selection.reader()
+    value_of = selection.reader(or_none=True)
     for row, record in zip(rows.tolist(), records, strict=True):
         size, shown = int(selection.places.nbytes[row]), row in rooms
         if record["kind"] == "stats":
@@ -100,6 +100,9 @@ def listing(
                 value = value_of(row)
             except StoreError as error:
                 record["damage"] = str(error)
+                continue
+            if value is None:  # it has just given way
+                record.update(kind="stats", histogram=None)
                 continue
             items = elements(value)
             if record["count"] is None:

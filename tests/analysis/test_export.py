@@ -49,6 +49,16 @@ def test_npz_holds_every_kind_of_value_with_no_pickle(stored, tmp_path):
     assert (data["grows#0"].shape, data["grows#1"].shape) == ((1, 2), (1, 3))
 
 
+def test_npz_keeps_the_nul_bytes_that_end_a_string(path, tmp_path):
+    words = [b"a\0\0", b"\0", b"", b"a\0b"]
+    with writing(path) as run:
+        run.tap("x", np.array(words, object))
+    with np.load(capture.export(path, tmp_path / "a.npz")) as file:
+        assert [
+            word.ljust(n, b"\0") for word, n in zip(file["x#0"], file["x#0.lengths"], strict=True)
+        ] == words
+
+
 def test_npz_names_stay_apart_and_inside_the_archive(tmp_path):
     names = ["../up", "/root", "a/../b", "a", "a.npy", "a#index", "a%23index", "c:\\d", "a/"]
     with writing(tmp_path / "run") as run:

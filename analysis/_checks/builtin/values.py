@@ -128,10 +128,10 @@ def _is_constant(context: Context, series: Series, stretch: Trend) -> bool:
         return False
     if len(kept) < 2:
         return stretch["min"][0] == stretch["max"][0] or not is_indicator(stretch)
-    first, *others = (
-        context.history.arrays(series.name, series.mode, int(step)) for step in kept[[0, 1, -1]]
-    )
-    return bool(first) and all(other and np.array_equal(first[0], other[0]) for other in others)
+    # In a live run, the first steps' values may have given way to `max_size` since.
+    read = (context.history.arrays(series.name, series.mode, int(step)) for step in {*kept[:2], *kept[-2:]})
+    found = [values[0] for values in read if values]
+    return len(found) > 1 and all(np.array_equal(found[0], other) for other in found[1:])
 
 
 def _is_positions(context: Context, series: Series, stretch: Trend, kept: Array) -> bool:
