@@ -29,7 +29,10 @@ def record(run, steps):
     run.flush()
 
 
-@pytest.fixture(params=[pytest.param((0, False), marks=pytest.mark.slow), (2, False), (2, True)], ids=["at once", "midway", "in pieces"])
+@pytest.fixture(
+    params=[pytest.param((0, False), marks=pytest.mark.slow), (2, False), (2, True)],
+    ids=["at once", "midway", "in pieces"],
+)
 def live(path, monkeypatch, request):
     """A run at its limit. Its job goes on by 12 steps just before some of a reader's reads of values."""
     skipped, in_pieces = request.param
