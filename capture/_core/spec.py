@@ -41,8 +41,6 @@ class TapSpec:
     role: TapRole = "tap"
     #: For a tap that is not in the user's code, what tells the watch that made it from another.
     watch: tuple[int, ...] | None = None
-    #: That watch makes a recurrent layer run its cell in place of a fused kernel.
-    unfuses: bool = False
     #: For a hidden tap, what it holds for `replay=`.
     replay: BatchTensor | Sums | None = None
 

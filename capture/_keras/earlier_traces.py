@@ -1,64 +1,77 @@
-"""Brings a watch into the user's own functions that were traced before it, such as a model's `generate`."""
+"""Finds the watches and tap layers that any earlier trace lacks, such as that of a model's `generate`."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import gc
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Set as AbstractSet
+from dataclasses import dataclass
+from typing import Any
 
-from capture._keras import internals
-from capture._keras.retracing import StepTaps
-from capture._keras.types import Model
-from capture._keras.watch.watcher import Watcher
+from capture._keras import internals, modules, symbolic
+from capture._keras.retracing import trainable_states
+from capture._keras.types import Layer
 from capture._keras.watch.watchers import Watchers
 from capture._tf import internals as tf_internals
-from capture._tf.device.trace import Trace, marks_when_traced
-from capture._tf.host.retracing import Retraces
-from capture._tf.internals import ConcreteFunction
+from capture._tf.computation import Computation
+from capture._tf.host.retracing import why_not_again
+from capture._tf.internals import ConcreteFunction, Function
+from capture._tf.op_watch import OpWatches
 
 
 @dataclass
 class EarlierTraces:
+    """The `TapSource` of functions that the user didn't name, so a failure to trace one again is no error."""
+
     _watchers: Watchers
-    _retraces: Retraces
-    _taps: Callable[[Model, bool], StepTaps]
+    _ops: OpWatches
     _warn: Callable[[str], None]
-    _sources: list[_EarlierTaps] = field(default_factory=list)
 
-    def find(self, concrete: ConcreteFunction) -> None:
-        """At a call of a trace that nothing follows."""
-        watcher = next(iter(self.missing(concrete)), None)
-        if watcher is None:
-            return
-        function = tf_internals.calling_function()
-        if function is None or not tf_internals.is_trace_of(concrete, function):
-            self.give_up(concrete, "it is a concrete function")
-        else:
-            self._sources.append(_EarlierTaps(self, self._taps(watcher.model, True)))
-            self._retraces.follow(function, self._sources[-1])
+    def is_lacking(self, function: ConcreteFunction, marks: AbstractSet[object]) -> bool:
+        models = [watcher.model for watcher in self._watchers.all if watcher.mark not in marks]
+        if not marks:  # no session saw it being traced
+            models += filter(None, (model() for model in self._with_tap_layers))
+        return any(_runs(function, model) for model in models) or self._ops.is_lacking(function, marks)
 
-    def missing(self, concrete: ConcreteFunction) -> list[Watcher]:
-        """The watches that began after the trace, of models whose variables it reads."""
-        marks, used = marks_when_traced(concrete.graph), set(map(id, concrete.captured_inputs))
-        later = [watcher for watcher in self._watchers.all if watcher.mark not in marks]
-        return [watcher for watcher in later if not used.isdisjoint(internals.handles_below(watcher.model))]
+    def body(self, function: Function) -> Callable[..., Any]:
+        return function.python_function  # type: ignore[no-any-return]
 
-    def give_up(self, concrete: ConcreteFunction, cause: str) -> None:
-        self._warn(
-            f"The function {concrete.graph.name!r} uses a watched model, but was traced before the watch and can't be "
-            f"traced again, because {cause}. Its calls give no records. Make the function again after capture.watch."
-        )
-
-
-class _EarlierTaps:
-    """A `TapSource` for a function that the user didn't name, so a failure to trace it again is no error."""
-
-    always = False
-
-    def __init__(self, traces: EarlierTraces, taps: StepTaps) -> None:
-        self._traces, self.body, self.states = traces, taps.body, taps.states
-
-    def is_lacking(self, function: ConcreteFunction, trace: Trace) -> bool:
-        return any(watcher.mark not in trace.marks for watcher in self._traces.missing(function))
+    def states(
+        self, function: ConcreteFunction, computation: Computation
+    ) -> list[contextlib.AbstractContextManager[object]]:
+        models = [watcher.model for watcher in self._watchers.all]
+        return trainable_states(function, computation, models, trains=bool(computation.writes))
 
     def failed(self, function: ConcreteFunction, error: Exception) -> None:
-        self._traces.give_up(function, f"that raises {type(error).__name__}")
+        models = [watcher.model for watcher in self._watchers.all]
+        models += filter(None, (model() for model in self._with_tap_layers))
+        if any(
+            _runs(function, model) for model in models
+        ):  # the names of its taps aren't known, to count them
+            self._warn(
+                f"The function {function.graph.name!r} uses a model that is watched or has taps, but was traced before "
+                f"the watch or the session and can't be traced again, because {why_not_again(error)}. Its calls give "
+                "no records of that model. Make the function again after capture.watch."
+            )
+
+    @functools.cached_property
+    def _with_tap_layers(self) -> list[weakref.ref[Layer]]:
+        """A tap layer is a stock layer, so with no session nothing of ours runs as it is loaded or traced."""
+        kinds = tuple(flavor.api.Model for flavor in internals.flavors())
+        models = [one for one in gc.get_objects() if issubclass(type(one), kinds)] if kinds else []
+        return [weakref.ref(model) for model in models if any(map(symbolic.recognize, _layers(model)))]
+
+
+def _layers(model: Layer) -> list[Layer]:
+    """A model whose constructor has raised may still be in memory."""
+    return internals.sublayers(model) if "built" in vars(model) else []
+
+
+def _runs(function: ConcreteFunction, model: Layer) -> bool:
+    """Whether the trace uses the model's variables or, if it has none, its name scope."""
+    if handles := internals.handles_below(model):
+        return not handles.isdisjoint(map(id, tf_internals.fixed_captures(function)))
+    return tf_internals.has_name_scope(function.graph, modules.name_of(model))

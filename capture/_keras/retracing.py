@@ -5,20 +5,17 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator
+from collections.abc import Set as AbstractSet
 from typing import Any
 
-import tensorflow as tf
-
 from capture._core.options import Options
-from capture._keras import internals, multi_worker, symbolic
+from capture._keras import internals, symbolic
 from capture._keras.overrides import held
 from capture._keras.types import Layer, Model
 from capture._keras.watch.watchers import Watchers
-from capture._runtime.sampler import Sampler
 from capture._tf.computation import Computation
-from capture._tf.device.trace import Trace
 from capture._tf.host.retracing import Retraces
-from capture._tf.internals import ConcreteFunction, Function
+from capture._tf.internals import ConcreteFunction, Function, fixed_captures
 from capture._tf.op_watch import OpWatches
 
 
@@ -28,42 +25,25 @@ class StepTaps:
     def __init__(
         self,
         options: Options,
-        sampler: Sampler,
         retraces: Retraces,
         watchers: Watchers,
         ops: OpWatches,
         model: Model,
         trains: bool,
     ) -> None:
-        self._options, self._sampler, self._retraces, self._watchers, self._ops = (
-            options,
-            sampler,
-            retraces,
-            watchers,
-            ops,
-        )
+        self._options, self._retraces, self._watchers, self._ops = options, retraces, watchers, ops
         self._model, self._trains = weakref.ref(model), trains
-        # Collectives are matched by the order in which they were traced, and other workers may watch what we don't.
-        self.always = multi_worker.spans_workers(getattr(model, "distribute_strategy", None))
 
-    def is_lacking(self, function: ConcreteFunction, trace: Trace) -> bool:
+    def is_lacking(self, function: ConcreteFunction, marks: AbstractSet[object]) -> bool:
         layers = internals.nested_layers(self._model())
-        used = {*map(id, layers), *map(id, function.captured_inputs)}
+        used = {*map(id, layers), *map(id, fixed_captures(function))}
         watches = {watcher.mark for watcher in self._watchers.all if _shares(watcher.model, used)}
-        if not watches | self._ops.marks <= trace.marks:
+        if not watches | self._ops.marks <= marks:
             return True
-        if not trace.marks.isdisjoint(self._retraces.marks):  # it was traced in this session
+        if not marks.isdisjoint(self._retraces.marks):  # it was traced in this session
             return False
-        in_code = {spec: form for spec, form in trace.taps.items() if not spec.watch}
-        # The taps of a watch that has ended are muted, if no others share their gates.
-        ended = len(in_code) < len(trace.taps) and (bool(in_code) or not tf.executing_eagerly())
-        return (
-            self.always
-            or (self._trains and self._options.replay is not False)
-            or ended
-            or any(map(self._sampler.wants, trace.missed))
-            or any(spec.form(self._options) != form for spec, form in in_code.items())
-            or (not trace.marks and any(map(symbolic.recognize, layers)))
+        return (self._trains and self._options.replay is not False) or (
+            not marks and any(map(symbolic.recognize, layers))
         )
 
     def body(self, function: Function) -> Callable[..., Any]:
@@ -75,16 +55,21 @@ class StepTaps:
     def states(
         self, function: ConcreteFunction, computation: Computation
     ) -> list[contextlib.AbstractContextManager[object]]:
-        roots = [self._model(), *(watcher.model for watcher in self._watchers.all)]
-        used = set(map(id, function.captured_inputs))
-        flags = {
-            id(owner): (owner, flag) for root in roots for owner, flag in _trained(root, used, computation)
-        }
-        changes = [(owner, flag) for owner, flag in flags.values() if internals.is_trainable(owner) != flag]
-        states: list[contextlib.AbstractContextManager[object]] = [contextlib.nullcontext()]
-        if changes:
-            states.insert(0 if self._trains else 1, _with_flags(changes))
-        return states
+        models = [self._model(), *(watcher.model for watcher in self._watchers.all)]
+        return trainable_states(function, computation, models, trains=self._trains)
+
+
+def trainable_states(
+    function: ConcreteFunction, computation: Computation, models: list[Layer], *, trains: bool
+) -> list[contextlib.AbstractContextManager[object]]:
+    """The models as they are, and with their layers frozen or trainable as in the trace, likeliest first."""
+    used = set(map(id, fixed_captures(function)))
+    flags = {id(owner): (owner, flag) for root in models for owner, flag in _trained(root, used, computation)}
+    changes = [(owner, flag) for owner, flag in flags.values() if internals.is_trainable(owner) != flag]
+    states: list[contextlib.AbstractContextManager[object]] = [contextlib.nullcontext()]
+    if changes:
+        states.insert(0 if trains else 1, _with_flags(changes))
+    return states
 
 
 def _shares(watched: Layer, used: set[int]) -> bool:
@@ -102,7 +87,7 @@ def _trained(root: Layer, used: set[int], computation: Computation) -> Iterator[
             yield layer, not handles.isdisjoint(computation.writes)
         for variable in internals.freezable_variables(layer):
             if not used.isdisjoint(own := internals.handle_ids(variable)):
-                yield variable, not computation.writes.keys().isdisjoint(own)
+                yield variable, not computation.writes.isdisjoint(own)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,9 @@ train. So a pass is known by where the script begins it, and a step ends when th
 from __future__ import annotations
 
 import contextlib
+import itertools
 import traceback
+import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
@@ -42,6 +44,14 @@ class _Trains:
     model: int  # its `id`
 
 
+@dataclass(frozen=True, eq=False)
+class _Calls:
+    """Marks a trace in which a model is called with no tape. A later call of that trace may be under one."""
+
+    model: weakref.ref[Layer]
+    order: int = field(default_factory=itertools.count().__next__)  # which decides the models' prefixes
+
+
 @dataclass
 class _Step:
     span: StepSpan
@@ -64,6 +74,7 @@ class ScriptLoops:
     _tape_place: Hashable = None  # of the latest outermost eager tape
     _in_pass: bool = False  # that tape has seen a model, and no optimizer has run since
     _depth: int = 0
+    _untaped_depth: int = 0
 
     def tape(self, enter: Original, tape: tf.GradientTape) -> Nest:
         if tf.executing_eagerly() and not internals.is_taping():
@@ -78,7 +89,13 @@ class ScriptLoops:
             return call(layer, *args, **kwargs)
         self._models.add(id(layer))
         if not internals.is_taping():
-            return call(layer, *args, **kwargs)
+            if not tf.executing_eagerly() and not self._untaped_depth:
+                note(Trace(marks={_Calls(weakref.ref(layer))}))
+            self._untaped_depth += 1
+            try:
+                return call(layer, *args, **kwargs)
+            finally:
+                self._untaped_depth -= 1
         self._watchers.fitting(layer)
         if tf.executing_eagerly():
             self._under_tape(frozenset({_Trains(id(layer))}))
@@ -118,6 +135,8 @@ class ScriptLoops:
         trace, clock = trace_of(function.graph), self._stepper.clock
         marks = set() if trace is None else trace.marks
         models = frozenset(mark for mark in marks if isinstance(mark, _Trains))
+        if internals.is_taping() and not self._depth and self._state.weights_in_step is None:
+            models |= self._now_under_tape(marks)
         if _APPLIES in marks and not models:
             return self.apply(run, function, inputs, captures)
         if not models or not tf.executing_eagerly() or clock.current() is not None:
@@ -134,6 +153,17 @@ class ScriptLoops:
             raise
         self._stepper.end(step.span, None)
         return result
+
+    def _now_under_tape(self, marks: set[object]) -> frozenset[_Trains]:
+        """Watches the models of a function that was first called with no tape. That has it traced again."""
+        called = sorted((mark for mark in marks if isinstance(mark, _Calls)), key=lambda mark: mark.order)
+        models = [model for mark in called if (model := mark.model()) is not None]
+        for model in models:
+            self._watchers.fitting(model)
+        trains = frozenset(_Trains(id(model)) for model in models)
+        if trains and not tf.executing_eagerly():
+            note(Trace(marks=set(trains)))
+        return trains
 
     def _under_tape(self, models: frozenset[_Trains]) -> None:
         if not self._in_pass and self._stepper.clock.current() is None:

@@ -108,9 +108,8 @@ class StepFunction:
         del self._taps, self._watchers, self._op_watches, self._tapper, self._replay
         if model is not None and getattr(model, name) is self:
             traces = [trace_of(one.graph) for f in self._compiled for one in tf_internals.traces_of(f)]
-            buffers = [buffer for trace in traces if trace for buffer in trace.buffers]
-            bound = any(buffer.invalidated or internals.has_coordinator(model) for buffer in buffers)
-            setattr(model, name, None if bound else self._function)
+            freed = any(buffer.invalidated for trace in traces if trace for buffer in trace.buffers)
+            setattr(model, name, None if freed else self._function)
 
     def _own_step(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return unconverted(lambda data: self._run_step(step, data))

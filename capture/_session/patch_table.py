@@ -19,6 +19,7 @@ from capture._keras.watch.watchers import Watchers
 from capture._runtime.features import Feature, Features
 from capture._runtime.patches import Original, Patches
 from capture._tf import hooks
+from capture._tf.device.trace import is_plain
 from capture._tf.frames import FrameClassifier
 from capture._tf.gradients import Tapes, watch_probe
 from capture._tf.host.calls import Calls
@@ -40,7 +41,7 @@ def patch_tensorflow(
         # These must be in place before a function's first tap is reached.
         (Feature.ALWAYS, partial(hooks.hook_calls, patches, calls.function)),
         (Feature.ALWAYS, partial(hooks.hook_trace_ends, patches, ops.finish_trace)),
-        (Feature.ALWAYS, partial(hooks.hook_trace_keys, patches, frames.current)),
+        (Feature.ALWAYS, partial(hooks.hook_trace_keys, patches, frames.current, is_plain)),
         (Feature.ALWAYS, partial(hooks.hook_xla_contexts, patches)),
         (Feature.ALWAYS, partial(hooks.hook_tapes, patches, watch_probe)),
         (Feature.TRACED_TAPS, partial(hooks.hook_dispatch, patches, calls.scheduled, calls.running)),

@@ -164,11 +164,8 @@ class Recording:
             self.diagnostics,
         )
         patches, signals, drain, transport = self._patches, self.signals, self.drain, self.transport
-        features, frames, retraces = (
-            Features(),
-            FrameClassifier(keras_internals.frame_test),
-            Retraces(diagnostics),
-        )
+        features, frames = Features(), FrameClassifier(keras_internals.frame_test)
+        retraces = Retraces(options, sampler, frames)
         cycle = Cycle(options, worker, sampler, clock, frames, Gates(sampler), drain, expected, diagnostics)
         calls = self._calls = Calls(cycle, leases, retraces, clock, signals, expected, diagnostics)
         placement = siblings.load("strategies").placement
@@ -190,11 +187,11 @@ class Recording:
         watchers = Watchers(
             state, weights, losses, tapper, retraces, sampler, expected, diagnostics.warn, patches
         )
-        taps = partial(StepTaps, options, sampler, retraces, watchers, op_watches)
+        taps = partial(StepTaps, options, retraces, watchers, op_watches)
         functions = StepFunctions(
             partial(StepFunction, stepper, retraces, watchers, op_watches, tapper, self.replay, taps)
         )
-        retraces.find_source = EarlierTraces(watchers, retraces, taps, diagnostics.warn).find
+        retraces.common = EarlierTraces(watchers, op_watches, diagnostics.warn)
         loops = ScriptLoops(state, watchers, stepper, expected)
         resumed = transport.next_steps if transport.attempt and options.start_step is None else None
         epochs = Epochs(

@@ -161,7 +161,7 @@ class Session:
 def session(path: str | os.PathLike[str] | None = None, **options: Unpack[SessionOptions]) -> Session:
     """Records every tap that runs inside the `with` block.
 
-    Open it before the first call of the functions that have taps. `None` always means an option's default.
+    A function that has run before is traced again to get its taps. `None` always means an option's default.
 
     Args:
         path: A folder, an `s3://` or `gs://` URL, or `"memory://"` for no file at all.

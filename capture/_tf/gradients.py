@@ -62,6 +62,8 @@ def intercept(value: Value, receive: Callable[[Any], list[Any]]) -> Any:
     made = False  # forward mode runs `backward` at once, on made-up gradients
     result = tf.custom_gradient(identity)(value, *probes)
     made = True
+    if not tf.executing_eagerly():
+        internals.free_gradient_with_graph(result.op)
     return result
 
 

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -30,7 +30,7 @@ from capture._tf.internals import Graph, Tensor, in_xla, is_own, outermost, with
 
 #: These serve sessions and `capture.patch` together, which may end in any order.
 _key_parts: list[Callable[[], Hashable]] = []
-_on_trace: list[Callable[[Any, Any], None]] = []
+_on_trace: list[Callable[[Any, Any, Any], None]] = []
 
 
 def hook_calls(
@@ -89,44 +89,80 @@ def _put_call_time_inputs_last(graph: Graph) -> None:
         graph.inputs.sort(key=lambda tensor: id(tensor) in last)
 
 
-def hook_trace_keys(patches: Patches, current: Callable[[], TraceContext]) -> None:
+def hook_trace_keys(
+    patches: Patches, current: Callable[[], TraceContext], is_plain: Callable[[Graph], bool]
+) -> None:
     """Keeps a nested function's traces apart by what its taps become.
 
     TensorFlow would otherwise reuse, for training, a trace made only to learn a shape, and under XLA one that
-    calls Python.
+    calls Python. A trace that `is_plain` has no ops of ours, so it serves wherever it would with no session.
     """
 
     def part() -> Hashable:
         kind, compiled = current(), not tf.executing_eagerly() and in_xla()
-        return None if kind is TraceContext.REAL and not compiled else (kind, compiled)
+        return None if kind is TraceContext.REAL and not compiled else _Place(kind, compiled)
+
+    def without_place(key: Any) -> Any:
+        scope, *parts = key.scope_type
+        parts = [one for one in parts if not isinstance(one, _Place)]
+        return key._replace(scope_type=(scope, *parts) if parts else scope)
+
+    def lookup(original: Original, cache: Any, function_type: Any, key: Any = None) -> Any:
+        found = original(cache, function_type, key)
+        if found is None and _parts(key) and not tf.executing_eagerly():
+            found = original(cache, function_type, without_place(key))
+            return found if found is not None and is_plain(found.graph) else None
+        return found
+
+    def share(cache: Any, function: Any, key: Any) -> None:
+        plain = _Place(TraceContext.REAL, True) in _parts(key) and is_plain(function.graph)
+        if plain and (without_place(key), function.function_type) not in cache._primary:
+            cache.delete(function.function_type, key)
+            cache.add(function, without_place(key))
 
     _add_to_trace_keys(patches, part)
+    _after_each_trace(patches, share)
+    patches.wrap(function_cache.FunctionCache, "lookup", lookup)
 
 
-def trace_apart(patches: Patches) -> None:
+def trace_apart(patches: Patches, when: Callable[[], bool] = lambda: True) -> None:
     """Has every function traced afresh until `patches` is restored. Then only the earlier traces remain."""
     token = object()
-    _add_to_trace_keys(patches, lambda: token)
+    _add_to_trace_keys(patches, lambda: token if when() else None)
     made: list[tuple[Any, Any]] = []
 
-    def note(cache: Any, context: Any) -> None:
-        if token in (getattr(context, "scope_type", None) or ()):
-            made.append((cache, context))
-
     def forget() -> None:
-        _on_trace.remove(note)
         for cache, key in made:
             table = cache._dispatch_dict.pop(key, None)
             for function_type in list(table.targets) if table else ():
                 del cache._primary[key, function_type]
 
+    patches.on_restore(forget)
+    _after_each_trace(
+        patches, lambda cache, _, key: made.append((cache, key)) if token in _parts(key) else None
+    )
+
+
+class _Place(NamedTuple):
+    kind: TraceContext
+    compiled: bool
+
+
+def _parts(key: Any) -> tuple[Hashable, ...]:
+    """What `_add_to_trace_keys` has put into the key of a trace."""
+    return key.scope_type[1:] if key is not None and isinstance(key.scope_type, tuple) else ()
+
+
+def _after_each_trace(patches: Patches, added: Callable[[Any, Any, Any], None]) -> None:
+    """Calls `added(cache, concrete function, key)`."""
+
     def add(original: Original, cache: Any, function: object, context: Any = None) -> None:
         original(cache, function, context)
         for each in _on_trace:
-            each(cache, context)
+            each(cache, function, context)
 
-    _on_trace.append(note)
-    patches.on_restore(forget)
+    _on_trace.append(added)
+    patches.on_restore(lambda: _on_trace.remove(added))
     patches.share("trace caches", lambda shared: shared.wrap(function_cache.FunctionCache, "add", add))
 
 

@@ -15,7 +15,7 @@ import tensorflow as tf
 from capture._core.nests import Nest
 from capture._runtime.patches import Original, Patches
 from capture._tf import hooks, internals
-from capture._tf.device.trace import trace_of
+from capture._tf.device.trace import Rewrite, Trace, note, trace_of
 from capture._tf.internals import ConcreteFunction, Function, Graph, Operation, Tensor
 
 _KEY = "opened"
@@ -33,7 +33,6 @@ class Opened:
     owner: Any = None
     #: It is the whole of what they watch.
     root: bool = True
-    inlined: bool = False
     #: The compiled functions that it calls, which stay functions.
     compiled: list[Graph] = field(default_factory=list)
     #: By the `id` of its attributes, each op that a tape has recorded.
@@ -73,6 +72,9 @@ def note_scaled(loss: Tensor, scale: Callable[[], Tensor | None]) -> None:
                 opened.scalings[loss.op] = found
 
 
+_OPENED = Rewrite(lambda: opening(Opened("")))
+
+
 def _install(patches: Patches) -> None:
     patches.wrap(tf.GradientTape, "gradient", _backward_pass)
     hooks.hook_function_calls(patches, _python_call)
@@ -90,7 +92,7 @@ def _python_call(call: Original, function: Function, *args: Nest, **kwargs: Nest
     opened = _current()
     if opened is None or internals.notes(function).get(_KEY):
         return call(function, *args, **kwargs)
-    opened.inlined = True
+    note(Trace(marks={_OPENED}))
     body, name = (
         internals.body_of(function),
         re.sub(r"\W", "", function.name, flags=re.ASCII).strip("_") or "function",
@@ -102,7 +104,7 @@ def _python_call(call: Original, function: Function, *args: Nest, **kwargs: Nest
         @functools.wraps(function.python_function)
         def traced(*args: Nest, **kwargs: Nest) -> Nest:
             opened.compiled.append(internals.default_graph())
-            with opening(Opened(prefix, owner=opened.owner, root=False, inlined=True)):
+            with opening(Opened(prefix, owner=opened.owner, root=False)):
                 return body(*args, **kwargs)
 
         copy = tf.function(
@@ -153,7 +155,7 @@ def _concrete_call(
         or not internals.in_loaded_function()
     ):
         return run(function, inputs, captures)
-    opened.inlined = True
+    note(Trace(marks={_OPENED}))
     internals.watch_variables(function)
     return internals.pack_results(function, _copy_graph(function.graph, [*inputs, *captures]))
 

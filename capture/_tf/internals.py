@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import gc
+import inspect
+import itertools
 import re
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NoReturn, TypeAlias
@@ -20,16 +24,18 @@ from tensorflow.python.distribute import distribute_utils, tpu_util
 from tensorflow.python.distribute import values as distribute_values
 from tensorflow.python.eager import context, execute, record
 from tensorflow.python.eager.polymorphic_function import (
-    concrete_function,
+    polymorphic_function,
     tracing_compilation,
 )
-from tensorflow.python.framework import auto_control_deps_utils, func_graph
+from tensorflow.python.framework import auto_control_deps_utils, func_graph, op_def_registry, ops
 from tensorflow.python.ops import (
     cond_v2,
     control_flow_util,
     control_flow_util_v2,
     gen_resource_variable_ops,
+    gradients_util,
     resource_variable_ops,
+    script_ops,
 )
 from tensorflow.python.saved_model import nested_structure_coder
 
@@ -51,6 +57,7 @@ dynamic_update_slice = gen_xla_ops.xla_dynamic_update_slice
 stop_recording = record.stop_recording
 is_taping = record.could_possibly_record
 resources_of = auto_control_deps_utils.get_read_write_resource_inputs
+RESOURCE_READS = auto_control_deps_utils.RESOURCE_READ_OPS
 structure_coder = nested_structure_coder
 default_graph = tf.compat.v1.get_default_graph
 
@@ -244,15 +251,21 @@ def will_announce_end(graph: Graph) -> bool:
     return plain and hasattr(getattr(graph, "experimental_acd_manager", None), "_capture_hooked")
 
 
-def calls(graph: Graph, inner: Graph) -> bool:
-    """Whether `graph` calls, at any depth, the function that was traced into the graph `inner`."""
-    prefix = f"__inference_{re.sub(r'[^a-zA-Z0-9_.]', '.', getattr(inner, 'name', ''))}"
-    suspects = {name for name in map(tf.compat.as_str, graph._functions) if re.match(f"{prefix}_", name)}
-    if suspects and "names" not in notes(inner):
-        # A graph doesn't know its function, whose name alone is unique. This search is slow, and rare.
-        functions = (one for one in gc.get_objects() if type(one) is concrete_function.ConcreteFunction)
-        notes(inner)["names"] = {tf.compat.as_str(one.name) for one in functions if one.graph is inner}
-    return bool(suspects and suspects & notes(inner)["names"])
+def callees(graph: Graph) -> list[Graph]:
+    """The graphs of the functions, branches and loops that it calls, at any depth."""
+    graphs = (function._cached_graph for function in graph._functions.values())
+    return [one for one in dict.fromkeys(graphs) if one is not None]
+
+
+def has_name_scope(graph: Graph, name: str) -> bool:
+    """Whether a scope of this name was opened as it or its callees were traced, even if no op was made there."""
+    scope = re.compile(rf"(^|/){re.escape(name.lower())}(_\d+)?(/|$)")
+    return any(scope.search(used) for one in [graph, *callees(graph)] for used in one._names_in_use)
+
+
+def is_backward(graph: Graph) -> bool:
+    """Whether it is the function that TensorFlow makes for the gradient of a call."""
+    return bool(graph.name.startswith("__backward_"))
 
 
 def branches(op: Operation) -> list[Any]:
@@ -491,15 +504,125 @@ def is_trace_of(concrete: ConcreteFunction, function: Function) -> bool:
     return any(concrete is other for other in traces_of(function))
 
 
-def trace_again(concrete: ConcreteFunction, function: Function, python_function: Callable[..., Any]) -> Any:
+def replace_trace(function: Function, old: ConcreteFunction, new: ConcreteFunction) -> None:
+    traces = function._function_cache._primary
+    traces.update({key: new for key, one in traces.items() if one is old})
+
+
+def keep_functions() -> None:
+    """Has each trace that `get_concrete_function` is making hold its `tf.function`, which the user may not keep."""
+    graph = None
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is tracing_compilation._create_concrete_function.__code__:
+            graph = frame.f_locals["func_graph"]
+        elif frame.f_code is polymorphic_function.Function._get_concrete_function_garbage_collected.__code__:
+            notes(graph)["function"] = frame.f_locals["self"]
+
+
+def function_behind(concrete: ConcreteFunction) -> Function | None:
+    """The `tf.function` that traced it. A concrete function doesn't know that, so the last resort is a slow search."""
+
+    def in_memory() -> Iterator[Function]:
+        yield from (one for one in gc.get_objects() if issubclass(type(one), polymorphic_function.Function))
+
+    likely = filter(None, (notes(concrete.graph).get("function"), calling_function()))
+    return next((one for one in itertools.chain(likely, in_memory()) if is_trace_of(concrete, one)), None)
+
+
+class Purpose(enum.Enum):
+    """Why a function is being traced."""
+
+    USER = enum.auto()  # TensorFlow keeps this trace, and runs it after the session too
+    TAPS = enum.auto()  # only sessions run it
+    COMPARISON = enum.auto()  # it is never run
+
+
+def purposes() -> frozenset[Purpose]:
+    """Those of the function that is being traced and of its callers, in a replica's thread too."""
+    found, graph = set(), default_graph()
+    while isinstance(graph, func_graph.FuncGraph):
+        if graph is outermost(graph):
+            found.add(notes(graph).get("purpose", Purpose.USER))
+        graph = graph.outer_graph
+    return frozenset(found)
+
+
+def is_traced_for(purpose: Purpose) -> bool:
+    return not tf.executing_eagerly() and purpose in purposes()
+
+
+def trace_again(
+    concrete: ConcreteFunction, function: Function, python_function: Callable[..., Any], purpose: Purpose
+) -> Any:
     """A concrete function of `python_function` that takes the inputs of `concrete`, which `function` traced."""
-    copy = copy_function(function, python_function)
-    options = copy._generate_scoped_tracing_options(_refuse_variable, None)
+    options = function._clone(python_function)._generate_scoped_tracing_options(_refuse_variable, None)
     graph, status = func_graph.FuncGraph(options.name), ag_ctx.Status
+    notes(graph)["purpose"] = purpose
+    registered = set(ops._gradient_registry.list())
     with ag_ctx.ControlStatusCtx(status.ENABLED if options.autograph else status.DISABLED):
-        return tracing_compilation._create_concrete_function(
+        new = tracing_compilation._create_concrete_function(
             concrete.function_type, trace_type.InternalTracingContext(), graph, options
         )
+    new._garbage_collector.release()  # or its graph would be taken apart while a caller's still needs it
+    for op in _custom_gradient_ops(graph):
+        if op.get_attr("_gradient_op_type").decode() not in registered:
+            free_gradient_with_graph(op)
+    return new
+
+
+def _custom_gradient_ops(graph: Graph) -> Iterator[Operation]:
+    for op in (op for one in [graph, *callees(graph)] for op in one.get_operations()):
+        if op.type == "IdentityN" and "_gradient_op_type" in op.node_def.attr:
+            yield op
+
+
+def free_gradient_with_graph(op: Operation) -> None:
+    """TensorFlow registers each traced `custom_gradient` for good, and through it holds its whole graph."""
+    registry, name = ops._gradient_registry._registry, op.get_attr("_gradient_op_type").decode()
+    if name not in notes(op.graph):
+        notes(op.graph)[name] = gradient = registry[name]["type"]
+        registry[name]["type"] = weakref.proxy(gradient)
+        weakref.finalize(gradient, registry.pop, name)
+
+
+def may_use_custom_gradient(concrete: ConcreteFunction) -> bool:
+    """Whether it has a `tf.custom_gradient`, and an eager tape is recording or has recorded one of its calls."""
+    taped = is_taping() or concrete._first_order_tape_functions or concrete._higher_order_tape_functions
+    return bool(taped) and any(True for _ in _custom_gradient_ops(concrete.graph))
+
+
+def tape_functions(concrete: ConcreteFunction) -> tuple[Any, ConcreteFunction]:
+    """What an eager tape runs for it: the `FunctionDef` that also returns what the gradient needs, and the gradient."""
+    call = concrete._select_forward_and_backward_functions(
+        [], gradients_util.POSSIBLE_GRADIENT_TYPES_FIRST_ORDER, True
+    )
+    return call.forward()[0].cached_definition, call._functions._backward
+
+
+def fixed_captures(concrete: ConcreteFunction) -> list[Tensor]:
+    """Its `captured_inputs`, less those that each call takes anew. Merely reading those uses up a collective's key."""
+    return [one for one in concrete._captured_inputs if not callable(one)]
+
+
+def call_time_inputs(concrete: ConcreteFunction) -> int:
+    """How many of its last inputs each call takes anew."""
+    return len(tf.nest.flatten(concrete.graph.deferred_internal_captures, expand_composites=True))
+
+
+def result_structure(concrete: ConcreteFunction) -> str:
+    """Its results' containers, keys and types."""
+    return repr(concrete.function_type.output)
+
+
+def python_function(token: str) -> object:
+    """What the op of `tf.py_function` or `tf.numpy_function` calls."""
+    function = script_ops._py_funcs._funcs[token]
+    return inspect.unwrap(function._func if isinstance(function, script_ops.EagerFunc) else function)
+
+
+def signature_of(graph: Graph, op_type: str) -> Any:
+    """The `OpDef` of an op, whose type may be the name of a function."""
+    return op_def_registry.get(op_type) or definition(graph, op_type).signature
 
 
 def _refuse_variable(*args: object, **kwargs: object) -> NoReturn:

@@ -9,6 +9,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
@@ -25,10 +26,10 @@ from capture._runtime.patches import unconverted
 from capture._tf import gradients, internals
 from capture._tf.computation import Computation
 from capture._tf.device import pending, sums, values
-from capture._tf.device.trace import Trace, note, note_seen
+from capture._tf.device.trace import Trace, note, note_seen, trace_of
 from capture._tf.host.retracing import Retraces
 from capture._tf.inlining import Opened, forget_opened, opened_of, opening
-from capture._tf.internals import ConcreteFunction, Function, Graph, Operation, Tensor
+from capture._tf.internals import ConcreteFunction, Function, Graph, Operation, Purpose, Tensor
 from capture._tf.tapping import TappedValue, Tapper
 
 if TYPE_CHECKING:
@@ -126,13 +127,16 @@ class _Watch:
     prefix: str
     spec: TapSpec
     names: list[str] = field(default_factory=list)
+    #: In the traces that were made since it began.
     mark: object = field(default_factory=object)
+    #: In those that have its function opened up.
+    opened: object = field(default_factory=object)
 
     def matches(self, ops: Sequence[Operation], opened: Opened) -> Iterator[tuple[TapSpec, Tensor]]:
         for tensor in _tensors(ops):
             self.names.append(name := opened.name(tensor))
             if any(selector.matches(name, None) for selector in self.selectors):
-                yield dataclasses.replace(self.spec.named(self.prefix + name), unfuses=opened.inlined), tensor
+                yield self.spec.named(self.prefix + name), tensor
 
     def reporters(self, recorded: set[str]) -> Iterator[str]:
         if not self.names:
@@ -153,13 +157,11 @@ class _Watch:
 class _FunctionTaps:
     """The `TapSource` of one watched `tf.function`."""
 
-    always = False
-
     def __init__(self) -> None:
         self.watches: list[_Watch] = []
 
-    def is_lacking(self, function: ConcreteFunction, trace: Trace) -> bool:
-        return any(watch.mark not in trace.marks for watch in self.watches)
+    def is_lacking(self, function: ConcreteFunction, marks: AbstractSet[object]) -> bool:
+        return any(watch.opened not in marks for watch in self.watches)
 
     def body(self, function: Function) -> Callable[..., Any]:
         return _opening(function, self.watches)
@@ -206,11 +208,20 @@ class OpWatches:
             writes += [(tensor.op, self._tap(spec, tensor).op) for spec, tensor in found]
         self._targets.clear()
 
+    def is_lacking(self, caller: ConcreteFunction, marks: AbstractSet[object]) -> bool:
+        """Whether the trace calls a function that has been watched since."""
+        return any(
+            one.graph in internals.callees(caller.graph)
+            for function, taps in self._functions.items()
+            if any(watch.mark not in marks for watch in taps.watches)
+            for one in internals.traces_of(function)
+        )
+
     @contextlib.contextmanager
     def keras_step(self, model: object, *, trains: bool) -> Iterator[None]:
         """Around the trace of one replica's step. Its tensors are named as if it were a function of its own."""
         watches = self._models.get(id(model))
-        if watches is None or tf.executing_eagerly():
+        if watches is None or tf.executing_eagerly() or internals.is_traced_for(Purpose.COMPARISON):
             yield
             return
         graph, scope = internals.default_graph(), tf.get_current_name_scope()
@@ -232,11 +243,13 @@ class OpWatches:
         if opened is not None and opened.owner is not None and not internals.in_loop_condition(graph):
             self._tap_matches(graph.get_operations(), opened)
             for watch in opened.owner if opened.root and graph is internals.outermost(graph) else ():
-                note(Trace(marks={watch.mark}))
+                note(Trace(marks={watch.opened}))
                 watch.check()
         pending.flush(graph)
         sums.keep_order(graph)
         note_seen(graph, self._retraces.marks)
+        if trace_of(graph) is not None:
+            internals.keep_functions()
 
     def _tap_matches(self, ops: Sequence[Operation], opened: Opened) -> None:
         for watch in opened.owner:

@@ -23,16 +23,19 @@ from capture._tf.device import host_callback, pending, values, write
 from capture._tf.device.items import Payload, PendingTap, lay_out
 from capture._tf.device.layout import EntryType, GradientLink
 from capture._tf.device.target import Target, current_target
-from capture._tf.device.trace import Trace, note
+from capture._tf.device.trace import INCOMPLETE, Trace, note
 from capture._tf.frames import FrameClassifier, TraceContext
 from capture._tf.host.calls import Calls
-from capture._tf.internals import Tensor, Value
+from capture._tf.internals import Purpose, Tensor, Value
 
 if TYPE_CHECKING:
     from strategies._placement import Placement
 
 _EXCLUDED = (
-    "it is in a function that an earlier session traced with that tap excluded. Make the tf.function again."
+    "it is in a graph that an earlier session built with that tap excluded. Build it again in this session."
+)
+_POSTPONED = (
+    "it is under XLA in a function that a coordinator ran without the session seeing it being scheduled."
 )
 _CONDITION = "it is in the condition of a loop, where XLA allows no write. Tap it in the loop's body."
 _VECTORIZED = (
@@ -90,6 +93,11 @@ class Tapper:
             return results
 
         placement = self.placement()
+        if not eager and placement.dispatched and internals.in_xla() and Purpose.USER in internals.purposes():
+            # XLA can't reach a buffer on another machine, and only a session gives each worker its own. So the
+            # user's trace, which must run after the session too, gets no taps, and a second trace does.
+            note(Trace(missed={item.spec.name: _POSTPONED for item in items.values()}, marks={INCOMPLETE}))
+            return results
         target = None if eager else current_target(placement)
         forward = [] if kind is TraceContext.RECOMPUTED else list(items.values())
         linked = [index for index, item in items.items() if item.link is not None]

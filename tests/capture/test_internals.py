@@ -95,14 +95,14 @@ def test_what_is_known_of_a_graph(patches):
     (loop,) = (op for op in graph.get_operations() if internals.branches(op))
     assert "AddV2" in {op.type for op in internals.branches(loop)[0].get_operations()}
     outer = tf.function(lambda: function(), autograph=False).get_concrete_function().graph
-    assert internals.calls(outer, graph)
-    assert not internals.calls(graph, outer)
+    assert graph in internals.callees(outer)
+    assert outer not in internals.callees(graph)
 
 
 def test_calls_and_trace_keys_are_hooked(patches):
     calls, kind, traces = [], [TraceContext.REAL], []
     hooks.hook_calls(patches, lambda run, *call: calls.append(call) or run(*call))
-    hooks.hook_trace_keys(patches, lambda: kind[0])
+    hooks.hook_trace_keys(patches, lambda: kind[0], lambda graph: False)
     w = tf.Variable(1.0)
     function = tf.function(lambda x: traces.append(kind[0]) or x + w, autograph=False)
     for kind[0] in (TraceContext.REAL, TraceContext.IDLE, TraceContext.REAL):

@@ -387,3 +387,25 @@ def test_a_scripts_steps_are_its_updates_whatever_else_its_tapes_see(path, way):
             train()
     (name,) = capture.open(path).taps
     assert (column(path, name, "step"), values(path, name)) == ([0, 1, 2], [1, 0.5, 0.25])
+
+
+@pytest.mark.parametrize("compile_step", [False, True])
+def test_a_script_that_evaluates_a_function_and_then_trains_through_it(path, keras, compile_step):
+    model, optimizer = keras.Sequential([scale(keras)]), keras.optimizers.SGD(0.25)
+    forward = tf.function(lambda x: model(x))
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = forward(x) ** 2
+        gradients = tape.gradient(loss, model.trainable_weights)
+        optimizer.apply_gradients(zip(gradients, model.trainable_weights, strict=True))
+
+    with capture.session(path, on_error="raise"):
+        watch_fitted(what=("output", "weight_grad"))
+        forward(x := tf.ones((1, 1)))
+        step = tf.function(step) if compile_step else step
+        for _ in range(3):
+            step(x)
+    gradient, output = sorted(name for name in capture.open(path).taps if "d/" in name)
+    assert (column(path, output, "step", mode="train"), values(path, output)) == ([0, 1, 2], [1, 0.5, 0.25])
+    assert values(path, gradient) == [2, 1, 0.5]

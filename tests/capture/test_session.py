@@ -117,30 +117,6 @@ def test_a_trace_records_in_the_next_session_and_is_inert_between(tmp_path, jit)
     assert step.experimental_get_tracing_count() == 1
 
 
-def test_a_trace_that_cannot_obey_new_options_is_reported(tmp_path):
-    step = tf.function(lambda x: capture.tap("t", {"x": x, "y": x}))
-    with capture.session(tmp_path / "a", keep="stats", exclude="t/y"):
-        step(tf.constant(1.0))
-    with pytest.warns(capture.CaptureWarning) as warned, capture.session(tmp_path / "b") as session:
-        step(tf.constant(1.0))
-    said = " ".join(str(w.message) for w in warned)
-    assert "can't obey" in said
-    assert "with that tap excluded" in said
-    assert session.dropped == capture.open(tmp_path / "b").dropped == {"t/y": 1}
-
-
-@pytest.mark.parametrize("nested", [False, True])
-def test_a_function_traced_before_the_session_is_reported(path, nested):
-    step = tapping(tf.function)
-    step(tf.constant(0))
-    if nested:
-        inner, step = step, tf.function(lambda x: inner(x) + 1)
-        step(tf.constant(0))
-    with pytest.warns(capture.CaptureWarning, match="'x'.*traced before the session"), capture.session(path):
-        count_to(step, 3)
-    assert capture.open(path).dropped == {"x": 3}
-
-
 @pytest.mark.parametrize(
     ("options", "body", "message"),
     [

@@ -55,7 +55,8 @@ def test_only_what_a_feature_needs_is_patched(path, monkeypatch):
     on_each_keras = ["make_train_function", "make_test_function", "make_predict_function", "fit", "__call__"]
     with capture.session(path):
         assert patched == [
-            *("_call_flat", "__enter__", "__exit__", "make_function_context", "__enter__", "_push_tape"),
+            *("_call_flat", "__enter__", "__exit__", "make_function_context", "add", "lookup"),
+            *("__enter__", "_push_tape"),
             *(*on_each_keras, "apply", "scale_loss", "scale_loss", "_maybe_symbolic_build"),
             *(*on_each_keras, *["apply_gradients"] * 2, *["get_scaled_loss"] * 2),
         ]

@@ -63,23 +63,21 @@ def test_a_loop_over_a_dataset_is_part_of_the_step(path, keras, loop, jit):
     assert order == ["before", "d/kernel", *["h", "h/grad"] * 3, "after"]
 
 
-def test_a_loop_over_a_dataset_that_was_traced_before_the_session_is_reported(path):
+def test_a_loop_over_a_dataset_that_was_traced_before_the_session_records(path):
     epoch = tf.function(lambda dataset: by_for(dataset, lambda x: capture.tap("x", x)))
     epoch(dataset := tf.data.Dataset.range(2))
-    with pytest.warns(capture.CaptureWarning, match="traced before"), capture.session(path) as session:
+    with capture.session(path, on_error="raise"):
         epoch(dataset)
-    assert session.dropped == {"x": 1}
+    assert values(path, "x") == [0, 1]
 
 
-@pytest.mark.parametrize("built", ["dataset", "function"])
-def test_a_tap_in_a_dataset_that_was_built_before_the_session_is_named(tmp_path, built):
+def test_a_tap_in_a_dataset_that_was_built_before_the_session_is_named(tmp_path):
     def tapped(x):
         return capture.tap("early", x)
 
-    function = tf.function(tapped).get_concrete_function(tf.TensorSpec([], tf.int64))
-    dataset = tf.data.Dataset.range(2).map(tapped) if built == "dataset" else None
+    dataset = tf.data.Dataset.range(2).map(tapped)
     with pytest.warns(capture.CaptureWarning, match="'early'.*tf.data"), capture.session(tmp_path / "a"):
-        list(tf.data.Dataset.range(2).map(lambda x: function(x)) if dataset is None else dataset)
+        list(dataset)
     with capture.session(tmp_path / "b"):
         dataset = tf.data.Dataset.range(2).map(tapped)
         list(dataset)

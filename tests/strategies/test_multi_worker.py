@@ -65,6 +65,12 @@ def test_a_watched_model_under_xla_gives_each_replicas_own_values(keras_3):
     assert_watched(capture.open(folder / "watched"), results)
 
 
+def test_one_worker_may_trace_a_step_again_while_the_others_do_not(keras_3):
+    folder, results = keras_3
+    assert [result["alone"] for result in results] == [[3] * 4] * 2
+    assert [record.value for record in capture.open(folder / "alone").records("own")] == [1, 1]
+
+
 def test_one_workers_nan_makes_every_worker_write_its_last_steps(keras_3):
     folder, (chief, worker) = keras_3
     assert_flight(capture.open(folder / "flight"), [4, 5, 6], replicas=2)

@@ -43,6 +43,10 @@ def test_a_step_is_the_one_in_which_its_function_was_scheduled(runs):
     assert capture.open(runs / "loop").complete
 
 
+def test_a_compiled_function_runs_between_sessions_and_records_in_the_next(runs):
+    assert sorted((r.step, r.value) for r in records(runs / "again", "compiled")) == [(0, 4), (1, 4)]
+
+
 @pytest.mark.parametrize("steps_per_execution", [1, 4])
 def test_keras_fit(runs, steps_per_execution):
     path = runs / f"fit-{steps_per_execution}"

@@ -56,7 +56,17 @@ assert sorted(called_back) == list(range(0, 60, 2))
 plain = tf.function(lambda: strategy.run(lambda: capture.tap("w", w * 2)), autograph=False)
 with capture.session(folder / "once"):
     coordinator.schedule(plain)
-assert coordinator.schedule(plain).fetch() == 6  # the trace outlives its session
+
+# The traces outlive their session, and record in the next.
+three = (tf.constant(3.0),)
+new_caller = tf.function(lambda x: strategy.run(compiled, (x,)))
+after = [coordinator.schedule(plain), *(coordinator.schedule(f, three) for f in (step, new_caller))]
+assert coordinator.fetch(after) == [6, 4500, 4]
+with capture.session(folder / "again", on_error="raise", include="compiled"):
+    for function in (step, new_caller):
+        with capture.step():
+            coordinator.schedule(function, three)
+assert coordinator.schedule(step, three).fetch() == 4500
 
 
 class Model(keras.Model):

@@ -94,10 +94,27 @@ def keep_a_step(strategy, path, steps, **options):
                 step(x)
 
 
+def record_alone(strategy, folder):
+    """Only the chief opens a session, and traces again. Returns the sums before, in and after it."""
+    worker = strategies.identity().worker
+
+    def replica():
+        return tf.distribute.get_replica_context().all_reduce(
+            "SUM", capture.tap("own", tf.constant(worker + 1.0))
+        )
+
+    step = tf.function(lambda: strategy.run(replica))
+    sums = [step()]
+    with capture.session(folder / "alone", worker=0, workers=1) if worker == 0 else contextlib.nullcontext():
+        sums += [step(), step()]
+    return list(map(float, [*sums, step()]))
+
+
 def keras_3(folder):
     with capture.session(folder / "run"):  # before the strategy exists
         strategy = tf.distribute.MultiWorkerMirroredStrategy()
         result = worker_jobs.exercise(strategy)
+    result["alone"] = record_alone(strategy, folder)
     result["warnings"] = watch_and_fly(strategy, folder)
     keep_a_step(strategy, folder / "last", 4, on_nonfinite="ignore")
     keep_a_step(strategy, folder / "raised", 4, on_nonfinite="raise")

@@ -2,15 +2,45 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
 import math
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from capture._core.nests import Nest
+from capture._keras import internals
+from capture._keras.overrides import wrapped
+from capture._keras.types import Layer
+from capture._runtime.patches import Original, Patches
+from capture._tf.device.trace import Rewrite, Trace, note
 from capture._tf.internals import Tensor
+
+
+def step_by_step(layer: Layer, *, with_states: bool) -> contextlib.AbstractContextManager[object]:
+    """Around a watched call of a recurrent layer. It marks the trace, whose ops are then not the user's."""
+    if not tf.executing_eagerly():
+        note(Trace(marks={Rewrite(functools.partial(_as_when_watched, weakref.ref(layer), with_states))}))
+    return internals.unfused(layer)
+
+
+@contextlib.contextmanager
+def _as_when_watched(reference: weakref.ref[Layer], with_states: bool) -> Iterator[None]:
+    def call(original: Original, *args: Nest, **kwargs: Nest) -> Nest:
+        with Patches() as patches:
+            for flavor in internals.flavors() if with_states else ():
+                patches.wrap(*flavor.rnn, lambda rnn, *args, **kwargs: rnn_with_states(rnn, args, kwargs)[0])
+            return original(*args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        if (layer := reference()) is not None:
+            stack.enter_context(internals.unfused(layer))
+            stack.enter_context(wrapped(layer, "call", call))
+        yield
 
 
 def rnn_with_states(rnn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, list[Any]]:

@@ -22,6 +22,7 @@ from capture._keras.watch.arguments import as_tensors, with_replaced
 from capture._keras.watch.attention import at_softmax, returns_scores
 from capture._keras.watch.plan import Plan
 from capture._keras.watch.request import Request
+from capture._keras.watch.states import step_by_step
 from capture._runtime.patches import Original
 from capture._tf import internals as tf_internals
 from capture._tf.gradients import unscaled
@@ -65,14 +66,7 @@ class Watcher:
         spec, when = self.request.options.named(name), self.request.when
         fitting = dims if dims and not spec.transform and len(dims) == value.shape.rank else None
         watch = id(self.model), id(when), id(spec.callback), id(spec.transform)
-        spec = dataclasses.replace(
-            spec,
-            grad=grad,
-            dims=spec.dims or fitting,
-            role=role,
-            watch=watch,
-            unfuses=bool(self.plan.unfused),
-        )
+        spec = dataclasses.replace(spec, grad=grad, dims=spec.dims or fitting, role=role, watch=watch)
         return tap_spec(spec, value, when, lenient=True, **how)
 
     def call(self, run: Callable[[Nest], Nest], layer: Layer, first_argument: Nest) -> Any:
@@ -95,7 +89,7 @@ class Watcher:
                 at_scores = functools.partial(self._at_scores, layer, f"{stem}/attention")
                 stack.enter_context(wrapped(layer, internals.attention_method(layer) or "", at_scores))
             if id(layer) in self.plan.unfused:
-                stack.enter_context(internals.unfused(layer))
+                stack.enter_context(step_by_step(layer, with_states="state" in what))
             output = run(first_argument)
         if "output" in what or "output_grad" in what:
             grad = "output_grad" in what

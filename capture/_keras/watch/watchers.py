@@ -32,7 +32,7 @@ from capture._runtime.features import Feature
 from capture._runtime.patches import Original, Patches
 from capture._runtime.sampler import Sampler
 from capture._tf.host.retracing import Retraces
-from capture._tf.internals import Tensor
+from capture._tf.internals import Purpose, Tensor, is_traced_for
 from capture._tf.tapping import Tapper
 
 #: What each `what` needs beyond `Feature.WATCH`.
@@ -137,6 +137,8 @@ class Watchers:
     ) -> Any:
         """Around one call of any layer."""
         if not self.all or any(map(internals.is_symbolic, tf.nest.flatten((args, kwargs)))):
+            return call(layer, *args, **kwargs)
+        if is_traced_for(Purpose.COMPARISON):
             return call(layer, *args, **kwargs)
         here, (run, first) = self._state, on_first(functools.partial(call, layer), args, kwargs)
         if not here.depth:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from capture._runtime import active
 from capture._tf.device.items import Payload
 from capture._tf.device.layout import WriteGroup
-from capture._tf.internals import Tensor
+from capture._tf.internals import OWN_SCOPE, Tensor
 
 
 class HostCallbacks(NamedTuple):
@@ -35,4 +35,5 @@ def _on_host(act: Callable[..., None], inputs: list[Tensor]) -> Tensor:
             act(host, *tensors)
         return True
 
-    return tf.py_function(call, inputs, tf.bool)
+    with tf.name_scope(OWN_SCOPE):
+        return tf.py_function(call, inputs, tf.bool)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import gc
 import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,6 +24,17 @@ from capture._tf.device.target import Target
 from capture._tf.internals import Graph
 
 _KEY = "trace"
+#: A mark of a trace that any session must trace again, even the one in which it was made.
+INCOMPLETE = object()
+_UNTAPPED = "it is in a graph that was built before the session opened. Build it inside the session."
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """A mark of a trace in which a watch has changed the user's ops, as by running an LSTM's cell step by step."""
+
+    #: Makes the same change to another trace, with no taps.
+    redo: Callable[[], AbstractContextManager[object]]
 
 
 class Term(NamedTuple):
@@ -82,6 +94,15 @@ class Trace:
     def resources(self) -> list[HostQueue | DeviceBuffer]:
         return [*self.queues, *self.buffers]
 
+    def lacks(self, wanted: Mapping[TapSpec, CaptureMode]) -> set[str]:
+        """The taps that it doesn't have, or not in a form from which the host can make the wanted one."""
+
+        def serves(traced: CaptureMode | None, form: CaptureMode) -> bool:
+            whole = traced is not None and not traced.reduced and traced.examples == form.examples
+            return whole or traced == form
+
+        return {spec.name for spec, form in wanted.items() if not serves(self.taps.get(spec), form)}
+
     def absorb(self, other: Trace, *, loops: int, certain: bool) -> None:
         """Takes in a trace that runs inside this one: exactly once if `certain`."""
         for queue, rules in other.queues.items():
@@ -117,6 +138,13 @@ def own_trace(graph: Graph) -> Trace:
     return trace
 
 
+def is_plain(graph: Graph) -> bool:
+    """Whether no tap has added ops to it."""
+    adopt_missed(graph)
+    trace = trace_of(graph) or Trace()
+    return not trace.resources and INCOMPLETE not in trace.marks
+
+
 def note(addition: Trace) -> None:
     """Adds to the trace of the graph being built and of those around it."""
     features.need(Feature.TRACED_TAPS)
@@ -130,15 +158,11 @@ def note(addition: Trace) -> None:
 
 
 def note_traced_without_session(name: str) -> None:
-    """Lets a later session say why this tap gives nothing. Adds no op."""
-    cause = (
-        "it is in a function or graph that was traced before the session opened, and TensorFlow keeps that "
-        "trace. Open the session before the first call, or make the tf.function again inside it."
-    )
+    """Lets a later session know that this trace lacks the tap. Adds no op."""
     if (function := internals.dataset_function()) is not None:
         _untapped_datasets.setdefault(function, set()).add(name)
-    note(Trace(missed={name: cause}))
-    _untapped.add(internals.outermost(internals.default_graph()))
+    note(Trace(missed={name: _UNTAPPED}))
+    internals.keep_functions()
 
 
 def note_seen(graph: Graph, marks: Iterable[object] = ()) -> None:
@@ -152,12 +176,14 @@ def marks_when_traced(graph: Graph) -> frozenset[object]:
 
 def adopt_missed(graph: Graph) -> None:
     """Finds the taps in the functions that `graph` calls, for a graph that no session saw being traced."""
-    if internals.notes(graph).get("searched") or not _untapped:
+    if internals.notes(graph).get("searched") or internals.is_backward(graph):  # whose taps note themselves
         return
     note_seen(graph)
-    for inner in list(_untapped):
-        if internals.calls(graph, inner):
-            own_trace(graph).missed.update(own_trace(inner).missed)
+    for inner in filter(None, map(trace_of, internals.callees(graph))):
+        own = own_trace(graph)
+        own.missed |= inner.missed | {spec.name: _UNTAPPED for spec in inner.taps if not spec.watch}
+        if inner.resources:  # an earlier session's, whose gates no call of `graph` would set
+            own.marks.add(INCOMPLETE)
 
 
 def taps_in_earlier_datasets() -> set[str]:
@@ -167,5 +193,4 @@ def taps_in_earlier_datasets() -> set[str]:
     return set().union(*_untapped_datasets.values())
 
 
-_untapped: weakref.WeakSet[Any] = weakref.WeakSet()
 _untapped_datasets: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()

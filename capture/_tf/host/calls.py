@@ -55,9 +55,11 @@ class Calls:
     ) -> Any:
         """One call of a traced function."""
         remote = self._clock.here.remote
-        replacement, trace, _ = self._retraces.choose(function, may_trace=remote is None)
+        replacement, trace, _, _ = self._retraces.choose(function, may_trace=remote is None)
         if replacement is not None:
-            function, captures = replacement, replacement.captured_inputs
+            # Taking a call-time value again would use up a collective's key, which the other workers don't.
+            late = captures[len(captures) - internals.call_time_inputs(function) :]
+            function, captures = replacement, [*internals.fixed_captures(replacement), *late]
         if trace is None:
             return run(function, inputs, captures)
         if not tf.executing_eagerly():  # the call of the graph that is being traced will set the gates

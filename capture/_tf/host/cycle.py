@@ -38,6 +38,10 @@ from capture._tf.host.stream import Stream
 from capture._tf.internals import Tensor
 
 _FREED = "a compiled function failed, and XLA may have freed the buffer."
+_OTHER_OPTIONS = (
+    "their v1 graph was built in a session with another `keep`, `values_every`, `histogram` or `examples`, and gives "
+    "them in that form. Build the graph again in this session."
+)
 
 _NO_LOCK = contextlib.nullcontext()
 _call_ids = itertools.count(1)
@@ -183,21 +187,19 @@ class Cycle:
             self._expected.advance(name, Progress.TRACED)
         for replica in replicas.values():
             self._sampler.rules |= replica.rules
-        for spec, traced in trace.taps.items():
+        for spec in trace.taps:
             self._expected.advance(spec.name, Progress.IN_V1_GRAPH if in_v1 else Progress.RAN)
-            wanted = spec.form(self._options)
-            reducible = not traced.reduced and not wanted.sampled and traced.examples == wanted.examples
-            if traced != wanted and not reducible and self._sampler.wants(spec.name):
-                self._diagnostics.warn(
-                    "A function that an earlier session traced keeps that session's `keep`, `values_every`, "
-                    "`histogram` and `examples`, and can't obey this one's. Make the tf.function again."
-                )
+        if in_v1:  # whose graph can't be traced again
+            wanted = {spec: spec.form(self._options) for spec in trace.taps if self._sampler.wants(spec.name)}
+            seen.missed |= dict.fromkeys(trace.lacks(wanted), _OTHER_OPTIONS)
         return seen
 
     def _count_missed(self, seen: _Seen, steps: StepSpan | None) -> None:
-        if steps is None or self._sampler.is_open(SamplingRule(Schedule.DUE, None), steps.mode, steps.first):
-            for cause in set(seen.missed.values()):
-                self._drain.lose({name: 1 for name, its in seen.missed.items() if its == cause}, cause)
+        rule, due = SamplingRule(Schedule.DUE, None), 1
+        if steps is not None:
+            due = sum(self._sampler.is_open(rule, steps.mode, steps.first + n) for n in range(steps.planned))
+        for cause in set(seen.missed.values()) if due else ():
+            self._drain.lose({name: due for name, its in seen.missed.items() if its == cause}, cause)
 
     def _prepare(
         self,
