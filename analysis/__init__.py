@@ -7,7 +7,7 @@ from analysis._diff.result import Diff, Difference
 from analysis._diff.runs import diff
 from analysis._export.formats import export
 from analysis._export.live_events import LiveEvents as live_events  # noqa: F401 - for a session's `tensorboard`
-from analysis._opening import files_of  # noqa: F401 - for `replay` and `explain`
+from analysis._opening import kept_steps_of  # noqa: F401 - for `replay` and `explain`
 from analysis._report.file import report
 from analysis._run import Run, open
 

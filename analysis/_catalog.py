@@ -6,9 +6,9 @@ import bisect
 import difflib
 import functools
 import sys
-import threading
 import warnings
-from collections import OrderedDict
+import weakref
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 
 from analysis import _attempts, _complete
 from analysis._columns import numbers, of_text
-from analysis._filters import Filter, Interval
+from analysis._filters import Filter, Interval, parse_all
 from capture._core.errors import CaptureWarning, StoreError
 from capture._core.record import Array
 from capture._store import commits, index, layout, values
@@ -27,6 +27,7 @@ from capture._store.index import Footer, IndexFile
 from capture._store.manifest import Inventory
 from capture._store.protocol import Files
 from capture._store.trimmed import Trimmed
+from capture._store.workers import WorkerKey
 
 _SCHEMA = pa.schema([*index.LIVE_SCHEMA, ("file", index.TEXT), ("position", pa.int32())])
 _GROUPS_AT_ONCE = 16
@@ -62,10 +63,15 @@ class Query:
 
 
 class Catalog:
-    """Shows the commits that existed when it was made, though their files may be sealed since."""
+    """Shows the commits that existed when it was made, though their files may be sealed since.
 
-    def __init__(self, files: Files, *, every_attempt: bool, earlier: Catalog | None = None) -> None:
-        self.files, self.every_attempt = files, every_attempt
+    With `every_attempt` it also shows the records that a later attempt replaced. With `only`, just that attempt's.
+    """
+
+    def __init__(
+        self, files: Files, *, every_attempt: bool, only: int | None = None, earlier: Catalog | None = None
+    ) -> None:
+        self.files, self.every_attempt, self.only = files, every_attempt, only
         self.inventory: Inventory = Inventory(files, earlier.inventory if earlier else None)
         if earlier is not None and earlier.inventory.run_id != self.inventory.run_id:
             earlier = None  # the run was overwritten
@@ -80,11 +86,16 @@ class Catalog:
         known = earlier._footers if earlier else {}
         self._footers: dict[str, Footer] = {key: known[key] for key in keys & known.keys()}
         self._metadata: OrderedDict[str, pq.FileMetaData] = OrderedDict()
-        self._steps: dict[int, _attempts.RecordedSteps] = {}
-        self._lock = threading.RLock()
 
     def refreshed(self) -> Catalog:
-        return Catalog(self.files, every_attempt=self.every_attempt, earlier=self)
+        return Catalog(self.files, every_attempt=self.every_attempt, only=self.only, earlier=self)
+
+    def shows(self, attempt: int, step: int) -> bool:
+        """Whether that attempt's training step is among those of the run as it was opened."""
+        if self.every_attempt:
+            return self.only in (None, attempt)
+        cut = self.attempts.cut(attempt)
+        return cut is None or step < cut
 
     def require_same_run(self) -> None:
         root = layout.read_root(self.files)
@@ -101,23 +112,72 @@ class Catalog:
 
     @functools.cached_property
     def taps(self) -> list[str]:
-        for _ in range(_TRIES + len(self.commits)):
-            try:
-                self._fetch_footers(self._current)
-            except FileNotFoundError:
-                self._relist()
-                continue
-            names: set[str] = set()
-            for file in self._current:
-                if file.key in self._footers:
-                    names.update(self._footers[file.key].taps)
-            return sorted(names)
-        raise self._keeps_changing()
+        shown = (footer for file, footer in self._all_footers() if self.only in (None, file.attempt))
+        return sorted({name for footer in shown for name in footer.taps})
 
     @functools.cached_property
     def complete_steps(self) -> _complete.StepSet:
         tables = self.scan(Query(every_attempt=True), _complete.COLUMNS)
         return _complete.complete_steps(tables, self.inventory.statuses)
+
+    @functools.cached_property
+    def attempts(self) -> _attempts.Attempts:
+        def scan(attempt: int) -> Iterator[pa.Table]:
+            query = Query(filters={"attempt": Interval(attempt, attempt)}, every_attempt=True)
+            return catalog.scan(query, _attempts.COLUMNS)
+
+        catalog: Catalog = weakref.proxy(
+            self
+        )  # or a viewer's old snapshots would wait for the garbage collector
+        return _attempts.Attempts(self.inventory.statuses, self._attempts, scan)
+
+    @functools.cached_property
+    def gaps(self) -> list[range]:
+        if self.inventory.attempts < 2 or self.inventory.missing:
+            return []
+        indexed: dict[WorkerKey, int] = {}
+        for worker, footer in self._footers_by_worker():
+            if "train" in footer.next_steps:
+                indexed[worker] = max(footer.next_steps["train"], indexed.get(worker, 0))
+        return self.attempts.gaps(indexed)
+
+    @functools.cached_property
+    def dropped(self) -> dict[str, int]:
+        """What the workers counted as lost, and what a worker that has ended made and the index lacks all the same."""
+        dropped = sum((Counter(status.dropped) for status in self.inventory.statuses), Counter[str]())
+        stored = Counter[WorkerKey]()
+        for worker, footer in self._footers_by_worker():
+            stored[worker] += footer.records
+        for status in () if self.inventory.missing else self.inventory.statuses:
+            due = Counter(status.ledger.made if status.ledger else {}) - Counter(status.dropped)
+            if stored[status.attempt, status.worker] < due.total():
+                own = parse_all({"attempt": status.attempt, "worker": status.worker})
+                for table in self.scan(Query(filters=own, every_attempt=True), ["name"]):
+                    positions, names = index.codes(table["name"])
+                    due -= Counter(dict(zip(names, np.bincount(positions).tolist(), strict=False)))
+                dropped += due
+        return dict(dropped)
+
+    @property
+    def dropped_values(self) -> dict[str, int]:
+        return dict(
+            sum((Counter(status.dropped_values) for status in self.inventory.statuses), Counter[str]())
+        )
+
+    @property
+    def state(self) -> str:
+        """`"complete"`, or in a few words why not."""
+        if self.inventory.missing:
+            return "files are missing"
+        if not self.inventory.closed:
+            return "still open, or crashed"
+        if any(status.state != "closed" for status in self.inventory.latest):
+            return "ended early"
+        if self.gaps:
+            return f"steps {', '.join(f'{gap.start} to {gap.stop - 1}' for gap in self.gaps[:3])} are missing"
+        if self.dropped:
+            return "records were lost"
+        return "values were lost" if self.dropped_values else "complete"
 
     def require(self, name: object) -> str:
         if not isinstance(name, str):
@@ -159,7 +219,12 @@ class Catalog:
                 wanted = [
                     file
                     for file in self._current
-                    if file.last > done.get(file.writer, -1) and query.takes_attempt(file.attempt)
+                    if file.last > done.get(file.writer, -1)
+                    and query.takes_attempt(file.attempt)
+                    and (
+                        self.only in (None, file.attempt)
+                        or (query.every_attempt and "attempt" in query.filters)
+                    )
                 ]
                 self._fetch_footers(wanted)
                 for file in wanted:
@@ -178,7 +243,7 @@ class Catalog:
         if not groups or (query.one_tap and set(query.names or ()).isdisjoint(footer.taps)):
             return
         low, high = query.after.get(file.writer, -1), self.commits[file.writer]
-        later = [] if self.every_attempt or query.every_attempt else self._later_steps(file.attempt)
+        later = not (self.every_attempt or query.every_attempt) and self.attempts.has_later(file.attempt)
         needed = {*columns, *query.filters, "stop" if "file" in columns else "step"}
         needed.update(["name"] * (query.names is not None), ["nonfinite"] * (query.nonfinite is not None))
         needed.update(
@@ -199,8 +264,8 @@ class Catalog:
                 keep = _matches(table, query)
                 if "commit" in stored:
                     keep &= (low < numbers(table, "commit")) & (numbers(table, "commit") <= high)
-                for steps in later:
-                    keep &= ~steps.replace(table)
+                if later:
+                    keep &= ~self.attempts.replaced(file.attempt, table)
                 if keep.any():
                     table = (without_trimmed(table, trimmed) if trims else table).select(columns)
                     yield table if keep.all() else table.filter(keep)
@@ -216,14 +281,19 @@ class Catalog:
                 'with `capture.open(path, attempt="all")`.'
             )
 
-    def _later_steps(self, attempt: int) -> list[_attempts.RecordedSteps]:
-        with self._lock:
-            later = sorted(number for number in self._attempts if number > attempt)
-            for number in later:
-                if number not in self._steps:
-                    query = Query(filters={"attempt": Interval(number, number)}, every_attempt=True)
-                    self._steps[number] = _attempts.RecordedSteps(self.scan(query, _attempts.COLUMNS))
-            return [self._steps[number] for number in later]
+    def _all_footers(self) -> list[tuple[IndexFile, Footer]]:
+        for _ in range(_TRIES + len(self.commits)):
+            try:
+                self._fetch_footers(current := self._current)
+            except FileNotFoundError:
+                self._relist()
+            else:
+                return [(file, self._footers[file.key]) for file in current]
+        raise self._keeps_changing()
+
+    def _footers_by_worker(self) -> list[tuple[WorkerKey, Footer]]:
+        pairs = ((layout.worker_of(file.writer), footer) for file, footer in self._all_footers())
+        return [(worker, footer) for worker, footer in pairs if worker is not None]
 
     def _footer(self, file: IndexFile) -> Footer:
         if file.key not in self._footers:

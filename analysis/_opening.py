@@ -11,6 +11,7 @@ from analysis._catalog import did_you_mean
 from analysis._filters import listed
 from analysis._run import Run, open
 from capture._store.protocol import Files
+from capture._store.replay import kept_steps
 
 RunLike = Run | str | os.PathLike[str]
 
@@ -19,8 +20,15 @@ def as_run(run: RunLike, storage_options: Mapping[str, Any] | None = None) -> Ru
     return run if isinstance(run, Run) else open(run, storage_options=storage_options)
 
 
-def files_of(run: RunLike) -> Files:
-    return as_run(run)._catalog.files
+def kept_steps_of(run: RunLike) -> tuple[Files, dict[int, dict[int, str]], list[int]]:
+    """The run's files, all its kept steps, and those of them that no later attempt has replaced."""
+    catalog = as_run(run)._catalog
+    shown = kept_steps(catalog.files, catalog.shows)
+    return (
+        catalog.files,
+        shown if catalog.only is not None else kept_steps(catalog.files) | shown,
+        list(shown),
+    )
 
 
 def matching(names: Sequence[str], patterns: str | Iterable[str] | None) -> list[str]:

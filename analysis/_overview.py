@@ -45,9 +45,9 @@ def _summary(catalog: Catalog) -> str:
     catalog.require_same_run()
     taps, inventory = len(catalog.taps), catalog.inventory
     missing = f" ({'; '.join(inventory.missing_files()[:_SHOWN])})" * bool(inventory.missing)
-    parts = [f"{taps} tap{'s' * (taps != 1)}", inventory.state + missing]
+    parts = [f"{taps} tap{'s' * (taps != 1)}", catalog.state + missing]
     parts += [f"{inventory.attempts} attempts"] * (inventory.attempts > 1)
-    parts += [f"{sum(inventory.dropped.values())} records dropped"] * bool(inventory.dropped)
+    parts += [f"{sum(catalog.dropped.values())} records dropped"] * bool(catalog.dropped)
     parts += ["patched"] * bool(patched_names(catalog.files))
     return ", ".join(parts)
 

@@ -36,7 +36,7 @@ from capture._store.files import open_files
 from capture._store.index import STATISTICS
 from capture._store.manifest import Inventory
 from capture._store.protocol import Files
-from capture._store.replay import read_cause, replayable_steps
+from capture._store.replay import kept_steps, read_cause, replayable_steps
 from capture._store.workers import patched_names
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ Names = str | Iterable[str] | None
 def open(
     path: str | os.PathLike[str],
     *,
-    attempt: Literal["latest", "all"] = "latest",
+    attempt: Literal["latest", "all"] | int = "latest",
     storage_options: Mapping[str, Any] | None = None,
     wait: float = 0,
 ) -> Run:
@@ -61,8 +61,8 @@ def open(
 
     Args:
         path: The run's folder, or its `s3://` or `gs://` URL.
-        attempt: A job that restarts may record a step twice. `"latest"` shows only the newer records of such a
-            step, and `"all"` shows both.
+        attempt: A job that restarts may go back and run some steps again. `"latest"` shows only the training that
+            it went on with, `"all"` also what that replaced, and a number all the records of that one attempt.
         storage_options: For a bucket, the keyword arguments of obstore's `S3Store` or `GCSStore`.
         wait: Seconds to wait for a run that is about to start.
 
@@ -78,14 +78,15 @@ def open(
         >>> run.taps
         ['batch/loss', 'dense/output']
     """
-    if attempt not in ("latest", "all"):
-        raise ValueError(
-            f'`attempt` is "latest" or "all", not {attempt!r}. To read one attempt, open the run with '
-            '"all" and filter, as in `run.records(name, attempt=0)`.'
-        )
+    if isinstance(attempt, str) and attempt not in ("latest", "all"):
+        raise ValueError(f'`attempt` is "latest", "all" or a number, not {attempt!r}.')
+    only = None if isinstance(attempt, str) else whole("attempt", attempt, least=0)
     files = open_files(path, storage_options)
     wait_for_run(files, wait)
-    return Run(files, attempt == "all")
+    run = Run(files, attempt != "latest", only)
+    if only is not None and only >= run.attempts:
+        raise ValueError(f"The run at {run.path} has no attempt {only}. Its last is {run.attempts - 1}.")
+    return run
 
 
 class Run:
@@ -104,11 +105,11 @@ class Run:
 
     _recent: RecentArrays | None = None
 
-    def __init__(self, files: Files, every_attempt: bool) -> None:
-        self._catalog = Catalog(files, every_attempt=every_attempt)
+    def __init__(self, files: Files, every_attempt: bool, only: int | None = None) -> None:
+        self._catalog = Catalog(files, every_attempt=every_attempt, only=only)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Run, (self._catalog.files, self._catalog.every_attempt)
+        return Run, (self._catalog.files, self._catalog.every_attempt, self._catalog.only)
 
     def __copy__(self) -> Run:
         """The same records, in a run that is refreshed on its own."""
@@ -155,12 +156,26 @@ class Run:
     @property
     def dropped(self) -> dict[str, int]:
         """How many records of each tap were lost, over all workers and attempts."""
-        return self._inventory.dropped
+        self._catalog.require_same_run()
+        return dict(self._catalog.dropped)
+
+    @property
+    def dropped_values(self) -> dict[str, int]:
+        """How many records of each tap kept only their statistics, because the run had no more room for values."""
+        self._catalog.require_same_run()
+        return self._catalog.dropped_values
+
+    @property
+    def gaps(self) -> list[range]:
+        """The training steps that a killed job did not store, and that its restart did not run again."""
+        self._catalog.require_same_run()
+        return list(self._catalog.gaps)
 
     @property
     def complete(self) -> bool:
-        """Whether every worker of the latest attempt closed its session cleanly, and no file is missing."""
-        return self._inventory.state == "complete"
+        """Whether the latest attempt ended cleanly, and the run holds all that was recorded. `repr` says why not."""
+        self._catalog.require_same_run()
+        return self._catalog.state == "complete"
 
     @property
     def closed(self) -> bool:
@@ -180,12 +195,16 @@ class Run:
     @property
     def replayable(self) -> list[int]:
         """The sorted numbers of the steps that are stored whole, for `capture.replay` and `capture.explain`."""
-        return replayable_steps(self._inventory.files)
+        return replayable_steps(self._inventory.files, self._catalog.shows)
 
     @property
     def cause(self) -> Cause | None:
         """What `capture run --replay` found in the step that went wrong, if it found anything."""
-        return read_cause(self._inventory.files)
+        files = self._inventory.files
+        if (cause := read_cause(files)) is None:
+            return None
+        replaced = kept_steps(files).keys() - kept_steps(files, self._catalog.shows).keys()
+        return None if cause.step in replaced else cause
 
     @property
     def options(self) -> dict[str, Any]:
@@ -247,7 +266,8 @@ class Run:
             >>> [record.step for record in run.follow("batch/loss", timeout=60)]
             [0, 1, 2]
         """
-        query = Query(None if name is None else _distinct(name), _filters.parse_all(where))
+        filters = _filters.parse_all(where)
+        query = Query(None if name is None else _distinct(name), filters, every_attempt="attempt" in filters)
         if _filters.wants_complete(where):
             query = replace(query, steps=_complete.NO_STEPS)
         return self._follow(query, poll, math.inf if timeout is None else timeout)
@@ -600,9 +620,8 @@ class Run:
     def _query(self, name: Names, where: Mapping[str, Any]) -> Query:
         names = None if name is None else sorted(map(self._catalog.require, _distinct(name)))
         filters = _filters.parse_all(where)
-        return Query(
-            names, filters, steps=self._catalog.complete_steps if _filters.wants_complete(where) else None
-        )
+        steps = self._catalog.complete_steps if _filters.wants_complete(where) else None
+        return Query(names, filters, every_attempt="attempt" in filters, steps=steps)
 
     def _select(self, name: Names, where: Mapping[str, Any], *extra: str) -> Selection:
         return _selection.select(self._catalog, self._query(name, where), *extra)

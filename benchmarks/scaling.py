@@ -177,7 +177,7 @@ def week(folder: Path, options: argparse.Namespace) -> None:
                 one.keys["worker"] = one.keys["replica"] = worker
             writer.add("local", first + 1, blocks)
             writer.commit()
-        own.report({}, writer.commits)
+        own.report(writer.commits)
         owners.append((own, writer))
     manifest.extend(files, attempt.run_id, [(0, worker) for worker in range(options.workers)], {})
 
@@ -195,7 +195,7 @@ def week(folder: Path, options: argparse.Namespace) -> None:
         )
         for own, writer in owners if state != "closed" else ():
             writer.close()
-            own.report({}, writer.commits, "closed")
+            own.report(writer.commits, state="closed")
 
 
 def fingerprints(folder: Path, options: argparse.Namespace) -> None:

@@ -38,7 +38,7 @@ def summary(history: History, rules: Sequence[Rule], found: list[Document]) -> D
     run = history.run
     return {
         "title": run.path.rstrip("/").replace("\\", "/").rpartition("/")[2],
-        "state": run._inventory.state,
+        "state": run._catalog.state,
         "facts": list(_facts(history)),
         "dropped": sorted(run.dropped.items()),
         "unreadable": sorted(history.unreadable.items()),

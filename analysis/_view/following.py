@@ -78,7 +78,7 @@ class Follower:
 def _written(run: Run) -> tuple[object, ...]:
     """Changes whenever the page would. A cause is stored after the last record."""
     inventory = run._catalog.inventory
-    return inventory.run_id, run._catalog.commits, inventory.state, run.dropped, inventory.missing, run.cause
+    return inventory.run_id, run._catalog.commits, inventory.statuses, inventory.missing, run.cause
 
 
 def _earlier_attempts(run: Run) -> tuple[str, int, int]:

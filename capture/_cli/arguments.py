@@ -33,6 +33,7 @@ def add_command(
         metavar="KEY=VALUE",
         help="a setting for an s3:// or gs:// path; may be repeated",
     )
+    parser.set_defaults(attempt=None)
     add_traceback(parser)
     if json:
         parser.add_argument("--json", action="store_true", help="print JSON")
@@ -50,8 +51,14 @@ def add_filters(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--replica", type=integer, help="only records of this replica")
     parser.add_argument("--call", type=integer, help="only a tap's Nth call in each step, from 0")
     parser.add_argument("--backward", type=integer, help="only the Nth gradient of each record, from 0")
+    add_attempt(parser)
     text = "only steps that every replica has delivered"
     parser.add_argument("--complete", action="store_const", const=True, help=text)
+
+
+def add_attempt(parser: argparse.ArgumentParser) -> None:
+    text = "read only this start of the job, from 0, with the steps that a later one replaced"
+    parser.add_argument("--attempt", type=integer, help=text)
 
 
 def add_taps(parser: argparse.ArgumentParser, without: str = "all taps by default") -> None:
@@ -76,7 +83,10 @@ def storage_options(options: argparse.Namespace) -> dict[str, str] | None:
 
 
 def open_run(options: argparse.Namespace, path: str | None = None) -> Run:
-    return capture.open(options.run if path is None else path, storage_options=storage_options(options))
+    attempt: Any = "latest" if options.attempt is None else options.attempt
+    return capture.open(
+        options.run if path is None else path, attempt=attempt, storage_options=storage_options(options)
+    )
 
 
 def assignment(text: str) -> tuple[str, str]:

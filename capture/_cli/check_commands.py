@@ -25,6 +25,7 @@ def add_commands(commands: Commands) -> None:
         "--checks", action="extend", type=arguments.words, metavar="A,B", help="only these rules"
     )
     arguments.add_ignore(parser)
+    arguments.add_attempt(parser)
     parser.add_argument(
         "--all", action="store_true", help=f"list more than {_SHOWN_FINDINGS} findings of a rule"
     )
@@ -57,7 +58,7 @@ def check(options: argparse.Namespace) -> int:
     notes = [
         f"No taps to judge: {', '.join(idle)}." if idle else "Every rule had taps to judge.",
         _dropped(run.dropped),
-        *[f"The run is not complete: {run._inventory.state}."] * (not run.complete),
+        *[f"The run is not complete: {run._catalog.state}."] * (not run.complete),
     ]
     if not run.taps:
         complain(

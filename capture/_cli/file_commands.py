@@ -34,6 +34,7 @@ def add_commands(commands: Commands) -> None:
         "--step", type=arguments.steps, help="also hold the values of step 7, a list 1,5,9, or START:STOP"
     )
     arguments.add_ignore(parser)
+    arguments.add_attempt(parser)
 
     parser = arguments.add_command(commands, export)
     parser.add_argument("run", metavar="RUN")

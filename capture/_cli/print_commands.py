@@ -144,20 +144,28 @@ def _runs_below(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
             if layout.METADATA not in open_files(path, arguments.storage_options(options)).names(""):
                 continue
             run = arguments.open_run(options, path)
-            state, dropped = run._inventory.state, sum(run.dropped.values())
+            state, dropped = run._catalog.state, sum(run.dropped.values())
             yield {"run": name, "state": state, "taps": len(run.taps), "dropped": dropped}
 
 
 def _state(run: Run) -> dict[str, Any]:
-    state = {key: getattr(run, key) for key in ("path", "complete", "closed", "attempts", "dropped")}
-    return state | {"missing": run._inventory.missing_files()}
+    state = {
+        key: getattr(run, key)
+        for key in ("path", "complete", "closed", "attempts", "dropped", "dropped_values")
+    }
+    return state | {
+        "gaps": [[gap.start, gap.stop] for gap in run.gaps],
+        "missing": run._inventory.missing_files(),
+    }
 
 
 def _print_state(run: Run) -> None:
     attempts = f", {run.attempts} attempts" if run.attempts > 1 else ""
-    say(f"{run.path}: {counted(len(run.taps), 'tap')}, {run._inventory.state}{attempts}")
+    say(f"{run.path}: {counted(len(run.taps), 'tap')}, {run._catalog.state}{attempts}")
     for name, count in run.dropped.items():
         say(f"dropped: {counted(count, 'record')} of {name}")
+    for name, count in run.dropped_values.items():
+        say(f"only statistics, for want of room: {counted(count, 'record')} of {name}")
 
 
 def _print_record(record: Record, full: bool) -> None:

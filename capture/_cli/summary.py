@@ -28,5 +28,7 @@ def print_summary(session: Session, storage_options: Mapping[str, Any] | None) -
     # A store that refused the records may have refused their count too.
     dropped = max(sum(run.dropped.values()), sum(session.dropped.values()))
     losses = f"{counted(dropped, 'record')} dropped" if dropped else "nothing dropped"
+    if values := sum(run.dropped_values.values()):
+        losses = f"{counted(values, 'value')} and {counted(dropped, 'record')} dropped"
     line = f"capture: {counted(records, 'record')}, {size_text(size)}, {losses}: {printable(run.path)}"
     print(line, file=sys.stderr)

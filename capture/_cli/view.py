@@ -18,6 +18,7 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("--port", type=port, default=0, help="the port on 127.0.0.1; a free one by default")
     arguments.add_ignore(parser)
+    arguments.add_attempt(parser)
 
 
 def view(options: argparse.Namespace) -> int:

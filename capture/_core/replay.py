@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, get_args
 
+import numpy as np
+
 from capture._core.record import Array
 
 #: Begins the names of the taps that bring a step's batch and its sums to the host. They give no records.
@@ -83,6 +85,13 @@ class KeptStep:
     #: By index, the sum of each variable that the step writes, before and after it. Either may be empty.
     sums_before: dict[int, float]
     sums_after: dict[int, float]
+
+    @property
+    def nbytes(self) -> int:
+        batches = (share.tensors for step in self.steps for share in step.shares)
+        assigned = (values for step in self.steps for values in step.assigned.values())
+        lists = [*(variable.values for variable in self.state), *batches, *assigned]
+        return sum(np.asarray(array).nbytes for arrays in lists for array in arrays)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from capture._core.pooling import pool_statistics
-from capture._core.record import Array, Ragged, Sparse
+from capture._core.record import Array, Block, Ragged, Sparse
 
 #: `count` is of all elements. `min`, `max`, `mean`, `std` (population) and `l2` are over the finite ones;
 #: where there are none `l2` is 0 and the others NaN. Complex values count by their magnitude.
@@ -70,6 +70,17 @@ def statistics(values: Array) -> Array:
             part["mean"], part["std"] = mean * scale, np.sqrt(variance) * scale
             part["l2"] = np.where(count, np.sqrt((variance + mean**2) * count) * scale, 0)
     return out
+
+
+def statistics_of_block(block: Block) -> Array:
+    """One `STATS` row for each record of a block that has values."""
+    return np.concatenate(list(map(statistics, stacks(block))))
+
+
+def stacks(block: Block) -> list[Array]:
+    """The `elements` of a block's records, in order, as arrays of shape `(records, ...)`."""
+    values = block.values
+    return [values] if isinstance(values, np.ndarray) else [elements(value)[None] for value in values or ()]
 
 
 def statistics_of_pieces(pieces: Iterable[Array]) -> Array:

@@ -122,15 +122,21 @@ def on_other_backend() -> Any | None:
     return api if hasattr(api, "Model") and flavor("keras") is None else None
 
 
-def checkpoint_savers(flavor: KerasFlavor, callbacks: Nest) -> list[Attribute]:
-    """The method with which each of these callbacks saves a checkpoint, if it does."""
+def model_savers(flavor: KerasFlavor) -> list[Attribute]:
+    """The functions that write Keras's own kinds of checkpoint, whichever call or callback asks for one."""
+    name = flavor.api.__name__
+    files = importlib.import_module(f"{name}.src.saving.saving_lib")
+    old = "saving.legacy.hdf5_format" if flavor.is_legacy else "legacy.saving.legacy_h5_format"
+    h5 = importlib.import_module(f"{name}.src.{old}")
+    return [(files, "save_model"), (files, "save_weights_only"), (h5, "save_weights_to_hdf5_group")]
+
+
+def backup_savers(flavor: KerasFlavor, callbacks: Nest) -> list[Attribute]:
+    """The method with which each `BackupAndRestore` among these callbacks saves."""
     kinds = flavor.api.callbacks
-    names = {
-        kinds.ModelCheckpoint: "_save_model",
-        kinds.BackupAndRestore: "_backup" if flavor.is_legacy else "_save_model",
-    }
     given = callbacks.callbacks if isinstance(callbacks, kinds.CallbackList) else tf.nest.flatten(callbacks)
-    return [(one, name) for one in given for kind, name in names.items() if isinstance(one, kind)]
+    name = "_backup" if flavor.is_legacy else "_save_model"
+    return [(one, name) for one in given if isinstance(one, kinds.BackupAndRestore)]
 
 
 # Why a layer is running

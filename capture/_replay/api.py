@@ -26,7 +26,7 @@ from capture._replay.target import Target
 from capture._replay.wording import cause_of
 from capture._runtime import active
 from capture._runtime.patches import Patches
-from capture._store.replay import kept_steps, read_step
+from capture._store.replay import read_step
 from capture._tf import hooks, step_state
 from capture._tf.frames import unrecorded
 from capture._tf.internals import Function
@@ -124,14 +124,13 @@ def explain(
 def _load(
     run: Run | str | os.PathLike[str], target: Model | Function, step: int | None
 ) -> tuple[KeptStep, Target]:
-    files = siblings.load("analysis").files_of(run)
-    steps = kept_steps(files)
+    files, steps, shown = siblings.load("analysis").kept_steps_of(run)
     if not steps:
         raise ValueError(
             f"{files.path} has no step to replay. Record with replay=True, which keeps the first step that goes "
             "wrong, or with replay=[numbers]."
         )
-    number = min(steps) if step is None else whole("step", step, least=0)
+    number = min(shown or steps) if step is None else whole("step", step, least=0)
     if number not in steps:
         raise ValueError(f"Step {number} of {files.path} was not kept. The kept steps are {list(steps)}.")
     kept = read_step(files, number, steps[number])

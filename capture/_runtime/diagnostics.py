@@ -41,6 +41,7 @@ class Diagnostics:
 
     def lost(self, counts: Mapping[str, int], cause: str) -> None:
         message = f"Records of {listing(counts)} were lost, and are counted in `dropped`: {cause}"
+        message = message if counts else cause
         if self.on_error == "raise":
             self.defer(RecordsLostError(message))
         else:

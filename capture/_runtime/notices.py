@@ -63,13 +63,16 @@ class Notices:
         if not set(names) <= set(known := self._own.get("patched", ())):
             self._post(patched=sorted({*known, *names}))
 
-    def mark_epoch(self, epoch: int, next_steps: Mapping[str, int]) -> None:
-        """Notes each mode's step at the start of `epoch`, which the records don't show when steps are sampled."""
-        others = [item for item in self._own["epochs"].items() if item[0] != str(epoch)]
-        self._post(epochs=dict([*others[1 - _EPOCHS :], (str(epoch), dict(next_steps))]))
+    def mark_steps(self, point: str, next_steps: Mapping[str, int]) -> None:
+        """Notes each mode's step at a point that a later attempt may start from, such as an epoch's number."""
+        others = [item for item in self._own["epochs"].items() if item[0] != point]
+        self._post(epochs=dict([*others[1 - _EPOCHS :], (point, dict(next_steps))]))
 
-    def steps_at(self, epoch: int) -> dict[str, int] | None:
-        return self._own["epochs"].get(str(epoch))  # type: ignore[no-any-return]
+    def forget_steps(self, point: str) -> None:
+        self._post(epochs={name: steps for name, steps in self._own["epochs"].items() if name != point})
+
+    def steps_at(self, point: str) -> dict[str, int] | None:
+        return self._own["epochs"].get(point)  # type: ignore[no-any-return]
 
     def _post(self, **news: Any) -> None:
         with self._lock:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from capture._core.record import ABSENT
+from capture._core.ledger import Ledger
+from capture._core.record import ABSENT, MODES
 
 
 @dataclass(eq=False, slots=True)
@@ -50,15 +51,31 @@ class ThreadState(threading.local):
 
 
 class StepClock:
-    """Counts the steps of each mode."""
+    """Counts the steps of each mode, on from those of earlier attempts."""
 
-    def __init__(self, start_step: int, under_strategy: Callable[[], bool]) -> None:
+    def __init__(self, earlier: Mapping[str, int], under_strategy: Callable[[], bool]) -> None:
         self._under_strategy = under_strategy
-        self.next = Counter(train=start_step)
+        self.next = Counter({mode: earlier[mode] for mode in MODES if mode in earlier})
+        self._first_step: int | None = None
+        self._continues = True
+        self._stride = 1  # of training steps that have their own numbers, such as every 10th
         self.train_step = ABSENT
         self.here = ThreadState()
         self._running: list[StepSpan] = []
         self._lock = threading.Lock()
+
+    def move_to(self, next_steps: Mapping[str, int]) -> None:
+        """Before the first training step, for a job that is known to start elsewhere than the last one ended."""
+        dict.update(self.next, next_steps)
+        self._continues = False
+
+    def ledger(self) -> Ledger:
+        """How far the job has got, with the steps that are running taken for ended."""
+        with self._lock:
+            next_steps = {mode: step for mode, step in self.next.items() if mode != "train"}
+            if self._first_step is not None:
+                next_steps["train"] = self.next["train"] + self._stride - 1
+            return Ledger(self._first_step, self._continues, next_steps)
 
     def current(self) -> StepSpan | None:
         """This thread's step. One that has none shares a marked step, and a replica's thread shares any."""
@@ -75,6 +92,8 @@ class StepClock:
         here = self.here
         with self._lock:
             first = self.next[mode] if number is None else number
+            if mode == "train":
+                self._note_training(first, numbered=number is not None)
             self.next[mode] = first + planned
             steps = StepSpan(mode, first, here.epoch, self.train_step, planned, marked, here.steps)
             self._running.append(steps)
@@ -86,6 +105,12 @@ class StepClock:
         with self._lock:
             self._running.append(steps)
         self.here.steps = steps
+
+    def _note_training(self, step: int, *, numbered: bool) -> None:
+        if self._first_step is None or step < self._first_step:
+            self._first_step, self._continues = step, self._continues and not numbered
+        else:
+            self._stride = max(step - self.next["train"], 0) + 1
 
     def end(self, steps: StepSpan, count: int) -> None:
         """Ends `steps`, of which `count` ran, and returns to those that this thread was in before."""

@@ -36,6 +36,7 @@ def patch_tensorflow(
     ops: OpWatches,
     replay: ReplayRecorder | None,
     loops: ScriptLoops,
+    save_checkpoint: Original,
 ) -> None:
     table: list[tuple[Feature, Callable[[], None]]] = [
         # These must be in place before a function's first tap is reached.
@@ -44,6 +45,7 @@ def patch_tensorflow(
         (Feature.ALWAYS, partial(hooks.hook_trace_keys, patches, frames.current, is_plain)),
         (Feature.ALWAYS, partial(hooks.hook_xla_contexts, patches)),
         (Feature.ALWAYS, partial(hooks.hook_tapes, patches, watch_probe)),
+        (Feature.ALWAYS, partial(hooks.hook_checkpoints, patches, save_checkpoint)),
         (Feature.TRACED_TAPS, partial(hooks.hook_dispatch, patches, calls.scheduled, calls.running)),
         (Feature.V1_GRAPH, partial(hooks.hook_v1_runs, patches, calls.v1_run, ops.targets)),
         (Feature.GRADIENTS, partial(patches.wrap, tf.GradientTape, "gradient", tapes.gradient)),
@@ -69,6 +71,7 @@ def patch_keras(
     watchers: Watchers,
     losses: Losses,
     loops: ScriptLoops,
+    save_checkpoint: Original,
 ) -> None:
     """Once the Keras of this name has been imported."""
     if (keras := internals.flavor(name)) is None:
@@ -85,6 +88,7 @@ def patch_keras(
         (Feature.ALWAYS, [(api.layers.Layer, "__call__")], partial(layers.call, keras)),
         (Feature.ALWAYS, keras.scaling_optimizers, apply),
         (Feature.ALWAYS, keras.loss_scalers, optimizers.note_loss),
+        (Feature.ALWAYS, internals.model_savers(keras), save_checkpoint),
         (Feature.GRADIENTS, keras.loss_scalers, optimizers.scale_loss),
         (Feature.WATCH, [keras.build], watchers.build),
         (

@@ -30,7 +30,7 @@ from capture._runtime.expected import ExpectedTaps
 from capture._runtime.features import Features
 from capture._runtime.imports import when_imported
 from capture._runtime.notices import Notices
-from capture._runtime.patches import Patches
+from capture._runtime.patches import Original, Patches
 from capture._runtime.sampler import Sampler
 from capture._runtime.signals import DeferredSignals
 from capture._runtime.stages import create_stages
@@ -48,6 +48,7 @@ from capture._tf.host.cycle import Cycle
 from capture._tf.host.drain import Drain
 from capture._tf.host.gates import Gates
 from capture._tf.host.leases import Leases
+from capture._tf.host.reservations import Reservations
 from capture._tf.host.retracing import Retraces
 from capture._tf.op_watch import OpWatches
 from capture._tf.replay_recorder import ReplayRecorder
@@ -100,11 +101,14 @@ class Recording:
         closers.callback(self._tell_stages_of_close)
         closers.callback(lambda: transport.close(clean=self._clean))
 
-        clock, notices = StepClock(options.start_step or 0, tf.distribute.has_strategy), Notices(transport)
-        drain = self.drain = Drain(options, sampler, clock, self._stages, transport, diagnostics)
+        clock, notices = StepClock(transport.next_steps, tf.distribute.has_strategy), Notices(transport)
+        if options.start_step is not None:
+            clock.move_to({"train": options.start_step})
+        gates = Gates(sampler)
+        drain = self.drain = Drain(options, sampler, clock, gates, self._stages, transport, diagnostics)
         leases = Leases(worker, options.buffer)
         closers.callback(leases.release)
-        closers.callback(lambda: drain.run(everything=not self._clean))
+        closers.callback(lambda: drain.close(clean=self._clean))
         context = StageContext(
             options,
             sampler,
@@ -126,14 +130,20 @@ class Recording:
         with self.signals:  # or Ctrl-C could come between a patch and its undoing
             atexit.register(abort)
             self._patches.on_restore(lambda: atexit.unregister(abort))
-            self._install(worker, clock, leases, notices)
+            self._install(worker, clock, gates, leases, notices)
             drain.start()
 
-    def flush(self) -> None:
+    def flush(self, *, everything: bool = True) -> None:
         if not self.ended:
             with self.signals:
-                self.drain.run(everything=True)
+                self.drain.flush(everything=everything)
                 self.transport.flush()
+
+    def _save_checkpoint(self, save: Original, /, *args: object, **kwargs: object) -> object:
+        """A job that restarts from a checkpoint doesn't repeat the steps before it, so they are stored first."""
+        if not tf.inside_function():
+            self.flush(everything=self._options.flight is None)
+        return save(*args, **kwargs)
 
     def close(self, *, clean: bool) -> None:
         """Stores all that is left and undoes every patch, whichever of those steps fails."""
@@ -156,7 +166,7 @@ class Recording:
             for message in self.expected.silences(recorded, self.drain.unwanted):
                 self.diagnostics.warn(message)
 
-    def _install(self, worker: int, clock: StepClock, leases: Leases, notices: Notices) -> None:
+    def _install(self, worker: int, clock: StepClock, gates: Gates, leases: Leases, notices: Notices) -> None:
         options, sampler, expected, diagnostics = (
             self._options,
             self.sampler,
@@ -166,7 +176,10 @@ class Recording:
         patches, signals, drain, transport = self._patches, self.signals, self.drain, self.transport
         features, frames = Features(), FrameClassifier(keras_internals.frame_test)
         retraces = Retraces(options, sampler, frames)
-        cycle = Cycle(options, worker, sampler, clock, frames, Gates(sampler), drain, expected, diagnostics)
+        reservations = Reservations(drain)
+        cycle = Cycle(
+            options, worker, sampler, clock, frames, gates, drain, reservations, expected, diagnostics
+        )
         calls = self._calls = Calls(cycle, leases, retraces, clock, signals, expected, diagnostics)
         placement = siblings.load("strategies").placement
         tapper = Tapper(placement, options, sampler, clock, frames, calls, expected, diagnostics)
@@ -193,10 +206,8 @@ class Recording:
         )
         retraces.common = EarlierTraces(watchers, op_watches, diagnostics.warn)
         loops = ScriptLoops(state, watchers, stepper, expected)
-        resumed = transport.next_steps if transport.attempt and options.start_step is None else None
-        epochs = Epochs(
-            clock, watchers, notices, worker == 0, resumed, self.flush if options.flight is None else None
-        )
+        resumed = bool(transport.attempt) and options.start_step is None
+        epochs = Epochs(clock, watchers, notices, worker == 0, resumed)
         keras_parts = (
             functions,
             epochs,
@@ -205,13 +216,16 @@ class Recording:
             watchers,
             losses,
             loops,
+            self._save_checkpoint,
         )
 
-        host = HostCallbacks(partial(calls.hand, None, 0), drain.run)
+        host = HostCallbacks(partial(calls.hand, None, 0), drain.run, reservations.before_run)
         active.publish(patches, features, tapper, stepper, op_watches, watchers, expected, host, notices)
         notices.mark_patched([name for one in interventions.current for name in one.names])
         forks.in_children(self._leave, patches)
-        patch_tensorflow(patches, features, calls, frames, tapes, op_watches, self.replay, loops)
+        patch_tensorflow(
+            patches, features, calls, frames, tapes, op_watches, self.replay, loops, self._save_checkpoint
+        )
         patches.on_restore(functions.restore)
         for name in keras_internals.FLAVORS:
             when_imported(name, partial(patch_keras, name, patches, features, *keras_parts), patches)

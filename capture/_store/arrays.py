@@ -27,6 +27,7 @@ _MOST_CHUNKS = 100_000  # in a folder
 _MOST_TAILS = 4  # a tap with more trailing shapes than this is stored flat
 _WIDEST_ROW = 32 << 20  # bytes; a tap with wider rows is stored flat too
 _METADATA_BYTES = 500  # about, of one array
+_BLOCK_BYTES = 4096  # of a disk
 _SMALLEST_VIEW = 32 << 10  # below this, a copy costs less than Python's handling of a view
 # Views keep a whole drained buffer alive. An array that fills no chunk in this many batches or bytes copies them.
 _PINNED_BATCHES, _PINNED_BYTES = 8, 32 << 20
@@ -55,6 +56,12 @@ class GrowingArray:
     @property
     def held_bytes(self) -> int:
         return (self.rows - self._whole) * self.row_bytes
+
+    @property
+    def disk_bytes(self) -> int:
+        """With a block for each folder and metadata file, and for the end of each chunk."""
+        chunks = self._latest[0] + 1
+        return self.file_bytes + _BLOCK_BYTES * (4 + chunks) if chunks else 0
 
     def append(self, records: Array) -> int:
         """Takes records laid along the first axis, and returns the row at which they begin."""
@@ -132,15 +139,26 @@ class GrowingArray:
 
 
 class Arrays:
-    """All the arrays of one writer. With `segment_bytes`, the caller ends a segment when `segment_is_full`."""
+    """All the arrays of one writer. With `segment_bytes`, the caller ends a segment when `segment_is_full`.
+
+    Chunks are small enough that padding the last one of each array takes about `padding_bytes` at most.
+    """
 
     def __init__(
-        self, files: Files, writer: str, compression: str | None, segment_bytes: int | None = None
+        self,
+        files: Files,
+        writer: str,
+        compression: str | None,
+        segment_bytes: int | None = None,
+        padding_bytes: int | None = None,
     ) -> None:
         self._files, self._writer, self._compression = files, writer, compression
         self._largest = REMOTE_CHUNK_BYTES if files.remote else CHUNK_BYTES
         self._segment_bytes, self._in_segment = segment_bytes, 0
         self._segment: list[GrowingArray] = []
+        self._padding_bytes = padding_bytes or HELD_BYTES
+        #: About what the files that have been written take on a disk.
+        self.disk_bytes = 0
         #: The next array's number.
         self.number = 0
         self._open: dict[tuple[str, str, tuple[int, ...]], GrowingArray] = {}
@@ -285,8 +303,7 @@ class Arrays:
         record = array.record_rows * array.row_bytes
         if record > 2 * self._largest:
             return -(-array.record_rows // -(-record // self._largest))
-        # A segment's last chunks are padded, which must not take much of it.
-        held = min(HELD_BYTES, (self._segment_bytes or 4 * HELD_BYTES) // 4)
+        held = min(HELD_BYTES, self._padding_bytes)
         target = max(_SMALLEST_CHUNK, min(self._largest, held // max(1, len(self._open))))
         most = target if array.dims in (("element",), ("byte",)) else _MOST_RECORDS
         # With a single row or a single number to a record, the cap alone would make tiny files.
@@ -296,6 +313,7 @@ class Arrays:
     def _write(self, arrays: list[GrowingArray], *, partial: bool, describe: bool = False) -> None:
         if not arrays:
             return
+        before = sum(array.disk_bytes for array in arrays)
         metadata, groups = [], {}
         described = [a for a in arrays if not a.described or (describe and a.described != a.rows)]
         for array in described:
@@ -313,6 +331,7 @@ class Arrays:
             array.described = array.rows
         for array in arrays:
             array.wrote(partial=partial)
+        self.disk_bytes += sum(array.disk_bytes for array in arrays) - before
 
     def _fix_grid(self, array: GrowingArray, chunk_rows: int) -> None:
         array.grid = array.grid or Grid(array.path, array.dtype, array.tail, chunk_rows, self._compression)

@@ -109,6 +109,7 @@ class Footer:
     #: These two cover all that the writer and its predecessors have committed, not only this file.
     batches: dict[str, int]
     next_steps: dict[str, int]
+    records: int  # in this file
 
 
 def live_key(writer: str, commit: int) -> str:
@@ -203,7 +204,7 @@ def read_footer(parquet: pq.ParquetFile) -> Footer:
     groups = [RowGroup(*group) for group in found["groups"]]
     if len(groups) != parquet.metadata.num_row_groups:
         raise ValueError("its footer does not match its row groups")
-    return Footer(found["taps"], groups, found["batches"], found["next_steps"])
+    return Footer(found["taps"], groups, found["batches"], found["next_steps"], parquet.metadata.num_rows)
 
 
 def codes(column: pa.Array | pa.ChunkedArray) -> tuple[Array, list[str]]:
@@ -245,8 +246,13 @@ class Encoder:
 
     def finish(self, batches: Mapping[str, int], next_steps: Mapping[str, int]) -> memoryview:
         self._encode()
-        footer = Footer(sorted(self._taps), self._groups, dict(batches), dict(next_steps))
-        self._parquet.add_key_value_metadata({"capture": json.dumps(vars(footer))})
+        footer = {
+            "taps": sorted(self._taps),
+            "groups": self._groups,
+            "batches": dict(batches),
+            "next_steps": dict(next_steps),
+        }
+        self._parquet.add_key_value_metadata({"capture": json.dumps(footer)})
         self._parquet.close()
         return memoryview(self._sink.getvalue()).cast("B")
 

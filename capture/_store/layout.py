@@ -13,7 +13,7 @@ from typing import Any
 from capture._core.errors import StoreError
 from capture._store.protocol import Files
 
-FORMAT = 2
+FORMAT = 3
 METADATA = "zarr.json"
 #: In the order to delete them, so that no index row outlives its value.
 FOLDERS = ("live", "index", "values", "segments", "trimmed", "replay", "notices", "workers")

@@ -6,7 +6,6 @@ Each worker's status lists its commits. The root lists the statuses, and the com
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -82,18 +81,6 @@ class Inventory:
         ended = sum(status.state != "open" for status in self.latest)
         return ended >= max((status.workers for status in self.latest), default=1)
 
-    @property
-    def state(self) -> str:
-        if self.missing:
-            return "files are missing"
-        if not self.closed:
-            return "still open, or crashed"
-        return "complete" if all(status.state == "closed" for status in self.latest) else "ended early"
-
-    @property
-    def dropped(self) -> dict[str, int]:
-        return dict(sum((Counter(status.dropped) for status in self.statuses), Counter[str]()))
-
     def list_files(self) -> tuple[list[index.IndexFile], list[index.IndexFile]]:
         """As `index.list_files`, of this run's writers."""
         current, replaced = (
@@ -155,7 +142,7 @@ class Inventory:
 
 
 def extend(files: Files, run_id: str, entered: Iterable[WorkerKey], earlier: Commits) -> None:
-    """Adds to the root's lists. A run of format 1 thereby becomes one of format 2."""
+    """Adds to the root's lists. A run of an earlier format thereby becomes one of the present format."""
     root = layout.require_same_run(files, run_id)
     listed = _parse(files, root)
     lists = {

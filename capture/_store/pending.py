@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
+from capture._core.ledger import tap_counter
 from capture._core.record import ABSENT, KEYS, MODES, Array, Block
 from capture._core.statistics import BINS, STATS, statistics
 from capture._store import index
@@ -83,7 +84,7 @@ class PendingRows:
         self.rows += count
 
     def table(self, attempt: int, commit: int) -> tuple[pa.Table, dict[str, int]]:
-        """The rows as a live file holds them, and the first step after them in each mode."""
+        """The rows as a live file holds them, and the first step after them for each counter of steps."""
         keys = np.frombuffer(b"".join(self._keys), KEYS)
         entry_layouts, counts, firsts, each = np.array(self._entries, np.int64).T
         layouts = np.repeat(entry_layouts, counts)
@@ -127,6 +128,10 @@ class PendingRows:
         }
         steps = {mode: keys["step"][keys["mode"] == code] for code, mode in enumerate(MODES)}
         next_steps = {mode: int(found.max()) + 1 for mode, found in steps.items() if len(found)}
+        other, ends = keys["mode"] == MODES.index("other"), np.zeros(len(names), np.int64)
+        np.maximum.at(ends, layouts[other], keys["step"][other] + 1)
+        for layout in np.argsort(ends)[len(ends) - np.count_nonzero(ends) :].tolist():
+            next_steps[tap_counter(names[layout])] = int(ends[layout])
         return pa.Table.from_pydict(columns, index.LIVE_SCHEMA), next_steps
 
     def _statistics_columns(self) -> dict[str, pa.Array]:

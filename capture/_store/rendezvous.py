@@ -11,14 +11,16 @@ import json
 import secrets
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from capture._core.errors import StoreError
-from capture._store import index, layout, manifest, workers
+from capture._core.ledger import Ledger
+from capture._store import index, layout, manifest, room, workers
 from capture._store.destination import Destination
 from capture._store.files import new_path, open_files
 from capture._store.protocol import Files
+from capture._store.room import Room
 from capture._store.sealing import seal_run
 from capture._store.workers import Status, WorkerFiles
 
@@ -33,10 +35,11 @@ _ADVICE = (
 class Attempt:
     run_id: str
     number: int
-    #: For each mode, the first step after all that earlier attempts recorded.
+    #: For each mode and `tap_counter`, the step with which a job goes on if nothing tells it another.
     next_steps: dict[str, int]
     #: The last notice that the chief posted in an earlier attempt.
     earlier_notice: dict[str, Any] = field(default_factory=dict)
+    room: Room | None = None
 
 
 def files_for(destination: Destination) -> Files:
@@ -64,7 +67,7 @@ def join(files: Files, destination: Destination) -> tuple[Attempt, WorkerFiles]:
             _answer_peers(files, destination, attempt)
         except BaseException:
             with contextlib.suppress(OSError):
-                own.report({}, {}, "failed")
+                own.report({}, state="failed")
             raise
     return attempt, own
 
@@ -81,6 +84,8 @@ def begin(files: Files, destination: Destination) -> tuple[Attempt, WorkerFiles]
             attempt, earlier = _next_attempt(inventory), inventory.manifest
         else:
             attempt, earlier = _replace_run(files, exists), manifest.Manifest(frozenset(), {})
+        if destination.max_size is None:
+            attempt = replace(attempt, room=room.measure(files, destination.workers))
         files.write(f"values/{layout.METADATA}", layout.group())
         # The status claims the attempt's number. Where we overwrite, it replaces a late one of the old job's.
         own = enter(files, destination, attempt, exclusive=not exists or destination.if_exists == "resume")
@@ -103,6 +108,7 @@ def enter(
         destination.job,
         destination.description,
         run_id=attempt.run_id,
+        ledger=Ledger(),
     )
     layout.require_same_run(files, attempt.run_id)
     own = WorkerFiles(files, status)
@@ -148,11 +154,18 @@ def _replace_run(files: Files, exists: bool) -> Attempt:
 
 def _next_attempt(inventory: manifest.Inventory) -> Attempt:
     files = inventory.files
-    next_steps: dict[str, int] = {}
+    # A ledger knows of steps that were not sampled, and the index of those that came just before a kill.
+    reached = [(status.attempt, status.ledger.next_steps) for status in inventory.statuses if status.ledger]
     for writer in inventory.last_commits:
-        footer = index.latest_footer(files, writer)
-        for mode, step in footer.next_steps.items() if footer else ():
-            next_steps[mode] = max(step, next_steps.get(mode, step))
+        if footer := index.latest_footer(files, writer):
+            reached.append((layout.attempt_of(writer), footer.next_steps))
+    # Training goes on from the latest attempt that trained, since that may have gone back.
+    trained = max((attempt for attempt, steps in reached if "train" in steps), default=0)
+    next_steps: dict[str, int] = {}
+    for attempt, steps in reached:
+        for counter, step in steps.items():
+            if counter != "train" or attempt == trained:
+                next_steps[counter] = max(step, next_steps.get(counter, step))
     # A status that an overwritten job left is not the run's, but it has taken its name.
     number = max([inventory.attempts, *(attempt + 1 for attempt, _ in workers.entered(files))])
     return Attempt(inventory.run_id, number, next_steps, workers.last_notice_of_chief(files))
@@ -209,7 +222,8 @@ def _ask_chief(files: Files, destination: Destination) -> Attempt:
             f"Another job, of {answer['workers']} workers, is starting a run at {files.path}. "
             "Give each job its own path."
         )
-    return Attempt(answer["run_id"], answer["number"], answer["next_steps"], answer["earlier_notice"])
+    share = answer["room"] and Room(*answer["room"])
+    return Attempt(answer["run_id"], answer["number"], answer["next_steps"], answer["earlier_notice"], share)
 
 
 def _polls(files: Files, seconds: float) -> Iterator[None]:

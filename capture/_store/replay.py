@@ -23,6 +23,8 @@ _FOLDER, _CAUSE = "replay", "replay/cause.json"
 _PART = re.compile(r"(?P<run>[0-9a-f]+)-(?P<attempt>\d+)-(?P<step>\d+)-w(?P<worker>\d+)\.json", re.ASCII)
 
 Json = dict[str, Any]
+#: Whether an attempt's training step is one that a reader shows.
+Shows = Callable[[int, int], bool]
 
 
 def write_step(
@@ -70,17 +72,17 @@ def write_step(
     return f"{name}.json"
 
 
-def kept_steps(files: Files) -> dict[int, dict[int, str]]:
+def kept_steps(files: Files, shows: Shows = lambda attempt, step: True) -> dict[int, dict[int, str]]:
     """For each kept step, the files of its workers' parts, from the latest attempt that kept it. Some may be gone."""
     attempts = dict[tuple[int, int], dict[int, str]]()
     for key, match in _parts(files).items():
         attempts.setdefault((int(match["step"]), int(match["attempt"])), {})[int(match["worker"])] = key
-    return {step: attempts[step, attempt] for step, attempt in sorted(attempts)}
+    return {step: attempts[step, attempt] for step, attempt in sorted(attempts) if shows(attempt, step)}
 
 
-def replayable_steps(files: Files) -> list[int]:
+def replayable_steps(files: Files, shows: Shows) -> list[int]:
     """Those of which every worker has stored its part, and no file is missing."""
-    steps, present = kept_steps(files), set(files.walk(_FOLDER))
+    steps, present = kept_steps(files, shows), set(files.walk(_FOLDER))
     return [
         step
         for step, keys in steps.items()

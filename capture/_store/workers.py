@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from capture._core.ledger import Ledger
 from capture._store import commits, layout
 from capture._store.commits import Commits
 from capture._store.protocol import Files
@@ -35,6 +36,9 @@ class Status:
     started: float = field(default_factory=time.time)
     run_id: str | None = None  # format 1 has neither of these
     commits: Commits = field(default_factory=dict)
+    ledger: Ledger | None = None  # formats 1 and 2 have neither of these
+    #: By tap, the records that kept only their statistics, because the run had no room for their values.
+    dropped_values: Mapping[str, int] = field(default_factory=dict)
 
 
 class WorkerFiles:
@@ -51,14 +55,13 @@ class WorkerFiles:
             with contextlib.suppress(OSError):
                 self._files.write(f"workers/{self._name}.reserve", os.urandom(_RESERVE_BYTES))
 
-    def report(self, dropped: Mapping[str, int], durable: Commits, state: State = "open") -> None:
-        """Stores all of this worker's losses and commits so far and its state, if any has changed."""
-        listed = commits.union(self.status.commits, durable)
-        status = replace(self.status, dropped=dict(dropped), state=state, commits=listed)
+    def report(self, durable: Commits, **news: Any) -> None:
+        """Stores these commits and these fields of the status, if any has changed."""
+        status = replace(self.status, commits=commits.union(self.status.commits, durable), **news)
         if status == self.status:
             return
         self._require_same_run()
-        if state != "open" and not self._files.remote:
+        if status.state != "open" and not self._files.remote:
             self._files.delete([f"workers/{self._name}.reserve"])
         self._write(status, exclusive=False)
         self.status = status
@@ -81,7 +84,9 @@ class WorkerFiles:
         layout.require_same_run(self._files, str(self.status.run_id))
 
     def _write(self, status: Status, exclusive: bool) -> None:
-        document = json.dumps(vars(status), indent=1, default=dict).encode()
+        document = json.dumps(
+            vars(status) | {"ledger": status.ledger and vars(status.ledger)}, indent=1, default=dict
+        ).encode()
         self._files.write(status_key(status.attempt, status.worker), document, exclusive=exclusive)
 
 
@@ -103,13 +108,29 @@ def read_status(files: Files, attempt: int, worker: int) -> Status:
     key = status_key(attempt, worker)
     found = layout.read_json(files, key)
     try:
-        dropped = {str(name): int(count) for name, count in found["dropped"].items()}
-        written = {name: found[name] for name in ("job", "options", "state")}
-        status = Status(attempt, worker, int(found["workers"]), **written, started=float(found["started"]))
-        listed = commits.parse(found.get("commits", {}))
-        return replace(status, dropped=dropped, run_id=found.get("run_id"), commits=listed)
+        return Status(
+            attempt,
+            worker,
+            int(found["workers"]),
+            **{name: found[name] for name in ("job", "options", "state")},
+            dropped=_counts(found["dropped"]),
+            started=float(found["started"]),
+            run_id=found.get("run_id"),
+            commits=commits.parse(found.get("commits", {})),
+            ledger=_ledger(found["ledger"]) if found.get("ledger") else None,
+            dropped_values=_counts(found.get("dropped_values", {})),
+        )
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
         raise layout.damaged(files, key, "it is not a worker's status") from None
+
+
+def _ledger(found: Mapping[str, Any]) -> Ledger:
+    first = None if found["first_step"] is None else int(found["first_step"])
+    return Ledger(first, bool(found["continues"]), _counts(found["next_steps"]), _counts(found["made"]))
+
+
+def _counts(found: Mapping[str, Any]) -> dict[str, int]:
+    return {str(name): int(count) for name, count in found.items()}
 
 
 def _listed(files: Files, folder: str) -> list[WorkerKey]:

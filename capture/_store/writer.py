@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from capture._core.errors import StoreError
 from capture._core.record import Block, Ragged, Sparse, Unstacked
-from capture._core.statistics import elements, statistics
+from capture._core.statistics import elements, statistics_of_block
 from capture._store import commits, index, layout
 from capture._store.arrays import Arrays
 from capture._store.budget import Budget, Limit
@@ -22,6 +24,7 @@ from capture._store.merging import Merger
 from capture._store.packing import pack, stored_elements
 from capture._store.pending import SMALL, PendingRows
 from capture._store.protocol import Files
+from capture._store.room import Room, no_room
 from capture._store.sealing import seal_writer
 
 # Live files are sealed into one index file when any of these is reached.
@@ -53,6 +56,7 @@ class Writer:
         run_id: str | None = None,
         compression: str | None = None,
         limit: Limit | None = None,
+        room: Room | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._files, self._attempt, self._clock = files, attempt, clock
@@ -90,9 +94,16 @@ class Writer:
             self._budget = Budget(
                 files, self._run_id, self.name, limit, partial(self._inherits, slot) if inherits else None
             )
-        self._arrays = Arrays(
-            files, self.name, compression, self._budget.segment_bytes if self._budget else None
-        )
+        segment = self._budget.segment_bytes if self._budget else None
+        #: A small share of the run's bound. Padding and live files, which take room only for a while, keep to it.
+        self._slack = segment or (room.total // 32 + 1 if room else None)
+        self._arrays = Arrays(files, self.name, compression, segment, self._slack and self._slack // 4)
+        self._room, self._slot, self._kept = room, slot, dict[str, int]()
+        #: By tap, this writer's durable records whose values found no room, and those that are not yet durable.
+        self.dropped_values, self._dropping = Counter[str](), Counter[str]()
+        #: Why values have stopped, if they have.
+        self.values_stopped: str | None = None
+        self._other_bytes = self._bytes_of(self._predecessors) if room else 0  # and those of index files
         self._merger = Merger(files, self.name)
         self._live_bytes = 0
         self._pending = PendingRows()
@@ -113,6 +124,7 @@ class Writer:
         with self._or_roll_back():
             if self.overwritten or self._clock() - self._checked >= _CHECK_SECONDS:
                 self._require_same_run()
+            blocks = blocks if self._room is None else self._within(self._room, blocks)
             for part in self._budget.parts(blocks) if self._budget else [blocks]:
                 for block in part:
                     if len(block.keys):
@@ -130,12 +142,14 @@ class Writer:
             return
         with self._or_roll_back():
             self._require_same_run()
+            if self._room is not None:
+                self._count_kept_steps()
             self._publish()  # while an index file can't be written, no more rows pile up behind it
         due = self._unsealed is not None and (
             self._clock() - self._since >= SEAL_SECONDS
             or self._commit - self._first >= SEAL_COMMITS - 1
             or self._unsealed.nbytes >= SEAL_BYTES
-            or (self._budget is not None and self._live_bytes >= self._budget.segment_bytes)
+            or (self._slack is not None and self._live_bytes >= self._slack)
         )
         if not due:
             self._write_live()
@@ -156,6 +170,36 @@ class Writer:
             seal_writer(self._files, name)
         if self._budget:
             self._end_segment(self._budget)
+
+    def _within(self, room: Room, blocks: Sequence[Block]) -> list[Block]:
+        """The blocks, with statistics in place of the values that find no room."""
+        used = self._arrays.disk_bytes + self._other_bytes + self._live_bytes + self._pending.nbytes
+        used += sum(self._kept.values())
+        if used > room.total - 4 * (self._slack or 0):
+            raise StoreError(no_room(self._files.path, "records", used))
+        fitting = []
+        for block in blocks:
+            if block.values is not None and len(block):
+                if not self.values_stopped and used + block.nbytes > room.values:
+                    self.values_stopped = no_room(self._files.path, "values", used)
+                used += block.nbytes
+                if self.values_stopped:
+                    block = replace(block, values=None, stats=statistics_of_block(block))
+                    self._dropping[block.name] += len(block)
+            fitting.append(block)
+        return fitting
+
+    def _count_kept_steps(self) -> None:
+        """The steps that this slot's worker has kept for replay take of its room too."""
+        suffix = f"-{self._slot}.json"
+        for name in self._files.names("replay"):
+            if name.endswith(suffix) and name.split("-")[1] == str(self._attempt) and name not in self._kept:
+                self._kept[name] = sum(self._files.sizes(f"replay/{name.removesuffix('.json')}").values())
+
+    def _bytes_of(self, writers: Sequence[str]) -> int:
+        folders = ("values", "index", "live") if writers else ()
+        sizes = (item for folder in folders for item in self._files.sizes(folder).items())
+        return sum(size for key, size in sizes if any(writer in key for writer in writers))
 
     def _inherits(self, slot: str, writer: str) -> bool:
         return writer in self._predecessors or (slot == "w0" and layout.attempt_of(writer) < self._attempt)
@@ -236,6 +280,7 @@ class Writer:
                 self._require_same_run()  # a write may have hung for longer than an overwrite takes
             self.commits = commits.union(self.commits, {self.name: [(self._commit - 1, self._commit - 1)]})
             self._next_steps, self._pending = steps, PendingRows()
+            self.dropped_values, self._dropping = self.dropped_values + self._dropping, Counter()
             self._arrays.commit()
             self.durable = dict(self._added)
             if self._unsealed is None:
@@ -268,6 +313,7 @@ class Writer:
             self._files.write(index.sealed_key(self.name, first, last), data)
             self._finished = None
             self._merger.add(first, last, len(data))
+            self._other_bytes += len(data)
             self._require_same_run()
             with contextlib.suppress(OSError):  # readers pass over them, and `close` tries again
                 self._files.delete([index.live_key(self.name, commit) for commit in range(first, last + 1)])
@@ -277,7 +323,7 @@ class Writer:
         try:
             yield
         except BaseException as error:
-            self._added, self._pending = dict(self.durable), PendingRows()
+            self._added, self._pending, self._dropping = dict(self.durable), PendingRows(), Counter()
             with contextlib.suppress(OSError):
                 self._files.delete(keys)
             self._arrays.roll_back()
@@ -302,5 +348,4 @@ def _with_statistics(block: Block) -> Block:
         isinstance(values, np.ndarray) and values[:1].size <= SMALL and block.dtype != "string"
     ):
         return block
-    arrays = [values] if isinstance(values, np.ndarray) else [elements(value)[None] for value in values]
-    return replace(block, stats=np.concatenate(list(map(statistics, arrays))))
+    return replace(block, stats=statistics_of_block(block))

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.function.polymorphism import function_cache
 from tensorflow.python import pywrap_tfe
+from tensorflow.python.checkpoint import checkpoint
 from tensorflow.python.client import session as v1_session
 from tensorflow.python.distribute.coordinator import cluster_coordinator
 from tensorflow.python.eager import backprop, context, execute, record
@@ -43,6 +44,12 @@ def hook_calls(
         return around(original, self, tensor_inputs, captured_inputs)
 
     patches.set(concrete_function.ConcreteFunction, "_call_flat", call_flat)
+
+
+def hook_checkpoints(patches: Patches, around: Original) -> None:
+    """Goes around each writing of a checkpoint: by `tf.train.Checkpoint`, for a SavedModel, or by a v1 `Saver`."""
+    patches.wrap(checkpoint.TrackableSaver, "save", around)
+    patches.wrap(tf.compat.v1.train.Saver, "save", around)
 
 
 def hook_trace_ends(patches: Patches, finish: Callable[[Any], None]) -> None:

@@ -34,6 +34,7 @@ from tensorflow.python.ops import (
     control_flow_util_v2,
     gen_resource_variable_ops,
     gradients_util,
+    handle_data_util,
     resource_variable_ops,
     script_ops,
 )
@@ -244,6 +245,10 @@ def runs_in_order(graph: Graph) -> bool:
     return getattr(graph, "experimental_acd_manager", None) is not None
 
 
+def keeps_writes_in_order(graph: Graph) -> bool:
+    return runs_in_order(graph) or "chained" in notes(graph)
+
+
 def will_announce_end(graph: Graph) -> bool:
     """Whether ops can still be added, at this level, when `hook_trace_ends` reports the end of `graph`."""
     inner = graph._get_control_flow_context()
@@ -277,6 +282,10 @@ def branches(op: Operation) -> list[Any]:
         for function in tf.nest.flatten(op.get_attr(name)):
             graphs.append(control_flow_util_v2.get_func_graph(op, [t.shape for t in inputs], function.name))
     return graphs
+
+
+def loop_condition(op: Operation) -> Any:
+    return control_flow_util_v2.get_func_graph(op, [t.shape for t in op.inputs], op.get_attr("cond").name)
 
 
 def in_v1_control_flow(op: Operation) -> bool:
@@ -636,6 +645,23 @@ def definition(graph: Graph, name: str) -> Any:
     """The `FunctionDef` of a function that `graph` calls, at any depth."""
     function = graph._get_function(name)
     return context.get_function_def(name) if function is None else function.cached_definition
+
+
+def op_types(function: ConcreteFunction) -> set[str]:
+    """Those of a function's ops, and of the functions that it calls at any depth."""
+    called = (one.cached_definition for one in function.graph._functions.values())
+    return {node.op for each in (function.function_def, *called) for node in each.node_def}
+
+
+def call_unseen(function: ConcreteFunction, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Calls it on its arguments and captures, past every hook and tape."""
+    return function._inference_function.call_flat(*tensors)  # type: ignore[no-any-return]
+
+
+def variable_dtype(handle: Tensor) -> tf.DType | None:
+    """Of what a symbolic handle holds, if it is that of a `tf.Variable`."""
+    held = handle_data_util.get_resource_handle_data(handle).shape_and_type
+    return tf.as_dtype(held[0].dtype) if held else None
 
 
 def is_own(op: Operation) -> bool:

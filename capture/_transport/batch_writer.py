@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from capture._core.errors import StoreError
+from capture._core.ledger import Ledger
 from capture._core.record import Block
 from capture._store import rendezvous
 from capture._store.budget import Limit
@@ -19,6 +21,7 @@ from capture._store.writer import Writer
 class Acknowledgement(NamedTuple):
     durable: int  # the last batch that is readable and survives the writer
     failure: str | None  # if set, every later batch that was sent is forgotten
+    values_stopped: str | None = None  # why new records keep only their statistics, if they do
 
 
 class BatchWriter:
@@ -46,7 +49,9 @@ class BatchWriter:
             run_id=attempt.run_id,
             compression=destination.compression,
             limit=limit,
+            room=attempt.room,
         )
+        self._dropped_values = Counter(own.status.dropped_values)  # by the writers before this one
         self._last = self._durable
         self._failure = "A batch did not reach its writer."
         self._sealed = False
@@ -65,23 +70,34 @@ class BatchWriter:
         self._sealed = self._try(self.store.close)
         return self._answer(through)
 
-    def report(self, dropped: Mapping[str, int], state: State = "open") -> None:
-        with contextlib.suppress(OSError):  # the next report has these losses too
-            self._own.report(dropped, self.store.commits, state)
+    def report(self, dropped: Mapping[str, int], ledger: Ledger | None = None) -> None:
+        """Stores the worker's losses and commits so far, and a ledger whose records have all been answered for."""
+        with contextlib.suppress(OSError):  # the next report has all of this too
+            self._report(dropped, ledger, self._own.status.state)
 
-    def finish(self, dropped: Mapping[str, int], state: State) -> None:
+    def finish(self, dropped: Mapping[str, int], ledger: Ledger, state: State) -> None:
         """Stores how the worker ended, after `seal`. If that fails, the run stays incomplete."""
         with contextlib.suppress(OSError):
-            self._own.report(dropped, self.store.commits, state if self._sealed else "failed")
+            self._report(dropped, ledger, state if self._sealed else "failed")
             if not self._own.status.worker:
                 rendezvous.seal_earlier(self._files, self._attempt)
+
+    def _report(self, dropped: Mapping[str, int], ledger: Ledger | None, state: State) -> None:
+        self._own.report(
+            self.store.commits,
+            dropped=dict(dropped),
+            dropped_values=dict(self._dropped_values + self.store.dropped_values),
+            ledger=ledger or self._own.status.ledger,
+            state=state,
+        )
 
     @property
     def _durable(self) -> int:
         return self.store.durable.get(self._source, 0)
 
     def _answer(self, expected: int) -> Acknowledgement:
-        return Acknowledgement(self._durable, None if self._last >= expected else self._failure)
+        failure = None if self._last >= expected else self._failure
+        return Acknowledgement(self._durable, failure, self.store.values_stopped)
 
     def _try(self, action: Callable[[], None]) -> bool:
         try:

@@ -73,7 +73,7 @@ class LocalTransport(QueuedTransport):
                 pass
             self._acknowledge(self._writer.seal(self._last))
             self._tell_of_overwrite(self._writer.store.overwritten)
-            self._writer.finish(self.dropped, state if self._notice.flush() else "failed")
+            self._writer.finish(self.dropped, self._ledger, state if self._notice.flush() else "failed")
         finally:
             self._notice.close()
             self._end()
@@ -86,6 +86,7 @@ class LocalTransport(QueuedTransport):
                 self._work.wait(min(left, 3600))
             self._waiting_since = time.monotonic()
             taken, flush, state = self._take(math.inf), self._flushes_asked, self._final_state
+            ledger = self._ledger
             if commit := self._waiting_since >= self._commit_due:
                 self._commit_due = math.inf
         if taken:
@@ -96,6 +97,6 @@ class LocalTransport(QueuedTransport):
         if commit and not state:
             answer = self._writer.commit(self._last)
             self._acknowledge(answer)
-            self._writer.report(self.dropped)
+            self._writer.report(self.dropped, ledger)
             self._acknowledge(answer._replace(failure=None), flush)  # a flush waits for the report too
         return state

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
+from capture._core.ledger import Ledger
 from capture._core.record import Block
 from capture._store.destination import Destination as Destination
 
 #: Told, from any thread, how many records of each tap a transport gave up on, and the cause and the fix.
-#: The transport has already counted them. It never raises. There are none when a job learns only as it
-#: closes that its run was overwritten.
+#: The transport has already counted them. It never raises. With no counts, the cause is a whole message about a
+#: loss of another kind.
 OnLoss = Callable[[Mapping[str, int], str], None]
 
 
@@ -27,7 +28,7 @@ class Transport(Protocol):
 
     @property
     def next_steps(self) -> dict[str, int]:
-        """For each mode that earlier attempts recorded, the first step after theirs. Empty for a new run."""
+        """For each mode and `tap_counter` of earlier attempts, the first step after theirs. Empty for a new run."""
 
     @property
     def earlier_notice(self) -> dict[str, Any]:
@@ -45,6 +46,9 @@ class Transport(Protocol):
 
     def lose(self, counts: Mapping[str, int]) -> None:
         """Counts records that were lost before they got here."""
+
+    def account(self, ledger: Ledger) -> None:
+        """Has the ledger stored, once all that was sent before it is stored or counted as lost."""
 
     def flush(self) -> None:
         """Returns once all that was sent is readable and survives this process, or is counted as lost."""

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from capture._core.ledger import Ledger
 from capture._core.record import Block
 from capture._store.destination import Destination
 from capture._store.rendezvous import Attempt
@@ -61,6 +62,8 @@ class QueuedTransport:
         self._numbered = self._last = 0  # the last batch made, and the last that the writer should have
         self._lost: Counter[str] = Counter()
         self._last_cause: str | None = None  # of a failure that `on_loss` was told of
+        self._ledger = Ledger()
+        self._values_stopped = False
         self._commit_due = math.inf
         self._waiting_since: float | None = None  # for the writer's next answer
         self._flushes_asked = self._flushes_done = 0
@@ -96,6 +99,12 @@ class QueuedTransport:
         with self._work:
             self._lost += Counter({name: int(count) for name, count in counts.items()})
             self._schedule()
+
+    def account(self, ledger: Ledger) -> None:
+        with self._work:
+            if ledger != self._ledger:
+                self._ledger = ledger
+                self._schedule()
 
     def flush(self) -> None:
         self._flush()
@@ -193,6 +202,12 @@ class QueuedTransport:
                 self._progress.notify_all()
         if answer.failure:
             self._drop_after(answer.durable, answer.failure)
+        if answer.values_stopped and not self._values_stopped:
+            self._values_stopped = True
+            self._on_loss(
+                {},
+                f"New records keep only their statistics, and are counted in `dropped_values`. {answer.values_stopped}",
+            )
 
     def _drop_after(self, number: int, cause: str) -> None:
         """Counts the batches after this one as lost."""

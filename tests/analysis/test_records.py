@@ -114,7 +114,7 @@ def test_mistakes_are_explained(tmp_path):
         run.index(mode="validation")
     with pytest.raises(TypeError, match="name is a str"):
         run[0]
-    with pytest.raises(ValueError, match='"latest" or "all"'):
+    with pytest.raises(ValueError, match="has no attempt 1"):
         capture.open(tmp_path, attempt=1)
 
 

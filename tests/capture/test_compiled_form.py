@@ -140,14 +140,14 @@ def test_random_numbers_are_the_same_with_two_programs_as_with_one(tmp_path):
 def test_more_writes_than_the_log_holds_are_counted_and_then_fit(path):
     @tf.function(jit_compile=True)
     def step(x):
-        for i in tf.range(40_000):
+        for i in tf.range(x[0, 0]):
             capture.tap("i", i, when=i % 1000 == 0)
 
     with pytest.warns(capture.CaptureWarning, match="buffer was full"), capture.session(path):
-        for _ in range(2):
+        for length in (1, 40_000, 40_000):
             with capture.step():
-                step(tf.constant(0))
-    assert values(path, "i") == [*range(0, 33_000, 1000), *range(0, 40_000, 1000)]
+                step(tf.constant([[length]]))
+    assert values(path, "i") == [0, *range(0, 33_000, 1000), *range(0, 40_000, 1000)]
     assert capture.open(path).dropped == {"i": 7}
 
 

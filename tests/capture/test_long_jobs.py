@@ -48,6 +48,34 @@ def test_a_disk_that_will_be_full_within_a_day_is_warned_of_once(
         assert 'max_size="5MB"' in message
 
 
+def test_a_run_stops_at_its_room_even_for_statistics(path, monkeypatch):
+    @tf.function
+    def step():
+        for _ in tf.range(300):
+            capture.tap("x", tf.random.normal([300]))
+
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=2 * 10**6))
+    with pytest.warns(capture.CaptureWarning) as warned, capture.session(path) as session:
+        for _ in range(100):
+            with capture.step():
+                step()
+            session.flush()
+    run, said = capture.open(path), " ".join(str(one.message) for one in warned)
+    assert "keep only their statistics" in said
+    assert "no more room for records" in said
+    assert len(run.index()) + run.dropped["x"] == 30_000
+    assert len(run["x"]) + run.dropped_values["x"] == len(run.index())
+    assert sum(file.stat().st_size for file in path.rglob("*") if file.is_file()) < 10**6
+
+
+def test_a_kept_step_that_has_no_room_is_counted(path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=3 * 10**6))
+    weights = tf.Variable(tf.zeros(500_000))
+    with pytest.warns(capture.CaptureWarning, match="no more room"), capture.session(path, replay=[0]):
+        capture.step()(tf.function(weights.assign_add))(tf.ones(500_000))
+    assert (capture.open(path).replayable, capture.open(path).dropped) == ([], {"replay": 1})
+
+
 def test_max_size_spares_kept_steps(path):
     w = tf.Variable(0.0)
     step = tf.function(lambda: capture.tap("large", tf.fill([50_000], w.assign_add(1))))

@@ -47,7 +47,7 @@ def test_every_kind_of_value_arrives_bit_for_bit(ray_connected, tmp_path):
         assert found.tolist() == values.tolist() if name == "text" else found.tobytes() == values.tobytes()
     assert next(run.records("ragged")).value.to_list() == [[], [0.0, 1.0, 2.0]]
     assert [record.stats["max"] for record in run.records("stats")] == noise.max(axis=1).tolist()
-    assert (run.complete, run.dropped) == (True, {"text": 2})
+    assert (run.closed, run.complete, run.dropped) == (True, False, {"text": 2})
     assert not list((tmp_path / "run").glob("live/*/*"))
     eventually(lambda: not writer_names())
     assert ray.is_initialized()

@@ -53,12 +53,13 @@ def test_only_what_a_feature_needs_is_patched(path, monkeypatch):
     monkeypatch.setattr(features, "lasting", {features.Feature.ALWAYS})  # as in a new process
     monkeypatch.setattr(Patches, "set", lambda *call: patched.append(call[2]) or original(*call))
     on_each_keras = ["make_train_function", "make_test_function", "make_predict_function", "fit", "__call__"]
+    savers = ["save_model", "save_weights_only", "save_weights_to_hdf5_group"]
     with capture.session(path):
         assert patched == [
             *("_call_flat", "__enter__", "__exit__", "make_function_context", "add", "lookup"),
-            *("__enter__", "_push_tape"),
-            *(*on_each_keras, "apply", "scale_loss", "scale_loss", "_maybe_symbolic_build"),
-            *(*on_each_keras, *["apply_gradients"] * 2, *["get_scaled_loss"] * 2),
+            *("__enter__", "_push_tape", "save", "save"),
+            *(*on_each_keras, "apply", "scale_loss", "scale_loss", *savers, "_maybe_symbolic_build"),
+            *(*on_each_keras, *["apply_gradients"] * 2, *["get_scaled_loss"] * 2, *savers),
         ]
         patched.clear()
         capture.tap("x", tf.ones(1))

@@ -1,4 +1,4 @@
-"""Warns once if the run will fill its disk within a day, or can't stay within `max_size`."""
+"""Warns once if the run will use up its room on the disk within a day, or can't stay within `max_size`."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from capture._runtime.periodic import Periodic
 from capture._runtime.stages.stage import Drained, Stage, StageContext, StepId
 from capture._store.budget import bytes_that_stay
 from capture._store.files import open_files
+from capture._store.room import FOR_VALUES
 
 #: The rate is taken over at least this long and this much, so that one large step is not mistaken for it.
 WINDOW_SECONDS, WINDOW_BYTES = 5.0, 256 << 20
@@ -56,9 +57,9 @@ class DiskSpace(Stage):
         options = self.context.options
         # Compression shrinks values and the index by a factor that only the disk shows.
         rate = (min(written, taken) if options.compression or not self._has_values else written) / seconds
-        if rate * _DAY <= free or (
-            options.max_size and options.max_size - self._total * self.context.workers < free
-        ):
+        so_far = self._total * self.context.workers
+        room = free if options.max_size else FOR_VALUES * (free + so_far) / 2 - so_far
+        if rate * _DAY <= room or (options.max_size and options.max_size - so_far < free):
             return
         total = self._sizes.total()
         largest = ", ".join(
@@ -67,12 +68,12 @@ class DiskSpace(Stage):
         fix = "Record fewer steps with every=, or fewer taps with exclude=."
         if self._has_values:
             fix = (
-                f'Bound the run with max_size="{size_text(free / 2).replace(" ", "")}", or record less with '
+                f'Keep the latest values with max_size="{size_text(free / 2).replace(" ", "")}", or record less with '
                 'keep="stats", every= or exclude=.'
             )
         message = (
-            f"The run at {self.context.path} grows by {size_text(rate)} a second, so its disk, which has "
-            f"{size_text(free)} free, will be full in {_duration(free / rate)}. The largest taps are {largest}. {fix}"
+            f"The run at {self.context.path} grows by {size_text(rate)} a second, so its room on a disk that has "
+            f"{size_text(free)} free will be full in {_duration(room / rate)}. The largest taps are {largest}. {fix}"
         )
         self.context.diagnostics.report("disk", CaptureWarning(message), "warn")
 

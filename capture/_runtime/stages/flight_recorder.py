@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -38,7 +38,11 @@ class FlightRecorder(Stage):
         #: The steps up to each of these are released, now or when this worker gets there.
         self._alarms: deque[StepId] = deque()
         self._heard: set[StepId] = set()
+        self._withheld: Counter[str] = Counter()  # now, or until they were too old
         self._listener = Periodic("capture-listen", LISTEN_SECONDS, self._listen, context.diagnostics)
+
+    def withheld(self) -> Counter[str]:
+        return self._withheld
 
     def start(self) -> None:
         if self._has_peers:
@@ -58,6 +62,7 @@ class FlightRecorder(Stage):
                 held = track.setdefault(step, _HeldStep(time.monotonic()))
                 (out if held.released else held.blocks).append(piece)
                 held.nbytes += piece.block.nbytes
+                self._withheld[name] += 0 if held.released else len(piece.block)
         for mode, step in self._alarms.copy():
             if any(key[0] == mode and max(track) >= step for key, track in self._tracks.items()):
                 self._alarms.remove((mode, step))
@@ -97,6 +102,8 @@ class FlightRecorder(Stage):
             for number in numbers[-self._steps :]:
                 held = track[number]
                 out += held.blocks
+                for one in held.blocks:
+                    self._withheld[one.block.name] -= len(one.block)
                 held.blocks, held.nbytes, held.released = [], 0, True
         return out
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 
 import numpy as np
 
@@ -30,6 +31,9 @@ class NonFiniteGuard(Stage):
         self._reported = self._stopped = False
         selectors = context.options.allow_nonfinite
         self._allows = functools.cache(lambda name: any(s.matches(name, None) for s in selectors))
+
+    def withheld(self) -> Counter[str]:
+        return Counter(one.block.name for one in self._held for _ in range(len(one.block)))
 
     def process(self, drained: Drained) -> None:
         self._scaling.forget_old_steps()

@@ -26,6 +26,7 @@ from capture._runtime.notices import LINGER_BYTES, LINGER_SECONDS, LISTEN_SECOND
 from capture._runtime.periodic import Periodic
 from capture._runtime.stages.stage import Drained, Stage, StageContext, StepId, TapBlock
 from capture._runtime.step_writer import StepWriter
+from capture._store import room
 from capture._store.files import open_files
 from capture._store.replay import write_step
 
@@ -203,8 +204,12 @@ class StepKeeper(Stage):
                 return
 
     def _write(self, kept: KeptStep, answered: Callable[[], None]) -> None:
-        context = self.context
-        files = open_files(context.path, context.options.storage_options, durable=context.options.durable)
+        context, options = self.context, self.context.options
+        files = open_files(
+            context.path, options.storage_options, durable=options.durable, patience=options.stall_timeout
+        )
+        if options.max_size is None:
+            room.require(files, kept.nbytes)
         part = write_step(files, kept, context.attempt, context.worker, context.workers, answered)
         self.written.add(kept.steps[-1].number)
         context.notices.mark_kept(part)

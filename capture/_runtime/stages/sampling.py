@@ -10,7 +10,7 @@ import numpy as np
 from capture._core.fingerprint import fingerprint
 from capture._core.record import Block
 from capture._core.spec import CaptureMode
-from capture._core.statistics import elements, histograms, statistics
+from capture._core.statistics import histograms, stacks, statistics_of_block
 from capture._runtime.stages.stage import Drained, Stage, TapBlock
 
 
@@ -34,11 +34,8 @@ class ValueSampling(Stage):
 
 
 def _reduced(block: Block, form: CaptureMode) -> Block:
-    values = block.values
     if form.keep == "fingerprint":
         digests = [fingerprint(block.record(row, 0).value) for row in range(len(block))]
         return dataclasses.replace(block, values=None, fingerprints=np.array(digests, np.uint64))
-    arrays = [values] if isinstance(values, np.ndarray) else [elements(v)[None] for v in values or ()]
-    stats = np.concatenate(list(map(statistics, arrays)))
-    counts = np.concatenate(list(map(histograms, arrays))) if form.histogram else None
-    return dataclasses.replace(block, values=None, stats=stats, histograms=counts)
+    counts = np.concatenate(list(map(histograms, stacks(block)))) if form.histogram else None
+    return dataclasses.replace(block, values=None, stats=statistics_of_block(block), histograms=counts)

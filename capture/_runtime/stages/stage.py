@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
@@ -76,6 +77,10 @@ class Stage:
     @staticmethod
     def is_needed(context: StageContext) -> bool:
         return True
+
+    def withheld(self) -> Counter[str]:
+        """By tap, the records that it has kept back so far. Any others that it doesn't pass on count as lost."""
+        return Counter()
 
     def start(self) -> None:
         """As the session opens. `stop` is called even if this was cut short."""

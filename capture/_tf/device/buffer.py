@@ -67,6 +67,8 @@ class DeviceBuffer:
         self.cursor = Variable(tf.uint32, (None,))
         #: Counts the recorded runs of compiled code. Each header has it, and it is advanced outside XLA.
         self.stamp = Variable(tf.uint32, (1,))
+        #: Empty, and so no part of the program, but in a dry run. It then counts the rows that the writes need.
+        self.needs = Variable(tf.int64, (None, 2))
         self.arrays: dict[StorageType, BufferArray] = {}
         #: For each rule, a vector of length 1 if the step is recorded, and else 0. XLA compiles for each shape.
         self.gates: dict[SamplingRule, Variable] = {}
@@ -79,10 +81,11 @@ class DeviceBuffer:
         if self.graph is None:
             self.cursor.allocate(None, [ROW])
             self.stamp.allocate(None, [1])
+            self.needs.allocate(None, [0, 2])
 
     @property
     def handles(self) -> list[Tensor]:
-        return [variable.handle for variable in self._variables(self)]
+        return [variable.handle for variable in self._variables(list(self.gates), list(self.arrays))]
 
     def gate(self, rule: SamplingRule) -> Variable:
         if rule not in self.gates:
@@ -90,7 +93,7 @@ class DeviceBuffer:
                 gate = Variable(tf.float32, (None,))
                 if self.graph is None:
                     gate.allocate(None, [0])
-                self.gates[rule] = gate
+                self.gates.setdefault(rule, gate)  # threads may trace at the same time
         return self.gates[rule]
 
     def array(self, storage: StorageType) -> BufferArray:
@@ -99,7 +102,7 @@ class DeviceBuffer:
                 array = BufferArray(storage)
                 if self.graph is None:
                     array.allocate(None, 0, 1)
-                self.arrays[storage] = array
+                self.arrays.setdefault(storage, array)
         return self.arrays[storage]
 
     def invalidate(self) -> None:
@@ -112,11 +115,13 @@ class DeviceBuffer:
 
     def replacements(self, duplicate: DeviceBuffer) -> dict[int, Tensor]:
         """The twin's handles, by the `id` of those they replace in a call."""
-        pairs = zip(self._variables(self), self._variables(duplicate), strict=False)
-        return {id(ours.handle): theirs.handle for ours, theirs in pairs}
+        return {id(ours.handle): theirs.handle for ours, theirs in self.pairs(duplicate)}
 
-    def _variables(self, buffer: DeviceBuffer) -> list[Variable]:
-        """Those of `buffer` that match this one's."""
-        arrays = [buffer.array(storage) for storage in sorted(self.arrays)]
-        both = [variable for array in arrays for variable in (array.rows, array.spare)]
-        return [buffer.cursor, buffer.stamp, *map(buffer.gate, list(self.gates)), *both]
+    def pairs(self, duplicate: DeviceBuffer) -> list[tuple[Variable, Variable]]:
+        """Each of its variables with the twin's."""
+        rules, storages = list(self.gates), list(self.arrays)
+        return list(zip(self._variables(rules, storages), duplicate._variables(rules, storages), strict=True))
+
+    def _variables(self, rules: list[SamplingRule], storages: list[StorageType]) -> list[Variable]:
+        both = [variable for array in map(self.array, storages) for variable in (array.rows, array.spare)]
+        return [self.cursor, self.stamp, self.needs, *map(self.gate, rules), *both]

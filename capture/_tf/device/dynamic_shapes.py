@@ -15,7 +15,7 @@ from capture._tf.internals import Tensor
 
 _DATA_SHAPED = ("Where", "Unique", "DynamicPartition", "NonMaxSuppression", "ListDiff", "XlaSetDynamic")
 _CALLS = ("If", "Case", "While", "PartitionedCall", "TPUReplicatedInput")  # what they hold is not looked into
-_OF_SHAPE = {"Const", "Shape", "ShapeN", "Size", "Rank", "VariableShape"}
+OF_SHAPE = {"Const", "Shape", "ShapeN", "Size", "Rank", "VariableShape"}
 #: Integer arguments of ops that are elements, and never sizes.
 _ELEMENTS = {
     *(
@@ -68,7 +68,7 @@ def _shape_rule(tensor: Tensor) -> bool | Iterable[Tensor]:
 def _value_rule(tensor: Tensor) -> bool | Iterable[Tensor]:
     """Whether it is computed from anything but constants and shapes."""
     op = tensor.op
-    if op.type in _OF_SHAPE:
+    if op.type in OF_SHAPE:
         return False
     if op.type == "Placeholder":
         outer = internals.captured_by(tensor)

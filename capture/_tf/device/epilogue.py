@@ -20,7 +20,7 @@ from capture._tf.device.buffer import DeviceBuffer
 from capture._tf.device.host_queue import TICK, HostQueue
 from capture._tf.device.layout import WriteGroup, WriteLayout
 from capture._tf.device.target import Target
-from capture._tf.device.trace import Epilogue, Trace, note, own_trace, trace_of
+from capture._tf.device.trace import CompiledCall, Epilogue, Trace, note, own_trace, trace_of
 from capture._tf.internals import Graph, Tensor
 
 
@@ -29,6 +29,7 @@ class Marker(WriteLayout):
     """Stands in a queue for all that one run of compiled code wrote to this buffer."""
 
     buffer: DeviceBuffer
+    call: int | None  # the number of its `CompiledCall`
 
 
 def defer(addition: Epilogue) -> None:
@@ -41,13 +42,18 @@ def defer(addition: Epilogue) -> None:
     epilogue.ticks += addition.ticks
 
 
-def follow_call(epilogue: Epilogue) -> list[Tensor]:
-    """After the op that calls a compiled function. Returns tensors that await what is traced here."""
+def is_deferred() -> bool:
+    """Whether the graph being built is compiled too, so that what follows a call in it is left to its own caller."""
     forward = internals.differentiated_graph()
-    if internals.in_xla() or (forward is not None and own_trace(forward).epilogue is not None):
+    return internals.in_xla() or (forward is not None and own_trace(forward).epilogue is not None)
+
+
+def follow_call(epilogue: Epilogue, call: CompiledCall | None = None) -> list[Tensor]:
+    """After the op that calls a compiled function. Returns tensors that await what is traced here."""
+    if is_deferred():
         defer(epilogue)
         return []
-    return _trace(epilogue)
+    return _trace(epilogue, None if call is None else call.number)
 
 
 def follow_region(graph: Graph) -> list[Tensor]:
@@ -67,20 +73,20 @@ def tick(target: Target) -> None:
         _trace(Epilogue(ticks=[target]))
 
 
-def _trace(epilogue: Epilogue) -> list[Tensor]:
+def _trace(epilogue: Epilogue, call: int | None = None) -> list[Tensor]:
     done = []
     with internals.own_ops():
         for target, rules in epilogue.rules.items():
             for queue, buffer in zip(target.queues, target.buffers, strict=True):
-                done += _mark(target, queue, buffer, rules)
+                done += _mark(target, queue, Marker(WriteGroup(()), (), buffer, call), rules)
         for target in epilogue.ticks:
             for queue in target.queues:
                 _tick(target, queue)
     return done
 
 
-def _mark(target: Target, queue: HostQueue, buffer: DeviceBuffer, rules: set[SamplingRule]) -> list[Tensor]:
-    marker = Marker(WriteGroup(()), (), buffer)
+def _mark(target: Target, queue: HostQueue, marker: Marker, rules: set[SamplingRule]) -> list[Tensor]:
+    buffer = marker.buffer
     note(Trace(queues={queue: set(rules)}, layouts={marker}))
 
     def enqueue() -> None:
@@ -94,7 +100,7 @@ def _mark(target: Target, queue: HostQueue, buffer: DeviceBuffer, rules: set[Sam
         recorded = write_queue.is_open(queue, rules)
     return [
         write_queue.on_recorded_steps(target, queue, rules, enqueue),
-        _on_device_if(target, buffer, recorded, advance),
+        on_device_if(target, buffer, recorded, advance),
     ]
 
 
@@ -106,7 +112,7 @@ def _tick(target: Target, queue: HostQueue) -> None:
             with write_queue.on_host(target, queue):
                 now, following = (write_queue.is_open(queue, [rule], offset=offset) for offset in (0, 1))
                 changes, length = tf.not_equal(now, following), tf.cast(following, tf.int32)[None]
-            _on_device_if(target, buffer, changes, functools.partial(_reshape_gate, buffer, rule, length))
+            on_device_if(target, buffer, changes, functools.partial(_reshape_gate, buffer, rule, length))
     with write_queue.on_host(target, queue):
         write_queue.advance(queue, TICK)
 
@@ -116,7 +122,7 @@ def _reshape_gate(buffer: DeviceBuffer, rule: SamplingRule, length: Tensor) -> N
     internals.assign(internals.reachable(gate.handle), tf.raw_ops.Empty(shape=length, dtype=gate.dtype))
 
 
-def _on_device_if(
+def on_device_if(
     target: Target, buffer: DeviceBuffer, condition: Tensor, then: Callable[[], object]
 ) -> Tensor:
     """The `cond` stays one op on the device, with its condition in the host's memory. So nothing waits."""

@@ -1,4 +1,4 @@
-"""The two things for which a running graph calls Python, in whichever session is open."""
+"""The three things for which a running graph calls Python, in whichever session is open."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from capture._tf.internals import OWN_SCOPE, Tensor
 class HostCallbacks(NamedTuple):
     deliver: Callable[[WriteGroup, Sequence[Tensor]], None]
     drain: Callable[[], None]
+    make_room: Callable[[int, Tensor, Tensor, Sequence[Tensor]], None]
 
 
 def hand_over(payload: Payload) -> Tensor:
@@ -27,6 +28,13 @@ def hand_over(payload: Payload) -> Tensor:
 def run_callbacks() -> Tensor:
     """Stops the step until the callbacks of all that it has written have run."""
     return _on_host(lambda host: host.drain(), [])
+
+
+def make_room(number: int, call: Tensor, key: Tensor, tensors: list[Tensor]) -> Tensor:
+    """For a prologue. The first two of `tensors` only order it."""
+    return _on_host(
+        lambda host, call, key, *rest: host.make_room(number, call, key, rest[2:]), [call, key, *tensors]
+    )
 
 
 def _on_host(act: Callable[..., None], inputs: list[Tensor]) -> Tensor:

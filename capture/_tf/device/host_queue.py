@@ -53,12 +53,15 @@ class HostQueue:
         self.clock = Variable(tf.int32, (CLOCK,))
         #: The id of the running call.
         self.call = Variable(tf.int32, (1,))
+        #: The keys of the prologues whose compiled code has room in the running call.
+        self.reserved = Variable(tf.int32, (None,))
         #: For each rule, whether each step of the running call is recorded.
         self.gates: dict[SamplingRule, Variable] = {}
         self.size = HostOp(lambda: tf.raw_ops.QueueSizeV2(handle=self.handle))
         if self.graph is None:
             self.clock.assign(None, np.zeros(CLOCK, np.int32))
             self.call.assign(None, [0])
+            self.reserved.allocate(None, [0])
         else:  # a Session can't return optionals, so they wait here to be unwrapped
             self._optionals = internals.new_handle(tf.variant, [None])
             self._dequeue = HostOp(self._dequeue_and_keep, tf.int32)
@@ -70,6 +73,7 @@ class HostQueue:
             self.handle,
             self.clock.handle,
             self.call.handle,
+            self.reserved.handle,
             *(gate.handle for gate in self.gates.values()),
         ]
 
@@ -79,7 +83,7 @@ class HostQueue:
                 gate = Variable(tf.bool, (None,))
                 if self.graph is None:
                     gate.assign(None, [False])
-                self.gates[rule] = gate
+                self.gates.setdefault(rule, gate)  # threads may trace at the same time
         return self.gates[rule]
 
     def expect(self, dtypes: tuple[tf.DType, ...]) -> None:
@@ -111,7 +115,7 @@ class HostQueue:
 
     def replacements(self, duplicate: HostQueue) -> dict[int, Tensor]:
         """The twin's handles, by the `id` of those they replace in a call."""
-        pairs = list(zip(self.handles[:3], duplicate.handles, strict=False))
+        pairs = list(zip(self.handles[:4], duplicate.handles, strict=False))
         pairs += [(gate.handle, duplicate.gate(rule).handle) for rule, gate in list(self.gates.items())]
         return {id(ours): theirs for ours, theirs in pairs}
 

@@ -14,12 +14,12 @@ from typing import Any
 import tensorflow as tf
 
 from capture._tf import internals
-from capture._tf.device import epilogue, write
+from capture._tf.device import epilogue, prologue, write
 from capture._tf.device.items import PendingTap
 from capture._tf.device.layout import EntryType
 from capture._tf.device.target import Target
-from capture._tf.device.trace import Trace, note
-from capture._tf.internals import Graph, Tensor
+from capture._tf.device.trace import Trace
+from capture._tf.internals import ConcreteFunction, Graph, Tensor
 
 
 @dataclass
@@ -70,13 +70,19 @@ def flush_all() -> None:
     flush(internals.default_graph())
 
 
-def call(trace: Trace, captures: list[Tensor], run: Callable[[list[Tensor]], Any]) -> Any:
+def call(
+    function: ConcreteFunction,
+    trace: Trace,
+    inputs: list[Tensor],
+    captures: list[Tensor],
+    run: Callable[[list[Tensor]], Any],
+) -> Any:
     """Traces `run(captures)`, the call of a function that has taps."""
     graph = internals.default_graph()
+    internals.keep_backward_pass_in_order(graph)
     with internals.outside_callees_xla_context():
         flush_all()
-    note(trace)
-    internals.keep_backward_pass_in_order(graph)
+        compiled = prologue.precede_call(function, trace, [*inputs, *captures])
     ours = {id(handle) for resource in trace.resources for handle in resource.handles}
     before = len(graph.get_operations()) if trace.epilogue and not internals.runs_in_order(graph) else None
     result = run([internals.reachable(capture) if id(capture) in ours else capture for capture in captures])
@@ -84,11 +90,11 @@ def call(trace: Trace, captures: list[Tensor], run: Callable[[list[Tensor]], Any
         return result
     with internals.outside_callees_xla_context():
         if before is None:
-            epilogue.follow_call(trace.epilogue)
+            epilogue.follow_call(trace.epilogue, compiled)
             return result
         # Such a graph runs only what is used, and in no order of its own.
         with tf.control_dependencies(graph.get_operations()[before:]):
-            done = epilogue.follow_call(trace.epilogue)
+            done = epilogue.follow_call(trace.epilogue, compiled)
         with tf.control_dependencies(done):
             if isinstance(result, tf.Operation):
                 return tf.group(result)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -73,11 +74,12 @@ def _full_name(device: str | None) -> str:
 
 
 _eager: dict[tuple[Any, ...], Any] = {}
+_making = threading.Lock()
 
 
 def _shared(kind: type[HostQueue | DeviceBuffer], replica: int, device: str) -> Any:
     """The one that all traces use for this replica on this device."""
-    with outside_traces(device):
+    with _making, outside_traces(device):
         if tf.executing_eagerly():
             known, context = _eager, internals.eager_context_id()
         else:

@@ -21,7 +21,7 @@ from capture._tf.device.buffer import DeviceBuffer, StorageType
 from capture._tf.device.host_queue import HostQueue
 from capture._tf.device.layout import Entry, WriteLayout
 from capture._tf.device.target import Target
-from capture._tf.internals import Graph
+from capture._tf.internals import ConcreteFunction, Graph, Tensor
 
 _KEY = "trace"
 #: A mark of a trace that any session must trace again, even the one in which it was made.
@@ -51,6 +51,23 @@ class Demand(NamedTuple):
     storage: StorageType
     terms: tuple[Term, ...]
     loops: int = 0  # around it
+    in_branch: bool = False
+
+    @property
+    def is_exact(self) -> bool:
+        return not self.loops and not any(term.batches or term.others for term in self.terms)
+
+
+@dataclass(frozen=True, eq=False)
+class CompiledCall:
+    """A graph's call of compiled code, which a prologue precedes."""
+
+    number: int
+    function: ConcreteFunction
+    #: Its arguments and captures, with `None` for those that the prologue passes.
+    tensors: tuple[Tensor | None, ...]
+    buffer: DeviceBuffer
+    demands: Counter[Demand]
 
 
 @dataclass
@@ -76,10 +93,14 @@ class Trace:
     queues: dict[HostQueue, set[SamplingRule]] = field(default_factory=dict)
     buffers: dict[DeviceBuffer, BufferUsage] = field(default_factory=dict)
     layouts: set[WriteLayout] = field(default_factory=set)
+    #: Each with the number of loops around it. Their writes are not among the demands on `buffers`.
+    calls: Counter[tuple[CompiledCall, int]] = field(default_factory=Counter)
     #: The taps that it records, and in what form.
     taps: dict[TapSpec, CaptureMode] = field(default_factory=dict)
     #: By replica, the taps of one call in order, or `None` if that is only known at run time.
     reaches: dict[int, list[Entry] | None] = field(default_factory=dict)
+    #: The writes that each call is sure to make if their rule lets them, with their replicas.
+    sure: set[tuple[int, SamplingRule, WriteLayout]] = field(default_factory=set)
     #: The taps that it reached and left out, each with the cause and the fix.
     missed: dict[str, str] = field(default_factory=dict)
     ticks: bool = False  # it counts its steps on the clocks of its queues
@@ -103,7 +124,7 @@ class Trace:
 
         return {spec.name for spec, form in wanted.items() if not serves(self.taps.get(spec), form)}
 
-    def absorb(self, other: Trace, *, loops: int, certain: bool) -> None:
+    def absorb(self, other: Trace, *, loops: int, in_branch: bool, certain: bool) -> None:
         """Takes in a trace that runs inside this one: exactly once if `certain`."""
         for queue, rules in other.queues.items():
             self.queues.setdefault(queue, set()).update(rules)
@@ -113,13 +134,18 @@ class Trace:
             known = certain and own.writes is not None and usage.writes is not None
             own.writes = own.writes + usage.writes if known else None  # type: ignore[operator]
             for demand, times in usage.demands.items():
-                own.demands[demand._replace(loops=demand.loops + loops)] += times
+                inside = demand._replace(loops=demand.loops + loops, in_branch=demand.in_branch or in_branch)
+                own.demands[inside] += times
+        for (call, around), times in other.calls.items():
+            self.calls[call, around + loops] += times
         for replica, entries in other.reaches.items():
             earlier = self.reaches.setdefault(replica, [])
             if certain and earlier is not None and entries is not None:
                 earlier += entries
             else:
                 self.reaches[replica] = None
+        if certain:
+            self.sure |= other.sure
         self.layouts |= other.layouts
         self.taps.update(other.taps)
         self.missed.update(other.missed)
@@ -153,7 +179,7 @@ def note(addition: Trace) -> None:
     loops = 0
     for depth, graph in enumerate(internals.enclosing(internals.default_graph())):
         certain = depth == 0 and internals.runs_in_order(graph)  # or TensorFlow may prune the write
-        own_trace(graph).absorb(addition, loops=loops, certain=certain)
+        own_trace(graph).absorb(addition, loops=loops, in_branch=depth > loops, certain=certain)
         loops += internals.is_loop_body(graph)
 
 

@@ -40,6 +40,8 @@ def write(target: Target, items: Sequence[PendingTap]) -> list[Tensor]:
                 target, items, rule, reduce
             )
         done.append(written)
+        if first.when is None and not target.replicated:
+            needs.sure = {(target.queues[0].replica, rule, layout) for layout in needs.layouts}
         note(needs)
     if target.compiled:
         epilogue.defer(Epilogue({target: set(variants)}))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -80,7 +80,24 @@ def _append(target: Target, items: Sequence[PendingTap], reduced: bool) -> Buffe
             tf.equal(places, storage.value), rows if storage is StorageType.LOG else rows * wanted, 0
         )
     internals.assign(target.handle(_cursor), tf.bitcast(moved, tf.uint32))
+    if _can_run_dry(target):
+        _count_needs(target, blocks)
     return layout
+
+
+def _can_run_dry(target: Target) -> bool:
+    return target.buffers[0].graph is None and not (target.replicated or target.dispatched)
+
+
+def _count_needs(target: Target, blocks: Mapping[StorageType, list[tuple[Tensor, Tensor]]]) -> None:
+    """From shapes alone, so a write counts whether or not it is wanted, and as large as the data could make it."""
+    own = [[0, 0]] * len(StorageType)
+    for storage, written in blocks.items():
+        rows = tf.stack([tf.shape(block, tf.int32)[0] for block, _ in written])
+        own[storage] = [tf.reduce_sum(rows), tf.reduce_max(rows)]
+    before = target.read(_needs)
+    now = tf.cast(tf.stack(own), tf.int64)[: tf.shape(before, tf.int32)[0]]
+    internals.assign(target.handle(_needs), tf.where([True, False], before + now, tf.maximum(before, now)))
 
 
 def _update(
@@ -118,6 +135,10 @@ def _cursor(buffer: DeviceBuffer) -> Variable:
 
 def _stamp(buffer: DeviceBuffer) -> Variable:
     return buffer.stamp
+
+
+def _needs(buffer: DeviceBuffer) -> Variable:
+    return buffer.needs
 
 
 @functools.cache

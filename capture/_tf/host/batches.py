@@ -33,6 +33,17 @@ class WriteBatch(abc.ABC):
         self.irregular: list[int] = []
         self.numbers: list[int] = []
 
+    @property
+    def is_numbered(self) -> bool:
+        """False if an error came between adding a write and numbering it, so that keys and values don't pair up."""
+        irregular = 4 * len(self.irregular) * len(self.group.entries)
+        return len(self.writes) == self.added and len(self.numbers) == irregular
+
+    @property
+    @abc.abstractmethod
+    def added(self) -> int:
+        """How many writes it has the tensors of."""
+
     @abc.abstractmethod
     def latest(self, tensor: int) -> Array:
         """One tensor of the latest write."""
@@ -48,6 +59,10 @@ class ArrayBatch(WriteBatch):
     def __init__(self, group: WriteGroup, lost: frozenset[int] = frozenset()) -> None:
         super().__init__(group, lost)
         self.rows: list[Sequence[Array]] = []
+
+    @property
+    def added(self) -> int:
+        return len(self.rows)
 
     def latest(self, tensor: int) -> Array:
         return self.rows[-1][tensor]

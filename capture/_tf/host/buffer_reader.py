@@ -19,7 +19,7 @@ from capture._core.sampling import SamplingRule
 from capture._tf.device.buffer import MISSES, ROW, DeviceBuffer, StorageType
 from capture._tf.device.variables import V1Session
 from capture._tf.host.segment import Segment, Snapshot
-from capture._tf.host.sizing import DRAIN_ROWS, ArraySize, RowsNeeded, size_for
+from capture._tf.host.sizing import DRAIN_ROWS, ArraySize, Needs, RowsNeeded, size_for
 from capture._tf.internals import Tensor
 
 #: Segments that may be waiting to leave the device. With two, one can be copied while the next step runs.
@@ -48,6 +48,7 @@ class BufferReader:
         self._sizes: dict[StorageType, ArraySize] = {}
         self._zeros = np.zeros(0, np.uint32)  # what the cursor starts from
         self._used: dict[StorageType, int] = {}  # an estimate
+        self._recounted: dict[StorageType, int] = {}
         self._full = False
         #: Arrays whose records have been stored. A GPU's allocator keeps its own, but on a CPU new pages are slow.
         self._unused: dict[StorageType, deque[Tensor]] = {}
@@ -74,7 +75,7 @@ class BufferReader:
     def advance_stamp(self) -> None:
         self.resource.advance_stamp(self._session)
 
-    def fits(self, needs: dict[StorageType, RowsNeeded], steps: int, layouts: int) -> bool:
+    def fits(self, needs: Needs, steps: int, layouts: int) -> bool:
         """Whether a call of this many recorded steps has room, and needs no array to be larger."""
         if self._fitting != (needs, steps, layouts):
             if self._sizes_for(needs, steps) != self._sizes or len(self._zeros) < MISSES + 2 * layouts:
@@ -90,11 +91,19 @@ class BufferReader:
                 return False
         return True
 
-    def count(self, needs: dict[StorageType, RowsNeeded], steps: int) -> None:
+    def count(self, needs: Needs, steps: int) -> None:
         """Notes what a call is about to write."""
         for storage, need in needs.items():
             used = self._used[storage] = self._used.get(storage, 0) + need.rows * steps
             self._full |= used >= DRAIN_ROWS[storage]
+
+    def recount(self) -> Needs:
+        """Replaces the estimate of what has been written by the cursor. Returns its gain since the last time."""
+        heads = np.asarray(self.resource.cursor.read(self._session)).tolist()
+        before, self._recounted = self._recounted, {storage: heads[storage] for storage in self._used}
+        self._used = dict(self._recounted)
+        self._full = any(rows >= DRAIN_ROWS[storage] for storage, rows in self._used.items())
+        return {storage: RowsNeeded(rows - before.get(storage, 0)) for storage, rows in self._used.items()}
 
     def is_due(self) -> bool:
         """Whether the present segment is worth handing over."""
@@ -109,7 +118,7 @@ class BufferReader:
         self._handed_over = time.monotonic()
         return ended
 
-    def start_over(self, needs: dict[StorageType, RowsNeeded], steps: int, layouts: int) -> None:
+    def start_over(self, needs: Needs, steps: int, layouts: int) -> None:
         """Empties the buffer, and gives it the size for such a call. All that it holds must have been drained."""
         with self._lock:
             if len(self._zeros) < MISSES + 2 * layouts:
@@ -130,7 +139,7 @@ class BufferReader:
             for array in self.resource.arrays.values():
                 array.allocate(self._session, 0, 1)
 
-    def _sizes_for(self, needs: dict[StorageType, RowsNeeded], steps: int) -> dict[StorageType, ArraySize]:
+    def _sizes_for(self, needs: Needs, steps: int) -> dict[StorageType, ArraySize]:
         sizes = dict.fromkeys(self.resource.arrays, ArraySize(0, 1)) | self._sizes
         for storage, need in needs.items():
             sizes[storage] = size_for(storage, need, steps, sizes[storage], self._limit)
@@ -148,7 +157,7 @@ class BufferReader:
                 array.rows.allocate(self._session, [sum(size), ROW])
         self.resource.cursor.assign(self._session, self._zeros)
         self._sizes, self._used, self.segment = sizes, {}, Segment(self._peek)
-        self._full = False
+        self._full, self._recounted = False, {}
 
     def _peek(self, segment: Segment) -> Snapshot | None:
         """The buffer as it is now, unless that segment has just ended."""

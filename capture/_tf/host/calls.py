@@ -18,7 +18,7 @@ from capture._tf import internals
 from capture._tf.device import pending
 from capture._tf.device.layout import WriteGroup
 from capture._tf.device.trace import trace_of
-from capture._tf.host.cycle import CallSite, Cycle
+from capture._tf.host.cycle import Arguments, CallSite, Cycle
 from capture._tf.host.leases import Leases
 from capture._tf.host.retracing import Retraces
 from capture._tf.internals import ConcreteFunction, Tensor
@@ -65,7 +65,7 @@ class Calls:
         if not tf.executing_eagerly():  # the call of the graph that is being traced will set the gates
             if trace.missed and internals.dataset_function() is not None:  # whose calls nothing sees
                 self._expected.in_earlier_datasets.update(trace.missed)
-            return pending.call(trace, captures, functools.partial(run, function, inputs))
+            return pending.call(function, trace, inputs, captures, functools.partial(run, function, inputs))
 
         readers: dict[Any, Any] = {}
         with self._signals:
@@ -78,7 +78,11 @@ class Calls:
                         captures = [replacements.get(id(capture), capture) for capture in captures]
                 call = functools.partial(run, function, inputs, captures)
                 result = self._cycle.run(
-                    trace, readers, inputs, call, CallSite.LOCAL if remote is None else CallSite.REMOTE
+                    trace,
+                    readers,
+                    Arguments(function, inputs, captures),
+                    call,
+                    CallSite.LOCAL if remote is None else CallSite.REMOTE,
                 )
             except tf.errors.OpError:
                 for resource in trace.resources if remote else ():
@@ -99,7 +103,7 @@ class Calls:
         with self._cycle.in_v1_run(trace), self._signals:
             own = _Unhooked(session, self._clock.here)
             readers = {one: self._leases.in_v1_session(one, own) for one in trace.resources}
-            result = self._cycle.run(trace, readers, (), run, CallSite.V1_SESSION)
+            result = self._cycle.run(trace, readers, Arguments(), run, CallSite.V1_SESSION)
         self._diagnostics.raise_pending()
         return result
 

@@ -8,16 +8,18 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import itertools
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from capture._core.options import Options
+from capture._core.record import Array
 from capture._core.sampling import SamplingRule, Schedule
 from capture._runtime.diagnostics import Diagnostics
 from capture._runtime.expected import ExpectedTaps, Progress
@@ -26,16 +28,17 @@ from capture._runtime.steps import StepClock, StepSpan
 from capture._tf import internals
 from capture._tf.device.buffer import DeviceBuffer
 from capture._tf.device.host_queue import HostQueue
-from capture._tf.device.layout import WriteGroup
+from capture._tf.device.layout import WriteGroup, WriteLayout
 from capture._tf.device.trace import Trace
 from capture._tf.frames import FrameClassifier, TraceContext
 from capture._tf.host.buffer_reader import BufferReader
 from capture._tf.host.drain import Drain
+from capture._tf.host.dry_run import dry_run
 from capture._tf.host.events import BufferShare, Call, EagerWrite, Outcome, WriteTime
 from capture._tf.host.gates import GatePlans, Gates, shut
-from capture._tf.host.sizing import Estimate
+from capture._tf.host.reservations import Reservations, TraceNeeds
 from capture._tf.host.stream import Stream
-from capture._tf.internals import Tensor
+from capture._tf.internals import ConcreteFunction, Tensor
 
 _FREED = "a compiled function failed, and XLA may have freed the buffer."
 _OTHER_OPTIONS = (
@@ -55,6 +58,14 @@ class CallSite(enum.Enum):
     V1_SESSION = enum.auto()
 
 
+class Arguments(NamedTuple):
+    """What the host calls, and with what. A v1 Session has none of it."""
+
+    function: ConcreteFunction | None = None
+    inputs: Sequence[Tensor] = ()
+    captures: Sequence[Tensor] = ()
+
+
 @dataclass
 class _Replica:
     """What one replica does in a trace."""
@@ -63,6 +74,18 @@ class _Replica:
     rules: set[SamplingRule] = field(default_factory=set)
     queues: list[HostQueue] = field(default_factory=list)
     buffers: list[DeviceBuffer] = field(default_factory=list)
+    _expected: dict[object, frozenset[WriteLayout]] = field(default_factory=dict)
+
+    def expected(self, trace: Trace, plans: GatePlans) -> frozenset[WriteLayout]:
+        """The writes that a call with these plans is sure to make. Any of several steps may be its last."""
+        key = () if trace.ticks else tuple(plans.values())
+        if key not in self._expected:
+            self._expected[key] = frozenset(
+                layout
+                for replica, rule, layout in trace.sure
+                if key and replica == self.number and plans[rule][0]
+            )
+        return self._expected[key]
 
 
 @dataclass
@@ -70,7 +93,8 @@ class _Seen:
     """What this session has learnt of one trace."""
 
     replicas: list[_Replica]
-    estimates: dict[DeviceBuffer, Estimate]
+    needs: dict[DeviceBuffer, TraceNeeds]
+    runs_dry: bool  # it is compiled, and the host calls it
     names: set[str]  # of all that it reaches
     layouts: int  # above the largest id
     missed: dict[str, str]
@@ -87,6 +111,7 @@ class Cycle:
     _frames: FrameClassifier
     _gates: Gates
     _drain: Drain
+    _reservations: Reservations
     _expected: ExpectedTaps
     _diagnostics: Diagnostics
     _seen: weakref.WeakKeyDictionary[Trace, _Seen] = field(default_factory=weakref.WeakKeyDictionary)
@@ -96,12 +121,14 @@ class Cycle:
         self,
         trace: Trace,
         readers: Mapping[Any, Any],
-        inputs: Sequence[Tensor],
+        arguments: Arguments,
         run: Callable[[], Any],
         place: CallSite,
     ) -> Any:
         """`readers` has the one that the call may use for each queue and buffer of the trace."""
-        seen = self._seen.get(trace) or self._first_sight(trace)
+        seen = self._seen.get(trace) or self._first_sight(
+            trace, arguments.function if place is CallSite.LOCAL else None
+        )
         steps = self._clock.current()
         if steps is not None:
             steps.began = True
@@ -112,7 +139,7 @@ class Cycle:
         try:
             with self._gates.lock if steps is None else _NO_LOCK:
                 for replica in seen.replicas:
-                    if call := self._prepare(trace, seen, replica, readers, steps, inputs, place):
+                    if call := self._prepare(trace, seen, replica, readers, steps, arguments, place):
                         calls.append(call)
             result = run()
             if calls and (seen.is_async or place is CallSite.REMOTE):
@@ -163,7 +190,8 @@ class Cycle:
     def _is_real(self, trace: Trace) -> bool:
         return not trace.muted and self._frames.current() is not TraceContext.IDLE
 
-    def _first_sight(self, trace: Trace) -> _Seen:
+    def _first_sight(self, trace: Trace, function: ConcreteFunction | None) -> _Seen:
+        compiled = function if trace.epilogue is not None else None
         replicas: dict[int, _Replica] = {}
         for queue, rules in trace.queues.items():
             replica = replicas.setdefault(queue.replica, _Replica(queue.replica))
@@ -175,7 +203,8 @@ class Cycle:
             replica.rules |= usage.rules
         seen = self._seen[trace] = _Seen(
             list(replicas.values()),
-            {buffer: Estimate(usage.demands, ticks=trace.ticks) for buffer, usage in trace.buffers.items()},
+            {buffer: TraceNeeds.of(trace, buffer, compiled) for buffer in trace.buffers},
+            compiled is not None,
             {entry.spec.name for layout in trace.layouts for entry in layout.group.entries},
             1 + max((layout.id for layout in trace.layouts), default=0),
             {name: cause for name, cause in trace.missed.items() if self._sampler.wants(name)},
@@ -208,7 +237,7 @@ class Cycle:
         replica: _Replica,
         readers: Mapping[Any, Any],
         steps: StepSpan | None,
-        inputs: Sequence[Tensor],
+        arguments: Arguments,
         place: CallSite,
     ) -> Call | None:
         """Readies one replica's queues and buffers. Returns its part in the call, if it will record anything."""
@@ -237,18 +266,23 @@ class Cycle:
             if call_id:
                 reader.start_call(call_id)
             queues.append(reader)
+        reserved: tuple[int, ...] = ()
         for buffer in replica.buffers:
-            reader, estimate = readers[buffer], seen.estimates[buffer]
+            reader = readers[buffer]
             reader.set_gates(plans)
             # The program for steps that record nothing is compiled for the arrays' shapes too, so they are set at once.
-            if due or reader not in estimate.sized:
-                share = self._prepare_buffer(trace, buffer, reader, plans, seen, inputs, place)
+            if due or reader not in seen.needs[buffer].sized:
+                share, keys = self._prepare_buffer(trace, buffer, reader, plans, seen, arguments, place)
                 if share is not None:
-                    shares[buffer] = share
+                    shares[buffer], reserved = share, reserved + keys
         if not due:
             return None
         moment = WriteTime(steps, offset, self._clock.train_step, 0.0)
-        call = Call(moment, call_id, trace, queues, shares, reached)
+        call = Call(moment, call_id, trace, queues, shares, reached, replica.expected(trace, plans))
+        if trace.calls:
+            for reader in queues:
+                reader.set_reserved(reserved)
+            self._reservations.running[call_id] = call, seen.needs, seen.layouts
         self._stream(replica, readers).events.append(call)
         return call
 
@@ -262,33 +296,31 @@ class Cycle:
         reader: BufferReader,
         plans: GatePlans,
         seen: _Seen,
-        inputs: Sequence[Tensor],
+        arguments: Arguments,
         place: CallSite,
-    ) -> BufferShare | None:
-        usage, estimate = trace.buffers[buffer], seen.estimates[buffer]
+    ) -> tuple[BufferShare | None, tuple[int, ...]]:
+        """The call's share of the buffer, if it writes to it; and the keys of the prologues that this has room for."""
+        usage, known, (function, tensors, captures) = trace.buffers[buffer], seen.needs[buffer], arguments
         recorded = sum(map(any, zip(*map(plans.get, usage.rules), strict=True)))
-        needs, room = estimate.needs(inputs), recorded or 1
-        estimate.sized.add(reader)
-        if not reader.fits(needs, room, seen.layouts):
-            if place is not CallSite.V1_SESSION:
-                self._hand_over(reader)
-                reader.start_over(needs, room, seen.layouts)
-            else:
-                with self._drain.lock:  # all that earlier runs wrote has been drained
-                    if self._v1_runs == 1 or not reader.written:  # or another thread's run may be writing
-                        reader.start_over(needs, room, seen.layouts)
+        room, measure = recorded or 1, _no_dry_run
+        if seen.runs_dry and not known.own.exact:
+            tensors = [*tensors, *captures]
+            measure = functools.partial(dry_run, function, tensors, buffer)
+        needs, keys = known.reservation(known.own.cover(tensors, measure), room)
+        known.sized.add(reader)
+        if place is not CallSite.V1_SESSION:
+            self._reservations.make_room(reader, needs, room, seen.layouts)
+        elif not reader.fits(needs, room, seen.layouts):
+            with self._drain.lock:  # all that earlier runs wrote has been drained
+                if self._v1_runs == 1 or not reader.written:  # or another thread's run may be writing
+                    reader.start_over(needs, room, seen.layouts)
         if not recorded:
-            return None
+            return None, ()
         reader.count(needs, recorded)
         writes = None
         if trace.epilogue is not None and usage.writes is not None:
             writes = sum([count for rule, count in usage.writes.items() if plans[rule][0]])
-        return BufferShare(reader, reader.segment, estimate, recorded, writes)
-
-    def _hand_over(self, reader: BufferReader) -> None:
-        if reader.written:
-            self._drain.wait(lambda seconds: reader.room.acquire(timeout=seconds))
-            self._drain.fetch_soon(reader.hand_over())
+        return BufferShare(reader, reader.segment, known.own, recorded, writes, known.calls, known.own), keys
 
     def _after_error(
         self, error: tf.errors.OpError, trace: Trace, readers: Mapping[Any, Any], place: CallSite
@@ -313,6 +345,7 @@ class Cycle:
         try:
             for call in calls:
                 shares += call.buffers.values()
+                self._reservations.running.pop(call.id, None)
             for share in shares if outcome is Outcome.RETURNED and trace.epilogue is not None else ():
                 if share.writes is None:
                     share.reader.advance_stamp()
@@ -324,12 +357,13 @@ class Cycle:
             return
         unmeasured, due = False, at_once or drain.each_step or outcome is not Outcome.RETURNED
         for share in shares:
+            self._reservations.after_run(share)
             unmeasured |= not share.estimate.trusted
             due = due or unmeasured or share.reader.is_due()
             share.estimate.trusted = True
         for share in shares if due and place is not CallSite.V1_SESSION else ():
             if not share.reader.resource.invalidated:
-                self._hand_over(share.reader)
+                self._reservations.hand_over(share.reader)
         if at_once:
             drain.run(force=place is not CallSite.REMOTE)
         elif unmeasured:
@@ -350,3 +384,7 @@ class Cycle:
             for target in trace.epilogue.ticks:
                 for queue in target.queues:
                     steps.finish(queue.replica, 1)
+
+
+def _no_dry_run() -> Array | None:
+    return None

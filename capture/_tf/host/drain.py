@@ -1,4 +1,8 @@
-"""Moves what the replicas have written to the transport, in a thread of its own."""
+"""Moves what the replicas have written to the transport, in a thread of its own.
+
+It keeps the session's ledger. Records are counted as they get their numbers, and again as the transport takes them.
+What is in neither the transport nor a stage by the end of a drain is counted as lost, whatever the reason was.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +10,11 @@ import contextlib
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from capture._core.errors import CaptureWarning
+from capture._core.ledger import Ledger
 from capture._core.options import Options
 from capture._core.replay import HIDDEN
 from capture._runtime.diagnostics import Diagnostics
@@ -17,11 +23,13 @@ from capture._runtime.stages.stage import Drained, Stage, StepId, TapBlock
 from capture._runtime.steps import StepClock
 from capture._tf import internals
 from capture._tf.device.host_queue import CAPACITY
+from capture._tf.host.batches import WriteBatch
 from capture._tf.host.blocks import blocks_of, transformed_while_scaled
-from capture._tf.host.events import Call, EagerWrite, Event
+from capture._tf.host.events import Call, EagerWrite, Event, Outcome
+from capture._tf.host.gates import Gates
 from capture._tf.host.segment import Segment, SegmentLost
 from capture._tf.host.sizing import DRAIN_BYTES
-from capture._tf.host.stream import DrainResult, Stream
+from capture._tf.host.stream import FULL, UNACCOUNTED, DrainResult, Stream
 from capture._transport.protocol import Transport
 
 #: How often the thread looks at the queues, which can't tell it that they are filling.
@@ -43,6 +51,7 @@ class Drain:
         options: Options,
         sampler: Sampler,
         clock: StepClock,
+        gates: Gates,
         stages: Sequence[Stage],
         transport: Transport,
         diagnostics: Diagnostics,
@@ -56,7 +65,9 @@ class Drain:
         #: The records of each tap so far, lost ones too.
         self.recorded: Counter[str] = Counter()
         self.unwanted: set[str] = set()
-        self._sampler, self._clock, self._stages = sampler, clock, stages
+        #: Those that have a number, and have been neither sent nor counted as lost.
+        self._unsent: Counter[str] = Counter()
+        self._sampler, self._clock, self._gates, self._stages = sampler, clock, gates, stages
         self._transport, self._diagnostics = transport, diagnostics
         self._interval = options.flush_every / 2  # the transport has the other half
         self._streams: dict[tuple[int, int], Stream] = {}
@@ -79,7 +90,9 @@ class Drain:
 
     def stream(self, worker: int, replica: int) -> Stream:
         key = (worker, replica)
-        return self._streams.get(key) or self._streams.setdefault(key, Stream(self._sampler.wants))
+        return self._streams.get(key) or self._streams.setdefault(
+            key, Stream(self._sampler.wants, self._transport.next_steps)
+        )
 
     def add_eager(self, stream: Stream, event: EagerWrite) -> None:
         with self._progress:
@@ -91,17 +104,16 @@ class Drain:
             self._wait_until(lambda: self._eager_bytes <= _MOST_EAGER_BYTES)
 
     def lose(self, counts: Mapping[str, int], cause: str) -> None:
-        # A missing batch is told of only if a step that needs it is to be kept.
-        counts = {name: count for name, count in counts.items() if not name.startswith(HIDDEN)}
-        if not counts:
-            return
-        with self._progress:
-            self.recorded.update(counts)
-        self._transport.lose(counts)
-        self._diagnostics.lost(counts, cause)
+        """Counts records that were lost before they got their numbers."""
+        if counts := _visible(counts):
+            with self._progress:
+                self.recorded.update(counts)
+            self._count_lost(counts, cause)
 
-    def fetch_soon(self, segment: Segment) -> None:
+    def fetch_soon(self, segment: Segment, *, urgently: bool = False) -> None:
+        """`urgently` also drains the calls that are running, or their segments would pile up on the host."""
         self._segments.append(segment)
+        self._urged |= urgently
         self.wake()
 
     def wake(self) -> None:
@@ -125,6 +137,26 @@ class Drain:
         self._drain(force=force, everything=everything)
         for stage in self._stages:
             stage.after_drain()  # outside the lock, since a callback may sit in a debugger
+
+    def flush(self, *, everything: bool) -> None:
+        """As `run`, but the ledger takes the running steps for ended, since a checkpoint may be saved inside one."""
+        ledger = self._ledger()
+        self.run(everything=everything)
+        self._transport.account(ledger)
+
+    def close(self, *, clean: bool) -> None:
+        """The last drain, once the thread has stopped. The ledger then says how many records there were."""
+        try:
+            self._drain(force=True, everything=not clean, last=clean)
+            for stream in self._streams.values():
+                for event in stream.events.copy():
+                    if event.outcome is not Outcome.RUNNING:
+                        self.lose(Counter(stream.unwritten(event)), UNACCOUNTED)
+            for stage in self._stages:
+                stage.after_drain()
+        finally:
+            unwanted = sum((stage.withheld() for stage in self._stages if not stage.holding), Counter[str]())
+            self._transport.account(replace(self._ledger(), made=dict(self.recorded - unwanted)))
 
     def _wait_until(self, done: Callable[[], bool]) -> None:
         def attempt(seconds: float) -> bool:
@@ -159,33 +191,81 @@ class Drain:
     def _waiting(self) -> list[Event]:
         return [event for stream in list(self._streams.values()) for event in stream.events.copy()]
 
-    def _drain(self, *, force: bool, everything: bool = False) -> None:
+    def _drain(self, *, force: bool, everything: bool = False, last: bool = False) -> None:
+        ledger = None
         # The user's thread may have `enable_check_numerics` on, and the values that we fetch may hold NaN.
-        with self.lock, internals.without_op_callbacks():
+        with self.lock, internals.without_op_callbacks(), self._settling() as errors:
+            ledger = self._ledger_of_ended_steps() if force else None
             while self._segments:
                 # The calls that wrote to a lost one will count their records as lost.
                 with contextlib.suppress(SegmentLost):
                     self._segments.popleft().fetch(peek=None)
-            drained = Drained(self._unfinished_steps, everything)
+            drained = Drained(set if last else self._unfinished_steps, everything)
             # All at one moment, so that no replica gets ahead of another in the flight recorder.
             waiting = [
                 (key, stream, stream.ready(force=force)) for key, stream in list(self._streams.items())
             ]
             for (worker, replica), stream, events in waiting:
                 if events:
-                    result = stream.drain(events, self._sampler.sampling, force=force)
+                    result = DrainResult(self._sampler.sampling, object() if force else None)
+                    with _noting(errors):
+                        stream.drain(events, result)
                     self._account(result)
-                    self._decode(result, worker, replica, drained)
+                    drained.scaler_events += [((worker, replica), one) for one in result.notes.scaler_events]
+                    for batch in result.batches.values():
+                        with _noting(errors):
+                            self._decode(batch, worker, replica, drained)
             for stage in self._stages:
                 stage.process(drained)
             if drained.blocks:
                 self._transport.send([one.block for one in drained.blocks])
+            for one in drained.blocks:
+                self._unsent[one.block.name] -= len(one.block)
+        if ledger is not None:
+            self._transport.account(ledger)
+
+    @contextlib.contextmanager
+    def _settling(self) -> Iterator[list[Exception]]:
+        """Around a drain, however it ends. An error in the block or in the list is given as the cause of a loss."""
+        errors: list[Exception] = []
+        try:
+            with _noting(errors):
+                yield errors
+        finally:
+            missing = +self._unsent
+            for stage in self._stages if missing else ():
+                missing -= stage.withheld()
+            self._unsent.subtract(missing)
+            if missing:
+                self._count_lost(
+                    missing, f"the session's drain raised {errors[0]!r}." if errors else UNACCOUNTED
+                )
+            for error in () if missing else errors:
+                self._diagnostics.report(("drain", type(error).__name__), error, self._diagnostics.on_error)
+
+    def _count_lost(self, counts: Mapping[str, int], cause: str) -> None:
+        self._transport.lose(counts)
+        self._diagnostics.lost(counts, cause)
+
+    def _ledger(self) -> Ledger:
+        ledger = self._clock.ledger()
+        return replace(ledger, next_steps={**ledger.next_steps, **self._gates.next_steps()})
+
+    def _ledger_of_ended_steps(self) -> Ledger:
+        ledger = self._ledger()
+        next_steps = dict(ledger.next_steps)
+        for steps in self._clock.running():
+            next_steps[steps.mode] = min(steps.first, next_steps.get(steps.mode, steps.first))
+        return replace(ledger, next_steps=next_steps)
 
     def _account(self, drained: DrainResult) -> None:
         self.unwanted |= drained.notes.unwanted
-        for cause, counts in drained.lost.items():
+        made = _visible(drained.notes.made())
+        self._unsent.update(made)
+        for cause, counts in (drained.lost | {FULL: drained.notes.lost}).items():
             self.lose(counts, cause)
         with self._progress:
+            self.recorded.update(made)
             for event in drained.finished:
                 if isinstance(event, EagerWrite):
                     self._eager_bytes -= event.nbytes + _EAGER_TAP_BYTES
@@ -193,20 +273,27 @@ class Drain:
                     event.drained = True
             self._progress.notify_all()
 
-    def _decode(self, result: DrainResult, worker: int, replica: int, drained: Drained) -> None:
-        drained.scaler_events += [((worker, replica), one) for one in result.notes.scaler_events]
-        counts: Counter[str] = Counter()
-        for batch in result.batches.values():
-            number = len(drained.blocks)
-            for name in transformed_while_scaled(batch)[:1]:
-                self._diagnostics.report("transform", CaptureWarning(_SCALED.format(name)), "warn")
-            for entry, block in blocks_of(batch, worker, replica):
-                drained.blocks.append(TapBlock(block, entry.spec, batch.group.callback_group, number))
-                counts[block.name] += len(block)
-        with self._progress:
-            self.recorded.update(counts)
+    def _decode(self, batch: WriteBatch, worker: int, replica: int, drained: Drained) -> None:
+        number = len(drained.blocks)
+        for name in transformed_while_scaled(batch)[:1]:
+            self._diagnostics.report("transform", CaptureWarning(_SCALED.format(name)), "warn")
+        for entry, block in blocks_of(batch, worker, replica):
+            drained.blocks.append(TapBlock(block, entry.spec, batch.group.callback_group, number))
 
     def _unfinished_steps(self) -> set[StepId]:
         running = self._clock.running()
         steps = {*running, *(event.moment.steps for event in self._waiting())}
         return {(one.mode, one.number(n)) for one in steps if one is not None for n in range(one.planned)}
+
+
+def _visible(counts: Mapping[str, int]) -> dict[str, int]:
+    """Hidden taps give no records. A missing batch is told of only if a step that needs it is to be kept."""
+    return {name: count for name, count in counts.items() if not name.startswith(HIDDEN)}
+
+
+@contextlib.contextmanager
+def _noting(errors: list[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        errors.append(error)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from capture._runtime.steps import StepSpan
-from capture._tf.device.buffer import DeviceBuffer, StorageType
+from capture._tf.device.buffer import DeviceBuffer
 from capture._tf.device.layout import WriteGroup, WriteLayout
 from capture._tf.device.trace import Trace
 from capture._tf.host.buffer_reader import BufferReader
 from capture._tf.host.queue_reader import QueueReader
 from capture._tf.host.segment import Segment
-from capture._tf.host.sizing import Estimate, RowsNeeded
+from capture._tf.host.sizing import Estimate, Needs
 from capture._tf.internals import Tensor
 
 
@@ -56,7 +57,18 @@ class BufferShare:
     estimate: Estimate
     steps: int  # that it records
     writes: int | None  # if they are known beforehand; else they end where the stamp changes
-    needs: dict[StorageType, RowsNeeded] = field(default_factory=dict)
+    #: Of each `CompiledCall`, by its number.
+    calls: Mapping[int, tuple[Estimate, int]]
+    latest: Estimate | None  # of the run that has begun last
+    needs: Needs = field(default_factory=dict)
+    #: The segments that follow `segment`, where the buffer was handed over in the middle of the call.
+    later: deque[Segment] = field(default_factory=deque)
+
+    def segment_of(self, stamp: float) -> Segment:
+        """Moves on to the segment that has this run. Those before it have ended, and are fetched."""
+        while self.later and self.segment.fetch(peek=None) and self.segment.stamp <= stamp:
+            self.segment = self.later.popleft()
+        return self.segment
 
 
 @dataclass(eq=False, slots=True)
@@ -70,6 +82,8 @@ class Call:
     buffers: dict[DeviceBuffer, BufferShare]  # by the buffer that the trace names
     #: Outside steps, how often each tap had been reached before, if that was known beforehand.
     reached: dict[str, int] | None
+    #: The writes that it is sure to make.
+    expected: frozenset[WriteLayout]
     outcome: Outcome = Outcome.RUNNING
     written: set[WriteLayout] = field(default_factory=set)
     unreadable: str | None = None

@@ -6,6 +6,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
+from capture._core.ledger import tap_counter
 from capture._core.sampling import SamplingRule, Schedule
 from capture._runtime.sampler import Sampler
 from capture._runtime.steps import StepSpan
@@ -57,9 +58,9 @@ class Gates:
         with self.lock:
             if reaches is not None and stream.numbering.reached.keys().isdisjoint(names):
                 reached, due = self._reached[stream], False
-                before = {name: reached.get(name, 0) for name in names}
+                before = {name: self._next(stream, name) for name in names}
                 for entry in reaches:
-                    name, step = entry.spec.name, reached.get(entry.spec.name, 0)
+                    name, step = entry.spec.name, self._next(stream, entry.spec.name)
                     reached[name] = step + 1
                     if not due and entry.role is EntryType.VALUE:
                         due = sampling.allows(entry.form.rule(entry.spec.every), "other", step)
@@ -70,4 +71,15 @@ class Gates:
     def leave_to_drain(self, stream: Stream, names: Iterable[str]) -> None:
         with self.lock:
             for name in names:
-                stream.numbering.reached.setdefault(name, self._reached[stream].get(name, 0))
+                stream.numbering.reached.setdefault(name, self._next(stream, name))
+
+    def next_steps(self) -> dict[str, int]:
+        """For the `tap_counter` of each tap that has been reached outside steps, its next step."""
+        found: dict[str, int] = {}
+        for stream, reached in list(self._reached.items()):
+            for name, step in (reached | stream.numbering.reached).items():
+                found[name] = max(step, found.get(name, 0))
+        return {tap_counter(name): step for name, step in found.items() if step}
+
+    def _next(self, stream: Stream, name: str) -> int:
+        return self._reached[stream].get(name) or stream.numbering.first_step(name)

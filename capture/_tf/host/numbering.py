@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from capture._core.ledger import tap_counter
 from capture._core.record import ABSENT, MODES
 from capture._core.sampling import Sampling
 from capture._runtime.loss_scaling import ScalerEvent
-from capture._tf.device.layout import Entry, EntryType, GradientLink
+from capture._tf.device.layout import Entry, EntryType, GradientLink, WriteGroup
 from capture._tf.host.batches import WriteBatch
 from capture._tf.host.events import WriteTime
 
@@ -22,13 +23,23 @@ _REMEMBERED = 8192  # forward records per tap that a gradient can still be match
 
 @dataclass
 class WriteNotes:
-    """What writes told that is no record."""
+    """What writes told, apart from their records."""
 
+    #: The records that got a number, by tap; and the writes in which every tap got one.
+    numbered: Counter[str] = field(default_factory=Counter)
+    whole_writes: Counter[WriteGroup] = field(default_factory=Counter)
     #: Records that found no room.
     lost: Counter[str] = field(default_factory=Counter)
     scaler_events: list[ScalerEvent] = field(default_factory=list)
     #: Taps that were reached with a false `when`.
     unwanted: set[str] = field(default_factory=set)
+
+    def made(self) -> Counter[str]:
+        """By tap, all the records that got a number."""
+        made = self.numbered.copy()
+        for group, writes in self.whole_writes.items():
+            made.update(dict.fromkeys(group.firsts, writes))
+        return made
 
 
 @dataclass
@@ -40,13 +51,18 @@ class _Forwards:
 
 
 class Numbering:
-    def __init__(self, wants: Callable[[str], bool]) -> None:
+    def __init__(self, wants: Callable[[str], bool], earlier: Mapping[str, int]) -> None:
+        self._earlier = earlier
         #: How often each tap has been reached outside any step, for those that `Gates` can't count beforehand.
         self.reached: dict[str, int] = {}
         self._wants = wants
         self._seq = 0
         self._loss_scale = 0.0  # 0: there is none
         self._forwards: weakref.WeakKeyDictionary[GradientLink, _Forwards] = weakref.WeakKeyDictionary()
+
+    def first_step(self, name: str) -> int:
+        """Of a tap outside any step. It goes on from the earlier attempts'."""
+        return self._earlier.get(tap_counter(name), 0)
 
     def number(
         self,
@@ -74,6 +90,7 @@ class Numbering:
         if usual and counts.keys().isdisjoint(firsts) and all(map(wants, firsts)):
             counts.update(firsts)
             self._seq += len(firsts)
+            notes.whole_writes[batch.group] += 1
             return
 
         batch.irregular.append(len(batch.writes) - 1)
@@ -106,6 +123,7 @@ class Numbering:
                     else:
                         numbers += (*found, self._seq)
                         self._seq += 1
+                        notes.numbered[name] += 1
                         continue
             elif role is EntryType.UNWANTED:
                 notes.unwanted.add(name)

@@ -40,6 +40,7 @@ class QueueReader:
         self.busy = threading.Lock()
         self._session = session
         self._plans: dict[SamplingRule, tuple[bool, ...]] = {}
+        self._reserved: tuple[int, ...] | None = None
         #: Taken from the queue, and not yet numbered.
         self.backlog: deque[Element] = deque()
         queue.clock.assign(session, np.array([0, next(_first_tokens)], np.int32))
@@ -52,6 +53,11 @@ class QueueReader:
             if self._plans.get(rule) != plan:
                 self.resource.gate(rule).assign(self._session, np.array(plan))
                 self._plans[rule] = plan
+
+    def set_reserved(self, keys: tuple[int, ...]) -> None:
+        if keys != self._reserved:
+            self.resource.reserved.assign(self._session, np.array(keys, np.int32))
+            self._reserved = keys
 
     def start_call(self, call: int) -> None:
         if self._call is None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from capture._tf.device.buffer import MISSES, ROW, StorageType
 from capture._tf.device.layout import LAYOUTS, Shape, WriteGroup
 from capture._tf.device.packing import LAYOUT, SHAPES, STAMP, WANTED, BufferLayout
 from capture._tf.host.batches import ArrayBatch, WriteBatch
-from capture._tf.host.sizing import ArraySize, RowsNeeded
+from capture._tf.host.sizing import ArraySize, Needs, RowsNeeded
 
 _ALL = 1 << 30  # rows
 _SMALLEST_VIEW = 1 << 20  # bytes; less is copied, so that it doesn't keep a whole array alive
@@ -33,7 +34,8 @@ class Snapshot(NamedTuple):
     sizes: dict[StorageType, ArraySize]
 
 
-class _Contents(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Contents:
     stamp: int
     cursor: list[int]
     arrays: dict[StorageType, Array]  # flat
@@ -50,9 +52,7 @@ class _Extents:
         self.ranges: list[tuple[int, float]] = []
         #: The rows by which each head moves, and those that were needed.
         self.taken: Counter[StorageType] = Counter()
-        self.needs: dict[StorageType, RowsNeeded] = {
-            StorageType.LOG: RowsNeeded(layout.header_rows, layout.header_rows)
-        }
+        self.needs: Needs = {StorageType.LOG: RowsNeeded(layout.header_rows, layout.header_rows)}
         for storage, parts in layout.spans:
             sized = (packing.packed_size(layout.parts[i], math.prod(self.shapes[i])) for i in parts)
             rows, start = packing.whole_rows(sum(sized)), self.taken[storage]
@@ -80,6 +80,10 @@ class BufferBatch(WriteBatch):
         #: For each write, the head of each array.
         self.heads: list[tuple[int, ...]] = []
         self._latest: tuple[int, dict[int, Array]] = (0, {})
+
+    @property
+    def added(self) -> int:
+        return len(self.heads)
 
     def latest(self, tensor: int) -> Array:
         if self._latest[0] != len(self.heads):
@@ -182,9 +186,7 @@ class Segment:
             self.whole = True
         return self.whole
 
-    def take(
-        self, stamp: int, batches: Batches, needs: dict[StorageType, RowsNeeded]
-    ) -> Iterator[tuple[BufferLayout, WriteBatch]]:
+    def take(self, stamp: int, batches: Batches, needs: Needs) -> Iterator[tuple[BufferLayout, WriteBatch]]:
         """Adds each unread write up to this stamp to its batch, and to `needs`, and gives that batch."""
         contents, heads = self._contents, self._heads
         assert contents is not None
@@ -213,7 +215,7 @@ class Segment:
                 heads[span.storage] + stop <= sizes[span.storage].capacity
                 for span, (_, stop) in zip(layout.spans, extents.ranges, strict=True)
             )
-            alike = (extents, kept, id(contents))
+            alike = (extents, kept, contents)
             batch: Any = batches.get(alike) or batches.setdefault(
                 alike, BufferBatch(layout, extents, kept, contents)
             )
@@ -222,9 +224,7 @@ class Segment:
                 heads[storage] += rows
             yield layout, batch
 
-    def take_misses(
-        self, batches: Batches, needs: dict[StorageType, RowsNeeded]
-    ) -> Iterator[tuple[BufferLayout, WriteBatch]]:
+    def take_misses(self, batches: Batches, needs: Needs) -> Iterator[tuple[BufferLayout, WriteBatch]]:
         """As `take`, for the writes after the log had filled. Only their number is known."""
         contents = self._contents
         if contents is None or self._heads[StorageType.LOG] * ROW < len(contents.arrays[StorageType.LOG]):
@@ -250,9 +250,7 @@ class Segment:
 def empty_write(group: WriteGroup, batches: Batches, *, lost: bool = False) -> WriteBatch:
     """The batch of writes that have no tensors, with one more."""
     entries = frozenset(range(len(group.entries) if lost else 0))
-    batch: Any = batches.get((id(group), lost)) or batches.setdefault(
-        (id(group), lost), ArrayBatch(group, entries)
-    )
+    batch: Any = batches.get((group, lost)) or batches.setdefault((group, lost), ArrayBatch(group, entries))
     batch.rows.append(())
     return batch  # type: ignore[no-any-return]
 

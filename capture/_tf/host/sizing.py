@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+import operator
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from capture._core.record import Array
 from capture._tf import internals
 from capture._tf.device.buffer import ROW, StorageType
+from capture._tf.device.loop_lengths import LoopLengths
 from capture._tf.device.packing import whole_rows
 from capture._tf.device.trace import Demand
 from capture._tf.internals import Tensor
@@ -19,6 +23,8 @@ DRAIN_BYTES = 8 << 20
 #: For `buffer="auto"`: the least for writes whose size is only guessed, and the most for any.
 _LEAST_BYTES, _MOST_BYTES = 16 << 20, 1 << 30
 _GUESS = 256  # for an unknown axis or loop, when the inputs give no hint
+_REMEMBERED = 256
+_HANDLES = (tf.resource, tf.variant)
 
 
 class RowsNeeded(NamedTuple):
@@ -41,47 +47,79 @@ def rows_in(nbytes: int, storage: StorageType) -> int:
 DRAIN_ROWS = [rows_in(DRAIN_BYTES, storage) for storage in StorageType]
 
 
+#: For each array that is written to.
+Needs = dict[StorageType, RowsNeeded]
+
+
 class Estimate:
-    """What one trace needs of one buffer: guessed from its inputs, and at least what it has been seen to write."""
+    """The most that one run of some compiled code writes to one buffer, for all the arguments that it has had.
 
-    def __init__(self, demands: Counter[Demand], *, ticks: bool) -> None:
-        # The loop over steps is not part of a step.
-        self._demands = [(one._replace(loops=max(one.loops - ticks, 0)), n) for one, n in demands.items()]
-        self.exact = all(_is_exact(demand) for demand, _ in self._demands)
-        #: It needs no guess, or a call has been measured.
-        self.trusted = self.exact
-        #: The readers whose arrays have been sized for it.
-        self.sized: set[object] = set()
-        self._seen: dict[StorageType, RowsNeeded] = {}
-        self._cached: tuple[object, dict[StorageType, RowsNeeded]] = (None, {})
+    The trace tells that where it has no loop and no unknown axis. Else a dry run does, or failing that a guess.
+    """
 
-    def needs(self, inputs: Sequence[Tensor]) -> dict[StorageType, RowsNeeded]:
-        key = (() if self.exact else tuple(map(internals.shape_of, inputs)), self._seen)
-        if key != self._cached[0]:
-            shapes = [t.shape for t in inputs if t.dtype not in (tf.resource, tf.variant)]
-            batch = max((shape[0] for shape in shapes if shape.rank), default=_GUESS)
-            other = max((extent for shape in shapes for extent in shape[1:]), default=_GUESS)
-            self._cached = key, _larger(self._guess(batch, other), self._seen)
-        return self._cached[1]
+    def __init__(self, demands: Counter[Demand], lengths: LoopLengths, *, outer_loops: int = 0) -> None:
+        self._demands = [
+            (one._replace(loops=max(one.loops - outer_loops, 0)), n) for one, n in demands.items()
+        ]
+        self.exact = all(demand.is_exact for demand, _ in self._demands)
+        self._arguments, self.depends_on_data = lengths
+        #: It has needed no guess, or a call has been measured since the first.
+        self.trusted, self._guessed = True, False
+        self.needs: Needs = _guess(self._demands, ()) if self.exact else {}
+        #: The shapes, and the values of `_arguments`, that `needs` is enough for.
+        self._covered: deque[tuple[Any, Any]] = deque(maxlen=_REMEMBERED)
+        self._lock = threading.Lock()
 
-    def learn(self, written: dict[StorageType, RowsNeeded], steps: int) -> None:
+    def cover(self, tensors: Sequence[Tensor], dry_run: Callable[[], Array | None]) -> Needs:
+        """Its `needs`, once they are enough for a run with these arguments."""
+        if self.exact:
+            return self.needs
+        shapes = [internals.shape_of(t) for t in tensors if t.dtype not in _HANDLES]
+        values = [tensors[place].numpy().tobytes() for place in self._arguments]
+        if not any(values == theirs and _within(shapes, larger) for larger, theirs in self._covered):
+            counted = dry_run()
+            if counted is None:
+                self.trusted, self._guessed = self.trusted and self._guessed, True
+                self._raise_to(_guess(self._demands, shapes))
+            else:
+                # A dry run takes each branch that its data chooses, and another run may take the other.
+                branches = _guess([pair for pair in self._demands if pair[0].in_branch], shapes)
+                rows = zip(StorageType, counted.tolist(), strict=True)
+                found = {s: RowsNeeded(row[0], row[1], not self.depends_on_data) for s, row in rows if row[0]}
+                self._raise_to(total([found, branches]))
+            self._covered.appendleft((shapes, values))
+        return self.needs
+
+    def learn(self, written: Needs, steps: int) -> None:
         """Takes what this many steps wrote, or would have with room."""
         if not self.exact:
-            each = {
-                storage: RowsNeeded(-(-need.rows // steps), need.largest) for storage, need in written.items()
-            }
-            if (seen := _larger(self._seen, each)) != self._seen:
-                self._seen = seen
+            self._raise_to(
+                {s: RowsNeeded(-(-need.rows // steps), need.largest) for s, need in written.items()}
+            )
 
-    def _guess(self, batch: int, other: int) -> dict[StorageType, RowsNeeded]:
-        """With unknown axes and loops as long as the inputs' axes."""
-        needs: dict[StorageType, RowsNeeded] = {}
-        for demand, times in self._demands:
-            rows = whole_rows(sum(t.elements * batch**t.batches * other**t.others for t in demand.terms))
-            total, largest, exact = needs.get(demand.storage, RowsNeeded())
-            total += times * rows * other**demand.loops
-            needs[demand.storage] = RowsNeeded(total, max(largest, rows), exact and _is_exact(demand))
-        return needs
+    def _raise_to(self, least: Needs) -> None:
+        with self._lock:
+            both = dict(self.needs)
+            for storage, need in least.items():
+                rows, largest, exact = both.get(storage, need)
+                both[storage] = RowsNeeded(
+                    max(rows, need.rows), max(largest, need.largest), exact and need.exact
+                )
+            self.needs = both
+
+
+def total(parts: Iterable[Needs]) -> Needs:
+    """What several runs need together."""
+    needs: Needs = {}
+    for part in parts:
+        for storage, need in part.items():
+            rows, largest, exact = needs.get(storage, RowsNeeded())
+            needs[storage] = RowsNeeded(rows + need.rows, max(largest, need.largest), exact and need.exact)
+    return needs
+
+
+def nbytes(needs: Needs) -> int:
+    return sum(need.rows * ROW * storage.dtype.itemsize for storage, need in needs.items())
 
 
 def size_for(
@@ -109,15 +147,20 @@ def size_for(
     )
 
 
-def _is_exact(demand: Demand) -> bool:
-    return not demand.loops and not any(term.batches or term.others for term in demand.terms)
+def _guess(demands: Iterable[tuple[Demand, int]], shapes: Sequence[tuple[int, ...]]) -> Needs:
+    """With unknown axes and loops as long as the axes of the arguments."""
+    batch = max((shape[0] for shape in shapes if shape), default=_GUESS)
+    other = max((extent for shape in shapes for extent in shape[1:]), default=_GUESS)
+    parts = []
+    for demand, times in demands:
+        rows = whole_rows(sum(t.elements * batch**t.batches * other**t.others for t in demand.terms))
+        parts.append({demand.storage: RowsNeeded(times * rows * other**demand.loops, rows, demand.is_exact)})
+    return total(parts)
 
 
-def _larger(
-    first: dict[StorageType, RowsNeeded], second: dict[StorageType, RowsNeeded]
-) -> dict[StorageType, RowsNeeded]:
-    both = dict(first)
-    for storage, need in second.items():
-        rows, largest, exact = both.get(storage, need)
-        both[storage] = RowsNeeded(max(rows, need.rows), max(largest, need.largest), exact)
-    return both
+def _within(shapes: list[tuple[int, ...]], larger: list[tuple[int, ...]]) -> bool:
+    """A smaller batch, as an epoch's last is, writes no more."""
+    return shapes == larger or all(
+        len(own) == len(other) and all(map(operator.le, own, other))
+        for own, other in zip(shapes, larger, strict=True)
+    )

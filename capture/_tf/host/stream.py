@@ -7,7 +7,7 @@ import itertools
 import math
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,7 +24,8 @@ from capture._tf.host.numbering import Numbering, WriteNotes
 from capture._tf.host.queue_reader import Element, QueueReader
 from capture._tf.host.segment import Batches, SegmentLost, unreadable
 
-_FULL = (
+UNACCOUNTED = "they went missing on their way to the store. That is a fault in capture: please report it."
+FULL = (
     'the buffer was full, and a compiled step can\'t empty it. buffer="auto" grows after such a step, up to 1 GiB. '
     'Pass a larger buffer=, or record less with examples= or keep="stats".'
 )
@@ -51,10 +52,10 @@ class DrainResult:
 
 
 class Stream:
-    def __init__(self, wants: Callable[[str], bool]) -> None:
+    def __init__(self, wants: Callable[[str], bool], earlier: Mapping[str, int]) -> None:
         #: Any thread may append to it.
         self.events: deque[Event] = deque()
-        self.numbering = Numbering(wants)
+        self.numbering = Numbering(wants, earlier)
         self._wants = wants
 
     def ready(self, *, force: bool) -> list[tuple[Event, Outcome]]:
@@ -65,33 +66,39 @@ class Stream:
         pairs = ((event, event.outcome) for event in self.events.copy())
         return list(itertools.takewhile(lambda pair: force or pair[1] is not Outcome.RUNNING, pairs))
 
-    def drain(
-        self, events: Sequence[tuple[Event, Outcome]], sampling: Sampling, *, force: bool
-    ) -> DrainResult:
-        """Fetches and numbers the events. Without `force` it stops at a segment that has not ended."""
-        drained = DrainResult(sampling, object() if force else None)
+    def drain(self, events: Sequence[tuple[Event, Outcome]], drained: DrainResult) -> None:
+        """Fetches and numbers the events. Unless it may peek, it stops at a segment that has not ended."""
         for event, outcome in events:
             try:
                 if isinstance(event, EagerWrite):
                     batch = _add(event.group, list(map(internals.as_array, event.tensors)), drained.batches)
-                    self.numbering.number(batch, event.moment, 0, None, sampling, drained.notes)
+                    self.numbering.number(batch, event.moment, 0, None, drained.sampling, drained.notes)
                 elif event.unreadable or outcome is Outcome.CANCELLED:
                     _discard(event, outcome)
                 elif not self._read(event, outcome, drained):
                     break
             except Exception as error:  # a device or a worker that has failed, for one
                 event.unreadable = str(error) if isinstance(error, SegmentLost) else unreadable(error)
+                drained.batches = {key: batch for key, batch in drained.batches.items() if batch.is_numbered}
                 if isinstance(event, Call):
                     _discard(event, outcome)
             if outcome is not Outcome.RUNNING:
+                self.events.remove(event)
                 drained.finished.append(event)
                 if event.unreadable and outcome is not Outcome.CANCELLED:
-                    # One record for each tap, since their true number is lost with them.
-                    drained.lost[event.unreadable].update(self._names(event))
-        for event in drained.finished:
-            self.events.remove(event)
-        drained.lost[_FULL] = drained.notes.lost
-        return drained
+                    drained.lost[event.unreadable].update(self.unwritten(event))
+
+    def unwritten(self, event: Event) -> Iterator[str]:
+        """A name for each record of the event that is known not to have been read. A loop may have made more."""
+        if isinstance(event, EagerWrite):
+            names = list(_recorded_names(event.group))
+        else:
+            sure = [
+                name for layout in event.expected - event.written for name in _recorded_names(layout.group)
+            ]
+            seen = {name for layout in event.written for name in _recorded_names(layout.group)}
+            names = [*sure, *({spec.name for spec in event.trace.taps} - seen - set(sure))]
+        return filter(self._wants, names)
 
     def _read(self, call: Call, outcome: Outcome, drained: DrainResult) -> bool:
         """Returns whether it got to the end of what the call has written so far."""
@@ -107,7 +114,9 @@ class Stream:
                     self._number(
                         call, layout, _add(layout.group, element.arrays, drained.batches), tick, drained
                     )
-                elif not self._read_run(call, call.buffers[layout.buffer], tick, drained, running=running):
+                elif not self._read_run(
+                    call, call.buffers[layout.buffer], tick, drained, layout.call, running=running
+                ):
                     return False
         if running:
             return True
@@ -115,7 +124,7 @@ class Stream:
         direct = call.trace.epilogue is not None  # the host called compiled code, so there are no markers
         shares = call.buffers.values()
         if (direct or outcome is not Outcome.RETURNED) and not all(
-            s.segment.fetch(peek=drained.peek) for s in shares
+            s.segment_of(math.inf).fetch(peek=drained.peek) for s in shares
         ):
             return False
         for share in shares:
@@ -130,21 +139,33 @@ class Stream:
                 self._read_run(call, share, 0, drained, running=False)
             share.estimate.learn(share.needs, share.steps)
         if outcome is Outcome.FAILED:
-            written = {entry.spec.name for layout in call.written for entry in layout.group.entries}
-            drained.lost[_CUT_SHORT].update(self._names(call) - written)
+            drained.lost[_CUT_SHORT].update(self.unwritten(call))
+        elif outcome is Outcome.RETURNED and not call.expected <= call.written:
+            drained.lost[UNACCOUNTED].update(self.unwritten(call))
         return True
 
     def _read_run(
-        self, call: Call, share: BufferShare, tick: int, drained: DrainResult, *, running: bool
+        self,
+        call: Call,
+        share: BufferShare,
+        tick: int,
+        drained: DrainResult,
+        compiled: int | None = None,
+        *,
+        running: bool,
     ) -> bool:
         """Reads the next run of compiled code, and returns whether it could."""
-        segment, stamp = share.segment, share.reader.next_stamp
+        stamp = share.reader.next_stamp
+        segment = share.segment_of(stamp)
         if segment.ended or segment.stamp <= stamp:
             current = segment.fetch(peek=drained.peek)
             if segment.stamp <= stamp and (running or not current):
                 return False
         share.reader.next_stamp += 1
         self._take(call, share, stamp, tick, drained)
+        if compiled is not None:
+            share.calls[compiled][0].learn(share.needs, 1)
+            share.needs = {}
         return True
 
     def _take(
@@ -166,14 +187,6 @@ class Stream:
     ) -> None:
         call.written.add(layout)
         self.numbering.number(batch, call.moment, tick, call.reached, drained.sampling, drained.notes)
-
-    def _names(self, event: Event) -> set[str]:
-        names = (
-            _recorded_names(event.group)
-            if isinstance(event, EagerWrite)
-            else (s.name for s in event.trace.taps)
-        )
-        return set(filter(self._wants, names))
 
 
 def _discard(call: Call, outcome: Outcome) -> None:

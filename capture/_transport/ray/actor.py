@@ -14,6 +14,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from capture._core.ledger import Ledger
 from capture._core.record import Block
 from capture._store import rendezvous
 from capture._store.files import open_files
@@ -69,17 +70,20 @@ class WriterActor:
         with self._serving():
             return self._writer.write(number, after, blocks)
 
-    def commit(self, through: int, dropped: Mapping[str, int]) -> Acknowledgement:
+    def commit(
+        self, through: int, dropped: Mapping[str, int], ledger: Ledger | None = None
+    ) -> Acknowledgement:
         with self._serving():
             answer = self._writer.commit(through)
-            self._writer.report(dropped)
+            # What has just failed is not yet among the dropped.
+            self._writer.report(dropped, None if answer.failure else ledger)
             return answer
 
-    def close(self, dropped: Mapping[str, int], state: State) -> str | None:
+    def close(self, dropped: Mapping[str, int], ledger: Ledger, state: State) -> str | None:
         """Returns the message of an overwrite, if there was one."""
         with self._serving():
             self._writer.seal()
-            self._writer.finish(dropped, state)
+            self._writer.finish(dropped, ledger, state)
             return self._writer.store.overwritten
 
     def seal(self) -> None:
@@ -111,7 +115,7 @@ class WriterActor:
 
     def _store_for_silent_worker(self, store: Callable[[int], Acknowledgement]) -> None:
         store(0)
-        self._writer.report(self._own.status.dropped, self._own.status.state)
+        self._writer.report(self._own.status.dropped)
 
     def _outlive_worker(self, handle: ActorHandle) -> None:
         """A worker that was only paused finds its writer gone, and starts another."""

@@ -16,6 +16,7 @@ from typing import Any
 import ray
 
 from capture._core.errors import StoreError
+from capture._core.ledger import Ledger
 from capture._transport.notice_writer import NoticeWriter
 from capture._transport.protocol import Destination, OnLoss
 from capture._transport.queue import QueuedTransport
@@ -85,7 +86,7 @@ class RayTransport(QueuedTransport):
                     )
                 state = "closed" if clean and posted else "failed"
                 self._tell_of_overwrite(
-                    self._client.ask_with_retries("close", self.dropped, state, seconds=seconds)
+                    self._client.ask_with_retries("close", self.dropped, self._ledger, state, seconds=seconds)
                 )
             for batch in self._batches:
                 batch.payload = None
@@ -154,7 +155,7 @@ class RayTransport(QueuedTransport):
 
     def _send_batches(self) -> None:
         with self._work:
-            now, flush = time.monotonic(), self._flushes_asked
+            now, flush, ledger = time.monotonic(), self._flushes_asked, self._ledger
             due = not self._client.committing and now >= min(self._commit_due, self._heartbeat)
             if due:
                 self._commit_due, self._heartbeat = math.inf, now + self._config.lease / 4
@@ -165,9 +166,9 @@ class RayTransport(QueuedTransport):
             self._uncommitted_bytes += size
             # Half of what may be in flight is committed while the other half fills.
             if self._uncommitted_bytes >= self._capacity // 2:
-                self._commit(None)
+                self._commit()
         if due:
-            self._commit(flush)
+            self._commit(flush, ledger)
 
     def _send_batch(self) -> int:
         """Sends the oldest records as one batch, and returns its size."""
@@ -183,9 +184,9 @@ class RayTransport(QueuedTransport):
             self._client.call("write", batch.number, batch.after, batch.payload)
         return size
 
-    def _commit(self, flush: int | None) -> None:
+    def _commit(self, flush: int | None = None, ledger: Ledger | None = None) -> None:
         self._uncommitted_bytes = 0
-        self._client.call("commit", self._last, self.dropped, flush=flush)
+        self._client.call("commit", self._last, self.dropped, ledger, flush=flush)
 
     def _send_again(self, error: Exception) -> None:
         self._ray_error = error

@@ -166,9 +166,9 @@ def test_a_flipped_bit_in_the_index_is_found(path):
 
 
 def test_a_newer_format_is_refused(path):
-    (path / "zarr.json").write_text((path / "zarr.json").read_text().replace('"format": 2', '"format": 3'))
+    (path / "zarr.json").write_text((path / "zarr.json").read_text().replace('"format": 3', '"format": 4'))
     for use in (capture.open, capture.seal, lambda path: writing(path, if_exists="overwrite").__enter__()):
-        with pytest.raises(StoreError, match=r"has format 3.*Upgrade"):
+        with pytest.raises(StoreError, match=r"has format 4.*Upgrade"):
             use(path)
 
 

@@ -27,7 +27,7 @@ def test_a_run_of_format_1_reads(tmp_path, first):
 
     run = capture.open(path)
     assert run.taps == ["dense/output", "embedding/grad", "half", "summary", "words"]
-    assert (run.dropped, run.complete) == ({"huge": 2}, first == "resume")
+    assert (run.dropped, run.closed, run.gaps) == ({"huge": 2}, first == "resume", [])
     rows = run.rows("dense/output")
     assert rows.dims == ("example", "unit")
     np.testing.assert_array_equal(rows, np.concatenate([*X[:3], *-X[3:], *X[:2, :2]]))

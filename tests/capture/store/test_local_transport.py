@@ -178,7 +178,7 @@ from synthetic import block
 from capture._transport import connect
 from capture._transport.protocol import Destination
 causes = []
-transport = connect(Destination(sys.argv[1]), lambda counts, cause: causes.append(cause))
+transport = connect(Destination(sys.argv[1], max_size=10**9), lambda counts, cause: causes.append(cause))
 for step in range(400):
     transport.send([block("x", np.full((1, int(sys.argv[2])), step), step=step)])
     if step % 3 == 0:
@@ -192,15 +192,55 @@ assert "No space left" in causes[0] and "Free some space" in causes[0], causes[0
 """
 
 
-@pytest.mark.parametrize("size", [3000, 100_000])
-def test_a_full_disk(tmp_path, size):
-    """The disk is a small tmpfs that only the child can see."""
-    script = 'mount -t tmpfs -o size=6m none "$0" && exec "$@"'
-    mounted = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, str(tmp_path)]
+HALF = """
+import shutil, sys, numpy as np, capture
+from synthetic import block
+from capture._transport import connect
+from capture._transport.protocol import Destination
+path, taps, size, steps = sys.argv[1], *map(int, sys.argv[2:])
+causes, free = [], shutil.disk_usage(path[:-4]).free
+for attempt in range(2):
+    transport = connect(Destination(path, if_exists="resume"), lambda counts, cause: causes.append(cause))
+    for step in range(attempt * steps, (attempt + 1) * steps):
+        transport.send([block(f"x{tap}", np.full((1, size), step), step=step) for tap in range(taps)])
+        if step % 3 == 0:
+            transport.flush()
+            assert shutil.disk_usage(path).free >= free / 2
+    transport.close(clean=True)
+assert 0.5 * free <= shutil.disk_usage(path).free < 0.8 * free
+run = capture.open(path)
+whole = [one for one in run.records("x0") if one.value is not None and (one.value == one.step).all()]
+assert len(whole) > 2 and run.stats("x0")["mean"].tolist() == list(range(2 * steps))
+assert (run.dropped_values["x0"], run.dropped, run.complete) == (2 * steps - len(whole), {}, False)
+assert "half of the space" in causes[0] and "max_size=" in causes[0], causes
+"""
+
+
+def on_small_disk(folder, script, *arguments):
+    """The disk is a tmpfs that only the child can see."""
+    mounted = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=6m none "$0" && exec "$@"',
+        str(folder),
+    ]
     if not shutil.which("unshare") or subprocess.run([*mounted, "true"], capture_output=True).returncode:
         pytest.skip("can't mount a tmpfs in a private namespace")
-    command = [*mounted, sys.executable, "-c", FILL, str(tmp_path / "run"), str(size)]
+    command = [*mounted, sys.executable, "-c", script, str(folder / "run"), *map(str, arguments)]
     subprocess.run(command, check=True, env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)})
+
+
+@pytest.mark.parametrize("size", [3000, 100_000])
+def test_a_full_disk(tmp_path, size):
+    on_small_disk(tmp_path, FILL, size)
+
+
+@pytest.mark.parametrize(("taps", "size", "steps"), [(1, 50_000, 30), (20, 200, 120)])
+def test_by_default_a_run_takes_half_of_the_free_space_and_then_keeps_statistics(tmp_path, taps, size, steps):
+    on_small_disk(tmp_path, HALF, taps, size, steps)
 
 
 def test_sending_after_closing_is_a_loss(tmp_path):

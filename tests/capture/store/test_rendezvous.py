@@ -63,7 +63,7 @@ def test_a_request_that_a_dead_job_left_does_not_stand_for_a_worker(tmp_path):
     assert not (tmp_path / "joining").exists()
 
 
-def test_a_worker_that_has_not_closed_leaves_the_run_incomplete(tmp_path):
+def test_a_worker_that_has_not_closed_leaves_the_run_open(tmp_path):
     transports = [future.result() for future in join(tmp_path)]
     transports[2].post({"step": 7})
     transports[2].flush()
@@ -73,10 +73,10 @@ def test_a_worker_that_has_not_closed_leaves_the_run_incomplete(tmp_path):
         transports[worker].lose({"y": 2})
         transports[worker].close(clean=True)
     run = capture.open(tmp_path)
-    assert (run.complete, run["x"].values.tolist(), run.dropped) == (False, [0, 1], {"y": 4})
+    assert (run.closed, run["x"].values.tolist(), run.dropped) == (False, [0, 1], {"y": 4})
     transports[2].close(clean=True)
     run.refresh()
-    assert run.complete
+    assert run.closed
     with writing(tmp_path, if_exists="resume") as later:
         assert later.transport.notices() == []
 
