@@ -1,14 +1,27 @@
-"""Reading stored runs. Private to tf-capture: users reach what `__all__` names through `capture`."""
+"""Reading stored runs. It is installed as `capture._analysis`, and users reach it through `capture`."""
 
-from analysis._checks.finding import Finding
-from analysis._checks.live import LiveCheck as live_check  # noqa: F401 - for a session's `checks`
-from analysis._checks.offline import check
-from analysis._diff.result import Diff, Difference
-from analysis._diff.runs import diff
-from analysis._export.formats import export
-from analysis._export.live_events import LiveEvents as live_events  # noqa: F401 - for a session's `tensorboard`
-from analysis._opening import kept_steps_of  # noqa: F401 - for `replay` and `explain`
-from analysis._report.file import report
-from analysis._run import Run, open
+from capture._analysis._checks.finding import Finding
+from capture._analysis._checks.live import LiveCheck as live_check
+from capture._analysis._checks.offline import check
+from capture._analysis._diff.result import Diff, Difference
+from capture._analysis._diff.runs import diff
+from capture._analysis._export.formats import export
+from capture._analysis._export.live_events import LiveEvents as live_events
+from capture._analysis._opening import kept_steps_of
+from capture._analysis._report.file import report
+from capture._analysis._run import Run, open
 
-__all__ = ["Diff", "Difference", "Finding", "Run", "check", "diff", "export", "open", "report"]
+__all__ = [
+    "Diff",
+    "Difference",
+    "Finding",
+    "Run",
+    "check",
+    "diff",
+    "export",
+    "kept_steps_of",
+    "live_check",
+    "live_events",
+    "open",
+    "report",
+]

@@ -11,11 +11,11 @@ import pandas as pd
 import xarray as xr
 from xarray.core import indexing
 
-from analysis import _columns, _filters
-from analysis._backward import pairing_keys
-from analysis._lazy import Joined, LazyArray, Stacked
-from analysis._record_index import RecordIndex
-from analysis._selection import Selection
+from capture._analysis import _columns, _filters
+from capture._analysis._backward import pairing_keys
+from capture._analysis._lazy import Joined, LazyArray, Stacked
+from capture._analysis._record_index import RecordIndex
+from capture._analysis._selection import Selection
 from capture._core.record import Array
 from capture._store import layout
 from capture._store.dtypes import numpy_dtype

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from analysis._columns import mode_numbers, numbers, of_text
+from capture._analysis._columns import mode_numbers, numbers, of_text
 from capture._core.record import MODES, Array
 from capture._store.workers import Status, WorkerKey
 

@@ -17,9 +17,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from analysis import _attempts, _complete
-from analysis._columns import numbers, of_text
-from analysis._filters import Filter, Interval, parse_all
+from capture._analysis import _attempts, _complete
+from capture._analysis._columns import numbers, of_text
+from capture._analysis._filters import Filter, Interval, parse_all
 from capture._core.errors import CaptureWarning, StoreError
 from capture._core.record import Array
 from capture._store import commits, index, layout, values

@@ -12,16 +12,16 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from analysis import _roles, _selection, _trend
-from analysis._backward import PASSES, label
-from analysis._columns import mode_numbers, numbers, of_text, rows_by, to_frame, used
-from analysis._filters import parse
-from analysis._nonfinite import first_nonfinite
-from analysis._progress import ProgressBar, progress
-from analysis._roles import TapInfo
-from analysis._run import Run
-from analysis._summaries import with_statistics
-from analysis._trend import EMPTY, Trend
+from capture._analysis import _roles, _selection, _trend
+from capture._analysis._backward import PASSES, label
+from capture._analysis._columns import mode_numbers, numbers, of_text, rows_by, to_frame, used
+from capture._analysis._filters import parse
+from capture._analysis._nonfinite import first_nonfinite
+from capture._analysis._progress import ProgressBar, progress
+from capture._analysis._roles import TapInfo
+from capture._analysis._run import Run
+from capture._analysis._summaries import with_statistics
+from capture._analysis._trend import EMPTY, Trend
 from capture._core.errors import StoreError
 from capture._core.record import ABSENT, MODES, Array, Record
 from capture._store.index import STATISTICS, codes

@@ -9,7 +9,7 @@ import numpy as np
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
-from analysis._selection import BATCH_BYTES, Selection
+from capture._analysis._selection import BATCH_BYTES, Selection
 from capture._core.record import Array
 from capture._store.packing import dense
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
-from analysis import _order, _selection
-from analysis._catalog import Catalog, Query
-from analysis._columns import numbers, of_text
-from analysis._filters import Filter, parse_all
+from capture._analysis import _order, _selection
+from capture._analysis._catalog import Catalog, Query
+from capture._analysis._columns import numbers, of_text
+from capture._analysis._filters import Filter, parse_all
 from capture._core.record import Array, Ragged, Record, Sparse
 from capture._store.index import STATISTICS
 

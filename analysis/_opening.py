@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from analysis._catalog import did_you_mean
-from analysis._filters import listed
-from analysis._run import Run, open
+from capture._analysis._catalog import did_you_mean
+from capture._analysis._filters import listed
+from capture._analysis._run import Run, open
 from capture._store.protocol import Files
 from capture._store.replay import kept_steps
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 import pyarrow as pa
 
-from analysis._columns import mode_numbers, numbers
+from capture._analysis._columns import mode_numbers, numbers
 from capture._core.record import MODES, Array
 from capture._store.index import codes
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from analysis._catalog import Catalog, Query
+from capture._analysis._catalog import Catalog, Query
 from capture._core.record import MODES
 from capture._store.values import parse_shape
 from capture._store.workers import patched_names

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import threading
 
-from analysis._arrays import Stack, stack
-from analysis._catalog import Catalog, Query
-from analysis._selection import select
+from capture._analysis._arrays import Stack, stack
+from capture._analysis._catalog import Catalog, Query
+from capture._analysis._selection import select
 from capture._store.trimmed import Trimmed
 
 #: Of index rows, at about 120 bytes each.

@@ -13,8 +13,8 @@ import pandas as pd
 import xarray as xr
 from xarray.core.indexing import IndexSelResult, PandasIndexingAdapter
 
-from analysis import _filters
-from analysis._backward import pairing_keys
+from capture._analysis import _filters
+from capture._analysis._backward import pairing_keys
 from capture._core.record import Array
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import pandas as pd
 
-from analysis import (
+from capture._analysis import (
     _columns,
     _complete,
     _filters,
@@ -23,11 +23,11 @@ from analysis import (
     _selection,
     _summaries,
 )
-from analysis._catalog import Catalog, Query
-from analysis._filters import Where, listed
-from analysis._selection import Selection
-from analysis._tables import to_arrow, to_pandas, to_ray
-from analysis._waiting import wait_for_run
+from capture._analysis._catalog import Catalog, Query
+from capture._analysis._filters import Where, listed
+from capture._analysis._selection import Selection
+from capture._analysis._tables import to_arrow, to_pandas, to_ray
+from capture._analysis._waiting import wait_for_run
 from capture._core.errors import StoreError
 from capture._core.record import Array, Record
 from capture._core.replay import Cause
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     import ray.data
     import xarray as xr
 
-    from analysis._recent import RecentArrays
+    from capture._analysis._recent import RecentArrays
 
 #: One tap, several, or `None` for all.
 Names = str | Iterable[str] | None
@@ -290,8 +290,8 @@ class Run:
             >>> dict(run.array("dense/output", step=slice(1, 2)).sizes)
             {'record': 2, 'example': 4, 'unit': 2}
         """
-        from analysis import _arrays
-        from analysis._recent import RecentArrays
+        from capture._analysis import _arrays
+        from capture._analysis._recent import RecentArrays
 
         if where:
             return _arrays.stack(self._select_one(name, where), name).array()
@@ -316,7 +316,7 @@ class Run:
             >>> run.rows("dense/output").shape  # three batches of four
             (12, 2)
         """
-        from analysis import _arrays
+        from capture._analysis import _arrays
 
         return _arrays.rows(self._select_one(name, where), name)
 
@@ -339,7 +339,7 @@ class Run:
             >>> both["dense/output"].shape, both["batch/loss"].values.tolist()
             ((4, 2), [2.0, 2.0, 2.0, 2.0])
         """
-        from analysis import _arrays
+        from capture._analysis import _arrays
 
         if not (names := listed(names)):
             raise ValueError("Name the taps to line up, as in `run.examples(['batch/x', 'batch/loss'])`.")
@@ -378,7 +378,7 @@ class Run:
             >>> tokens.sel(example=1)["position"].values.tolist()
             [0, 1]
         """
-        from analysis import _tokens
+        from capture._analysis import _tokens
 
         forward: Mapping[str, Any] = {**where, "backward": None}
         masks = None if mask is None else (self._select_one(mask, forward), mask)
@@ -404,7 +404,7 @@ class Run:
             >>> [batch.shape for batch in capture.open("runs/a").batches("dense/output", 5, shuffle=0)]
             [(5, 2), (5, 2), (2, 2)]
         """
-        from analysis import _tokens
+        from capture._analysis import _tokens
 
         size, seed = (
             whole("size", size, least=1),

@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from analysis import _columns, _order
-from analysis._catalog import Catalog, Query
-from analysis._columns import numbers
-from analysis._filters import OneOf
+from capture._analysis import _columns, _order
+from capture._analysis._catalog import Catalog, Query
+from capture._analysis._columns import numbers
+from capture._analysis._filters import OneOf
 from capture._core.errors import StoreError
 from capture._core.record import Array, Record
 from capture._core.statistics import elements

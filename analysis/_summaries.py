@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from analysis import _columns, _filters, _selection
-from analysis._catalog import Catalog, Query
-from analysis._selection import Selection
+from capture._analysis import _columns, _filters, _selection
+from capture._analysis._catalog import Catalog, Query
+from capture._analysis._selection import Selection
 from capture._core.pooling import COUNTS, pool_statistics
 from capture._core.record import Array
 from capture._core.statistics import BINS, STATS, bin_edges, histograms, statistics, statistics_of_pieces

@@ -14,8 +14,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from analysis import _columns
-from analysis._selection import Selection
+from capture._analysis import _columns
+from capture._analysis._selection import Selection
 from capture._core.errors import CaptureWarning
 from capture._core.record import Array, Ragged, Sparse
 from capture._store.dtypes import numpy_dtype, portable_dtype

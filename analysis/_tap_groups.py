@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from analysis._catalog import Query
-from analysis._columns import rows_by
-from analysis._run import Run
+from capture._analysis._catalog import Query
+from capture._analysis._columns import rows_by
+from capture._analysis._run import Run
 from capture._store.index import codes
 
 RECORDS_AT_ONCE = 500_000

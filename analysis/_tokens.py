@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from analysis import _arrays
-from analysis._lazy import LazyArray
-from analysis._selection import Selection
+from capture._analysis import _arrays
+from capture._analysis._lazy import LazyArray
+from capture._analysis._selection import Selection
 from capture._core.record import Array
 from capture._store.packing import dense
 

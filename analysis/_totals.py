@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from analysis._history import History
-from analysis._run import Run
+from capture._analysis._history import History
+from capture._analysis._run import Run
 from capture._core.errors import CaptureWarning
 from capture._core.record import MODES
 

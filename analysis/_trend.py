@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from analysis import _extremes
+from capture._analysis import _extremes
 from capture._core.pooling import finite_count, pool_moments
 from capture._core.record import Array
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import xarray as xr
 
-from analysis._run import Run
+from capture._analysis._run import Run
 
 
 def escape(name: str) -> str:

@@ -129,7 +129,7 @@ def time_training(scratch, workers, steps, repeats, start):
     """On each worker: seconds for the same synchronous steps with no session and with each transport."""
     import tensorflow as tf
 
-    from strategies import _ray_train
+    from capture._strategies import _ray_train
 
     strategy = _ray_train.worker_strategy(workers)
     with strategy.scope():
@@ -167,7 +167,7 @@ def time_training(scratch, workers, steps, repeats, start):
 
 
 def scaling(scratch, counts, steps, repeats):
-    from strategies import _ray_train
+    from capture._strategies import _ray_train
 
     rows = []
     for workers in counts:

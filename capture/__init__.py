@@ -1,6 +1,6 @@
 """Record any tensor inside a compiled, distributed TensorFlow step, and read it back.
 
-Names load on first use, so reading a run never imports TensorFlow and recording never imports `analysis`.
+Names load on first use, so reading a run never imports TensorFlow and recording never imports the readers.
 """
 
 from __future__ import annotations
@@ -8,7 +8,6 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from capture._core import siblings
 from capture._core.errors import (
     CaptureError,
     CaptureWarning,
@@ -22,7 +21,7 @@ from capture._core.record import Ragged, Record, Sparse
 from capture._core.replay import Cause
 
 if TYPE_CHECKING:
-    from analysis import Diff, Difference, Finding, Run, check, diff, export, open, report
+    from capture._analysis import Diff, Difference, Finding, Run, check, diff, export, open, report
     from capture._core.sampling import log_spaced
     from capture._keras.tap import tap
     from capture._keras.watch.api import watch
@@ -51,15 +50,15 @@ _HOMES: dict[str, str] = {
     "peek": "capture._probe.peek",
     "launch": "capture._launch",
     "log_spaced": "capture._core.sampling",
-    "Diff": "analysis",
-    "Difference": "analysis",
-    "Finding": "analysis",
-    "Run": "analysis",
-    "check": "analysis",
-    "diff": "analysis",
-    "export": "analysis",
-    "report": "analysis",
-    "open": "analysis",
+    "Diff": "capture._analysis",
+    "Difference": "capture._analysis",
+    "Finding": "capture._analysis",
+    "Run": "capture._analysis",
+    "check": "capture._analysis",
+    "diff": "capture._analysis",
+    "export": "capture._analysis",
+    "report": "capture._analysis",
+    "open": "capture._analysis",
     "seal": "capture._store.sealing",
 }
 
@@ -105,8 +104,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'capture' has no attribute {name!r}")
-    home = _HOMES[name]
-    module = importlib.import_module(home) if home.startswith("capture.") else siblings.load(home)
+    module = importlib.import_module(_HOMES[name])
     globals()[name] = getattr(module, name)
     return globals()[name]
 

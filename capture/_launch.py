@@ -14,7 +14,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from capture._core import options as _options
-from capture._core import siblings
 from capture._core.errors import CaptureWarning
 from capture._core.sampling import whole
 from capture._store.files import in_memory, open_files
@@ -22,7 +21,7 @@ from capture._store.layout import read_root
 from capture._store.rendezvous import already_exists
 
 if TYPE_CHECKING:
-    from strategies._ray_train import Start
+    from capture._strategies._ray_train import Start
 
 Result = TypeVar("Result")
 
@@ -88,9 +87,8 @@ def launch(
     settings: dict[str, Any] = {**options, "tensorboard": parsed.tensorboard}
     work = functools.partial(_work, fn, tuple(args), _free_path(path, parsed), workers, gpus, settings)
 
-    siblings.load("strategies")
+    from capture._strategies import _ray_train
     from capture._transport.ray import actor, cluster
-    from strategies import _ray_train
 
     pickled = _ray_train.pickled(work)
     with cluster.connected(address, cpus=math.ceil(workers * resources["CPU"])):
@@ -123,7 +121,7 @@ def _work(
     start: Start,
 ) -> Any:
     from capture._session.session import Session
-    from strategies import _ray_train
+    from capture._strategies import _ray_train
 
     _ray_train.require_gpus(gpus)  # before the session, which may overwrite a run
     # A first start that was refused the path has begun nothing, so no retry appends to someone else's run.

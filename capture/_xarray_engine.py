@@ -11,8 +11,6 @@ from typing import Any
 
 import xarray as xr
 
-from capture._core import siblings
-
 
 class Engine(xr.backends.BackendEntrypoint):
     description = "Open the taps of a tf-capture run"
@@ -54,6 +52,8 @@ class Engine(xr.backends.BackendEntrypoint):
         return xr.DataTree.from_dict(self.open_groups_as_dict(filename_or_obj, **options))
 
 
-def _open(path: str, attempt: str, storage_options: Mapping[str, Any] | None) -> tuple[ModuleType, object]:
-    run = siblings.load("analysis").open(path, attempt=attempt, storage_options=storage_options)
-    return importlib.import_module("analysis._xarray_backend"), run
+def _open(path: str, attempt: Any, storage_options: Mapping[str, Any] | None) -> tuple[ModuleType, object]:
+    from capture._analysis import open
+
+    run = open(path, attempt=attempt, storage_options=storage_options)
+    return importlib.import_module("capture._analysis._xarray_backend"), run

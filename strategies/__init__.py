@@ -1,6 +1,6 @@
-"""Where each `tf.distribute` strategy keeps its replicas. Private to tf-capture: only `capture` uses it."""
+"""Where each `tf.distribute` strategy keeps its replicas. It is installed as `capture._strategies`."""
 
-from strategies._current import placement
-from strategies._identity import identity
+from capture._strategies._current import placement
+from capture._strategies._identity import identity
 
 __all__ = ["identity", "placement"]

@@ -7,8 +7,8 @@ import importlib
 import pkgutil
 from collections.abc import Callable
 
-from strategies import _backends
-from strategies._placement import ONE_REPLICA, Placement
+from capture._strategies import _backends
+from capture._strategies._placement import ONE_REPLICA, Placement
 
 
 def placement() -> Placement:

@@ -18,7 +18,7 @@ import ray.cloudpickle
 import ray.train
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from strategies._identity import identity
+from capture._strategies._identity import identity
 
 if TYPE_CHECKING:
     import tensorflow as tf

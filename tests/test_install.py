@@ -19,9 +19,9 @@ with capture.session("run"):
     tf.function(lambda x: capture.tap("x", x + 1))(tf.constant(41))
 run = capture.open("run")
 capture.report(run, "report.html")
-for name in ("capture", "strategies", "analysis"):
-    folder = Path(sys.modules[name].__file__).parent
-    assert folder.parent == Path(sys.argv[1]) and (folder / "py.typed").exists(), folder
+folder = Path(sys.argv[1], "capture")
+assert Path(sys.modules["capture._analysis"].__file__).parents[1] == folder and (folder / "py.typed").exists()
+assert not {"analysis", "strategies"} & {path.name for path in folder.parent.iterdir()}
 print(run["x"].values)
 """
 
@@ -36,7 +36,9 @@ def call(*command, **options):
 def test_an_installed_copy_works(tmp_path, way):
     source, site = tmp_path / "source", tmp_path / "site"
     for name in ("capture", "strategies", "analysis"):
-        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(
+            ROOT / name, source / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
+        )
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     if way == "wheel":

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from analysis._backward import label
-from analysis._checks.finding import Finding
-from analysis._history import History
-from analysis._roles import Role, TapInfo
-from analysis._trend import Trend
+from capture._analysis._backward import label
+from capture._analysis._checks.finding import Finding
+from capture._analysis._history import History
+from capture._analysis._roles import Role, TapInfo
+from capture._analysis._trend import Trend
 from capture._core.record import Array
 
 #: Tells for each point of a trend whether something holds for all of its records.

@@ -6,11 +6,11 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from analysis._checks.finding import Finding
-from analysis._checks.offline import apply
-from analysis._checks.rules import Checks, choose
-from analysis._history import History
-from analysis._opening import RunLike, as_run
+from capture._analysis._checks.finding import Finding
+from capture._analysis._checks.offline import apply
+from capture._analysis._checks.rules import Checks, choose
+from capture._analysis._history import History
+from capture._analysis._opening import RunLike, as_run
 from capture._core.errors import CaptureWarning
 from capture._store.layout import OverwrittenError
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from analysis._checks.context import Context
-from analysis._checks.finding import Finding
-from analysis._checks.rules import Checks, Rule, choose, ignorer
-from analysis._history import History
-from analysis._opening import RunLike, as_run
+from capture._analysis._checks.context import Context
+from capture._analysis._checks.finding import Finding
+from capture._analysis._checks.rules import Checks, Rule, choose, ignorer
+from capture._analysis._history import History
+from capture._analysis._opening import RunLike, as_run
 
 _PATIENCE = 20
 

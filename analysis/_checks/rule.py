@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from analysis._checks.context import Context
-from analysis._checks.finding import Finding
+from capture._analysis._checks.context import Context
+from capture._analysis._checks.finding import Finding
 
 Apply = Callable[[Context], Iterable[Finding]]
 Taps = Callable[[Context], Iterable[object]]

@@ -9,12 +9,12 @@ import pkgutil
 from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 
-from analysis._checks import builtin
-from analysis._checks.context import Context
-from analysis._checks.finding import Finding
-from analysis._checks.rule import Rule as Rule
-from analysis._filters import listed
-from analysis._run import Run
+from capture._analysis._checks import builtin
+from capture._analysis._checks.context import Context
+from capture._analysis._checks.finding import Finding
+from capture._analysis._checks.rule import Rule as Rule
+from capture._analysis._filters import listed
+from capture._analysis._run import Run
 from capture._core.redaction import name_of
 
 UserCheck = Callable[[Run], Iterable[Finding] | Finding | None]

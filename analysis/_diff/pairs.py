@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from analysis._diff.side import Side, on_what_remains
-from analysis._diff.values import Discrepancy, compare, row_errors, stats_errors
-from analysis._selection import PIECE_ELEMENTS
+from capture._analysis._diff.side import Side, on_what_remains
+from capture._analysis._diff.values import Discrepancy, compare, row_errors, stats_errors
+from capture._analysis._selection import PIECE_ELEMENTS
 from capture._core.record import Array
 
 #: For each pair. `compared` is false where one run has statistics and the other a fingerprint.

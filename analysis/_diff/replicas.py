@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from analysis._diff.values import Fingerprint, Kept, Pieces, Stats, stats_of
-from analysis._roles import Role
+from capture._analysis._diff.values import Fingerprint, Kept, Pieces, Stats, stats_of
+from capture._analysis._roles import Role
 from capture._core.pooling import pool_statistics
 from capture._core.record import Ragged, Sparse
 from capture._store.packing import dense

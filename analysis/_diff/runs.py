@@ -16,18 +16,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from analysis import _roles
-from analysis._catalog import Query
-from analysis._diff import replicas
-from analysis._diff.pairs import compare_pair, compare_pairs
-from analysis._diff.result import NOTHING_COMPARED, Diff, Difference
-from analysis._diff.side import RECORD, STEP, WHEN, Side, on_what_remains
-from analysis._diff.values import Discrepancy, Kept, compare
-from analysis._opening import RunLike, as_run, matching
-from analysis._progress import progress
-from analysis._roles import Role
-from analysis._run import Run
-from analysis._tap_groups import tap_groups
+from capture._analysis import _roles
+from capture._analysis._catalog import Query
+from capture._analysis._diff import replicas
+from capture._analysis._diff.pairs import compare_pair, compare_pairs
+from capture._analysis._diff.result import NOTHING_COMPARED, Diff, Difference
+from capture._analysis._diff.side import RECORD, STEP, WHEN, Side, on_what_remains
+from capture._analysis._diff.values import Discrepancy, Kept, compare
+from capture._analysis._opening import RunLike, as_run, matching
+from capture._analysis._progress import progress
+from capture._analysis._roles import Role
+from capture._analysis._run import Run
+from capture._analysis._tap_groups import tap_groups
 from capture._core.errors import CaptureWarning
 from capture._core.record import MODES, Array
 

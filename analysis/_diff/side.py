@@ -9,9 +9,9 @@ from typing import TypeVar
 import numpy as np
 import pandas as pd
 
-from analysis._columns import mode_numbers, numbers, of_text
-from analysis._diff.values import Fingerprint, Kept, Pieces
-from analysis._run import Run
+from capture._analysis._columns import mode_numbers, numbers, of_text
+from capture._analysis._diff.values import Fingerprint, Kept, Pieces
+from capture._analysis._run import Run
 from capture._core.record import MODES
 from capture._store.dtypes import numpy_dtype
 from capture._store.index import STATISTICS

@@ -12,13 +12,13 @@ import crc32c
 import numpy as np
 import pyarrow as pa
 
-from analysis._backward import label
-from analysis._columns import mode_numbers, numbers, of_text
-from analysis._export.pieces import selections
-from analysis._replacing import replacing
-from analysis._run import Run
-from analysis._selection import Selection
-from analysis._summaries import histograms_of, with_statistics
+from capture._analysis._backward import label
+from capture._analysis._columns import mode_numbers, numbers, of_text
+from capture._analysis._export.pieces import selections
+from capture._analysis._replacing import replacing
+from capture._analysis._run import Run
+from capture._analysis._selection import Selection
+from capture._analysis._summaries import histograms_of, with_statistics
 from capture._core.pooling import pool_statistics
 from capture._core.record import ABSENT, MODES, Array
 from capture._core.statistics import BINS, bin_edges

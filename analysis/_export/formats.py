@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, Unpack
 
-from analysis._export import events, npz, tables
-from analysis._filters import Where, parse_all
-from analysis._opening import RunLike, as_run, matching
-from analysis._replacing import local_path, names_folder, replacing
+from capture._analysis._export import events, npz, tables
+from capture._analysis._filters import Where, parse_all
+from capture._analysis._opening import RunLike, as_run, matching
+from capture._analysis._replacing import local_path, names_folder, replacing
 
 Format = Literal["npz", "parquet", "csv", "tensorboard"]
 _SUFFIXES = {".npz": "npz", ".parquet": "parquet", ".pq": "parquet", ".csv": "csv"}

@@ -14,13 +14,13 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
-from analysis import _selection
-from analysis._catalog import Query
-from analysis._columns import mode_numbers
-from analysis._export import events
-from analysis._filters import parse_all
-from analysis._run import Run
-from analysis._run import open as open_run
+from capture._analysis import _selection
+from capture._analysis._catalog import Query
+from capture._analysis._columns import mode_numbers
+from capture._analysis._export import events
+from capture._analysis._filters import parse_all
+from capture._analysis._run import Run
+from capture._analysis._run import open as open_run
 from capture._core.record import MODES, Array
 from capture._store.index import STATISTICS
 

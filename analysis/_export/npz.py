@@ -13,11 +13,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from analysis._columns import numbers, of_text
-from analysis._export.pieces import selections
-from analysis._run import Run
-from analysis._selection import BATCH_BYTES, Selection
-from analysis._summaries import with_statistics
+from capture._analysis._columns import numbers, of_text
+from capture._analysis._export.pieces import selections
+from capture._analysis._run import Run
+from capture._analysis._selection import BATCH_BYTES, Selection
+from capture._analysis._summaries import with_statistics
 from capture._core.record import Array, Ragged, Sparse
 from capture._store.dtypes import numpy_dtype, portable_dtype
 from capture._store.index import STATISTICS

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from analysis._columns import rows_by
-from analysis._progress import progress
-from analysis._run import Run
-from analysis._selection import Selection
+from capture._analysis._columns import rows_by
+from capture._analysis._progress import progress
+from capture._analysis._run import Run
+from capture._analysis._selection import Selection
 from capture._store.index import codes
 
 _RECORDS_AT_ONCE = 500_000

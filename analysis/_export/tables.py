@@ -12,12 +12,12 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from analysis import _columns
-from analysis._export.pieces import selections
-from analysis._progress import progress
-from analysis._run import Run
-from analysis._summaries import with_statistics
-from analysis._tables import element_positions
+from capture._analysis import _columns
+from capture._analysis._export.pieces import selections
+from capture._analysis._progress import progress
+from capture._analysis._run import Run
+from capture._analysis._summaries import with_statistics
+from capture._analysis._tables import element_positions
 from capture._store.index import STATISTICS, codes
 from capture._store.packing import Value, stored_elements
 

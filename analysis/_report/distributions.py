@@ -6,11 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from analysis._columns import numbers, of_text
-from analysis._report.packing import Document, rounded
-from analysis._selection import Selection
-from analysis._summaries import binned, histograms_of
-from analysis._trend import Trend
+from capture._analysis._columns import numbers, of_text
+from capture._analysis._report.packing import Document, rounded
+from capture._analysis._selection import Selection
+from capture._analysis._summaries import binned, histograms_of
+from capture._analysis._trend import Trend
 from capture._core.record import Array
 from capture._core.statistics import bin_edges
 

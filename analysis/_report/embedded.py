@@ -7,16 +7,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from analysis._history import POINTS, History
-from analysis._progress import progress
-from analysis._report import maps, records, windows
-from analysis._report.distributions import distribution, sampled_steps
-from analysis._report.packing import Document, packed
-from analysis._report.records import SeriesKey
-from analysis._report.series import LANES, series
-from analysis._report.summary import modes_of
-from analysis._roles import Role
-from analysis._selection import Selection
+from capture._analysis._history import POINTS, History
+from capture._analysis._progress import progress
+from capture._analysis._report import maps, records, windows
+from capture._analysis._report.distributions import distribution, sampled_steps
+from capture._analysis._report.packing import Document, packed
+from capture._analysis._report.records import SeriesKey
+from capture._analysis._report.series import LANES, series
+from capture._analysis._report.summary import modes_of
+from capture._analysis._roles import Role
+from capture._analysis._selection import Selection
 from capture._core.errors import StoreError
 
 # Each of these is for the whole file.

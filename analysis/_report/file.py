@@ -8,14 +8,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from analysis._checks.rules import Checks, choose, ignorer
-from analysis._filters import OneOf, parse
-from analysis._opening import RunLike, as_run
-from analysis._replacing import local_path, names_folder, replacing
-from analysis._report.embedded import asked_steps, embedded
-from analysis._report.page import page
-from analysis._report.series import history_of
-from analysis._report.summary import findings, summary
+from capture._analysis._checks.rules import Checks, choose, ignorer
+from capture._analysis._filters import OneOf, parse
+from capture._analysis._opening import RunLike, as_run
+from capture._analysis._replacing import local_path, names_folder, replacing
+from capture._analysis._report.embedded import asked_steps, embedded
+from capture._analysis._report.page import page
+from capture._analysis._report.series import history_of
+from capture._analysis._report.summary import findings, summary
 from capture._core.errors import CaptureWarning
 
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from analysis._history import History
-from analysis._report.packing import Document, rounded
-from analysis._roles import Role
-from analysis._trend import Trend
+from capture._analysis._history import History
+from capture._analysis._report.packing import Document, rounded
+from capture._analysis._roles import Role
+from capture._analysis._trend import Trend
 from capture._core.record import Array
 
 _CELLS, _FEWEST_COLUMNS = 40_000, 160

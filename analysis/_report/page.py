@@ -8,7 +8,7 @@ import html
 from importlib import resources
 from string import Template
 
-from analysis._report.packing import Document, as_json
+from capture._analysis._report.packing import Document, as_json
 
 _SCRIPTS = (
     "dom.js",

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from analysis._backward import label
-from analysis._columns import numbers
-from analysis._history import History
-from analysis._report import windows
-from analysis._report.packing import Document, rounded
-from analysis._roles import Role
-from analysis._selection import Selection
+from capture._analysis._backward import label
+from capture._analysis._columns import numbers
+from capture._analysis._history import History
+from capture._analysis._report import windows
+from capture._analysis._report.packing import Document, rounded
+from capture._analysis._roles import Role
+from capture._analysis._selection import Selection
 from capture._core.errors import StoreError
 from capture._core.record import Array
 from capture._core.statistics import bin_edges, elements, statistics

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from analysis._history import POINTS, History
-from analysis._report.packing import Document, rounded
-from analysis._run import Run
-from analysis._trend import EMPTY, Trend
+from capture._analysis._history import POINTS, History
+from capture._analysis._report.packing import Document, rounded
+from capture._analysis._run import Run
+from capture._analysis._trend import EMPTY, Trend
 
 #: This many replicas have a line of their own. The last line also takes all further ones.
 LANES = 8

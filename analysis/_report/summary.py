@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from analysis._backward import PASSES, label
-from analysis._checks import offline
-from analysis._checks.finding import Finding
-from analysis._checks.rules import Rule
-from analysis._history import History
-from analysis._report import maps
-from analysis._report.packing import Document
-from analysis._roles import Role
-from analysis._trend import Trend
+from capture._analysis._backward import PASSES, label
+from capture._analysis._checks import offline
+from capture._analysis._checks.finding import Finding
+from capture._analysis._checks.rules import Rule
+from capture._analysis._history import History
+from capture._analysis._report import maps
+from capture._analysis._report.packing import Document
+from capture._analysis._roles import Role
+from capture._analysis._trend import Trend
 from capture._core.errors import StoreError
 from capture._core.record import MODES
 from capture._store.workers import patched_names

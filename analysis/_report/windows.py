@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from analysis._nonfinite import nonfinite_rows
-from analysis._report.packing import Document
-from analysis._roles import OF_WEIGHTS, Role
+from capture._analysis._nonfinite import nonfinite_rows
+from capture._analysis._report.packing import Document
+from capture._analysis._roles import OF_WEIGHTS, Role
 from capture._core.record import Array, Ragged, Sparse
 
 #: The most that one picture shows of its columns, its rows and its panels. picture.js has the same.

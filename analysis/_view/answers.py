@@ -8,14 +8,14 @@ from http import HTTPStatus
 
 import numpy as np
 
-from analysis._columns import numbers, of_text
-from analysis._history import History
-from analysis._report import maps, records
-from analysis._report.distributions import distribution, sampled_steps
-from analysis._report.packing import Document
-from analysis._report.series import LANES, series
-from analysis._trend import Trend
-from analysis._view.following import Follower
+from capture._analysis._columns import numbers, of_text
+from capture._analysis._history import History
+from capture._analysis._report import maps, records
+from capture._analysis._report.distributions import distribution, sampled_steps
+from capture._analysis._report.packing import Document
+from capture._analysis._report.series import LANES, series
+from capture._analysis._trend import Trend
+from capture._analysis._view.following import Follower
 from capture._core.record import Array
 from capture._store.trimmed import Trimmed
 

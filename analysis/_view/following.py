@@ -8,14 +8,14 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from analysis._catalog import Query
-from analysis._checks.rules import choose, ignorer
-from analysis._filters import Interval
-from analysis._history import History
-from analysis._report.packing import Document
-from analysis._report.series import history_of
-from analysis._report.summary import findings, summary
-from analysis._run import Run
+from capture._analysis._catalog import Query
+from capture._analysis._checks.rules import choose, ignorer
+from capture._analysis._filters import Interval
+from capture._analysis._history import History
+from capture._analysis._report.packing import Document
+from capture._analysis._report.series import history_of
+from capture._analysis._report.summary import findings, summary
+from capture._analysis._run import Run
 
 _LEAST_PAUSE = 0.5  # seconds
 #: A refresh is followed by a pause this many times as long, so that it leaves the machine to training.

@@ -14,11 +14,11 @@ from wsgiref.types import StartResponse, WSGIEnvironment
 
 from waitress.server import create_server
 
-from analysis._report.packing import as_json
-from analysis._report.page import page
-from analysis._run import Run
-from analysis._view.answers import ANSWERS, Parameters, RefusedError
-from analysis._view.following import Follower
+from capture._analysis._report.packing import as_json
+from capture._analysis._report.page import page
+from capture._analysis._run import Run
+from capture._analysis._view.answers import ANSWERS, Parameters, RefusedError
+from capture._analysis._view.following import Follower
 from capture._core.errors import StoreError
 
 MOST_REQUEST_BYTES = 64 << 10

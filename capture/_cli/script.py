@@ -20,7 +20,6 @@ from capture._cli import arguments
 from capture._cli.printing import OK, TROUBLE, complain, printable
 from capture._cli.summary import print_summary
 from capture._core import options as _options
-from capture._core import siblings
 from capture._runtime.imports import when_imported
 from capture._runtime.patches import Patches
 
@@ -157,10 +156,9 @@ def _record(options: argparse.Namespace, argv: list[str], code: types.CodeType) 
 
         def conclude(kind: type[BaseException] | None, *_: object) -> None:
             if opened:
-                with siblings.unhidden("analysis"):
-                    if kind is not KeyboardInterrupt:
-                        _explain(session, recorder, settings)
-                    print_summary(session, settings["storage_options"])
+                if kind is not KeyboardInterrupt:
+                    _explain(session, recorder, settings)
+                print_summary(session, settings["storage_options"])
 
         with _refusing(options):
             watching = None if options.no_watch else _watcher(_given(options, _WATCH_FLAGS))

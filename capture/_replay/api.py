@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import tensorflow as tf
 
-from capture._core import siblings
+from capture._analysis import kept_steps_of
 from capture._core.errors import CaptureWarning, ReplayError
 from capture._core.nests import Nest
 from capture._core.replay import Cause, KeptStep, StepInputs
@@ -34,7 +34,7 @@ from capture._tf.step import Stepper
 from capture._tf.step import step as marked_step
 
 if TYPE_CHECKING:
-    from analysis import Run
+    from capture._analysis import Run
 
 _FAULTS = ("raised", "nonfinite", "skipped")
 _DRIFT = 0.01  # of a variable's norm, by which its sum may differ from the job's
@@ -124,7 +124,7 @@ def explain(
 def _load(
     run: Run | str | os.PathLike[str], target: Model | Function, step: int | None
 ) -> tuple[KeptStep, Target]:
-    files, steps, shown = siblings.load("analysis").kept_steps_of(run)
+    files, steps, shown = kept_steps_of(run)
     if not steps:
         raise ValueError(
             f"{files.path} has no step to replay. Record with replay=True, which keeps the first step that goes "

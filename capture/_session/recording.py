@@ -9,7 +9,7 @@ from functools import partial
 
 import tensorflow as tf
 
-from capture._core import siblings
+from capture import _strategies
 from capture._core.options import Options
 from capture._core.record import ABSENT
 from capture._keras import internals as keras_internals
@@ -81,11 +81,13 @@ class Recording:
         closers.callback(self._patches.restore)
         active.publish(self._patches, self)
         if options.worker is None or options.workers is None:
-            worker, workers, job = siblings.load("strategies").identity()
+            worker, workers, job = _strategies.identity()
         else:
             worker, workers, job = options.worker, options.workers, None
         if options.checks is not None:  # a bad one is refused before the run is touched
-            siblings.load("analysis").live_check(path, options.checks, options.storage_options)
+            from capture._analysis import live_check
+
+            live_check(path or "", options.checks, options.storage_options)
         names = ("via", "if_exists", "flush_every", "stall_timeout", "compression", "storage_options")
         settings = {name: getattr(options, name) for name in (*names, "max_size", "durable")}
         destination = Destination(
@@ -181,7 +183,7 @@ class Recording:
             options, worker, sampler, clock, frames, gates, drain, reservations, expected, diagnostics
         )
         calls = self._calls = Calls(cycle, leases, retraces, clock, signals, expected, diagnostics)
-        placement = siblings.load("strategies").placement
+        placement = _strategies.placement
         tapper = Tapper(placement, options, sampler, clock, frames, calls, expected, diagnostics)
         stepper, op_watches = (
             Stepper(clock, drain, signals, diagnostics),

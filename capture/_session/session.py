@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, TypedDict, Unpack
 
 import tensorflow as tf
 
-from capture._core import siblings
 from capture._core.options import SessionOptions, disabled, parse
 from capture._core.sampling import Every
 from capture._keras import multi_worker
@@ -23,7 +22,7 @@ from capture._session.recording import Recording
 from capture._store.files import in_memory, open_files
 
 if TYPE_CHECKING:
-    from analysis import Run
+    from capture._analysis import Run
 
 _opening = threading.Lock()
 
@@ -59,7 +58,9 @@ class Session:
                 "This session has no run, because it has not been opened or CAPTURE_DISABLE is set."
             )
         self.flush()
-        return siblings.load("analysis").open(self._path, storage_options=self._options.storage_options)  # type: ignore[no-any-return]
+        from capture._analysis import open
+
+        return open(str(self.path), storage_options=self._options.storage_options)
 
     @property
     def dropped(self) -> dict[str, int]:

@@ -29,7 +29,7 @@ from capture._tf.host.calls import Calls
 from capture._tf.internals import Purpose, Tensor, Value
 
 if TYPE_CHECKING:
-    from strategies._placement import Placement
+    from capture._strategies._placement import Placement
 
 _EXCLUDED = (
     "it is in a graph that an earlier session built with that tap excluded. Build it again in this session."

@@ -227,6 +227,6 @@ def test_an_array_that_is_asked_for_again_follows_the_run(tmp_path):
 
 def test_the_index_rows_that_a_run_keeps_are_bounded(run, monkeypatch):
     run["a"]
-    monkeypatch.setattr("analysis._recent.MOST_BYTES", run._recent.stack("a").nbytes)
+    monkeypatch.setattr("capture._analysis._recent.MOST_BYTES", run._recent.stack("a").nbytes)
     run["a/grad"]
     assert list(run._recent._stacks) == ["a/grad"]

@@ -5,7 +5,7 @@ import pytest
 from synthetic import writing
 
 import capture
-from analysis import live_check
+from capture._analysis import live_check
 from capture._core.record import NonFinite
 
 LONG = 20_000

@@ -10,7 +10,7 @@ from keras.optimizers import SGD, Adam
 from sklearn.datasets import load_digits
 
 import capture
-from analysis._checks.rules import built_in
+from capture._analysis._checks.rules import built_in
 
 EVERYTHING = ("output", "output_grad", "weight", "weight_grad", "update", "batch")
 CROSS_ENTROPY = "sparse_categorical_crossentropy"

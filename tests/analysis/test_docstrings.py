@@ -9,12 +9,12 @@ import pytest
 from synthetic import writing
 
 import capture
-from analysis._filters import Where
+from capture._analysis._filters import Where
 
 
 def public_callables():
     for name in capture.__all__:
-        if capture._HOMES.get(name, "").startswith(("analysis", "capture._store")):
+        if capture._HOMES.get(name, "").startswith(("capture._analysis", "capture._store")):
             yield name, getattr(capture, name)
     for name, member in vars(capture.Run).items():
         if inspect.isfunction(member) and not name.startswith("_"):

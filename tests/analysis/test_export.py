@@ -170,7 +170,7 @@ def test_mistakes(stored, file, options, error, words):
 def test_live_events_end_with_the_whole_of_a_validation_pass_that_paused(path, tmp_path):
     from tensorboardX.proto.event_pb2 import Event
 
-    from analysis._export.live_events import LiveEvents
+    from capture._analysis._export.live_events import LiveEvents
 
     with writing(path) as run:
         live = LiveEvents(str(path), 0, str(tmp_path / "logs"), None)

@@ -9,8 +9,8 @@ import pytest
 from synthetic import writing
 
 import capture
-from analysis import _selection
-from analysis._checks.live import LiveCheck
+from capture._analysis import _selection
+from capture._analysis._checks.live import LiveCheck
 from capture._cli import main
 from capture._store.local_files import LocalFiles
 

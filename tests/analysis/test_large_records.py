@@ -5,8 +5,8 @@ import pytest
 from synthetic import writing
 
 import capture
-from analysis import _selection
-from analysis._diff import pairs, values
+from capture._analysis import _selection
+from capture._analysis._diff import pairs, values
 from capture._core import statistics
 from capture._store import arrays
 

@@ -7,11 +7,11 @@ import pytest
 from synthetic import writing
 
 import capture
-from analysis._checks import builtin, rules
+from capture._analysis._checks import builtin, rules
 from capture._cli import main
 
 NEW_FILE = """
-from analysis._checks.rule import rule
+from capture._analysis._checks.rule import rule
 
 @rule(taps=lambda context: context.series(), order=0)
 def too_large(context):
@@ -28,7 +28,7 @@ def _added(tmp_path, monkeypatch):
     rules.built_in.cache_clear()
     yield
     rules.built_in.cache_clear()
-    del sys.modules["analysis._checks.builtin.size"]
+    del sys.modules["capture._analysis._checks.builtin.size"]
 
 
 @pytest.mark.usefixtures("_added")

@@ -5,7 +5,7 @@ import pytest
 from synthetic import writing
 
 import capture
-from analysis import _tokens
+from capture._analysis import _tokens
 
 
 @pytest.fixture

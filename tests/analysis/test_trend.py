@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from analysis._roles import Role, role_of
-from analysis._trend import EMPTY, HEAD, of_records
+from capture._analysis._roles import Role, role_of
+from capture._analysis._trend import EMPTY, HEAD, of_records
 from capture._core.statistics import STATS, statistics
 
 

@@ -16,9 +16,9 @@ from served import viewing
 from synthetic import writing
 
 import capture
-from analysis._report import records
-from analysis._view import answers, following
-from analysis._view.following import Follower
+from capture._analysis._report import records
+from capture._analysis._view import answers, following
+from capture._analysis._view.following import Follower
 from capture._cli import main
 
 VALUES = np.random.default_rng(0).normal(size=(1200, 3, 300)).astype("f4")
@@ -169,7 +169,7 @@ import sys
 from capture._cli import main
 assert main(["report", {str(path)!r}, "-o", {str(tmp_path / "report.html")!r}]) == 0
 assert "waitress" not in sys.modules
-import analysis._view.server
+import capture._analysis._view.server
 assert "waitress" in sys.modules and not {{"tensorflow", "keras", "ray"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)

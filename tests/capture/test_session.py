@@ -167,7 +167,7 @@ class TestAFullBuffer:
             capture.session(path, buffer=4096, on_error="raise"),
         ):
             count_to(tf.function(self.step, jit_compile=True), 3)
-        assert values(path, "small") == [0]
+        assert values(path, "small") in ([0], [0, 1], [0, 1, 2])  # a step later or two, once the drain knows
 
     def test_never_happens_to_auto_with_a_large_step(self, path):
         @tf.function(jit_compile=True, input_signature=[tf.TensorSpec([None, None])])
@@ -383,16 +383,17 @@ def test_a_signal_flushes_first(tmp_path, path, number):
     assert stored in (list(range(finished + 1)), list(range(finished + 2)))
 
 
-@pytest.mark.parametrize(
-    ("name", "use"), [("analysis", "capture.open"), ("strategies", "capture.session().__enter__()")]
-)
-def test_a_file_that_hides_one_of_our_packages_is_named(tmp_path, name, use):
-    (tmp_path / f"{name}.py").write_text("")
-    result = subprocess.run(
-        [sys.executable, "-c", f"import capture; {use}"], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert f"{name}.py hides" in result.stderr
-    assert not (tmp_path / "captures").exists()
+def test_a_users_own_analysis_and_strategies_just_work(tmp_path):
+    for name in ("analysis", "strategies"):
+        (tmp_path / f"{name}.py").write_text("owner = 'the user'")
+    script = """
+import analysis, strategies, capture, tensorflow as tf
+with capture.session("run", checks=True):
+    capture.tap("x", tf.constant(7))
+print(analysis.owner, strategies.owner, capture.open("run")["x"].item())
+"""
+    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert result.stdout == "the user the user 7\n", result.stderr
 
 
 @pytest.mark.slow

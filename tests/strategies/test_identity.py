@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from strategies import identity
+from capture._strategies import identity
 
 CHIEF_AND_TWO = {"chief": ["c:1"], "worker": ["a:1", "b:1"]}
 SERVERS = {**CHIEF_AND_TWO, "ps": ["p:1"]}

@@ -7,11 +7,11 @@ import tensorflow as tf
 from stored import records
 
 import capture
-from strategies import _backends, _current
+from capture._strategies import _backends, _current
 
 NEW_FILE = """
 import tensorflow as tf
-from strategies._placement import Placement, ReplicaDevice
+from capture._strategies._placement import Placement, ReplicaDevice
 
 class Reversed(tf.distribute.MirroredStrategy): ...
 
@@ -30,7 +30,7 @@ def added(tmp_path, monkeypatch):
     _current._discover.cache_clear()
     yield next(kind for kind in _current._discover() if kind.__name__ == "Reversed")
     _current._discover.cache_clear()
-    del sys.modules["strategies._backends.reversed"]
+    del sys.modules["capture._strategies._backends.reversed"]
 
 
 def test_a_new_file_numbers_the_replicas_of_its_own_class_and_of_no_other(added, path):

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from strategies import _ray_train
+from capture._strategies import _ray_train
 
 
 def test_only_a_start_after_one_that_began_the_run_resumes_it():

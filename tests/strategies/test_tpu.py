@@ -10,9 +10,9 @@ from stored import assert_close, records
 from tensorflow.python.framework import kernels
 
 import capture
-import strategies
+from capture import _strategies as strategies
+from capture._strategies._backends import tpu
 from capture._tf import internals
-from strategies._backends import tpu
 
 CORES = [f"/job:localhost/replica:0/task:0/device:CPU:{n}" for n in (1, 2)]
 

@@ -15,7 +15,7 @@ import tensorflow as tf
 import worker_jobs
 
 import capture
-import strategies
+from capture import _strategies as strategies
 from capture._keras import internals, multi_worker
 from capture._runtime.notices import Notices
 from capture._runtime.patches import Patches

@@ -6,11 +6,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from analysis._checks.context import ANY_MODE, Context, Series, final_stretch, is_indicator, is_normalised
-from analysis._checks.finding import Finding
-from analysis._checks.rule import rule
-from analysis._roles import Role
-from analysis._trend import Trend
+from capture._analysis._checks.context import (
+    ANY_MODE,
+    Context,
+    Series,
+    final_stretch,
+    is_indicator,
+    is_normalised,
+)
+from capture._analysis._checks.finding import Finding
+from capture._analysis._checks.rule import rule
+from capture._analysis._roles import Role
+from capture._analysis._trend import Trend
 from capture._core.record import Array
 
 _DEAD_UNITS = 0.75  # share of units that are zero for every example

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from analysis._checks.context import Context
-from analysis._checks.finding import Finding
-from analysis._checks.rule import rule
+from capture._analysis._checks.context import Context
+from capture._analysis._checks.finding import Finding
+from capture._analysis._checks.rule import rule
 
 
 @rule(taps=lambda _: [True], order=0)  # it needs no taps

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from analysis._checks.context import Context, Series
-from analysis._checks.finding import Finding
-from analysis._checks.rule import rule
-from analysis._roles import Role
-from analysis._trend import Trend
+from capture._analysis._checks.context import Context, Series
+from capture._analysis._checks.finding import Finding
+from capture._analysis._checks.rule import rule
+from capture._analysis._roles import Role
+from capture._analysis._trend import Trend
 from capture._core.record import Array
 
 _KINDS = (Role.WEIGHT_GRADIENT, Role.GRADIENT)

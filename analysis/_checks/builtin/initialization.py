@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from analysis._checks.context import Context, Series
-from analysis._checks.finding import Finding
-from analysis._checks.rule import rule
-from analysis._roles import Role
+from capture._analysis._checks.context import Context, Series
+from capture._analysis._checks.finding import Finding
+from capture._analysis._checks.rule import rule
+from capture._analysis._roles import Role
 
 _KERNEL_RMS = (1e-4, 2.0)
 _GROWTH, _LARGE = 100.0, 100.0

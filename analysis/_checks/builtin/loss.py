@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from analysis._checks.context import Context, Series
-from analysis._checks.finding import Finding
-from analysis._checks.rule import rule
-from analysis._trend import Trend
+from capture._analysis._checks.context import Context, Series
+from capture._analysis._checks.finding import Finding
+from capture._analysis._checks.rule import rule
+from capture._analysis._trend import Trend
 
 _LEAST_GAIN = 0.02
 _STANDARD_ERRORS = 3.0

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from analysis._checks.context import Context, Series
-from analysis._checks.finding import Finding
-from analysis._checks.rule import rule
-from analysis._history import History
-from analysis._roles import Role
-from analysis._trend import Trend
+from capture._analysis._checks.context import Context, Series
+from capture._analysis._checks.finding import Finding
+from capture._analysis._checks.rule import rule
+from capture._analysis._history import History
+from capture._analysis._roles import Role
+from capture._analysis._trend import Trend
 
 _COMPARED = ["min", "max", "mean", "l2"]
 _DRIFT = 1e-5  # of the largest element, or of the norm

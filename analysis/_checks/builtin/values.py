@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from analysis._checks.context import ANY_MODE, Context, Series, final_stretch, is_indicator
-from analysis._checks.finding import Finding
-from analysis._checks.rule import rule
-from analysis._nonfinite import nonfinite_rows
-from analysis._roles import GRADIENTS, Role
-from analysis._trend import Trend
+from capture._analysis._checks.context import ANY_MODE, Context, Series, final_stretch, is_indicator
+from capture._analysis._checks.finding import Finding
+from capture._analysis._checks.rule import rule
+from capture._analysis._nonfinite import nonfinite_rows
+from capture._analysis._roles import GRADIENTS, Role
+from capture._analysis._trend import Trend
 from capture._core.record import Array
 from capture._core.statistics import elements, statistics
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from capture._core import siblings
 from capture._core.errors import FindingError
 from capture._runtime.diagnostics import listing
 from capture._runtime.periodic import Periodic
@@ -19,11 +18,11 @@ class LiveChecks(Stage):
         return context.options.checks is not None and context.worker == 0
 
     def __init__(self, context: StageContext) -> None:
+        from capture._analysis import live_check
+
         super().__init__(context)
         options = context.options
-        self._find = siblings.load("analysis").live_check(
-            context.path, options.checks, options.storage_options
-        )
+        self._find = live_check(context.path, options.checks, options.storage_options)
         self._thread = Periodic("capture-check", options.flush_every, self.finish, context.diagnostics)
 
     def start(self) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from capture._core import siblings
 from capture._core.errors import CaptureWarning
 from capture._runtime.periodic import Periodic
 from capture._runtime.stages.stage import Stage, StageContext, StepId
@@ -16,10 +15,12 @@ class TensorBoard(Stage):
         return context.options.tensorboard is not None and context.worker == 0
 
     def __init__(self, context: StageContext) -> None:
+        from capture._analysis import live_events
+
         super().__init__(context)
         options = context.options
-        self._events = siblings.load("analysis").live_events(
-            context.path, context.attempt, options.tensorboard, options.storage_options
+        self._events = live_events(
+            context.path, context.attempt, str(options.tensorboard), options.storage_options
         )
         self._thread = Periodic("capture-tensorboard", options.flush_every, self._write, context.diagnostics)
 

@@ -217,7 +217,7 @@ def test_a_mistake_is_one_message_and_status_2(cli, arguments, words):
 
 @pytest.mark.parametrize("terminal", [False, True])
 def test_progress_shows_only_on_a_terminal(runs, capsys, monkeypatch, terminal):
-    monkeypatch.setattr("analysis._progress._DELAY", 0)
+    monkeypatch.setattr("capture._analysis._progress._DELAY", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     assert main(["check", str(runs / "good")]) == 0
     out, err = capsys.readouterr()

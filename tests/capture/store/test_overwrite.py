@@ -9,7 +9,7 @@ import pytest
 from synthetic import Recorder, writing
 
 import capture
-from analysis import live_check
+from capture._analysis import live_check
 from capture._store import rendezvous
 from capture._store.files import open_files
 from capture._transport import connect
