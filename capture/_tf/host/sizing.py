@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import threading
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -67,7 +67,7 @@ class Estimate:
         self.trusted, self._guessed = True, False
         self.needs: Needs = _guess(self._demands, ()) if self.exact else {}
         #: The shapes, and the values of `_arguments`, that `needs` is enough for.
-        self._covered: deque[tuple[Any, Any]] = deque(maxlen=_REMEMBERED)
+        self._covered: tuple[tuple[Any, Any], ...] = ()
         self._lock = threading.Lock()
 
     def cover(self, tensors: Sequence[Tensor], dry_run: Callable[[], Array | None]) -> Needs:
@@ -87,7 +87,10 @@ class Estimate:
                 rows = zip(StorageType, counted.tolist(), strict=True)
                 found = {s: RowsNeeded(row[0], row[1], not self.depends_on_data) for s, row in rows if row[0]}
                 self._raise_to(total([found, branches]))
-            self._covered.appendleft((shapes, values))
+            self._covered = (
+                (shapes, values),
+                *self._covered[:_REMEMBERED],
+            )  # other threads may be reading it
         return self.needs
 
     def learn(self, written: Needs, steps: int) -> None:
