@@ -19,7 +19,7 @@ from capture._keras import internals as keras_internals
 from capture._runtime import active, interventions
 from capture._runtime.patches import unconverted
 from capture._tf.device import values
-from capture._tf.device.trace import note_traced_without_session
+from capture._tf.device.trace import note_left_out
 from capture._tf.internals import Tensor
 from capture._tf.tapping import TappedValue, Tapper
 
@@ -114,7 +114,7 @@ def tap_spec(
     tapper = active.get(Tapper)
     if tapper is None:
         for name in () if tf.executing_eagerly() else named:
-            note_traced_without_session(name)
+            note_left_out(name)
         return value
     callback_group = None
     if spec.callback is not None:

@@ -32,8 +32,8 @@ _CAUSES = {
 }
 _UNWANTED = "gave no record, because `when` was never true on a recorded step"
 _EARLIER_DATASET = (
-    "gave no record from a tf.data function that was traced before the session opened. `map` traces at once, so "
-    "build the dataset, and any tf.function that it calls, inside the session"
+    "gave no record from a tf.data function that was traced before the session opened. `map` traces at once, and a "
+    "dataset can't be traced again, so build it inside the session"
 )
 _NO_GRADIENT = (
     "gave no record, because no gradient flowed into what the tap returned on a recorded step. Use the returned "

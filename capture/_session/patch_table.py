@@ -23,6 +23,7 @@ from capture._tf.device.trace import is_plain
 from capture._tf.frames import FrameClassifier
 from capture._tf.gradients import Tapes, watch_probe
 from capture._tf.host.calls import Calls
+from capture._tf.host.retracing import allow_export
 from capture._tf.op_watch import OpWatches
 from capture._tf.replay_recorder import ReplayRecorder
 
@@ -43,6 +44,7 @@ def patch_tensorflow(
         (Feature.ALWAYS, partial(hooks.hook_calls, patches, calls.function)),
         (Feature.ALWAYS, partial(hooks.hook_trace_ends, patches, ops.finish_trace)),
         (Feature.ALWAYS, partial(hooks.hook_trace_keys, patches, frames.current, is_plain)),
+        (Feature.ALWAYS, partial(hooks.hook_new_traces, patches, allow_export)),
         (Feature.ALWAYS, partial(hooks.hook_xla_contexts, patches)),
         (Feature.ALWAYS, partial(hooks.hook_tapes, patches, watch_probe)),
         (Feature.ALWAYS, partial(hooks.hook_checkpoints, patches, save_checkpoint)),

@@ -24,10 +24,19 @@ from tensorflow.python.eager.polymorphic_function import (
 )
 from tensorflow.python.framework import auto_control_deps, op_callbacks
 from tensorflow.python.ops import gen_math_ops, gen_resource_variable_ops
+from tensorflow.python.saved_model import save_context
 
 from capture._runtime.patches import Original, Patches
 from capture._tf.frames import TraceContext
-from capture._tf.internals import Graph, Tensor, in_xla, is_own, outermost, without_op_callbacks
+from capture._tf.internals import (
+    Graph,
+    Tensor,
+    in_xla,
+    is_own,
+    outermost,
+    runs_in_order,
+    without_op_callbacks,
+)
 
 #: These serve sessions and `capture.patch` together, which may end in any order.
 _key_parts: list[Callable[[], Hashable]] = []
@@ -76,11 +85,13 @@ def hook_trace_ends(patches: Patches, finish: Callable[[Any], None]) -> None:
 def _detach_results_from_own_ops(manager: Any) -> None:
     """TensorFlow makes a function's results depend on all its effects, and an edge from a host to a GPU waits for it.
 
-    Ours run all the same, as control outputs. A v1 graph that inlines the function may prune those.
+    Ours run all the same, as control outputs. A v1 graph or `wrap_function` that inlines it may prune those.
     """
     graph = manager._graph
     trace_is_plain = outermost(graph) is graph and graph.building_function
     if not trace_is_plain or not tf.compat.v1.executing_eagerly_outside_functions():
+        return
+    if graph.outer_graph.building_function and not runs_in_order(graph.outer_graph):
         return
     for join in {op for result in manager._returned_tensors for op in result.op.control_inputs}:
         others = [op for op in join.control_inputs if not is_own(op)]
@@ -181,6 +192,22 @@ def _add_to_trace_keys(patches: Patches, part: Callable[[], Hashable]) -> None:
     _key_parts.append(part)
     patches.on_restore(lambda: _key_parts.remove(part))
     patches.share("trace keys", lambda shared: shared.wrap(function_context, "make_function_context", make))
+
+
+def hook_new_traces(patches: Patches, traced: Callable[[Any], None]) -> None:
+    """Calls `traced(concrete function)` for each trace that a `tf.function` keeps."""
+    _after_each_trace(patches, lambda _, function, key: traced(function))
+
+
+def replace_in_exports(function: Any, replacement: Callable[[], Any]) -> None:
+    """For good, makes a call of this one concrete function that a SavedModel traces go to `replacement()`."""
+
+    def call_flat(tensor_inputs: list[Any], captured_inputs: list[Any]) -> Any:
+        called = replacement() if save_context.in_save_context() else function
+        captures = captured_inputs if called is function else called.captured_inputs
+        return type(called)._call_flat(called, tensor_inputs, captures)
+
+    function._call_flat = call_flat
 
 
 def hook_xla_contexts(patches: Patches) -> None:

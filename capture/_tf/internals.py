@@ -270,7 +270,7 @@ def has_name_scope(graph: Graph, name: str) -> bool:
 
 def is_backward(graph: Graph) -> bool:
     """Whether it is the function that TensorFlow makes for the gradient of a call."""
-    return bool(graph.name.startswith("__backward_"))
+    return isinstance(graph, func_graph.FuncGraph) and graph.name.startswith("__backward_")
 
 
 def branches(op: Operation) -> list[Any]:
@@ -543,7 +543,7 @@ class Purpose(enum.Enum):
 
     USER = enum.auto()  # TensorFlow keeps this trace, and runs it after the session too
     TAPS = enum.auto()  # only sessions run it
-    COMPARISON = enum.auto()  # it is never run
+    COMPARISON = enum.auto()  # it has no watch, and no session runs it
 
 
 def purposes() -> frozenset[Purpose]:

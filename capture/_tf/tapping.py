@@ -23,7 +23,7 @@ from capture._tf.device import host_callback, pending, values, write
 from capture._tf.device.items import Payload, PendingTap, lay_out
 from capture._tf.device.layout import EntryType, GradientLink
 from capture._tf.device.target import Target, current_target
-from capture._tf.device.trace import INCOMPLETE, Trace, note
+from capture._tf.device.trace import INCOMPLETE, Trace, note, note_left_out
 from capture._tf.frames import FrameClassifier, TraceContext
 from capture._tf.host.calls import Calls
 from capture._tf.internals import Purpose, Tensor, Value
@@ -204,7 +204,7 @@ class Tapper:
         self._expected.offer(spec.name)
         if not self._sampler.wants(spec.name):
             if not eager:
-                note(Trace(missed={spec.name: _EXCLUDED}))
+                note_left_out(spec.name, _EXCLUDED)
             return False
         if not optional:
             in_v1 = not tf.compat.v1.executing_eagerly_outside_functions()
@@ -227,11 +227,23 @@ class Tapper:
 
     def _from_dataset(self, items: list[PendingTap]) -> None:
         """A dataset's threads belong to no call of ours, so each write goes to Python."""
-        when = items[0].when
+        when, traced_with = items[0].when, self._options
         unwanted = [PendingTap(item.spec, item.form, EntryType.UNWANTED) for item in items]
 
         def send(items: list[PendingTap]) -> Any:
-            return host_callback.hand_over(_payload(items))
+            if any(
+                item.value is None or item.transform for item in items
+            ):  # a transform belongs in the graph
+                payload = _payload(items)
+                return host_callback.hand_over(lambda *t: payload._replace(tensors=list(t)), payload.tensors)
+            return host_callback.hand_over(as_now_asked, [item.value for item in items])
+
+        def as_now_asked(*given: Value) -> Payload:
+            """A dataset can't be traced again, and a later session may want other `examples`."""
+            tapper = active.get(Tapper)
+            options = traced_with if tapper is None else tapper._options
+            pairs = zip(items, given, strict=True)
+            return _payload([dataclasses.replace(i, value=v, form=i.spec.form(options)) for i, v in pairs])
 
         for item in items:
             self._expected.advance(item.spec.name, Progress.RAN)

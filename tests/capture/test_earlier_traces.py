@@ -254,3 +254,56 @@ def test_each_step_of_a_call_that_runs_several_is_counted(path, keras):
     with pytest.warns(capture.CaptureWarning, match="Python state"), capture.session(path) as session:
         model.fit(*data, batch_size=1, verbose=0)
     assert session.dropped == {"y": 4}
+
+
+def test_a_dataset_of_an_earlier_session_obeys_this_one_or_is_named(tmp_path):
+    with capture.session(tmp_path / "first", keep="stats", examples=1, exclude="t/y"):
+        ragged = tf.data.Dataset.from_tensors(tf.ragged.constant([[1], [2, 3]])).map(
+            lambda x: capture.tap("r", x)
+        )
+        dataset = tf.data.Dataset.zip(tf.data.Dataset.from_tensors(X).map(doubling), ragged)
+        list(dataset)
+    with pytest.warns(capture.CaptureWarning, match="'t/y'.*tf.data"), capture.session(tmp_path / "second"):
+        list(dataset)
+    assert_close(values(tmp_path / "second", "t/x"), [X])
+    assert [value.values.tolist() for value in values(tmp_path / "second", "r")] == [[1, 2, 3]]
+
+
+@pytest.mark.parametrize("when", ["in the session", "after it"])
+@pytest.mark.parametrize("kind", ["graph", "xla in graph"])
+def test_a_concrete_function_that_has_taps_is_exported_without_them(tmp_path, path, kind, when):
+    module = tf.Module()
+    module.w = tf.Variable(3.0)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(capture.session(path))
+        inner = FUNCTIONS[kind]()
+        concrete = tf.function(lambda x: module.w * inner(x)).get_concrete_function(tf.TensorSpec([3]))
+        concrete(X)
+        if when == "after it":
+            stack.close()
+        tf.saved_model.save(module, str(tmp_path / "saved"), signatures=concrete)
+        lite = tf.lite.TFLiteConverter.from_concrete_functions([concrete], module).convert()
+    loaded = tf.saved_model.load(str(tmp_path / "saved"))
+    assert_close(list(loaded.signatures["serving_default"](X).values()), [6 * X])
+    assert b"capture" not in lite
+
+
+def test_a_v1_graph_cannot_be_traced_again_so_what_it_lacks_is_counted(tmp_path):
+    with tf.Graph().as_default(), tf.compat.v1.Session() as v1:
+        before = capture.tap("before", tf.constant(1.0))
+        with capture.session(tmp_path / "stats", keep="stats"):
+            result = capture.tap("summarized", before + 1)
+            with pytest.warns(capture.CaptureWarning, match="built before"):
+                v1.run(result)
+        with pytest.warns(capture.CaptureWarning), capture.session(tmp_path / "all") as session:
+            v1.run(result)
+    assert session.dropped == {"before": 1, "summarized": 1}
+
+
+def test_a_wrapped_v1_function_of_this_session_is_no_earlier_trace(path):
+    model = scale(importlib.import_module("keras"), 2.0)
+    inner = tf.function(lambda x: model(x))
+    with capture.session(path, on_error="raise"):
+        capture.watch(model)
+        tf.compat.v1.wrap_function(lambda x: inner(model(x)), [tf.TensorSpec([1, 1])])(tf.constant(ONE))
+    assert sorted(values(path, "d/output")) == [2, 4]

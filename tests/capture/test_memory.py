@@ -70,4 +70,5 @@ def test_resident_memory_over_100_sessions_and_100_000_steps():
     script = Path(__file__).parents[2] / "benchmarks" / "memory.py"
     printed = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True).stdout
     sessions, steps = map(float, re.findall(r": (\S+) MB", printed))
-    assert (sessions < 20, steps < 20) == (True, True), printed
+    assert sessions < 20, printed
+    assert steps < 64, printed  # the index's rows wait in memory, up to 32 MiB of them

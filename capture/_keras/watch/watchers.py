@@ -31,8 +31,9 @@ from capture._runtime.expected import ExpectedTaps
 from capture._runtime.features import Feature
 from capture._runtime.patches import Original, Patches
 from capture._runtime.sampler import Sampler
+from capture._tf.device.trace import note_seen
 from capture._tf.host.retracing import Retraces
-from capture._tf.internals import Purpose, Tensor, is_traced_for
+from capture._tf.internals import Purpose, Tensor, default_graph, is_traced_for
 from capture._tf.tapping import Tapper
 
 #: What each `what` needs beyond `Feature.WATCH`.
@@ -143,6 +144,8 @@ class Watchers:
         here, (run, first) = self._state, on_first(functools.partial(call, layer), args, kwargs)
         if not here.depth:
             here.weights_in_call = set()  # the outermost call stands for a step where there is none
+            if not tf.executing_eagerly():  # for `wrap_function`, which doesn't announce the end of its trace
+                note_seen(default_graph(), self._retraces.marks)
             for watcher in self.all:
                 if watcher.settled:
                     watcher.follow_changes(layer)

@@ -10,7 +10,7 @@ import tensorflow as tf
 from capture._runtime import active
 from capture._tf.device.items import Payload
 from capture._tf.device.layout import WriteGroup
-from capture._tf.internals import OWN_SCOPE, Tensor
+from capture._tf.internals import OWN_SCOPE, Tensor, Value
 
 
 class HostCallbacks(NamedTuple):
@@ -19,10 +19,9 @@ class HostCallbacks(NamedTuple):
     make_room: Callable[[int, Tensor, Tensor, Sequence[Tensor]], None]
 
 
-def hand_over(payload: Payload) -> Tensor:
-    """Gives the session tensors from `tf.data`, whose threads run ahead of the steps."""
-    group = payload.group
-    return _on_host(lambda host, *tensors: host.deliver(group, tensors), payload.tensors)
+def hand_over(lay_out: Callable[..., Payload], inputs: list[Value]) -> Tensor:
+    """Gives the session `lay_out(*inputs)` from `tf.data`, whose threads run ahead of the steps."""
+    return _on_host(lambda host, *values: host.deliver(*lay_out(*values)[:2]), inputs)
 
 
 def run_callbacks() -> Tensor:

@@ -183,11 +183,11 @@ def note(addition: Trace) -> None:
         loops += internals.is_loop_body(graph)
 
 
-def note_traced_without_session(name: str) -> None:
+def note_left_out(name: str, cause: str = _UNTAPPED) -> None:
     """Lets a later session know that this trace lacks the tap. Adds no op."""
     if (function := internals.dataset_function()) is not None:
         _untapped_datasets.setdefault(function, set()).add(name)
-    note(Trace(missed={name: _UNTAPPED}))
+    note(Trace(missed={name: cause}))
     internals.keep_functions()
 
 
@@ -202,18 +202,19 @@ def marks_when_traced(graph: Graph) -> frozenset[object]:
 
 def adopt_missed(graph: Graph) -> None:
     """Finds the taps in the functions that `graph` calls, for a graph that no session saw being traced."""
-    if internals.notes(graph).get("searched") or internals.is_backward(graph):  # whose taps note themselves
+    if internals.notes(graph).get("searched"):
         return
     note_seen(graph)
     for inner in filter(None, map(trace_of, internals.callees(graph))):
         own = own_trace(graph)
-        own.missed |= inner.missed | {spec.name: _UNTAPPED for spec in inner.taps if not spec.watch}
-        if inner.resources:  # an earlier session's, whose gates no call of `graph` would set
+        unknown = [spec for spec in inner.taps if not spec.watch and spec not in own.taps]
+        own.missed |= inner.missed | {spec.name: _UNTAPPED for spec in unknown}
+        if not {*inner.resources} <= {*own.resources}:  # no call of `graph` would set their gates
             own.marks.add(INCOMPLETE)
 
 
 def taps_in_earlier_datasets() -> set[str]:
-    """The taps in the living datasets that were built with no session open."""
+    """The taps that living datasets lack, because they were built with no session or one that excluded them."""
     if _untapped_datasets:
         gc.collect()  # a dataset is in a cycle of references
     return set().union(*_untapped_datasets.values())

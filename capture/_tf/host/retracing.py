@@ -28,7 +28,15 @@ from capture._runtime.patches import Patches, unconverted
 from capture._runtime.sampler import Sampler
 from capture._tf import hooks, internals
 from capture._tf.computation import Computation, computation_of
-from capture._tf.device.trace import INCOMPLETE, Rewrite, Trace, adopt_missed, marks_when_traced, trace_of
+from capture._tf.device.trace import (
+    INCOMPLETE,
+    Rewrite,
+    Trace,
+    adopt_missed,
+    is_plain,
+    marks_when_traced,
+    trace_of,
+)
 from capture._tf.frames import FrameClassifier, TraceContext
 from capture._tf.internals import ConcreteFunction, Function, Purpose
 
@@ -290,3 +298,24 @@ def _same(own: ConcreteFunction, new: ConcreteFunction, expected: Computation) -
     if any_order or with_gradients:
         expected = computation_of(own, any_order=any_order, with_gradients=with_gradients)
     return expected == computation_of(new, any_order=any_order, with_gradients=with_gradients)
+
+
+def allow_export(own: ConcreteFunction) -> None:
+    """Has a SavedModel get a trace with no taps in place of `own`, whose queues and buffers it couldn't hold.
+
+    The user may export long after the session, so this stays with the concrete function.
+    """
+
+    def untapped() -> ConcreteFunction:
+        if (function := internals.function_behind(own)) is None:
+            return own
+        new = internals.trace_again(own, function, function.python_function, Purpose.COMPARISON)
+        if not _agree(own, new, function, computation_of(own)):
+            raise ValueError(
+                f"The concrete function {own.graph.name!r} was traced with taps, which can't be exported, and Python "
+                "state that it reads has changed since. Export its tf.function, which is then traced as it is now."
+            )
+        return new
+
+    if not is_plain(own.graph):
+        hooks.replace_in_exports(own, untapped)
