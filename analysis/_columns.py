@@ -9,8 +9,8 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import DTypeLike
 
-from capture._core.pooling import COUNTS
 from capture._core.record import ABSENT, MODES, Array
+from capture._core.statistics import COUNTS
 from capture._store.index import SCHEMA, STATISTICS, TEXT, codes
 from capture._store.values import parse_shape
 

@@ -10,7 +10,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from capture._core.redaction import path_text, without_secrets
+from capture._core.text import path_text, without_secrets
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:

@@ -11,9 +11,17 @@ import pyarrow as pa
 from capture._analysis import _columns, _filters, _selection
 from capture._analysis._catalog import Catalog, Query
 from capture._analysis._selection import Selection
-from capture._core.pooling import COUNTS, pool_statistics
 from capture._core.record import Array
-from capture._core.statistics import BINS, STATS, bin_edges, histograms, statistics, statistics_of_pieces
+from capture._core.statistics import (
+    BINS,
+    COUNTS,
+    STATS,
+    bin_edges,
+    histograms,
+    pool_statistics,
+    statistics,
+    statistics_of_pieces,
+)
 from capture._store.index import STATISTICS
 
 

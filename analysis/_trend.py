@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from capture._analysis import _extremes
-from capture._core.pooling import finite_count, pool_moments
 from capture._core.record import Array
+from capture._core.statistics import finite_count, pool_moments
 
 #: The first steps never merge: initialisation and the first updates are judged on them.
 HEAD = 32

@@ -15,7 +15,7 @@ from capture._analysis._checks.finding import Finding
 from capture._analysis._checks.rule import Rule as Rule
 from capture._analysis._filters import listed
 from capture._analysis._run import Run
-from capture._core.redaction import name_of
+from capture._core.text import name_of
 
 UserCheck = Callable[[Run], Iterable[Finding] | Finding | None]
 Checks = bool | str | UserCheck | Iterable[str | UserCheck]

@@ -10,8 +10,8 @@ import numpy as np
 
 from capture._analysis._diff.values import Fingerprint, Kept, Pieces, Stats, stats_of
 from capture._analysis._roles import Role
-from capture._core.pooling import pool_statistics
 from capture._core.record import Ragged, Sparse
+from capture._core.statistics import pool_statistics
 from capture._store.packing import dense
 
 Combine = Literal["concat", "sum", "mean"]

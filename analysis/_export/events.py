@@ -19,9 +19,8 @@ from capture._analysis._replacing import replacing
 from capture._analysis._run import Run
 from capture._analysis._selection import Selection
 from capture._analysis._summaries import histograms_of, with_statistics
-from capture._core.pooling import pool_statistics
 from capture._core.record import ABSENT, MODES, Array
-from capture._core.statistics import BINS, bin_edges
+from capture._core.statistics import BINS, bin_edges, pool_statistics
 from capture._store.index import STATISTICS, codes
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import capture
 from capture._cli.printing import complain, counted, printable
-from capture._core.sizes import size_text
+from capture._core.text import size_text
 
 if TYPE_CHECKING:
     from capture._session.session import Session

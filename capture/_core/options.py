@@ -1,9 +1,14 @@
-"""A session's options, and the checks of their values."""
+"""A session's options, and the checks of their values.
+
+Each keyword is declared once, in a `TypedDict` that pairs its type with the function that checks it. `spec` declares
+a tap's keywords in the same way, and `sampling` says what the options that pick steps mean.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import difflib
+import fnmatch
 import functools
 import math
 import numbers
@@ -18,10 +23,39 @@ from typing import Annotated, Any, Literal, TypedDict, get_args, get_type_hints
 import numpy as np
 
 from capture._core.record import MODES
-from capture._core.redaction import name_of, path_text, without_secrets
 from capture._core.replay import HIDDEN
 from capture._core.sampling import Every, Sampling, as_every, as_modes, as_steps, whole
-from capture._core.selectors import Selector, selectors
+from capture._core.text import name_of, path_text, without_secrets
+
+
+@dataclass(frozen=True)
+class Selector:
+    """One glob, regex, class or function. `matches` takes a name and the thing so named."""
+
+    text: str
+    matches: Callable[[str, Any], bool]
+
+
+def selectors(option: str, given: Any, *, objects: bool = False) -> tuple[Selector, ...]:
+    """One `Selector` for each item of `given`. With `objects`, classes and functions of the thing count too."""
+    if isinstance(given, str):
+        # A name that holds `[` or `*` also selects itself.
+        return (Selector(given, lambda name, _: name == given or fnmatch.fnmatchcase(name, given)),)
+    if isinstance(given, re.Pattern) and isinstance(given.pattern, str):
+        return (Selector(given.pattern, lambda name, _: given.search(name) is not None),)
+    if objects and isinstance(given, type):
+        return (Selector(given.__name__, lambda _, thing: isinstance(thing, given)),)
+    if objects and hasattr(given, "trainable_weights"):
+        return (Selector(given.name, lambda _, thing: thing is given),)
+    if objects and callable(given):
+        return (Selector(name_of(given), lambda _, thing: bool(given(thing))),)
+    if isinstance(given, list | tuple | set | frozenset):
+        return tuple(one for item in given for one in selectors(option, item, objects=objects))
+    kinds = "a glob, a compiled regex" + (
+        ", a layer, a layer class, a function of a layer" if objects else ""
+    )
+    raise TypeError(f"`{option}` must be {kinds} or a list of them, not {given!r}.")
+
 
 SMALLEST_BUFFER = 1 << 10
 LARGEST_BUFFER = 4 << 30  # sizes on the device are 32-bit counts of words
@@ -39,6 +73,8 @@ _UNITS = {"": 1} | {
 
 @dataclass(frozen=True)
 class Options:
+    """The checked keywords of `capture.session`, with their defaults."""
+
     every: Every = 1
     steps: Container[int] | None = None
     modes: frozenset[str] = frozenset(MODES)
@@ -75,6 +111,7 @@ class Options:
         return Sampling(self.every, self.steps, self.modes, self.values_every, self.replay is not False)
 
     def wants(self, name: str) -> bool:
+        """Whether `include` and `exclude` let a tap of this name be recorded."""
         if name.startswith(HIDDEN):
             return self.replay is not False
         included = self.include is None or any(s.matches(name, None) for s in self.include)

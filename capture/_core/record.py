@@ -1,11 +1,15 @@
-"""What travels from the drain to the reader: one record, and a block of like records."""
+"""What travels from the drain to the reader: one record, a block of like records, and a worker's ledger of them.
+
+The drain makes `Block`s, and the stages, the transport and the store pass them on whole. A `Record` is one row of a
+block, made only for a user: in a callback, or by a reader.
+"""
 
 from __future__ import annotations
 
 import enum
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -152,8 +156,8 @@ class Block:
     dtype: str  # as TensorFlow names it: "float32", "bfloat16", "string"
     shape: tuple[int, ...]
     values: Array | Unstacked | Sequence[Ragged] | Sequence[Sparse] | None = None
-    stats: Array | None = None  # of `_statistics.STATS`
-    histograms: Array | None = None  # `(len(keys), _statistics.BINS)`, beside `stats`
+    stats: Array | None = None  # of `statistics.STATS`
+    histograms: Array | None = None  # `(len(keys), statistics.BINS)`, beside `stats`
     dims: tuple[str, ...] | None = None
     role: TapRole | None = None
     fingerprints: Array | None = None  # uint64
@@ -207,3 +211,26 @@ class Block:
             stats = dict(zip(self.stats.dtype.names or (), self.stats[row].item(), strict=True))
         digest = None if self.fingerprints is None else int(self.fingerprints[row])
         return Record(name=self.name, value=value, attempt=attempt, stats=stats, fingerprint=digest, **key)
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """What a worker says of its own records, so that a reader can tell whether the store has them all.
+
+    The drain fills it in, the transport carries it behind the records that it covers, and the worker's status
+    stores it.
+    """
+
+    #: The lowest training step that the worker has begun.
+    first_step: int | None = None
+    #: That step only follows the last attempt's. Nothing told its number, as `start_step` would have.
+    continues: bool = False
+    #: For each mode and `tap_counter`, the first step that has records which are neither stored nor in `dropped`.
+    next_steps: Mapping[str, int] = field(default_factory=dict)
+    #: By tap, the records that were to be stored. It is known once the worker has ended.
+    made: Mapping[str, int] = field(default_factory=dict)
+
+
+def tap_counter(name: str) -> str:
+    """The key in `next_steps` of a tap outside any step, where it counts its own."""
+    return f"other/{name}"

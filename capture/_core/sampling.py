@@ -1,4 +1,8 @@
-"""Which steps are recorded."""
+"""Which steps are recorded: what `every`, `steps`, `modes` and `values_every` mean.
+
+A traced tap knows only its `SamplingRule`. The host asks `Sampling.allows` before each step, so the options can change
+with no new trace.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""A tap's name and options, checked, and what a session's options make of them."""
+"""A tap's name and options, checked, and what a session's options make of them.
+
+Every way of recording (`tap`, `watch`, `watch_ops`) ends in a `TapSpec`, which is all that a back end is told.
+"""
 
 from __future__ import annotations
 
@@ -59,10 +62,12 @@ class TapSpec:
         return dataclasses.replace(self, name=_check_name(name))
 
     def gradient(self) -> TapSpec:
+        """The tap that `grad=True` adds."""
         role = _GRADIENT_ROLES.get(self.role, "tap_grad")
         return dataclasses.replace(self.named(f"{self.name}/grad"), grad=False, callback=None, role=role)
 
     def form(self, options: Options) -> CaptureMode:
+        """What is kept of this tap in a session. Its own options win over the session's."""
         if self.replay is not None:
             return CaptureMode()
         keep = self.keep or options.keep

@@ -1,16 +1,16 @@
-"""What the statistics and histograms of a record mean, computed with NumPy.
+"""What the statistics and histograms of a record mean, and how those of several records combine.
 
-`_tf.device.summaries` and `histograms` compute the same on the device.
+This is the definition, in NumPy. A back end computes the same on the device, and the readers compute it from stored
+values, so a tap reads the same whether it kept values or statistics.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from capture._core.pooling import pool_statistics
 from capture._core.record import Array, Block, Ragged, Sparse
 
 #: `count` is of all elements. `min`, `max`, `mean`, `std` (population) and `l2` are over the finite ones;
@@ -155,3 +155,43 @@ def _pieces(values: Array) -> Iterator[tuple[slice, Array]]:
                 np.abs(piece.astype(np.complex128)) if piece.dtype.kind == "c" else piece.astype(np.float64)
             )
         yield slice(start, start + stride), wide
+
+
+#: The statistics that add up.
+COUNTS = ("count", "zeros", "nans", "infs")
+
+
+def pool_moments(sizes: Array, means: Array, stds: Array, starts: Array) -> tuple[Array, Array]:
+    """Each group's mean and population standard deviation. A row of size 0 is left out, even if it is NaN.
+
+    A group is a stretch of neighbouring rows: from one of `starts` up to the next.
+    """
+    lengths = np.diff(starts, append=len(sizes))
+    means, stds = np.where(sizes > 0, means, 0), np.where(sizes > 0, stds, 0)
+    with np.errstate(all="ignore"):
+        # Scaled by a power of two, which is exact, so that squares stay in range.
+        scale = np.ldexp(1.0, np.frexp(np.maximum.reduceat(np.maximum(np.abs(means), stds), starts))[1] - 1)
+        means, stds = np.divide([means, stds], np.repeat(scale, lengths))
+        total = np.add.reduceat(sizes, starts)
+        mean = np.add.reduceat(sizes * means, starts) / total
+        # Two passes, so that the spread stays accurate when the mean dwarfs it.
+        means -= np.repeat(mean, lengths)
+        variance = np.add.reduceat(sizes * (stds * stds + means * means), starts) / total
+        return mean * scale, np.sqrt(variance) * scale
+
+
+def pool_statistics(stats: Mapping[str, Array], starts: Array) -> dict[str, Array]:
+    """The statistics of each group of rows, as if its tensors were one. `starts` has each group's first row."""
+    pooled = {name: np.add.reduceat(stats[name], starts) for name in COUNTS}
+    pooled["min"], pooled["max"] = (
+        np.fmin.reduceat(stats["min"], starts),
+        np.fmax.reduceat(stats["max"], starts),
+    )
+    pooled["mean"], pooled["std"] = pool_moments(finite_count(stats), stats["mean"], stats["std"], starts)
+    with np.errstate(over="ignore"):
+        return pooled | {"l2": np.hypot.reduceat(stats["l2"], starts)}
+
+
+def finite_count(stats: Mapping[str, Array]) -> Array:
+    """How many elements the moments of each row cover. Strings have a count, and no moments."""
+    return np.where(np.isnan(stats["mean"]), 0, stats["count"] - stats["nans"] - stats["infs"])

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from capture._core.errors import CaptureWarning
 from capture._core.nests import Nest, map_leaves
-from capture._core.selectors import nearest
+from capture._core.text import nearest
 from capture._keras import backends, internals, symbolic
 from capture._keras.interception import Depth, intercept, reach_wrapped_layer, with_first
 from capture._keras.overrides import wrapped

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from capture._core.nests import Nest, map_leaves, named_leaves
 from capture._core.record import Array, Ragged, Sparse, TapRole
-from capture._core.selectors import nearest
+from capture._core.text import nearest
 from capture._keras import backends, internals, symbolic
 from capture._keras.interception import Depth, intercept, on_first, reach_wrapped_layer
 from capture._keras.overrides import wrapped

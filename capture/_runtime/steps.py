@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from capture._core.ledger import Ledger
-from capture._core.record import ABSENT, MODES
+from capture._core.record import ABSENT, MODES, Ledger
 
 
 @dataclass(eq=False, slots=True)

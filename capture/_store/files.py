@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from capture._core.redaction import path_text, without_secrets
+from capture._core.text import path_text, without_secrets
 from capture._store.protocol import Files
 
 

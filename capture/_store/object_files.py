@@ -18,7 +18,7 @@ import obstore.exceptions
 import obstore.store
 
 from capture._core.errors import StoreError
-from capture._core.redaction import without_secrets
+from capture._core.text import without_secrets
 from capture._store import credentials
 from capture._store.protocol import Bytes, Write
 

@@ -13,8 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from capture._core.ledger import tap_counter
-from capture._core.record import ABSENT, KEYS, MODES, Array, Block
+from capture._core.record import ABSENT, KEYS, MODES, Array, Block, tap_counter
 from capture._core.statistics import BINS, STATS, statistics
 from capture._store import index
 from capture._store.arrays import GrowingArray

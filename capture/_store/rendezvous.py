@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from capture._core.errors import StoreError
-from capture._core.ledger import Ledger
+from capture._core.record import Ledger
 from capture._store import index, layout, manifest, room, workers
 from capture._store.destination import Destination
 from capture._store.files import new_path, open_files

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import psutil
 
 from capture._core.errors import StoreError
-from capture._core.sizes import size_text
+from capture._core.text import size_text
 from capture._store import layout
 from capture._store.files import in_memory
 from capture._store.protocol import Files

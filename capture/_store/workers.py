@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from capture._core.ledger import Ledger
+from capture._core.record import Ledger
 from capture._store import commits, layout
 from capture._store.commits import Commits
 from capture._store.protocol import Files

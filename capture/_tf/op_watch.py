@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import tensorflow as tf
 
-from capture._core.options import Names, disabled
-from capture._core.selectors import Selector, nearest, selectors
+from capture._core.options import Names, Selector, disabled, selectors
 from capture._core.spec import CallbackGroup, TapOptions, TapSpec, parse_spec
+from capture._core.text import nearest
 from capture._runtime import active, features
 from capture._runtime.expected import ExpectedTaps, Progress
 from capture._runtime.features import Feature

@@ -8,8 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from capture._core.errors import StoreError
-from capture._core.ledger import Ledger
-from capture._core.record import Block
+from capture._core.record import Block, Ledger
 from capture._store import rendezvous
 from capture._store.budget import Limit
 from capture._store.destination import Destination

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-from capture._core.ledger import Ledger
-from capture._core.record import Block
+from capture._core.record import Block, Ledger
 from capture._store.destination import Destination as Destination
 
 #: Told, from any thread, how many records of each tap a transport gave up on, and the cause and the fix.

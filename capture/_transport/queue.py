@@ -14,8 +14,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from capture._core.ledger import Ledger
-from capture._core.record import Block
+from capture._core.record import Block, Ledger
 from capture._store.destination import Destination
 from capture._store.rendezvous import Attempt
 from capture._transport.batch_writer import Acknowledgement

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from capture._core.pooling import pool_statistics
-from capture._core.statistics import STATS, statistics
+from capture._core.statistics import STATS, pool_statistics, statistics
 
 
 @pytest.mark.parametrize(("offset", "scale"), [(0, 1), (1e8, 1), (0, 1e200), (0, 1e-200)])

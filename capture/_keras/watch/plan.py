@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from capture._core.selectors import nearest
+from capture._core.text import nearest
 from capture._keras import backends, internals, modules, symbolic
 from capture._keras.types import Layer, Model
 from capture._keras.watch.attention import has_scores

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from capture._core.nests import Nest
-from capture._core.selectors import Selector, nearest, selectors
+from capture._core.options import Selector, selectors
 from capture._core.spec import TapSpec, parse_spec
+from capture._core.text import nearest
 from capture._tf.internals import Tensor
 
 OF_CALLS = ("input", "output", "preactivation", "output_grad")

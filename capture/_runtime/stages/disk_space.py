@@ -9,7 +9,7 @@ import time
 from collections import Counter
 
 from capture._core.errors import CaptureWarning
-from capture._core.sizes import size_text
+from capture._core.text import size_text
 from capture._runtime.periodic import Periodic
 from capture._runtime.stages.stage import Drained, Stage, StageContext, StepId
 from capture._store.budget import bytes_that_stay

@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from capture._core.errors import CaptureWarning
-from capture._core.ledger import Ledger
 from capture._core.options import Options
+from capture._core.record import Ledger
 from capture._core.replay import HIDDEN
 from capture._runtime.diagnostics import Diagnostics
 from capture._runtime.sampler import Sampler

@@ -6,7 +6,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
-from capture._core.ledger import tap_counter
+from capture._core.record import tap_counter
 from capture._core.sampling import SamplingRule, Schedule
 from capture._runtime.sampler import Sampler
 from capture._runtime.steps import StepSpan

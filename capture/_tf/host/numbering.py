@@ -8,8 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from capture._core.ledger import tap_counter
-from capture._core.record import ABSENT, MODES
+from capture._core.record import ABSENT, MODES, tap_counter
 from capture._core.sampling import Sampling
 from capture._runtime.loss_scaling import ScalerEvent
 from capture._tf.device.layout import Entry, EntryType, GradientLink, WriteGroup

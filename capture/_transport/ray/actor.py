@@ -14,8 +14,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from capture._core.ledger import Ledger
-from capture._core.record import Block
+from capture._core.record import Block, Ledger
 from capture._store import rendezvous
 from capture._store.files import open_files
 from capture._store.workers import State, Status, WorkerFiles, read_status

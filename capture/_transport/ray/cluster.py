@@ -24,7 +24,7 @@ from ray._private import ray_constants, services, state
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray._private.utils import get_num_cpus
 
-from capture._core.redaction import without_secrets
+from capture._core.text import without_secrets
 
 CONNECT_SECONDS = 10.0
 

@@ -16,7 +16,7 @@ from typing import Any
 import ray
 
 from capture._core.errors import StoreError
-from capture._core.ledger import Ledger
+from capture._core.record import Ledger
 from capture._transport.notice_writer import NoticeWriter
 from capture._transport.protocol import Destination, OnLoss
 from capture._transport.queue import QueuedTransport
