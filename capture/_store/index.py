@@ -229,7 +229,7 @@ class Encoder:
             **(_QUICK if live else _COMPACT),
         )
         self._waiting: list[pa.Table] = []
-        self._waiting_bytes = 0
+        self._waiting_bytes = self._waiting_rows = 0
         self._taps: set[str] = set()
         self._groups: list[RowGroup] = []
 
@@ -241,7 +241,10 @@ class Encoder:
     def append(self, table: pa.Table) -> None:
         self._waiting.append(table)
         self._waiting_bytes += table.get_total_buffer_size()
-        if self._waiting_bytes >= _SORTED_BYTES:
+        self._waiting_rows += len(table)
+        self._taps.update(codes(table["name"])[1])
+        # A row group for each tap is all that sorting can gain, so a run with few taps holds few rows.
+        if self._waiting_bytes >= _SORTED_BYTES or self._waiting_rows >= GROUP_ROWS * len(self._taps):
             self._encode()
 
     def finish(self, batches: Mapping[str, int], next_steps: Mapping[str, int]) -> memoryview:
@@ -257,13 +260,13 @@ class Encoder:
         return memoryview(self._sink.getvalue()).cast("B")
 
     def _encode(self) -> None:
-        tables, self._waiting, self._waiting_bytes = self._waiting, [], 0
+        tables, self._waiting = self._waiting, []
+        self._waiting_bytes = self._waiting_rows = 0
         if not sum(map(len, tables)):
             return
         table = pa.concat_tables(tables).combine_chunks()
         del tables
         positions, names = codes(table["name"])
-        self._taps.update(names)
         if self._live:  # a reader finds an inline value by its position, and these files are small
             self._write_group(table, min(names), max(names))
             return
