@@ -21,7 +21,12 @@ from capture._core.record import Ragged, Record, Sparse
 from capture._core.replay import Cause
 
 if TYPE_CHECKING:
-    from capture._analysis import Diff, Difference, Finding, Run, check, diff, export, open, report
+    from capture._analysis.checks import check
+    from capture._analysis.checks.rule import Finding
+    from capture._analysis.diff import Diff, Difference, diff
+    from capture._analysis.export import export
+    from capture._analysis.page.report import report
+    from capture._analysis.read.run import Run, open
     from capture._core.sampling import log_spaced
     from capture._keras.tap import tap
     from capture._keras.watch.api import watch
@@ -50,15 +55,15 @@ _HOMES: dict[str, str] = {
     "peek": "capture._probe.peek",
     "launch": "capture._launch",
     "log_spaced": "capture._core.sampling",
-    "Diff": "capture._analysis",
-    "Difference": "capture._analysis",
-    "Finding": "capture._analysis",
-    "Run": "capture._analysis",
-    "check": "capture._analysis",
-    "diff": "capture._analysis",
-    "export": "capture._analysis",
-    "report": "capture._analysis",
-    "open": "capture._analysis",
+    "Diff": "capture._analysis.diff",
+    "Difference": "capture._analysis.diff",
+    "Finding": "capture._analysis.checks.rule",
+    "Run": "capture._analysis.read.run",
+    "check": "capture._analysis.checks",
+    "diff": "capture._analysis.diff",
+    "export": "capture._analysis.export",
+    "report": "capture._analysis.page.report",
+    "open": "capture._analysis.read.run",
     "seal": "capture._store.sealing",
 }
 

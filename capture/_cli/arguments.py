@@ -10,7 +10,7 @@ import capture
 from capture._core.record import MODES
 
 if TYPE_CHECKING:
-    from capture._analysis import Run
+    from capture._analysis.read.run import Run
 
     Commands = argparse._SubParsersAction[argparse.ArgumentParser]
 

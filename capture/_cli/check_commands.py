@@ -52,7 +52,7 @@ def add_commands(commands: Commands) -> None:
 def check(options: argparse.Namespace) -> int:
     """Look for faults of training. Exits with 1 if there are any, and with 2 if the run has no records."""
     run = arguments.open_run(options)
-    from capture._analysis._checks.offline import check_with_gaps
+    from capture._analysis.checks import check_with_gaps
 
     findings, idle = check_with_gaps(run, options.checks or True, options.ignore)
     notes = [

@@ -23,7 +23,7 @@ from capture._store.files import open_files
 from capture._store.index import STATISTICS
 
 if TYPE_CHECKING:
-    from capture._analysis import Run
+    from capture._analysis.read.run import Run
     from capture._cli.arguments import Commands
     from capture._store.packing import Value
 
@@ -80,7 +80,7 @@ def ls(options: argparse.Namespace) -> int:
 def show(options: argparse.Namespace) -> int:
     """Print the records of some taps, or with no tap the run's state and options."""
     run = arguments.open_run(options)
-    from capture._analysis._opening import matching
+    from capture._analysis.read.run import matching
 
     if not options.taps:
         if options.json:
@@ -116,8 +116,8 @@ def show(options: argparse.Namespace) -> int:
 def stats(options: argparse.Namespace) -> int:
     """Print the statistics of each tap."""
     run, where = arguments.open_run(options), arguments.filters(options)
-    from capture._analysis._opening import matching
-    from capture._analysis._totals import totals
+    from capture._analysis.read.history import totals
+    from capture._analysis.read.run import matching
 
     names = matching(run.taps, options.taps or None)
     if options.records:

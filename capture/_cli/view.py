@@ -24,7 +24,7 @@ def add_commands(commands: Commands) -> None:
 def view(options: argparse.Namespace) -> int:
     """Look at any record of a run in a browser, also while it is written."""
     run = arguments.open_run(options)
-    from capture._analysis._view.server import Viewer  # no other command needs the server's library
+    from capture._analysis.page.viewer import Viewer
 
     viewer = Viewer(run, port=options.port, ignore=options.ignore)
     say(f"Open {viewer.url}")

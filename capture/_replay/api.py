@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import tensorflow as tf
 
-from capture._analysis import kept_steps_of
+from capture._analysis.read.run import kept_steps_of
 from capture._core.errors import CaptureWarning, ReplayError
 from capture._core.nests import Nest
 from capture._core.replay import Cause, KeptStep, StepInputs
@@ -34,7 +34,7 @@ from capture._tf.step import Stepper
 from capture._tf.step import step as marked_step
 
 if TYPE_CHECKING:
-    from capture._analysis import Run
+    from capture._analysis.read.run import Run
 
 _FAULTS = ("raised", "nonfinite", "skipped")
 _DRIFT = 0.01  # of a variable's norm, by which its sum may differ from the job's

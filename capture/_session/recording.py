@@ -85,9 +85,9 @@ class Recording:
         else:
             worker, workers, job = options.worker, options.workers, None
         if options.checks is not None:  # a bad one is refused before the run is touched
-            from capture._analysis import live_check
+            from capture._analysis.checks import LiveCheck
 
-            live_check(path or "", options.checks, options.storage_options)
+            LiveCheck(path or "", options.checks, options.storage_options)
         names = ("via", "if_exists", "flush_every", "stall_timeout", "compression", "storage_options")
         settings = {name: getattr(options, name) for name in (*names, "max_size", "durable")}
         destination = Destination(

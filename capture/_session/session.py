@@ -22,7 +22,7 @@ from capture._session.recording import Recording
 from capture._store.files import in_memory, open_files
 
 if TYPE_CHECKING:
-    from capture._analysis import Run
+    from capture._analysis.read.run import Run
 
 _opening = threading.Lock()
 
@@ -58,7 +58,7 @@ class Session:
                 "This session has no run, because it has not been opened or CAPTURE_DISABLE is set."
             )
         self.flush()
-        from capture._analysis import open
+        from capture._analysis.read.run import open
 
         return open(str(self.path), storage_options=self._options.storage_options)
 

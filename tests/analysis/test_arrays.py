@@ -5,6 +5,7 @@ import numpy as np
 import psutil
 import pytest
 import xarray as xr
+from private import replace
 from synthetic import writing
 
 import capture
@@ -205,7 +206,7 @@ def test_an_array_that_is_asked_for_again_is_a_new_one_and_reads_no_index(run, m
     first = run["a"].load()
     first.values[:], first["example_size"].values[:] = 7, 7
     first["step"].attrs["unit"] = "batches"
-    monkeypatch.setattr(run._catalog, "scan", None)
+    monkeypatch.delattr("pyarrow.parquet.ParquetFile.read_row_groups")
     again = run["a"]
     np.testing.assert_array_equal(again.sel(mode="train", replica=1), VALUES[:, 1])
     assert (sorted(again["example_size"].values), again["step"].attrs) == ([3] + [4] * 12, {})
@@ -227,6 +228,9 @@ def test_an_array_that_is_asked_for_again_follows_the_run(tmp_path):
 
 def test_the_index_rows_that_a_run_keeps_are_bounded(run, monkeypatch):
     run["a"]
-    monkeypatch.setattr("capture._analysis._recent.MOST_BYTES", run._recent.stack("a").nbytes)
+    replace(monkeypatch, RECENT_BYTES=2 * len(run.index("a")) * 100)  # the rows of one tap, but not of two
     run["a/grad"]
-    assert list(run._recent._stacks) == ["a/grad"]
+    monkeypatch.delattr("pyarrow.parquet.ParquetFile.read_row_groups")
+    run["a/grad"]
+    with pytest.raises(AttributeError, match="read_row_groups"):
+        run["a"]

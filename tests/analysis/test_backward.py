@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from private import main
 from synthetic import writing
 
 import capture
-from capture._cli import main
 
 
 def record(path, second=24.0):

@@ -2,11 +2,10 @@
 
 import numpy as np
 import pytest
+from private import LiveCheck, NonFinite
 from synthetic import writing
 
 import capture
-from capture._analysis import live_check
-from capture._core.record import NonFinite
 
 LONG = 20_000
 
@@ -158,7 +157,7 @@ def test_bad_checks_are_refused_before_the_run_is_opened():
     with pytest.raises(ValueError, match="no rule 'frozen'"):
         capture.check("nowhere", ignore="frozen:a")
     with pytest.raises(TypeError, match="rule's name or a function"):
-        live_check("nowhere", [3], None)
+        LiveCheck("nowhere", [3], None)
 
 
 def test_damaged_values_are_an_error_that_names_the_file(tmp_path):
@@ -172,7 +171,7 @@ def test_damaged_values_are_an_error_that_names_the_file(tmp_path):
 
 def test_a_live_check_reports_each_finding_once(tmp_path):
     with writing(tmp_path) as run:
-        poll = live_check(tmp_path, True, None)
+        poll = LiveCheck(tmp_path, True, None)
         assert poll() == []
         for first, expected in ((0, []), (100, ["all-zero"]), (200, [])):
             run.taps("x", np.zeros((100, 2), "f4"), step=np.arange(first, first + 100))
@@ -186,7 +185,7 @@ def test_a_live_check_reports_each_finding_once(tmp_path):
 
 def test_a_live_check_reads_no_value_twice(tmp_path):
     with writing(tmp_path) as run:
-        poll = live_check(tmp_path, ["non-finite"], None)
+        poll = LiveCheck(tmp_path, ["non-finite"], None)
         run.taps("big", noise(40, 100_000))
         run.flush()
         assert poll() == []
@@ -201,7 +200,7 @@ def test_a_live_check_passes_over_the_fault_that_ended_an_earlier_attempt(tmp_pa
     with writing(tmp_path, clean=False) as run:
         run.taps("x", np.float32([1, 2, 3, np.nan]))
     with writing(tmp_path, if_exists="resume") as run:
-        poll = live_check(tmp_path, True, None)
+        poll = LiveCheck(tmp_path, True, None)
         run.tap("x", np.float32(2), step=1)
         run.flush()
         assert poll() == []
@@ -215,7 +214,7 @@ def test_a_live_check_outlives_a_function_that_raises(tmp_path):
         return 1 / 0
 
     with writing(tmp_path) as run:
-        poll = live_check(tmp_path, [broken, "non-finite"], None)
+        poll = LiveCheck(tmp_path, [broken, "non-finite"], None)
         run.tap("x", np.float32(1))
         run.flush()
         with pytest.warns(capture.CaptureWarning, match="broken raised ZeroDivisionError"):

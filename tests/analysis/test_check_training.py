@@ -7,10 +7,10 @@ import tensorflow as tf
 from keras import layers
 from keras.initializers import Constant, RandomNormal
 from keras.optimizers import SGD, Adam
+from private import built_in
 from sklearn.datasets import load_digits
 
 import capture
-from capture._analysis._checks.rules import built_in
 
 EVERYTHING = ("output", "output_grad", "weight", "weight_grad", "update", "batch")
 CROSS_ENTROPY = "sparse_categorical_crossentropy"

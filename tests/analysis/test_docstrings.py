@@ -9,13 +9,11 @@ import pytest
 from synthetic import writing
 
 import capture
-from capture._analysis._filters import Where
 
 
 def public_callables():
-    for name in capture.__all__:
-        if capture._HOMES.get(name, "").startswith(("capture._analysis", "capture._store")):
-            yield name, getattr(capture, name)
+    for name in ("Diff", "Difference", "Finding", "Run", "check", "diff", "export", "open", "report", "seal"):
+        yield name, getattr(capture, name)
     for name, member in vars(capture.Run).items():
         if inspect.isfunction(member) and not name.startswith("_"):
             yield f"Run.{name}", member
@@ -66,4 +64,11 @@ def test_the_docstring_has_an_example_every_argument_and_the_result(name):
         assert [each for each in signature.parameters if each != "self" and f"{each}: " not in text] == []
         assert signature.return_annotation == "None" or "Returns:" in text
         if "where" in signature.parameters:
-            assert [each for each in Where.__annotations__ if f"`{each}`" not in text] == []
+            assert "`capture.Run`" in text
+
+
+def test_the_docstring_of_a_run_lists_every_filter(runs):
+    with pytest.raises(TypeError, match="The filters are") as refusal:
+        capture.open(runs / "a").index(zzz=0)
+    filters = str(refusal.value).rpartition(" are ")[2].rstrip(".").split(", ")
+    assert [each for each in filters if f"`{each}`" not in capture.Run.__doc__] == []

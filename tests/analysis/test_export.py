@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pandas as pd
 import pytest
+from private import LiveEvents
 from synthetic import writing
 
 import capture
@@ -169,8 +170,6 @@ def test_mistakes(stored, file, options, error, words):
 
 def test_live_events_end_with_the_whole_of_a_validation_pass_that_paused(path, tmp_path):
     from tensorboardX.proto.event_pb2 import Event
-
-    from capture._analysis._export.live_events import LiveEvents
 
     with writing(path) as run:
         live = LiveEvents(str(path), 0, str(tmp_path / "logs"), None)

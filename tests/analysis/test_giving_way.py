@@ -6,13 +6,10 @@ import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
+from private import LiveCheck, LocalFiles, main, replace
 from synthetic import writing
 
 import capture
-from capture._analysis import _selection
-from capture._analysis._checks.live import LiveCheck
-from capture._cli import main
-from capture._store.local_files import LocalFiles
 
 STEPS, SIZE = 60, 5000
 
@@ -37,7 +34,7 @@ def live(path, monkeypatch, request):
     """A run at its limit. Its job goes on by 12 steps just before some of a reader's reads of values."""
     skipped, in_pieces = request.param
     if in_pieces:
-        monkeypatch.setattr(_selection, "BATCH_BYTES", SIZE)
+        replace(monkeypatch, BATCH_BYTES=SIZE)
     read, reader, reads = LocalFiles.read, threading.current_thread(), []
     with writing(path, max_size=2_500_000) as job:
         record(job, range(STEPS))

@@ -2,13 +2,10 @@
 
 import numpy as np
 import pytest
+from private import replace, statistics
 from synthetic import writing
 
 import capture
-from capture._analysis import _selection
-from capture._analysis._diff import pairs, values
-from capture._core import statistics
-from capture._store import arrays
 
 
 @pytest.mark.parametrize("shape", [(700, 13), (1, 9100), (9100,)])
@@ -18,15 +15,8 @@ def test_statistics_histograms_and_diff(tmp_path, monkeypatch, shape, closed):
     x.reshape(-1)[[5, 8000]] = 0, np.nan
     y = x.copy()
     y.reshape(-1)[[17, 9099]] += [1, 2]
-    for module, name in [
-        (_selection, "BATCH_BYTES"),
-        (pairs, "PIECE_ELEMENTS"),
-        (values, "_PIECE"),
-        (statistics, "_PIECE"),
-    ]:
-        monkeypatch.setattr(module, name, 777)
-    monkeypatch.setattr(arrays, "CHUNK_BYTES", 4096)
-    monkeypatch.setattr(arrays, "_WIDEST_ROW", 4096)
+    replace(monkeypatch, BATCH_BYTES=777, PIECE_ELEMENTS=777, DIFF_PIECE=777, STATISTICS_PIECE=777)
+    replace(monkeypatch, CHUNK_BYTES=4096, _WIDEST_ROW=4096)
 
     def check():
         run, wide = capture.open(tmp_path / "a"), x[np.isfinite(x)].astype(float)
@@ -56,4 +46,4 @@ def test_a_lone_record_has_the_same_statistics_as_among_others():
     random = np.random.default_rng(0)
     for size, scale in [(1, 1), (300, 1e-30), (5000, 1e30), (40_001, 1)]:
         records = (random.normal(1, 1, (2, size)).clip(0) * scale).astype("f4")
-        assert statistics.statistics(records[:1]).tolist() == statistics.statistics(records)[:1].tolist()
+        assert statistics(records[:1]).tolist() == statistics(records)[:1].tolist()

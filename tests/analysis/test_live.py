@@ -3,11 +3,12 @@ import sys
 import threading
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
+from private import replace
 from synthetic import writing
 
 import capture
-from capture._store import index, writer
 
 
 def test_a_run_is_a_snapshot_until_it_is_refreshed(tmp_path):
@@ -30,12 +31,12 @@ def test_an_array_looks_only_once_for_values_that_were_sealed(tmp_path, monkeypa
         recorder.flush()
         lazy = capture.open(tmp_path)["x"]
     assert lazy.sel(step=0).item() == 0
-    monkeypatch.delattr(index, "list_files")
+    replace(monkeypatch, list_files=None)
     assert [lazy.sel(step=step).item() for step in (4, 2)] == [4, 2]
 
 
 def test_following_gives_each_record_once_through_seals_and_ends_with_the_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "SEAL_COMMITS", 3)
+    replace(monkeypatch, SEAL_COMMITS=3)
     with writing(tmp_path) as recorder:
 
         def train():
@@ -80,17 +81,17 @@ def test_a_run_that_was_overwritten_is_not_mistaken_for_the_old_one(tmp_path):
 
 
 def test_filters_pass_over_row_groups(tmp_path, monkeypatch):
-    monkeypatch.setattr(index, "GROUP_ROWS", 100)
+    replace(monkeypatch, GROUP_ROWS=100)
     with writing(tmp_path) as recorder:
         for name in "abc":
             recorder.taps(name, np.arange(1000))
-    read, original = [], index.pq.ParquetFile.read_row_groups
+    read, original = [], pq.ParquetFile.read_row_groups
 
     def spy(parquet, groups, *arguments, **options):
         read.extend(groups)
         return original(parquet, groups, *arguments, **options)
 
-    monkeypatch.setattr(index.pq.ParquetFile, "read_row_groups", spy)
+    monkeypatch.setattr(pq.ParquetFile, "read_row_groups", spy)
     run = capture.open(tmp_path)
     assert (run.taps, run.first_nonfinite(), read) == (["a", "b", "c"], None, [])
     assert ([record.value for record in run.records("b", step=[250, 999])], read) == ([250, 999], [12, 19])

@@ -1,17 +1,16 @@
-"""A built-in rule takes one new file in `analysis/_checks/builtin`."""
+"""A built-in rule takes one new file in `analysis/checks/rules`."""
 
 import sys
 
 import numpy as np
 import pytest
+from private import RULE_FOLDERS, built_in, main, replace
 from synthetic import writing
 
 import capture
-from capture._analysis._checks import builtin, rules
-from capture._cli import main
 
 NEW_FILE = """
-from capture._analysis._checks.rule import rule
+from capture._analysis.checks.rule import rule
 
 @rule(taps=lambda context: context.series(), order=0)
 def too_large(context):
@@ -24,11 +23,11 @@ def too_large(context):
 @pytest.fixture
 def _added(tmp_path, monkeypatch):
     (tmp_path / "size.py").write_text(NEW_FILE)
-    monkeypatch.setattr(builtin, "__path__", [*builtin.__path__, str(tmp_path)])
-    rules.built_in.cache_clear()
+    replace(monkeypatch, RULE_FOLDERS=[*RULE_FOLDERS, str(tmp_path)])
+    built_in.cache_clear()
     yield
-    rules.built_in.cache_clear()
-    del sys.modules["capture._analysis._checks.builtin.size"]
+    built_in.cache_clear()
+    del sys.modules["capture._analysis.checks.rules.size"]
 
 
 @pytest.mark.usefixtures("_added")

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
-
-from capture._core.statistics import STATS, pool_statistics, statistics
+from private import STATS, pool_statistics, statistics
 
 
 @pytest.mark.parametrize(("offset", "scale"), [(0, 1), (1e8, 1), (0, 1e200), (0, 1e-200)])

@@ -2,10 +2,10 @@ import pickle
 
 import numpy as np
 import pytest
+from private import NonFinite
 from synthetic import block, writing
 
 import capture
-from capture._core.record import NonFinite
 
 
 def keys(records, *fields):

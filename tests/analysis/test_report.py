@@ -8,12 +8,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 from browser import address, card, opened, point_at, show, table, trace, traces
+from private import main
 from served import viewing
 from synthetic import block, writing
 
 import capture
 from capture import Ragged, Sparse
-from capture._cli import main
 
 pytestmark = pytest.mark.skipif(browser.find_chromium() is None, reason="Chromium is not on PATH")
 

@@ -2,6 +2,7 @@ import ml_dtypes
 import numpy as np
 import pandas as pd
 import pytest
+from private import replace
 from synthetic import writing
 
 import capture
@@ -123,7 +124,7 @@ def test_to_pandas_says_why_a_table_of_statistics_is_empty(tmp_path):
 
 @pytest.mark.slow
 def test_to_ray(tmp_path, ray_connected, monkeypatch):
-    monkeypatch.setattr("capture._analysis._selection.BATCH_BYTES", 1024)
+    replace(monkeypatch, BATCH_BYTES=1024)
     values = np.arange(200.0).reshape(40, 5)
     with writing(tmp_path) as run:
         run.taps("x", values)

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
+from private import replace
 from synthetic import writing
 
 import capture
-from capture._analysis import _tokens
 
 
 @pytest.fixture
@@ -47,8 +47,7 @@ def test_what_is_no_batch_of_tokens_is_refused(text):
 
 @pytest.mark.parametrize("memory", [8, 2000, 1 << 20])
 def test_batches_give_each_row_once_in_an_order_that_the_seed_decides(path, monkeypatch, memory):
-    monkeypatch.setattr(_tokens, "_SHUFFLED_BYTES", memory)
-    monkeypatch.setattr(_tokens, "_RUNS", 50)
+    replace(monkeypatch, _SHUFFLED_BYTES=memory, _RUNS=50)
     with writing(path) as run:
         run.taps("x", np.arange(403).reshape(13, 31))
     run = capture.open(path)

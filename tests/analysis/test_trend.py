@@ -2,10 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-from capture._analysis._roles import Role, role_of
-from capture._analysis._trend import EMPTY, HEAD, of_records
-from capture._core.statistics import STATS, statistics
+from private import EMPTY, HEAD, STATS, Role, of_records, role_of, statistics
 
 
 def trend_of(values, steps, pieces, limit):

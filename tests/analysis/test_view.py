@@ -12,14 +12,11 @@ import browser
 import numpy as np
 import psutil
 import pytest
+from private import ANSWERS, Follower, Grid, Parameters, RefusedError, environment, main, replace
 from served import viewing
 from synthetic import writing
 
 import capture
-from capture._analysis._report import records
-from capture._analysis._view import answers, following
-from capture._analysis._view.following import Follower
-from capture._cli import main
 
 VALUES = np.random.default_rng(0).normal(size=(1200, 3, 300)).astype("f4")
 
@@ -52,9 +49,7 @@ def request(url, path, method="GET", **headers):
 
 
 def ask(follower, route, **query):
-    return answers.ANSWERS[route](
-        follower, answers.Parameters({key: str(value) for key, value in query.items()})
-    )
+    return ANSWERS[route](follower, Parameters({key: str(value) for key, value in query.items()}))
 
 
 def test_any_part_of_any_record_comes_exactly(url):
@@ -116,11 +111,10 @@ def test_work_past_a_limit_is_refused_before_any_value_is_read(path, monkeypatch
     follower = Follower(capture.open(path))
     zoomed = ask(follower, "series", tap="x", mode="train", zoom="7000,7100")["all"]
     assert (set(range(7000, 7101, 10)) <= set(zoomed["x"]), set(zoomed["records"])) == (True, {1})
-    monkeypatch.setattr(records, "MOST_BYTES", VALUES[0].nbytes - 1)
-    monkeypatch.setattr(answers, "MOST_ELEMENTS", 5 * VALUES[0].size)
-    monkeypatch.delattr("capture._store.chunks.Grid.read")
+    replace(monkeypatch, MOST_SHOWN_BYTES=VALUES[0].nbytes - 1, MOST_ELEMENTS=5 * VALUES[0].size)
+    monkeypatch.delattr(Grid, "read")
     for route in ("series", "distribution"):
-        with pytest.raises(answers.RefusedError) as refusal:
+        with pytest.raises(RefusedError) as refusal:
             ask(follower, route, tap="x", mode="train", zoom="7000,7100")
         assert refusal.value.status == 413
     (record,) = ask(follower, "step", tap="x", mode="train", step=0)["records"]
@@ -128,8 +122,7 @@ def test_work_past_a_limit_is_refused_before_any_value_is_read(path, monkeypatch
 
 
 def test_a_run_is_followed_as_it_grows_is_resumed_and_is_overwritten(tmp_path, monkeypatch):
-    monkeypatch.setattr(following, "_LEAST_PAUSE", 0)
-    monkeypatch.setattr(following, "_PAUSE_RATIO", 0)
+    replace(monkeypatch, _LEAST_PAUSE=0, _PAUSE_RATIO=0)
 
     def means():
         follower.refresh()
@@ -166,13 +159,13 @@ def test_a_taken_port_and_a_missing_run_are_errors(path, capsys):
 def test_only_the_viewer_imports_its_library(path, tmp_path):
     program = f"""
 import sys
-from capture._cli import main
+from private import main
 assert main(["report", {str(path)!r}, "-o", {str(tmp_path / "report.html")!r}]) == 0
 assert "waitress" not in sys.modules
-import capture._analysis._view.server
+from private import Viewer
 assert "waitress" in sys.modules and not {{"tensorflow", "keras", "ray"}} & set(sys.modules)
 """
-    subprocess.run([sys.executable, "-c", program], check=True)
+    subprocess.run([sys.executable, "-c", program], env=environment(), check=True)
 
 
 @in_a_browser

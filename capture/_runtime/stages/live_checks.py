@@ -18,11 +18,11 @@ class LiveChecks(Stage):
         return context.options.checks is not None and context.worker == 0
 
     def __init__(self, context: StageContext) -> None:
-        from capture._analysis import live_check
+        from capture._analysis.checks import LiveCheck
 
         super().__init__(context)
         options = context.options
-        self._find = live_check(context.path, options.checks, options.storage_options)
+        self._find = LiveCheck(context.path, options.checks, options.storage_options)
         self._thread = Periodic("capture-check", options.flush_every, self.finish, context.diagnostics)
 
     def start(self) -> None:

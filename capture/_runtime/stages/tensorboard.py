@@ -15,11 +15,11 @@ class TensorBoard(Stage):
         return context.options.tensorboard is not None and context.worker == 0
 
     def __init__(self, context: StageContext) -> None:
-        from capture._analysis import live_events
+        from capture._analysis.export.tensorboard import LiveEvents
 
         super().__init__(context)
         options = context.options
-        self._events = live_events(
+        self._events = LiveEvents(
             context.path, context.attempt, str(options.tensorboard), options.storage_options
         )
         self._thread = Periodic("capture-tensorboard", options.flush_every, self._write, context.diagnostics)

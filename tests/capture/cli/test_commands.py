@@ -8,10 +8,10 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+from private import environment, main, replace
 from synthetic import writing
 
 import capture
-from capture._cli import main
 
 VALUES = np.random.default_rng(0).normal(size=(30, 4, 100)).astype("f4")
 ODD = "odd\x1b[2J\nname"
@@ -217,7 +217,7 @@ def test_a_mistake_is_one_message_and_status_2(cli, arguments, words):
 
 @pytest.mark.parametrize("terminal", [False, True])
 def test_progress_shows_only_on_a_terminal(runs, capsys, monkeypatch, terminal):
-    monkeypatch.setattr("capture._analysis._progress._DELAY", 0)
+    replace(monkeypatch, PROGRESS_DELAY=0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     assert main(["check", str(runs / "good")]) == 0
     out, err = capsys.readouterr()
@@ -234,13 +234,15 @@ def test_a_bad_flag_is_explained(capsys):
 def test_analysis_imports_neither_tensorflow_nor_ray(runs, tmp_path):
     program = f"""
 import sys
-from capture._cli import main
+from private import main
 for command in ("ls good", "stats good", "check good", "diff good good", "report good -o {tmp_path}/r.html",
                 "export good --format tensorboard -o {tmp_path}/events"):
     assert main(command.split()) == 0
 assert not {{"tensorflow", "keras", "ray"}} & set(sys.modules)
 """
-    subprocess.run([sys.executable, "-c", program], cwd=runs, check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, "-c", program], env=environment(), cwd=runs, check=True, capture_output=True
+    )
 
 
 def test_a_closed_pipe_ends_the_command_quietly(runs):

@@ -9,7 +9,7 @@ import pytest
 from synthetic import Recorder, writing
 
 import capture
-from capture._analysis import live_check
+from capture._analysis.checks import LiveCheck
 from capture._store import rendezvous
 from capture._store.files import open_files
 from capture._transport import connect
@@ -105,7 +105,7 @@ def test_an_overwrite_that_was_cut_off_shows_nothing_of_the_old_run(path, monkey
 
 def test_a_reader_raises_every_time_until_it_is_refreshed(path):
     old, _ = old_job(path)
-    run, check = capture.open(path), live_check(path, True)
+    run, check = capture.open(path), LiveCheck(path, True)
     following = capture.open(path).follow(poll=0.001)
     assert (run.taps, next(following).value, check()) == (["x"], 1, [])
     with writing(path, if_exists="overwrite") as new:

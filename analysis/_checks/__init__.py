@@ -1,1 +1,0 @@
-"""Finds faults of training in a stored run."""

@@ -1,1 +1,0 @@
-"""Compares two runs record by record."""

@@ -1,1 +1,0 @@
-"""Writes a run in the formats of other tools."""

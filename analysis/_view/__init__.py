@@ -1,1 +1,0 @@
-"""`capture view`: the report's page, served, with any record on demand."""

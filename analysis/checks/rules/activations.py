@@ -1,0 +1,139 @@
+"""Rules for activations: units that are stuck at zero or at their bounds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from capture._analysis.checks.rule import (
+    ANY_MODE,
+    Context,
+    Finding,
+    Series,
+    final_stretch,
+    is_indicator,
+    is_normalised,
+    rule,
+)
+from capture._analysis.read.roles import Role
+from capture._analysis.read.trend import Trend
+from capture._core.record import Array
+
+_DEAD_UNITS = 0.75  # share of units that are zero for every example
+_DEAD_ELEMENTS = 0.99  # share of zeros, where the units can't be told apart
+_FEWEST_ROWS = 64  # a live unit may well be zero for fewer examples than this
+_MOST_STEPS_READ = 16
+
+_SATURATED = 0.9  # mean square, with the bounds moved to -1 and 1: tanh's slope is then 0.1 on average
+_FEWEST_RECORDS = 5
+
+
+def activations(context: Context) -> list[Series]:
+    """The taps that are activations, or may be."""
+    return list(context.series(Role.ACTIVATION, Role.UNKNOWN, modes=ANY_MODE))
+
+
+@rule(taps=activations, order=70)
+def dead_units(context: Context) -> Iterator[Finding]:
+    for series in activations(context):
+        stretch = final_stretch(series.trend, _is_mostly_zero)
+        if stretch["records"].sum() < _FEWEST_RECORDS or is_normalised(stretch):
+            continue
+        if series.role is Role.UNKNOWN and is_indicator(series.trend):
+            continue
+        if (alive := _alive(context, series, stretch)) is not None:
+            if np.mean(~alive) < _DEAD_UNITS:
+                continue
+            holds = _is_mostly_zero
+            message = (
+                f"{np.sum(~alive)} of {len(alive)} units are zero for every example of the latest steps."
+            )
+        else:
+            holds = _is_nearly_all_zero
+            stretch = final_stretch(series.trend, holds)
+            if stretch["records"].sum() < _FEWEST_RECORDS or (stretch["max"].max() and is_indicator(stretch)):
+                continue
+            message = f"{stretch.total().zero_share[0]:.1%} of its elements are zero from here on."
+        advice = (
+            "A unit that is always zero gets no gradient. Lower the learning rate, look for large "
+            "negative biases, normalise the inputs, or use a leaky ReLU or GELU."
+        )
+        yield series.finding(context.onset(series, holds), message, advice)
+
+
+@rule(taps=activations, order=80)
+def saturated_units(context: Context) -> Iterator[Finding]:
+    candidates = activations(context)
+    last = [*candidates[-1:], *[series for series in candidates if not series.tap.is_loss][-1:]]
+    for series in candidates:
+        # A sigmoid at the model's end is meant to reach its bounds as the model grows sure.
+        for low in (-1, 0) if series not in last else (-1,):
+
+            def holds(trend: Trend, low: int = low) -> Array:
+                within: Array = (trend["min"] >= low) & (trend["max"] <= 1)
+                return within & (_closeness(trend, low) > _SATURATED)
+
+            stretch = final_stretch(series.trend, holds)
+            if stretch["records"].sum() < _FEWEST_RECORDS or not _is_squashed(context, series, stretch, low):
+                continue
+            slope = 1 - _closeness(stretch.total(), low)[0]
+            message = (
+                f"Its values sit at {low} and 1, where the slope of a {'tanh' if low else 'sigmoid'} is "
+                f"on average {max(slope, 0):.1%} of its greatest."
+            )
+            advice = (
+                "Little gradient passes a saturated unit. Normalise the layer's inputs, shrink its "
+                "initialisation, or lower the learning rate."
+            )
+            yield series.finding(context.onset(series, holds), message, advice)
+            break
+
+
+def _is_mostly_zero(trend: Trend) -> Array:
+    mostly: Array = (trend["zeros_min"] >= _DEAD_UNITS) & (trend["min"] == 0)
+    return mostly
+
+
+def _is_nearly_all_zero(trend: Trend) -> Array:
+    nearly: Array = (trend["zeros_min"] >= _DEAD_ELEMENTS) & (trend["min"] == 0)
+    return nearly
+
+
+def _alive(context: Context, series: Series, stretch: Trend) -> Array | None:
+    """For each unit (the last axis), whether it has fired lately; `None` where too few values were kept."""
+    alive: Array | None = None
+    rows = 0
+    for step in stretch["kept_step"][~np.isnan(stretch["kept_step"])][::-1][:_MOST_STEPS_READ]:
+        for value in context.history.arrays(series.name, series.mode, int(step)):
+            if value.ndim < 2 or not value.size or (alive is not None and len(alive) != value.shape[-1]):
+                continue
+            fired = np.any(value.reshape(-1, value.shape[-1]) != 0, axis=0)
+            alive = fired if alive is None else alive | fired
+            rows += value.size // value.shape[-1]
+        if alive is not None and (np.mean(~alive) < _DEAD_UNITS or rows >= 16 * _FEWEST_ROWS):
+            return alive
+    return alive if rows >= _FEWEST_ROWS else None
+
+
+def _closeness(trend: Trend, low: int) -> Array:
+    """The mean square of the values, once `low` is moved to -1."""
+    half = (1 - low) / 2
+    with np.errstate(all="ignore"):
+        square: Array = (((trend["mean"] - low) / half - 1) ** 2) + (trend["std"] / half) ** 2
+    return square
+
+
+def _is_squashed(context: Context, series: Series, stretch: Trend, low: int) -> bool:
+    """Whether a tanh or sigmoid made these values. Masks, images and softmax lie at the bounds too."""
+    total = stretch.total()
+    if total["max"][0] < 0.95 or total["min"][0] > low + 0.05 or is_normalised(stretch):
+        return False
+    layer = series.name.rpartition("/")[0]
+    if low == 0 and total.zero_share[0] > 0.25:
+        taps = context.history.taps
+        if series.tap.stored_role is None:
+            return any(f"{layer}/{part}" in taps for part in ("kernel", "preactivation"))
+        parts = [tap for name, tap in taps.items() if layer and name.rpartition("/")[0] == layer]
+        return any(tap.role in (Role.WEIGHT, Role.PREACTIVATION) and not tap.is_bias for tap in parts)
+    return series.role is Role.ACTIVATION or not is_indicator(series.trend)

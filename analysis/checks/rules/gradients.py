@@ -1,0 +1,208 @@
+"""Rules for the backward pass and the optimizer, and for the scale at which a model starts."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from capture._analysis.checks.rule import Context, Finding, Series, rule
+from capture._analysis.read.roles import Role
+from capture._analysis.read.trend import Trend
+from capture._core.record import Array
+
+_KINDS = (Role.WEIGHT_GRADIENT, Role.GRADIENT)
+
+_VANISHED_SHARE = 1e-4  # of the largest gradient's norm
+_ARRIVED_SHARE = 1e-2
+_VANISHED_RMS = 1e-5
+_VANISHED_RMS_ALONE = 1e-10  # where there is no other gradient to compare with
+
+_EXPLODED_GROWTH = 100.0
+_EXPLODED_FLOOR = 100.0
+_EXPLODED_NORM = 1e6
+
+_RATIO_HIGH, _RATIO_LOW = 0.25, 1e-5
+_RATIO_WINDOW = 10
+
+
+def peer_groups(context: Context) -> list[list[Series]]:
+    """Gradients that can be compared: of one kind and one backward pass, since passes differ in their loss."""
+    groups = defaultdict(list)
+    for kind in _KINDS:
+        for series in context.series(kind):
+            groups[kind, series.backward].append(series)
+    return list(groups.values())
+
+
+def updated_kernels(context: Context) -> Iterator[tuple[Series, Series]]:
+    for weight in context.series(Role.WEIGHT):
+        update = context.find(f"{weight.name}/update", [weight.mode])
+        if update is not None and update.role is Role.UPDATE and not weight.tap.is_bias:
+            yield weight, update
+
+
+@rule(taps=peer_groups, order=90)
+def vanishing_gradient(context: Context) -> Iterator[Finding]:
+    """Judged against the other gradients, since all of them are small once a model has converged."""
+    for group in peer_groups(context):
+        peers = [series for series in group if context.is_long(series.trend)]
+        if not peers:
+            continue
+        top = max(peers, key=_latest_norm)
+
+        def holds(trend: Trend, top: Trend = top.trend, alone: bool = len(peers) == 1) -> Array:
+            largest = np.interp(trend["at"], top["at"], _smoothed(top.l2))
+            small = (trend["l2_max"] < _VANISHED_SHARE * largest) & (trend.rms < _VANISHED_RMS)
+            vanished: Array = trend.clean & (trend.rms < _VANISHED_RMS_ALONE if alone else small)
+            return vanished
+
+        # From the input on. Weight gradients come in the model's order, and others in reverse.
+        for series in peers if top.role is Role.WEIGHT_GRADIENT else peers[::-1]:
+            # Some biases get no gradient by construction: before a normalisation, or of attention's keys.
+            if series.tap.is_bias:
+                continue
+            if len(peers) > 1 and _latest_norm(series) > _ARRIVED_SHARE * _latest_norm(top):
+                break  # it gets this far, so a small one further on is a side branch, such as a query
+            stretch = context.lasting(series, holds)
+            if stretch is None or not stretch["l2_max"][-1]:
+                continue
+            message = f"Its norm stays small, and ends at {stretch.l2[-1]:.2g}"
+            message += f", while that of {top.name!r} is {top.trend.l2[-1]:.2g}." if len(peers) > 1 else "."
+            advice = (
+                "This layer hardly learns. Try ReLU or GELU in place of sigmoid and tanh, residual "
+                "connections, normalisation, or a larger initialisation."
+            )
+            yield series.finding(context.onset(series, holds), message, advice)
+
+
+@rule(taps=peer_groups, order=50, urgent=True)
+def exploding_gradient(context: Context) -> Iterator[Finding]:
+    """One finding, for the earliest: an explosion reaches every layer within a few steps."""
+    exploded: list[tuple[Series, int, float, float]] = []
+    for peers in peer_groups(context):
+        start = max((_first_norm(peer.trend) for peer in peers), default=0.0)
+        limit = min(max(_EXPLODED_GROWTH * start, _EXPLODED_FLOOR), _EXPLODED_NORM)
+        for series in peers:
+            if len(over := np.flatnonzero(series.trend["l2_max"] > limit)):
+                exploded.append((series, int(over[0]), limit, start))
+    if not exploded:
+        return
+    earliest = min(series.trend["until"][point] for series, point, _, _ in exploded)
+    found = []
+    for series, point, limit, start in exploded:
+        if series.trend["at"][point] <= earliest:
+            steps = context.steps_of(series, point)
+            steps = steps.part(steps["l2_max"] > limit)
+            if len(steps):
+                found.append((steps["first_step"][0], steps["seq"][0], steps["l2_max"][0], start, series))
+    if not found:
+        return
+    step, _, norm, start, series = min(found, key=lambda entry: entry[:2])
+    message = f"Its norm is {norm:.2g} here and peaks at {np.nanmax(series.trend['l2_max']):.2g}."
+    if start < _EXPLODED_NORM:
+        message += f" The largest gradient began at {start:.2g}."
+    if len(exploded) > 1:
+        message += f" {len(exploded)} gradients explode in all."
+    advice = (
+        "Lower the learning rate or warm it up, set global_clipnorm, and check the scale of inputs and "
+        "targets."
+    )
+    records = context.history.stats([series.name], series.mode, [int(step)])
+    worst = records.iloc[int(np.argmin(np.abs(records["l2"] - norm)))]
+    finding = series.finding(step, message, advice)
+    yield replace(finding, replica=int(worst["replica"]), call=int(worst["call"]))
+
+
+@rule(taps=updated_kernels, order=40)
+def update_ratio(context: Context) -> Iterator[Finding]:
+    ratios = []
+    for weight, update in updated_kernels(context):
+        trend = update.trend.part(update.trend.clean)
+        if not weight.trend["l2_max"][0]:
+            trend = trend.part(slice(_RATIO_WINDOW, None))  # any update is large beside a weight of zeros
+        size = np.interp(trend["at"], weight.trend["at"], weight.trend.l2)
+        trend, size = trend.part(size > 0), size[size > 0]
+        if len(trend) < _RATIO_WINDOW:
+            continue
+        ratio = trend.l2 / size
+        ratios.append((float(ratio.max()), update))
+        means = np.convolve(ratio, np.ones(_RATIO_WINDOW) / _RATIO_WINDOW, "valid")
+        if len(over := np.flatnonzero(means > _RATIO_HIGH)):
+            first = over[0] + np.argmax(ratio[over[0] :] > _RATIO_HIGH)
+            message = (
+                f"Each step changes the weight by {means[over[0]]:.2g} of its norm; about 0.001 is usual."
+            )
+            advice = (
+                "RecordedSteps this large erase what was learned. Lower the learning rate, or warm it up."
+            )
+            yield update.finding(trend["first_step"][first], message, advice)
+    if ratios:
+        most, update = max(ratios, key=lambda entry: entry[0])
+        if 0 < most < _RATIO_LOW and context.is_long(update.trend):
+            message = f"No step changes any weight by more than {most:.2g} of its norm; about 0.001 is usual."
+            advice = (
+                "The model hardly moves. Raise the learning rate, and check its schedule and any clipping."
+            )
+            yield update.finding(update.trend["first_step"][0], message, advice)
+
+
+def _latest_norm(series: Series) -> float:
+    return float(np.median(series.trend.l2[-5:]))
+
+
+def _smoothed(norms: Array) -> Array:
+    """One batch that happens to fit has a small gradient everywhere. That must not end a stretch."""
+    return np.convolve(np.pad(norms, 4, "edge"), np.ones(9) / 9, "valid")
+
+
+def _first_norm(trend: Trend) -> float:
+    norms = trend["l2_max"][trend.clean]
+    return float(norms[0]) if len(norms) else 0.0
+
+
+_KERNEL_RMS = (1e-4, 2.0)
+_GROWTH, _LARGE = 100.0, 100.0
+_SHRINKAGE, _SMALL = 1e-3, 1e-3
+
+_ADVICE = "Use He initialisation before a ReLU and Glorot elsewhere, or add normalisation."
+
+
+def at_start(context: Context) -> Iterator[Series]:
+    """The kernels and outputs that were recorded at step 0."""
+    for series in context.series(Role.WEIGHT, Role.ACTIVATION):
+        bias = series.role is Role.WEIGHT and series.tap.is_bias
+        if series.trend["at"][0] == 0 and series.trend.clean[0] and not bias:
+            yield series
+
+
+@rule(taps=at_start, order=10)
+def poor_initialization(context: Context) -> Iterator[Finding]:
+    """Looks only at step 0: a run that starts later was restored, not initialised."""
+    kernels = [series for series in at_start(context) if series.role is Role.WEIGHT]
+    all_zero = all(series.trend["l2_max"][0] == 0 for series in kernels)
+    for series in kernels:
+        trend, rms = series.trend, series.trend.rms[0]
+        # Zeros in some layers are common practice, and the last layer has no symmetry to break.
+        if trend["min"][0] == trend["max"][0] and trend["count"][0] > trend["records"][0]:
+            if (rms or all_zero) and series is not kernels[-1]:
+                message = f"Every element starts at {trend['min'][0]:.3g}, so all its units learn the same."
+                yield series.finding(0, message, "Use a random initializer.")
+        elif rms and not _KERNEL_RMS[0] <= rms <= _KERNEL_RMS[1]:
+            message = f"Its elements start at a size of {rms:.2g}; 0.01 to 1 is usual."
+            yield series.finding(0, message, _ADVICE)
+
+    outputs = [
+        series for series in at_start(context) if series.role is Role.ACTIVATION and series.trend.rms[0] > 0
+    ]
+    for series in outputs[1:]:
+        first, rms = outputs[0].trend.rms[0], series.trend.rms[0]
+        if rms > max(_LARGE, _GROWTH * first) or rms < min(_SMALL, _SHRINKAGE * first):
+            message = (
+                f"Before any training, activations {'grow' if rms > first else 'shrink'} from a size of "
+                f"{first:.2g} at {outputs[0].name!r} to {rms:.2g} here."
+            )
+            yield series.finding(0, message, _ADVICE)
+            return

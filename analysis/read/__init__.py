@@ -1,0 +1,1 @@
+"""Reading a run. `run` is the interface, `catalog` queries the index, and `selection` reads values."""

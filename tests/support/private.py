@@ -1,0 +1,65 @@
+"""The private names that the tests of the data side need, so that moving one changes only this file.
+
+    from private import main, replace
+    replace(monkeypatch, SEAL_COMMITS=2)
+
+A test that the public interface can carry should use none of them. Each is imported on first use.
+"""
+
+import importlib
+import os
+import sys
+
+#: By module. `alias=name` gives a name another, where its own is taken or says too little.
+_NAMES = {
+    "_analysis.checks": "LiveCheck built_in",
+    "_analysis.checks.rules": "RULE_FOLDERS=__path__",
+    "_analysis.diff.pairs": "PIECE_ELEMENTS",
+    "_analysis.diff.values": "DIFF_PIECE=_PIECE",
+    "_analysis.export.tensorboard": "LiveEvents",
+    "_analysis.page.records": "MOST_SHOWN_BYTES=MOST_BYTES",
+    "_analysis.page.viewer": "ANSWERS Follower Parameters RefusedError Viewer MOST_ELEMENTS _LEAST_PAUSE _PAUSE_RATIO",
+    "_analysis.read.arrays": "RECENT_BYTES=MOST_BYTES _RUNS _SHUFFLED_BYTES",
+    "_analysis.read.roles": "Role role_of",
+    "_analysis.read.selection": "BATCH_BYTES",
+    "_analysis.read.sweep": "PROGRESS_DELAY=_DELAY",
+    "_analysis.read.trend": "EMPTY HEAD of_records",
+    "_cli": "main",
+    "_core.record": "NonFinite",
+    "_core.statistics": "STATS pool_statistics statistics STATISTICS_PIECE=_PIECE",
+    "_store.arrays": "CHUNK_BYTES _WIDEST_ROW",
+    "_store.chunks": "Grid",
+    "_store.index": "GROUP_ROWS list_files",
+    "_store.local_files": "LocalFiles",
+    "_store.writer": "SEAL_COMMITS",
+}
+_HOMES = {
+    entry.partition("=")[0]: (f"capture.{module}", entry.rpartition("=")[2])
+    for module, entries in _NAMES.items()
+    for entry in entries.split()
+}
+
+
+def _home(alias):
+    module, name = _HOMES[alias]
+    return importlib.import_module(module), name
+
+
+def __getattr__(alias):
+    if alias not in _HOMES:
+        raise AttributeError(alias)
+    return getattr(*_home(alias))
+
+
+def environment():
+    """For a script that imports this folder's modules."""
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+
+
+def replace(monkeypatch, **values):
+    """Gives names other values for one test: mostly limits, so that a small run reaches them.
+
+    A script that runs as its own process passes `pytest.MonkeyPatch()`.
+    """
+    for alias, value in values.items():
+        monkeypatch.setattr(*_home(alias), value)
