@@ -17,9 +17,9 @@ from capture._keras.types import Layer
 from capture._keras.watch.watchers import Watchers
 from capture._tf import internals as tf_internals
 from capture._tf.computation import Computation
-from capture._tf.host.retracing import why_not_again
 from capture._tf.internals import ConcreteFunction, Function
 from capture._tf.op_watch import OpWatches
+from capture._tf.retracing import why_not_again
 
 
 @dataclass

@@ -14,9 +14,9 @@ from capture._keras.types import Loss, Optimizer
 from capture._keras.watch.thread_state import KerasState
 from capture._keras.watch.watchers import Watchers
 from capture._runtime.patches import Original
+from capture._runtime.writes import EntryType
 from capture._tf import inlining
 from capture._tf import internals as tf_internals
-from capture._tf.device.layout import EntryType
 from capture._tf.tapping import Tapper
 
 

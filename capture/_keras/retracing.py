@@ -14,9 +14,9 @@ from capture._keras.overrides import held
 from capture._keras.types import Layer, Model
 from capture._keras.watch.watchers import Watchers
 from capture._tf.computation import Computation
-from capture._tf.host.retracing import Retraces
 from capture._tf.internals import ConcreteFunction, Function, fixed_captures
 from capture._tf.op_watch import OpWatches
+from capture._tf.retracing import Retraces
 
 
 class StepTaps:

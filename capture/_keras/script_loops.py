@@ -26,9 +26,9 @@ from capture._runtime.expected import ExpectedTaps
 from capture._runtime.patches import Original
 from capture._runtime.steps import StepSpan
 from capture._tf import internals
-from capture._tf.device.trace import Trace, note, trace_of
 from capture._tf.internals import ConcreteFunction, Tensor
 from capture._tf.step import Stepper
+from capture._tf.trace import Trace, note, trace_of
 
 _APPLIES = object()  # marks a trace
 _NOTHING = (

@@ -18,16 +18,15 @@ from capture._keras.watch.watchers import Watchers
 from capture._runtime import features
 from capture._runtime.features import Feature
 from capture._runtime.patches import Patches, unconverted
+from capture._tf import buffer_ops, pending
 from capture._tf import internals as tf_internals
-from capture._tf.device import epilogue, pending
-from capture._tf.device.target import current_target
-from capture._tf.device.trace import Trace, note, trace_of
-from capture._tf.host.retracing import Retraces
 from capture._tf.op_watch import OpWatches
 from capture._tf.replay_recorder import ReplayRecorder
 from capture._tf.replay_taps import trace_step
+from capture._tf.retracing import Retraces
 from capture._tf.step import Stepper
 from capture._tf.tapping import Tapper
+from capture._tf.trace import Trace, current_target, note, trace_of
 
 #: Keras's word for each mode.
 PHASES = {"train": "train", "test": "eval", "predict": "predict"}
@@ -133,7 +132,7 @@ class StepFunction:
             placement = self._tapper.placement()
             if not tf.executing_eagerly():
                 pending.flush_all()
-                epilogue.tick(current_target(placement))
+                buffer_ops.tick(current_target(placement))
             elif (steps := stepper.clock.current()) is not None:
                 steps.finish(placement.homes[0].replica, 1)
         return result

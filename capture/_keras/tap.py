@@ -18,10 +18,10 @@ from capture._keras import backends, symbolic
 from capture._keras import internals as keras_internals
 from capture._runtime import active, interventions
 from capture._runtime.patches import unconverted
-from capture._tf.device import values
-from capture._tf.device.trace import note_left_out
+from capture._tf import values
 from capture._tf.internals import Tensor
 from capture._tf.tapping import TappedValue, Tapper
+from capture._tf.trace import note_left_out
 
 _Value = TypeVar("_Value")
 

@@ -23,9 +23,8 @@ from capture._probe.layers import offers, refuse_graph
 from capture._runtime import active, interventions
 from capture._runtime.notices import Notices
 from capture._runtime.patches import Original, Patches
-from capture._tf import hooks
+from capture._tf import hooks, values
 from capture._tf import internals as tf_internals
-from capture._tf.device import values
 from capture._tf.internals import Function, Tensor
 
 #: A function of the value, or an array, a tensor or a variable to put in its place.

@@ -24,8 +24,7 @@ from capture._keras.watch.watcher import Watcher
 from capture._probe.layers import refuse_graph
 from capture._runtime import interventions
 from capture._runtime.patches import Original, Patches
-from capture._tf import hooks
-from capture._tf.device import values
+from capture._tf import hooks, values
 from capture._tf.frames import unrecorded
 from capture._tf.internals import Function, Tensor, Value
 

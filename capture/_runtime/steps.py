@@ -11,6 +11,9 @@ from typing import Any
 
 from capture._core.record import ABSENT, MODES, Ledger
 
+#: A mode, and a step's number in it.
+StepId = tuple[str, int]
+
 
 @dataclass(eq=False, slots=True)
 class StepSpan:

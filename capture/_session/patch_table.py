@@ -19,13 +19,13 @@ from capture._keras.watch.watchers import Watchers
 from capture._runtime.features import Feature, Features
 from capture._runtime.patches import Original, Patches
 from capture._tf import hooks
-from capture._tf.device.trace import is_plain
+from capture._tf.calls import Calls
 from capture._tf.frames import FrameClassifier
 from capture._tf.gradients import Tapes, watch_probe
-from capture._tf.host.calls import Calls
-from capture._tf.host.retracing import allow_export
 from capture._tf.op_watch import OpWatches
 from capture._tf.replay_recorder import ReplayRecorder
+from capture._tf.retracing import allow_export
+from capture._tf.trace import is_plain
 
 
 def patch_tensorflow(

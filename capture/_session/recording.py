@@ -24,7 +24,7 @@ from capture._keras.watch.losses import Losses
 from capture._keras.watch.thread_state import KerasState
 from capture._keras.watch.watchers import Watchers
 from capture._keras.watch.weights import Weights
-from capture._runtime import active, forks, interventions
+from capture._runtime import active, interventions
 from capture._runtime.diagnostics import Diagnostics
 from capture._runtime.expected import ExpectedTaps
 from capture._runtime.features import Features
@@ -32,28 +32,24 @@ from capture._runtime.imports import when_imported
 from capture._runtime.notices import Notices
 from capture._runtime.patches import Original, Patches
 from capture._runtime.sampler import Sampler
-from capture._runtime.signals import DeferredSignals
-from capture._runtime.stages import create_stages
+from capture._runtime.signals import DeferredSignals, in_children
+from capture._runtime.stages import Stage, StageContext, create_stages
 from capture._runtime.stages.replay import StepKeeper
-from capture._runtime.stages.stage import Stage, StageContext
 from capture._runtime.steps import StepClock
+from capture._runtime.writes import EntryType
 from capture._session.patch_table import patch_keras, patch_tensorflow
-from capture._tf.device.host_callback import HostCallbacks
-from capture._tf.device.layout import EntryType
-from capture._tf.device.trace import taps_in_earlier_datasets
+from capture._tf.calls import Calls, Cycle, Leases, Reservations
+from capture._tf.drain import Drain
 from capture._tf.frames import FrameClassifier
+from capture._tf.gates import Gates
 from capture._tf.gradients import Tapes
-from capture._tf.host.calls import Calls
-from capture._tf.host.cycle import Cycle
-from capture._tf.host.drain import Drain
-from capture._tf.host.gates import Gates
-from capture._tf.host.leases import Leases
-from capture._tf.host.reservations import Reservations
-from capture._tf.host.retracing import Retraces
 from capture._tf.op_watch import OpWatches
+from capture._tf.queue_ops import HostCallbacks
 from capture._tf.replay_recorder import ReplayRecorder
+from capture._tf.retracing import Retraces
 from capture._tf.step import Stepper
 from capture._tf.tapping import Tapper
+from capture._tf.trace import taps_in_earlier_datasets
 from capture._transport import connect
 from capture._transport.protocol import Destination
 
@@ -224,7 +220,7 @@ class Recording:
         host = HostCallbacks(partial(calls.hand, None, 0), drain.run, reservations.before_run)
         active.publish(patches, features, tapper, stepper, op_watches, watchers, expected, host, notices)
         notices.mark_patched([name for one in interventions.current for name in one.names])
-        forks.in_children(self._leave, patches)
+        in_children(self._leave, patches)
         patch_tensorflow(
             patches, features, calls, frames, tapes, op_watches, self.replay, loops, self._save_checkpoint
         )

@@ -12,8 +12,8 @@ from capture._core.nests import Nest
 from capture._runtime.patches import Original
 from capture._runtime.steps import ThreadState
 from capture._tf import internals
-from capture._tf.device.variables import outside_traces
 from capture._tf.internals import Tensor, Value
+from capture._tf.variables import outside_traces
 
 _PROBE_SIZE = 129
 _probes: dict[int, Any] = {}

@@ -15,8 +15,8 @@ import tensorflow as tf
 from capture._core.nests import Nest
 from capture._runtime.patches import Original, Patches
 from capture._tf import hooks, internals
-from capture._tf.device.trace import Rewrite, Trace, note, trace_of
 from capture._tf.internals import ConcreteFunction, Function, Graph, Operation, Tensor
+from capture._tf.trace import Rewrite, Trace, note, trace_of
 
 _KEY = "opened"
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")

@@ -23,14 +23,13 @@ from capture._runtime import active, features
 from capture._runtime.expected import ExpectedTaps, Progress
 from capture._runtime.features import Feature
 from capture._runtime.patches import unconverted
-from capture._tf import gradients, internals
+from capture._tf import gradients, internals, pending, queue_ops, values
 from capture._tf.computation import Computation
-from capture._tf.device import pending, sums, values
-from capture._tf.device.trace import Trace, note, note_seen, trace_of
-from capture._tf.host.retracing import Retraces
 from capture._tf.inlining import Opened, forget_opened, opened_of, opening
 from capture._tf.internals import ConcreteFunction, Function, Graph, Operation, Purpose, Tensor
+from capture._tf.retracing import Retraces
 from capture._tf.tapping import TappedValue, Tapper
+from capture._tf.trace import Trace, note, note_seen, trace_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -246,7 +245,7 @@ class OpWatches:
                 note(Trace(marks={watch.opened}))
                 watch.check()
         pending.flush(graph)
-        sums.keep_order(graph)
+        queue_ops.keep_order_of_sums(graph)
         note_seen(graph, self._retraces.marks)
         if trace_of(graph) is not None:
             internals.keep_functions()

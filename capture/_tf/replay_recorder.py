@@ -18,14 +18,14 @@ from capture._runtime.stages import replay
 from capture._runtime.stages.replay import StepKeeper, Window
 from capture._runtime.steps import StepClock, StepSpan
 from capture._tf import internals, step_state
-from capture._tf.device.trace import Trace
+from capture._tf.calls import Calls
+from capture._tf.drain import Drain
 from capture._tf.frames import FrameClassifier, TraceContext
-from capture._tf.host.calls import Calls
-from capture._tf.host.drain import Drain
-from capture._tf.host.retracing import Retraces
 from capture._tf.internals import ConcreteFunction, Tensor
 from capture._tf.replay_taps import HandWrittenStep
+from capture._tf.retracing import Retraces
 from capture._tf.step_state import Usage
+from capture._tf.trace import Trace
 
 #: A variable of up to this many elements that is changed between steps is held with the next batch.
 _SMALL = 4096

@@ -14,14 +14,13 @@ import tensorflow as tf
 from capture._core.nests import Nest
 from capture._core.replay import HIDDEN, BatchTensor, Sums
 from capture._core.spec import CaptureMode, TapSpec
-from capture._tf import internals, step_state
-from capture._tf.device import pending
-from capture._tf.device.items import PendingTap
-from capture._tf.device.layout import Entry, EntryType, ValueKind, WriteGroup
-from capture._tf.device.target import current_target
+from capture._runtime.writes import Entry, EntryType, ValueKind, WriteGroup
+from capture._tf import internals, pending, step_state
 from capture._tf.internals import ConcreteFunction, Tensor
+from capture._tf.payload import PendingTap
 from capture._tf.step_state import Usage
 from capture._tf.tapping import Tapper
+from capture._tf.trace import current_target
 
 
 def trace_step(tapper: Tapper, step: Callable[[Nest], Nest], data: Nest) -> Nest:

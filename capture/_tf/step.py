@@ -17,7 +17,7 @@ from capture._runtime.diagnostics import Diagnostics
 from capture._runtime.patches import unconverted
 from capture._runtime.signals import DeferredSignals
 from capture._runtime.steps import StepClock, StepSpan
-from capture._tf.host.drain import Drain
+from capture._tf.drain import Drain
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

@@ -18,15 +18,13 @@ from capture._runtime.expected import ExpectedTaps, Progress
 from capture._runtime.features import Feature
 from capture._runtime.sampler import Sampler
 from capture._runtime.steps import StepClock
-from capture._tf import gradients, internals
-from capture._tf.device import host_callback, pending, values, write
-from capture._tf.device.items import Payload, PendingTap, lay_out
-from capture._tf.device.layout import EntryType, GradientLink
-from capture._tf.device.target import Target, current_target
-from capture._tf.device.trace import INCOMPLETE, Trace, note, note_left_out
+from capture._runtime.writes import EntryType, GradientLink
+from capture._tf import gradients, internals, pending, queue_ops, values
+from capture._tf.calls import Calls
 from capture._tf.frames import FrameClassifier, TraceContext
-from capture._tf.host.calls import Calls
 from capture._tf.internals import Purpose, Tensor, Value
+from capture._tf.payload import Payload, PendingTap, lay_out
+from capture._tf.trace import INCOMPLETE, Target, Trace, current_target, note, note_left_out
 
 if TYPE_CHECKING:
     from capture._strategies._placement import Placement
@@ -117,7 +115,7 @@ class Tapper:
             features.need(Feature.GRADIENTS)
             item = items[index]
             if target is not None:
-                write.prepare_gradient(target, tf.as_dtype(leaves[index].value.dtype))
+                pending.prepare_gradient(target, tf.as_dtype(leaves[index].value.dtype))
             gradient = PendingTap(
                 item.spec.gradient(),
                 item.form,
@@ -235,8 +233,8 @@ class Tapper:
                 item.value is None or item.transform for item in items
             ):  # a transform belongs in the graph
                 payload = _payload(items)
-                return host_callback.hand_over(lambda *t: payload._replace(tensors=list(t)), payload.tensors)
-            return host_callback.hand_over(as_now_asked, [item.value for item in items])
+                return queue_ops.hand_over(lambda *t: payload._replace(tensors=list(t)), payload.tensors)
+            return queue_ops.hand_over(as_now_asked, [item.value for item in items])
 
         def as_now_asked(*given: Value) -> Payload:
             """A dataset can't be traced again, and a later session may want other `examples`."""

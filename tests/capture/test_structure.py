@@ -34,7 +34,7 @@ RECORDING = [
 ]
 STAGE = """
 from dataclasses import replace
-from capture._runtime.stages.stage import Stage
+from capture._runtime.stages import Stage
 
 class Negate(Stage):
     order = 25

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from capture._core.nests import Nest, map_leaves, named_leaves, plain_container
-from capture._tf.device import values
+from capture._tf import values
 
 
 def as_tensors(argument: Nest) -> Any:

@@ -17,8 +17,8 @@ from capture._keras import internals
 from capture._keras.overrides import wrapped
 from capture._keras.types import Layer
 from capture._runtime.patches import Original, Patches
-from capture._tf.device.trace import Rewrite, Trace, note
 from capture._tf.internals import Tensor
+from capture._tf.trace import Rewrite, Trace, note
 
 
 def step_by_step(layer: Layer, *, with_states: bool) -> contextlib.AbstractContextManager[object]:

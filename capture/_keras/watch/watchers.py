@@ -31,10 +31,10 @@ from capture._runtime.expected import ExpectedTaps
 from capture._runtime.features import Feature
 from capture._runtime.patches import Original, Patches
 from capture._runtime.sampler import Sampler
-from capture._tf.device.trace import note_seen
-from capture._tf.host.retracing import Retraces
 from capture._tf.internals import Purpose, Tensor, default_graph, is_traced_for
+from capture._tf.retracing import Retraces
 from capture._tf.tapping import Tapper
+from capture._tf.trace import note_seen
 
 #: What each `what` needs beyond `Feature.WATCH`.
 _FEATURES = {

@@ -1,14 +1,104 @@
-"""The stages that drained records pass on their way to the transport.
-
-To add one, put a module in this folder with a subclass of `Stage`.
-"""
+"""What a stage is, and what passes through it."""
 
 from __future__ import annotations
 
 import importlib
 import pkgutil
+from collections import Counter
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
 
-from capture._runtime.stages.stage import Stage, StageContext
+from capture._core.options import Options
+from capture._core.record import Array, Block
+from capture._core.spec import CallbackGroup, TapSpec
+from capture._runtime.diagnostics import Diagnostics
+from capture._runtime.notices import Notices
+from capture._runtime.numbering import ScalerEvent
+from capture._runtime.sampler import Sampler
+from capture._runtime.steps import StepId
+
+
+class TapBlock(NamedTuple):
+    block: Block
+    spec: TapSpec
+    callback_group: CallbackGroup | None
+    batch: int  # the same for the blocks of one drain that were written together
+
+    def take(self, rows: Array) -> TapBlock:
+        return self._replace(block=self.block.take(rows))
+
+
+@dataclass
+class Drained:
+    """All that one drain brought from the replicas. A stage may change it."""
+
+    #: The steps that are running, or whose writes are not all drained.
+    unfinished: Callable[[], Container[StepId]]
+    #: Nothing may be held back for later.
+    flush: bool
+    blocks: list[TapBlock] = field(default_factory=list)
+    #: What loss scalers did, each with its worker and replica.
+    scaler_events: list[tuple[tuple[int, int], ScalerEvent]] = field(default_factory=list)
+    #: Whether a loss scaler skipped a step only because its gradients overflowed. The NaN guard sets it.
+    overflowed: Callable[[StepId], bool] = lambda _: False
+    #: The step of the session's first NaN or Inf, if it is among these.
+    first_nonfinite: StepId | None = None
+
+
+@dataclass(frozen=True)
+class StageContext:
+    options: Options
+    sampler: Sampler
+    diagnostics: Diagnostics
+    notices: Notices
+    path: str
+    attempt: int
+    worker: int
+    workers: int
+    #: Counts a loss in `dropped`, and tells the user its cause. Any thread may call it.
+    lose: Callable[[Mapping[str, int], str], None]
+
+    def wait_for_peers(self, needless: Callable[[], bool]) -> None:
+        """As a session of several workers closes. A worker's drain looks at its steps twice in `flush_every`."""
+        lag = min(self.options.flush_every / 2, self.options.stall_timeout)
+        self.notices.wait_for_peers(self.workers - 1, lag, needless)
+
+
+class Stage:
+    #: Stages with lower numbers see the records first.
+    order: ClassVar[int]
+    #: It holds records that the next drain may release, so there should be one soon.
+    holding = False
+
+    def __init__(self, context: StageContext) -> None:
+        self.context = context
+
+    @staticmethod
+    def is_needed(context: StageContext) -> bool:
+        return True
+
+    def withheld(self) -> Counter[str]:
+        """By tap, the records that it has kept back so far. Any others that it doesn't pass on count as lost."""
+        return Counter()
+
+    def start(self) -> None:
+        """As the session opens. `stop` is called even if this was cut short."""
+
+    def process(self, drained: Drained) -> None:
+        """In whichever thread drains, with the drain's lock held."""
+
+    def after_drain(self) -> None:
+        """In a thread of the user's that has waited for a drain, with no lock held."""
+
+    def stop(self, failed_at: StepId | None) -> None:
+        """Before the last drain. `failed_at` is the latest training step, if an error ends the session."""
+
+    def closed(self) -> None:
+        """Once the store has all that it will get, however the session ended."""
+
+    def finish(self) -> None:
+        """Once a session that ended well has stored everything."""
 
 
 def create_stages(context: StageContext) -> list[Stage]:

@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from capture._core.errors import CaptureError
 from capture._core.record import Record
 from capture._core.spec import CallbackGroup
-from capture._runtime.stages.stage import Drained, Stage, StageContext
+from capture._runtime.stages import Drained, Stage, StageContext
 
 
 class Callbacks(Stage):

@@ -10,8 +10,9 @@ from collections import Counter
 
 from capture._core.errors import CaptureWarning
 from capture._core.text import size_text
-from capture._runtime.periodic import Periodic
-from capture._runtime.stages.stage import Drained, Stage, StageContext, StepId
+from capture._runtime.diagnostics import Periodic
+from capture._runtime.stages import Drained, Stage, StageContext
+from capture._runtime.steps import StepId
 from capture._store.budget import bytes_that_stay
 from capture._store.files import open_files
 from capture._store.room import FOR_VALUES

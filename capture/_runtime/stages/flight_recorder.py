@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from capture._core.record import MODES
+from capture._runtime.diagnostics import Periodic
 from capture._runtime.notices import LINGER_BYTES, LINGER_SECONDS, LISTEN_SECONDS
-from capture._runtime.periodic import Periodic
-from capture._runtime.stages.stage import Drained, Stage, StageContext, StepId, TapBlock
+from capture._runtime.stages import Drained, Stage, StageContext, TapBlock
+from capture._runtime.steps import StepId
 
 
 @dataclass

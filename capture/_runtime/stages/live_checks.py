@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 
 from capture._core.errors import FindingError
-from capture._runtime.diagnostics import listing
-from capture._runtime.periodic import Periodic
-from capture._runtime.stages.stage import Stage, StageContext, StepId
+from capture._runtime.diagnostics import Periodic, listing
+from capture._runtime.stages import Stage, StageContext
+from capture._runtime.steps import StepId
 
 
 class LiveChecks(Stage):

@@ -1,20 +1,76 @@
-"""The NaN guard: flags the records that hold a NaN or Inf, and reports the first."""
+"""What loss scalers did in each step, from which follows whether a NaN or Inf in it is only an overflow.
+
+A scaler skips any step whose gradients are not finite, whatever made them so. A lower scale helps only if the loss was
+finite, and only what was computed from the scaled loss can have overflowed.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections import Counter
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from capture._core.errors import NonFiniteError
 from capture._core.options import Options
-from capture._core.record import MODES, Array, Block, NonFinite, Record
+from capture._core.record import MODES, Array, Block, NonFinite, Record, TapRole
 from capture._core.statistics import elements
-from capture._runtime.loss_scaling import LossScaling
+from capture._runtime.numbering import ScalerEvent
+from capture._runtime.stages import Drained, Stage, StageContext, TapBlock
 from capture._runtime.stages.replay import how_to_explain
-from capture._runtime.stages.stage import Drained, Stage, StageContext, StepId, TapBlock
+from capture._runtime.steps import StepId
+
+_REMEMBERED = 4096  # steps
+
+#: A worker, and a replica of it.
+_Replica = tuple[int, int]
+
+
+@dataclass
+class _Step:
+    #: For each replica, the `seq` of its first record after a loss was scaled.
+    scaled_from: dict[_Replica, int] = field(default_factory=dict)
+    finite: bool = True  # all of its losses
+    decided: bool = False
+    skipped: bool = False
+
+
+class LossScaling:
+    def __init__(self) -> None:
+        self._steps: dict[StepId, _Step] = {}
+
+    def note(self, replica: _Replica, event: ScalerEvent) -> None:
+        step = self._steps.setdefault(event.step, _Step())
+        if event.loss is None:
+            step.decided, step.skipped = True, step.skipped or event.skipped
+        else:
+            step.scaled_from.setdefault(replica, event.seq)
+            step.decided, step.finite = False, step.finite and math.isfinite(event.loss)
+
+    def forget_old_steps(self) -> None:
+        for old in list(self._steps)[:-_REMEMBERED] if len(self._steps) > 2 * _REMEMBERED else ():
+            del self._steps[old]
+
+    def overflowed(self, step: StepId) -> bool:
+        """Whether it was skipped for gradients that a lower scale may make finite."""
+        found = self._steps.get(step)
+        return found is not None and found.skipped and found.finite
+
+    def undecided(self, step: StepId) -> bool:
+        """Whether a scaler may yet skip it. An eager script's step counts as ended before its optimizer runs."""
+        found = self._steps.get(step)
+        return (
+            found is not None and found.finite and not found.decided and step == next(reversed(self._steps))
+        )
+
+    def may_hold_scale(self, step: StepId, role: TapRole, replica: _Replica, seq: int) -> bool:
+        """Whether a record is a gradient, or a value of the user's that may have been computed from one."""
+        found = self._steps.get(step)
+        later = found is not None and seq >= found.scaled_from.get(replica, math.inf)
+        return role.endswith("_grad") or (role in ("tap", "log") and later)
+
 
 _COLUMNS = ["mode", "step", "worker", "replica", "seq", "nonfinite"]
 

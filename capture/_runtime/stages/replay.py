@@ -22,10 +22,11 @@ from capture._core.replay import (
     VariableState,
     gravity,
 )
+from capture._runtime.diagnostics import Periodic
 from capture._runtime.notices import LINGER_BYTES, LINGER_SECONDS, LISTEN_SECONDS
-from capture._runtime.periodic import Periodic
-from capture._runtime.stages.stage import Drained, Stage, StageContext, StepId, TapBlock
+from capture._runtime.stages import Drained, Stage, StageContext, TapBlock
 from capture._runtime.step_writer import StepWriter
+from capture._runtime.steps import StepId
 from capture._store import room
 from capture._store.files import open_files
 from capture._store.replay import write_step

@@ -11,7 +11,7 @@ from capture._core.fingerprint import fingerprint
 from capture._core.record import Block
 from capture._core.spec import CaptureMode
 from capture._core.statistics import histograms, stacks, statistics_of_block
-from capture._runtime.stages.stage import Drained, Stage, TapBlock
+from capture._runtime.stages import Drained, Stage, TapBlock
 
 
 class ValueSampling(Stage):

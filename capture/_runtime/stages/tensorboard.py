@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from capture._core.errors import CaptureWarning
-from capture._runtime.periodic import Periodic
-from capture._runtime.stages.stage import Stage, StageContext, StepId
+from capture._runtime.diagnostics import Periodic
+from capture._runtime.stages import Stage, StageContext
+from capture._runtime.steps import StepId
 
 
 class TensorBoard(Stage):

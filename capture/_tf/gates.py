@@ -10,8 +10,8 @@ from capture._core.record import tap_counter
 from capture._core.sampling import SamplingRule, Schedule
 from capture._runtime.sampler import Sampler
 from capture._runtime.steps import StepSpan
-from capture._tf.device.layout import Entry, EntryType
-from capture._tf.host.stream import Stream
+from capture._runtime.writes import Entry, EntryType
+from capture._tf.readback import Stream
 
 #: For each rule, whether each step of a call is recorded.
 GatePlans = dict[SamplingRule, tuple[bool, ...]]

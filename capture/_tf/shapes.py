@@ -6,10 +6,11 @@ bridge for TPUs rejects, so only they get it. In doubt the answer is yes, which 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import tensorflow as tf
 
+from capture._core.spec import HIGHEST_RANK
 from capture._tf import internals
 from capture._tf.internals import Tensor
 
@@ -95,3 +96,18 @@ def _search(start: Tensor, rule: _Test) -> bool:
                 sources = [source for source in found if tf.is_symbolic_tensor(source)]
                 path += [(tensor, sources), *((source, None) for source in sources)]
     return answers(start)[start.name]
+
+
+def shape_vectors(tensors: Sequence[Tensor], device_for: Callable[[Tensor], str | None]) -> list[Tensor]:
+    """An int32 vector for each of the tensors whose shape is known only at run time."""
+    shapes = []
+    # One op each. With `ShapeN`, `auto_mixed_precision` would round all the tensors if it had rounded one.
+    for tensor in (tensor for tensor in tensors if not tensor.shape.is_fully_defined()):
+        with tf.device(device_for(tensor)):  # or the elements would be copied only to have their shape read
+            shape = tf.raw_ops.Shape(input=tensor)
+        shapes.append(shape if tensor.shape.rank is not None else _with_rank(shape))
+    return shapes
+
+
+def _with_rank(shape: Tensor) -> Tensor:
+    return tf.concat([tf.shape(shape, tf.int32), shape, [0] * HIGHEST_RANK], 0)[: 1 + HIGHEST_RANK]

@@ -17,19 +17,18 @@ from capture._core.errors import CaptureWarning
 from capture._core.options import Options
 from capture._core.record import Ledger
 from capture._core.replay import HIDDEN
+from capture._runtime.blocks import blocks_of, transformed_while_scaled
 from capture._runtime.diagnostics import Diagnostics
 from capture._runtime.sampler import Sampler
-from capture._runtime.stages.stage import Drained, Stage, StepId, TapBlock
-from capture._runtime.steps import StepClock
+from capture._runtime.stages import Drained, Stage, TapBlock
+from capture._runtime.steps import StepClock, StepId
+from capture._runtime.writes import WriteBatch
 from capture._tf import internals
-from capture._tf.device.host_queue import CAPACITY
-from capture._tf.host.batches import WriteBatch
-from capture._tf.host.blocks import blocks_of, transformed_while_scaled
-from capture._tf.host.events import Call, EagerWrite, Event, Outcome
-from capture._tf.host.gates import Gates
-from capture._tf.host.segment import Segment, SegmentLost
-from capture._tf.host.sizing import DRAIN_BYTES
-from capture._tf.host.stream import FULL, UNACCOUNTED, DrainResult, Stream
+from capture._tf.buffer_reader import Generation, GenerationLost
+from capture._tf.gates import Gates
+from capture._tf.queue import CAPACITY
+from capture._tf.readback import FULL, UNACCOUNTED, Call, DrainResult, EagerWrite, Event, Outcome, Stream
+from capture._tf.sizing import DRAIN_BYTES
 from capture._transport.protocol import Transport
 
 #: How often the thread looks at the queues, which can't tell it that they are filling.
@@ -71,7 +70,7 @@ class Drain:
         self._transport, self._diagnostics = transport, diagnostics
         self._interval = options.flush_every / 2  # the transport has the other half
         self._streams: dict[tuple[int, int], Stream] = {}
-        self._segments: deque[Segment] = deque()  # that have ended, and are still on their devices
+        self._generations: deque[Generation] = deque()  # that have ended, and are still on their devices
         self._progress = threading.Condition()  # guards the next two
         self._eager_bytes = 0
         self._stopping = False
@@ -110,9 +109,9 @@ class Drain:
                 self.recorded.update(counts)
             self._count_lost(counts, cause)
 
-    def fetch_soon(self, segment: Segment, *, urgently: bool = False) -> None:
-        """`urgently` also drains the calls that are running, or their segments would pile up on the host."""
-        self._segments.append(segment)
+    def fetch_soon(self, generation: Generation, *, urgently: bool = False) -> None:
+        """`urgently` also drains the calls that are running, or their generations would pile up on the host."""
+        self._generations.append(generation)
         self._urged |= urgently
         self.wake()
 
@@ -196,10 +195,10 @@ class Drain:
         # The user's thread may have `enable_check_numerics` on, and the values that we fetch may hold NaN.
         with self.lock, internals.without_op_callbacks(), self._settling() as errors:
             ledger = self._ledger_of_ended_steps() if force else None
-            while self._segments:
+            while self._generations:
                 # The calls that wrote to a lost one will count their records as lost.
-                with contextlib.suppress(SegmentLost):
-                    self._segments.popleft().fetch(peek=None)
+                with contextlib.suppress(GenerationLost):
+                    self._generations.popleft().fetch(peek=None)
             drained = Drained(set if last else self._unfinished_steps, everything)
             # All at one moment, so that no replica gets ahead of another in the flight recorder.
             waiting = [

@@ -1,8 +1,9 @@
-"""All that one replica does, in program order: from its queues, its buffers and its eager code."""
+"""What the training thread tells the drain. It adds these and goes on."""
 
 from __future__ import annotations
 
 import contextlib
+import enum
 import itertools
 import math
 import time
@@ -15,14 +16,81 @@ import tensorflow as tf
 
 from capture._core.record import Array
 from capture._core.sampling import Sampling
+from capture._runtime.numbering import Numbering, WriteNotes, WriteTime
+from capture._runtime.writes import ArrayBatch, EntryType, WriteBatch, WriteGroup, WriteLayout
 from capture._tf import internals
-from capture._tf.device.epilogue import Marker
-from capture._tf.device.layout import EntryType, WriteGroup, WriteLayout
-from capture._tf.host.batches import ArrayBatch, WriteBatch
-from capture._tf.host.events import BufferShare, Call, EagerWrite, Event, Outcome
-from capture._tf.host.numbering import Numbering, WriteNotes
-from capture._tf.host.queue_reader import Element, QueueReader
-from capture._tf.host.segment import Batches, SegmentLost, unreadable
+from capture._tf.buffer import DeviceBuffer
+from capture._tf.buffer_ops import Marker
+from capture._tf.buffer_reader import Batches, BufferReader, Generation, GenerationLost, unreadable
+from capture._tf.internals import Tensor
+from capture._tf.queue import Element, QueueReader
+from capture._tf.sizing import Estimate, Needs
+from capture._tf.trace import Trace
+
+
+class Outcome(enum.Enum):
+    RUNNING = enum.auto()
+    RETURNED = enum.auto()
+    ENDED_EARLY = enum.auto()  # as when the data runs out; or it was a v1 run, which skips unused work
+    FAILED = enum.auto()  # so the taps that it didn't write are lost
+    CANCELLED = enum.auto()  # what it wrote doesn't count
+
+
+@dataclass(eq=False, slots=True)
+class EagerWrite:
+    """Eager tensors."""
+
+    moment: WriteTime
+    group: WriteGroup
+    tensors: Sequence[Tensor]
+    nbytes: int
+    outcome: Outcome = Outcome.RETURNED
+    unreadable: str | None = None  # why, if it is
+
+
+@dataclass(eq=False, slots=True)
+class BufferShare:
+    """One call's part in a generation."""
+
+    reader: BufferReader
+    generation: Generation
+    estimate: Estimate
+    steps: int  # that it records
+    writes: int | None  # if they are known beforehand; else they end where the stamp changes
+    #: Of each `CompiledCall`, by its number.
+    calls: Mapping[int, tuple[Estimate, int]]
+    latest: Estimate | None  # of the run that has begun last
+    needs: Needs = field(default_factory=dict)
+    #: The generations that follow `generation`, where the buffer was handed over in the middle of the call.
+    later: deque[Generation] = field(default_factory=deque)
+
+    def generation_of(self, stamp: float) -> Generation:
+        """Moves on to the generation that has this run. Those before it have ended, and are fetched."""
+        while self.later and self.generation.fetch(peek=None) and self.generation.stamp <= stamp:
+            self.generation = self.later.popleft()
+        return self.generation
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """One replica's part in a call of a graph that records something. It is added before the call begins."""
+
+    moment: WriteTime
+    id: int
+    trace: Trace  # keeps the layouts of its writes alive
+    queues: list[QueueReader]
+    buffers: dict[DeviceBuffer, BufferShare]  # by the buffer that the trace names
+    #: Outside steps, how often each tap had been reached before, if that was known beforehand.
+    reached: dict[str, int] | None
+    #: The writes that it is sure to make.
+    expected: frozenset[WriteLayout]
+    outcome: Outcome = Outcome.RUNNING
+    written: set[WriteLayout] = field(default_factory=set)
+    unreadable: str | None = None
+    drained: bool = False
+
+
+Event = EagerWrite | Call
 
 UNACCOUNTED = "they went missing on their way to the store. That is a fault in capture: please report it."
 FULL = (
@@ -42,7 +110,7 @@ _STRAY = (
 @dataclass
 class DrainResult:
     sampling: Sampling
-    peek: object | None  # if segments that have not ended may be read, what stands for this drain
+    peek: object | None  # if generations that have not ended may be read, what stands for this drain
     batches: Batches = field(default_factory=dict)
     notes: WriteNotes = field(default_factory=WriteNotes)
     #: Records that are gone, by cause.
@@ -67,7 +135,7 @@ class Stream:
         return list(itertools.takewhile(lambda pair: force or pair[1] is not Outcome.RUNNING, pairs))
 
     def drain(self, events: Sequence[tuple[Event, Outcome]], drained: DrainResult) -> None:
-        """Fetches and numbers the events. Unless it may peek, it stops at a segment that has not ended."""
+        """Fetches and numbers the events. Unless it may peek, it stops at a generation that has not ended."""
         for event, outcome in events:
             try:
                 if isinstance(event, EagerWrite):
@@ -78,7 +146,7 @@ class Stream:
                 elif not self._read(event, outcome, drained):
                     break
             except Exception as error:  # a device or a worker that has failed, for one
-                event.unreadable = str(error) if isinstance(error, SegmentLost) else unreadable(error)
+                event.unreadable = str(error) if isinstance(error, GenerationLost) else unreadable(error)
                 drained.batches = {key: batch for key, batch in drained.batches.items() if batch.is_numbered}
                 if isinstance(event, Call):
                     _discard(event, outcome)
@@ -124,15 +192,15 @@ class Stream:
         direct = call.trace.epilogue is not None  # the host called compiled code, so there are no markers
         shares = call.buffers.values()
         if (direct or outcome is not Outcome.RETURNED) and not all(
-            s.segment_of(math.inf).fetch(peek=drained.peek) for s in shares
+            s.generation_of(math.inf).fetch(peek=drained.peek) for s in shares
         ):
             return False
         for share in shares:
             if (
                 outcome is not Outcome.RETURNED
             ):  # stamps and markers may be out of step, so all that is left is its
-                share.reader.next_stamp = share.segment.stamp
-                self._take(call, share, share.segment.stamp, 0, drained)
+                share.reader.next_stamp = share.generation.stamp
+                self._take(call, share, share.generation.stamp, 0, drained)
             elif share.writes is not None:
                 self._take(call, share, share.reader.next_stamp, 0, drained, share.writes)
             elif direct:
@@ -156,10 +224,10 @@ class Stream:
     ) -> bool:
         """Reads the next run of compiled code, and returns whether it could."""
         stamp = share.reader.next_stamp
-        segment = share.segment_of(stamp)
-        if segment.ended or segment.stamp <= stamp:
-            current = segment.fetch(peek=drained.peek)
-            if segment.stamp <= stamp and (running or not current):
+        generation = share.generation_of(stamp)
+        if generation.ended or generation.stamp <= stamp:
+            current = generation.fetch(peek=drained.peek)
+            if generation.stamp <= stamp and (running or not current):
                 return False
         share.reader.next_stamp += 1
         self._take(call, share, stamp, tick, drained)
@@ -177,9 +245,11 @@ class Stream:
         drained: DrainResult,
         most: int | None = None,
     ) -> None:
-        for layout, batch in itertools.islice(share.segment.take(stamp, drained.batches, share.needs), most):
+        for layout, batch in itertools.islice(
+            share.generation.take(stamp, drained.batches, share.needs), most
+        ):
             self._number(call, layout, batch, tick, drained)
-        for layout, batch in share.segment.take_misses(drained.batches, share.needs):
+        for layout, batch in share.generation.take_misses(drained.batches, share.needs):
             self._number(call, layout, batch, tick, drained)
 
     def _number(

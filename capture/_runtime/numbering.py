@@ -7,13 +7,32 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from capture._core.record import ABSENT, MODES, tap_counter
 from capture._core.sampling import Sampling
-from capture._runtime.loss_scaling import ScalerEvent
-from capture._tf.device.layout import Entry, EntryType, GradientLink, WriteGroup
-from capture._tf.host.batches import WriteBatch
-from capture._tf.host.events import WriteTime
+from capture._runtime.steps import StepId, StepSpan
+from capture._runtime.writes import Entry, EntryType, GradientLink, WriteBatch, WriteGroup
+
+
+@dataclass(slots=True)
+class WriteTime:
+    """When something was written."""
+
+    steps: StepSpan | None
+    offset: int  # how many of `steps` had finished before it
+    train_step: int
+    time: float
+
+
+class ScalerEvent(NamedTuple):
+    """A scaler was given a `loss`, or else it has applied or `skipped` its gradients."""
+
+    step: StepId
+    seq: int  # of the replica's next record
+    loss: float | None = None
+    skipped: bool = False
+
 
 _MODES = {mode: index for index, mode in enumerate(MODES)}
 _NO_RECORD = (0, 0, 0, -1)

@@ -8,22 +8,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from capture._core.sampling import SamplingRule, Schedule
 from capture._core.spec import CallbackGroup, CaptureMode, TapSpec
-from capture._tf.device import fingerprints, histograms, summaries, transforms, values
-from capture._tf.device.dynamic_shapes import depends_on_data
-from capture._tf.device.layout import (
-    Entry,
-    EntryType,
-    GradientLink,
-    Part,
-    ValueKind,
-    WriteGroup,
-)
-from capture._tf.device.target import Target
+from capture._runtime.writes import Entry, EntryType, GradientLink, Part, ValueKind, WriteGroup
+from capture._tf import reductions, values
 from capture._tf.internals import Tensor, Value
+from capture._tf.shapes import depends_on_data
+from capture._tf.trace import Target
 
 
 @dataclass(frozen=True)
@@ -92,7 +86,7 @@ def lay_out(items: Sequence[PendingTap], target: Target | None = None, *, reduce
     if reduced and target is not None and items[0].form.keep == "fingerprint":
         elements = {index: tensors[entries[index].values[0]] for index in devices}
         elements = {n: x for n, x in elements.items() if _fingerprints_on_device(entries[n], x, compiled)}
-        for chosen, sums in fingerprints.weighted_sums(elements, devices, compiled=compiled):
+        for chosen, sums in reductions.fingerprint_sums(elements, devices, compiled=compiled):
             (place,) = add(sums)
             for row, index in enumerate(chosen):
                 entries[index] = dataclasses.replace(entries[index], fingerprint=(place, row))
@@ -104,13 +98,13 @@ def lay_out(items: Sequence[PendingTap], target: Target | None = None, *, reduce
                 with tf.device(devices[index]):
                     elements[index], repeats = values.sum_repeats(*(tensors[n] for n in entry.values))
                 entries[index] = dataclasses.replace(entry, repeats=add(repeats)[0])
-        for chosen, matrix in summaries.summarize(elements, devices, target):
+        for chosen, matrix in reductions.summarize(elements, devices, target):
             (place,) = add(matrix)
             for row, index in enumerate(chosen):
                 entry, histogram = entries[index], None
                 if entry.form.histogram:
                     with tf.device(devices[index]):
-                        (histogram,) = add(histograms.count(elements[index], compiled=target.compiled))
+                        (histogram,) = add(reductions.histogram(elements[index], compiled=target.compiled))
                 entries[index] = dataclasses.replace(entry, summary=(place, row), histogram=histogram)
                 shape_only.update(entry.values[:2] if entry.kind is ValueKind.SPARSE else entry.values)
 
@@ -118,7 +112,7 @@ def lay_out(items: Sequence[PendingTap], target: Target | None = None, *, reduce
         tuple(entries), next((item.callback_group for item in items if item.callback_group), None)
     )
     parts = tuple(
-        Part.of(tensor, shape_only=index in shape_only, dynamic=index in dynamic)
+        _part_of(tensor, shape_only=index in shape_only, dynamic=index in dynamic)
         for index, tensor in enumerate(tensors)
     )
     return Payload(group, tensors, parts)
@@ -130,7 +124,7 @@ def _recorded(item: PendingTap, *, traced: bool) -> tuple[Value, str]:
     if item.spec.transform is None:
         return values.first_examples(value, item.form.examples), item.dtype or item.value.dtype.name
     value = value if item.dtype is None else values.from_common_dtype(value, item.dtype)
-    value = transforms.transformed(item.spec, item.form, value)
+    value = values.transformed(item.spec, item.form, value)
     return values.in_common_dtype(value) if traced else value, value.dtype.name
 
 
@@ -140,5 +134,11 @@ def _fingerprints_on_device(entry: Entry, elements: Tensor, compiled: bool) -> b
     return (
         entry.kind is ValueKind.DENSE
         and as_recorded
-        and fingerprints.takes(elements.dtype, compiled=compiled)
+        and reductions.can_fingerprint(elements.dtype, compiled=compiled)
     )
+
+
+def _part_of(tensor: Tensor, *, shape_only: bool, dynamic: bool) -> Part:
+    dtype = np.dtype(tensor.dtype.base_dtype.as_numpy_dtype)
+    shape = None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
+    return Part(dtype, shape, shape_only, dynamic)

@@ -12,11 +12,9 @@ import numpy as np
 
 from capture._core import fingerprint
 from capture._core.record import KEYS, Array, Block, Ragged, Sparse, Unstacked
+from capture._core.statistics import SIDE, STATS
+from capture._runtime.writes import WRITE, Column, Entry, EntryType, ValueKind, WriteBatch, stands_for_shape
 from capture._store.dtypes import numpy_dtype
-from capture._tf.device import histograms, summaries
-from capture._tf.device.layout import Entry, EntryType, ValueKind
-from capture._tf.host.batches import WRITE, Column, WriteBatch, stands_for_shape
-from capture._tf.internals import Tensor
 
 
 def blocks_of(batch: WriteBatch, worker: int, replica: int) -> Iterator[tuple[Entry, Block]]:
@@ -31,7 +29,7 @@ def blocks_of(batch: WriteBatch, worker: int, replica: int) -> Iterator[tuple[En
     tensors = batch.tensors()
     for index, (entry, count) in enumerate(zip(entries, recorded.sum(axis=1).tolist(), strict=True)):
         if count:
-            rows: Tensor = slice(None) if count == len(writes) else recorded[index]
+            rows: slice | Array = slice(None) if count == len(writes) else recorded[index]
             arrays = {place: _rows(tensors[place], rows) for place in entry.tensors}
             scale = loss_scale[rows] if _may_be_scaled(entry) and loss_scale.any() else None
             for block in _blocks(entry, keys[index, rows], arrays, scale):
@@ -67,11 +65,11 @@ def _keys(batch: WriteBatch, writes: Array) -> Array:
     return keys
 
 
-def _rows(array: Column, rows: Tensor) -> Column:
+def _rows(array: Column, rows: slice | Array) -> Column:
     if isinstance(array, Unstacked):
         return array if isinstance(rows, slice) else Unstacked(itertools.compress(array, rows))
     if isinstance(rows, slice) or not stands_for_shape(array):
-        return array[rows]  # type: ignore[no-any-return]
+        return array[rows]
     return array[: np.count_nonzero(rows)]  # indexing would give it memory
 
 
@@ -100,11 +98,11 @@ def _blocks(
         )
     elif entry.summary is not None:
         place, row = entry.summary
-        stats = summaries.finish(tensors[place][:, row], math.prod(shape), scale)
+        stats = finish_summaries(tensors[place][:, row], math.prod(shape), scale)
         if entry.repeats is not None:
             for column in ("count", "nans"):
                 stats[column] -= tensors[entry.repeats].astype(np.int64) * math.prod(shape[1:])
-        counts = None if entry.histogram is None else histograms.finish(tensors[entry.histogram], scale)
+        counts = None if entry.histogram is None else finish_histograms(tensors[entry.histogram], scale)
         block = dataclasses.replace(block, stats=stats, histograms=counts)
     else:
         if entry.dtype != "string":  # it may have come in a wider one
@@ -134,3 +132,38 @@ def _values(kind: ValueKind, arrays: list[Array]) -> Any:
     if kind is ValueKind.RAGGED:
         return [Ragged(values, tuple(splits)) for values, *splits in rows]
     return [Sparse(indices, values, tuple(dense_shape.tolist())) for values, indices, dense_shape in rows]
+
+
+COUNT_BASE = 1 << 24  # float32 counts exactly up to here; larger counts travel as two digits of this base
+
+
+def finish_summaries(summaries: Array, count: int, loss_scale: Array) -> Array:
+    """`STATS` rows from the summaries of records of `count` elements."""
+    low, high, centre, offset, half_squares, half_nonzero, scale, *digits = summaries.astype(np.float64).T
+    out = np.empty(len(summaries), STATS)
+    out["count"], out["zeros"] = count, count - digits[0] * COUNT_BASE - 2 * half_nonzero
+    out["nans"], out["infs"] = digits[1] * COUNT_BASE + digits[2], digits[3] * COUNT_BASE + digits[4]
+    finite = count - out["nans"] - out["infs"]
+    with np.errstate(all="ignore"):
+        offset /= finite
+        variance = np.where(low == high, 0, np.maximum(2 * half_squares / finite - offset**2, 0))
+        mean = np.where(low == high, low * scale, centre + offset)
+        scale *= loss_scale
+        out["min"], out["max"] = (np.where(finite, x / loss_scale, np.nan) for x in (low, high))
+        out["mean"], out["std"] = mean / scale, np.sqrt(variance) / scale
+        out["l2"] = np.where(finite, np.sqrt((variance + mean**2) * finite) / scale, 0)
+    return out
+
+
+#: Octaves above the stored bins, so that the host can shift a loss scale out of a gradient's histogram.
+WIDE_SIDE = SIDE + 32
+
+
+def finish_histograms(wide: Array, loss_scale: Array) -> Array:
+    """Counts in the stored bins, from those of `count`."""
+    signed = np.arange(-WIDE_SIDE, WIDE_SIDE + 1)
+    shift = np.rint(np.log2(loss_scale)).astype(np.int64)[:, None]
+    bins = SIDE + np.sign(signed) * np.clip(np.abs(signed) - shift, 1, SIDE)
+    out = np.zeros((len(wide), 2 * SIDE + 1), np.int64)
+    np.add.at(out, (np.arange(len(wide))[:, None], bins), wide.astype(np.int64))
+    return out

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from capture._core.spec import HIGHEST_RANK, TapSpec
-from capture._tf.device.layout import ValueKind
+from capture._core.spec import HIGHEST_RANK, CaptureMode, TapSpec
+from capture._runtime.writes import ValueKind
 from capture._tf.internals import Tensor, Value
 
 LARGEST_RECORD = 2 << 30
@@ -163,3 +164,28 @@ def check_size(spec: TapSpec, value: Value, examples: int | None) -> None:
             f"The tap {spec.name!r} has {size / 2**30:.1f} GiB in one record, and the limit is 2 GiB. "
             'Tap a slice of it, or pass examples= or keep="stats".'
         )
+
+
+def transformed(spec: TapSpec, form: CaptureMode, value: Value) -> Value:
+    """What to record for `value`. Its first examples are cut out before, since the result may have no such axis."""
+    assert spec.transform is not None
+    try:
+        result = spec.transform(first_examples(value, form.examples))
+    except Exception as error:
+        # In a graph it runs as the trace ends, so the traceback doesn't show the tap.
+        error.add_note(f"This is in the `transform` of the tap {spec.name!r}.")
+        raise
+    if not is_recordable(result):
+        raise TypeError(
+            f"The `transform` of the tap {spec.name!r} returned a {type(result).__name__}. "
+            "Return one tensor, made with TensorFlow's or Keras's ops."
+        )
+    if result.dtype == tf.string and value.dtype != tf.string:
+        raise TypeError(
+            f"The `transform` of the tap {spec.name!r} turned numbers into strings, which no device can make. "
+            "Record the numbers, and convert them when you read the run."
+        )
+    result = snapshot(dataclasses.replace(spec, transform=None), result)
+    if not form.reduced:
+        check_size(spec, result, None)
+    return result

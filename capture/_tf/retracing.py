@@ -28,17 +28,9 @@ from capture._runtime.patches import Patches, unconverted
 from capture._runtime.sampler import Sampler
 from capture._tf import hooks, internals
 from capture._tf.computation import Computation, computation_of
-from capture._tf.device.trace import (
-    INCOMPLETE,
-    Rewrite,
-    Trace,
-    adopt_missed,
-    is_plain,
-    marks_when_traced,
-    trace_of,
-)
 from capture._tf.frames import FrameClassifier, TraceContext
 from capture._tf.internals import ConcreteFunction, Function, Purpose
+from capture._tf.trace import INCOMPLETE, Rewrite, Trace, adopt_missed, is_plain, marks_when_traced, trace_of
 
 _CHANGED = (
     "tracing their function again to add them gives another computation, so training goes on with the earlier trace. "

@@ -9,14 +9,17 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from capture._core.sampling import SamplingRule
+from capture._runtime import active
+from capture._runtime.writes import WriteGroup, WriteLayout
 from capture._tf import internals
-from capture._tf.device import host_callback
-from capture._tf.device.host_queue import (
+from capture._tf.internals import OWN_SCOPE, Graph, Tensor, Value
+from capture._tf.payload import Payload, PendingTap, lay_out
+from capture._tf.queue import (
     CAPACITY,
     CLOCK,
     FILLER,
@@ -25,32 +28,16 @@ from capture._tf.device.host_queue import (
     TICK,
     TOKENS,
     HostQueue,
+    QueueLayout,
 )
-from capture._tf.device.items import Payload, PendingTap, lay_out
-from capture._tf.device.layout import WriteGroup, WriteLayout, shape_vectors
-from capture._tf.device.target import Target
-from capture._tf.device.trace import Trace
-from capture._tf.device.variables import Variable
-from capture._tf.internals import Tensor
+from capture._tf.shapes import shape_vectors
+from capture._tf.trace import Target, Trace
+from capture._tf.variables import Variable
 
 #: In one element. The time that TensorFlow takes to optimize an optional grows with the cube of its tensors.
 _MOST_TAPS = 32
 _STRING_BYTES = 64  # a guess, for each element
 _V1_VARIABLE_DTYPES = (tf.bool, tf.int32, tf.int64, tf.float16, tf.float32, tf.float64, tf.complex64)
-
-
-@dataclass(frozen=True, eq=False)
-class QueueLayout(WriteLayout):
-    #: Of the tensors that are sent: those that have elements, then one with the unknown shapes of the others.
-    dtypes: tuple[tf.DType, ...]
-
-    @functools.cached_property
-    def reduced(self) -> bool:
-        return any(part.shape_only for part in self.parts)
-
-    @functools.cached_property
-    def sends_shapes(self) -> bool:
-        return any(part.shape_only and part.shape_words for part in self.parts)
 
 
 def write(
@@ -68,7 +55,7 @@ def write(
             ]
         with tf.control_dependencies([_send(target, payloads, layouts)]):
             if items[0].callback_group and target.calls_python:
-                host_callback.run_callbacks()
+                run_callbacks()
 
     def unwanted() -> None:
         if entries := tuple(entry for layout in layouts for entry in layout.group.unwanted.entries):
@@ -206,3 +193,79 @@ def _take_places(queue: HostQueue, tensors: Sequence[Tensor]) -> tf.Operation | 
     count = tf.cast(tf.minimum(size // PLACE_BYTES, CAPACITY // 3), tf.int32)
     fillers = [tf.fill([count, HEADER], FILLER), tf.fill([count], tf.raw_ops.OptionalNone())]
     return tf.raw_ops.QueueEnqueueManyV2(handle=internals.reachable(queue.handle), components=fillers)
+
+
+class HostCallbacks(NamedTuple):
+    deliver: Callable[[WriteGroup, Sequence[Tensor]], None]
+    drain: Callable[[], None]
+    make_room: Callable[[int, Tensor, Tensor, Sequence[Tensor]], None]
+
+
+def hand_over(lay_out: Callable[..., Payload], inputs: list[Value]) -> Tensor:
+    """Gives the session `lay_out(*inputs)` from `tf.data`, whose threads run ahead of the steps."""
+    return _in_python(lambda host, *values: host.deliver(*lay_out(*values)[:2]), inputs)
+
+
+def run_callbacks() -> Tensor:
+    """Stops the step until the callbacks of all that it has written have run."""
+    return _in_python(lambda host: host.drain(), [])
+
+
+def make_room(number: int, call: Tensor, key: Tensor, tensors: list[Tensor]) -> Tensor:
+    """For a prologue. The first two of `tensors` only order it."""
+    return _in_python(
+        lambda host, call, key, *rest: host.make_room(number, call, key, rest[2:]), [call, key, *tensors]
+    )
+
+
+def _in_python(act: Callable[..., None], inputs: list[Tensor]) -> Tensor:
+    def call(*tensors: Tensor) -> bool:
+        if (host := active.get(HostCallbacks)) is not None:
+            act(host, *tensors)
+        return True
+
+    with tf.name_scope(OWN_SCOPE):
+        return tf.py_function(call, inputs, tf.bool)
+
+
+_KEY = "held"
+_PASS_ON = ("Identity", "IdentityN")
+
+
+def note_held(tapped: Iterable[Value]) -> None:
+    held = internals.notes(internals.default_graph()).setdefault(_KEY, set())
+    held.update(_source(value).name for value in tapped if tf.is_symbolic_tensor(value))
+
+
+def keep_order_of_sums(graph: Graph) -> None:
+    """At the end of the trace of `graph`, which is the default graph."""
+    held = internals.notes(graph).pop(_KEY, None)
+    for op in graph.get_operations() if held and graph.building_function else ():
+        if op.type == "AddN" and len(op.inputs) > 2 and op.outputs[0].dtype != tf.variant:
+            # Any two may come first, since Grappler sorts the inputs by name.
+            terms = list(map(_source, op.inputs))
+            tapped = sum(term.name in held for term in terms)
+            shared = sum(term.name not in held and len(list(_users(term))) > 1 for term in terms)
+            if tapped and tapped + shared > 1:
+                _hold_inputs(op)
+
+
+def _hold_inputs(op: tf.Operation) -> None:
+    with internals.own_ops(), tf.device(op.device), tf.control_dependencies([tf.identity(op.outputs[0])]):
+        internals.always_run(tf.identity_n(list(op.inputs))[0].op)
+
+
+def _source(tensor: Tensor) -> Tensor:
+    while tensor.op.type in _PASS_ON:
+        tensor = tensor.op.inputs[tensor.value_index]
+    return tensor
+
+
+def _users(tensor: Tensor) -> Iterator[tf.Operation]:
+    for op in tensor.consumers():
+        if op.type not in _PASS_ON:
+            yield op
+            continue
+        for given, output in zip(op.inputs, op.outputs, strict=True):
+            if given is tensor:
+                yield from _users(output)

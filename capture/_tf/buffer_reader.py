@@ -2,21 +2,38 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections import Counter
-from collections.abc import Callable, Iterator
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from capture._core.record import Array
-from capture._tf.device import packing
-from capture._tf.device.buffer import MISSES, ROW, StorageType
-from capture._tf.device.layout import LAYOUTS, Shape, WriteGroup
-from capture._tf.device.packing import LAYOUT, SHAPES, STAMP, WANTED, BufferLayout
-from capture._tf.host.batches import ArrayBatch, WriteBatch
-from capture._tf.host.sizing import ArraySize, Needs, RowsNeeded
+from capture._core.sampling import SamplingRule
+from capture._runtime.writes import LAYOUTS, ArrayBatch, Shape, WriteBatch, WriteGroup
+from capture._tf.buffer import (
+    LAYOUT,
+    MISSES,
+    ROW,
+    SHAPES,
+    STAMP,
+    WANTED,
+    BufferLayout,
+    DeviceBuffer,
+    StorageType,
+    packed_size,
+    unpack,
+    whole_rows,
+)
+from capture._tf.internals import Tensor
+from capture._tf.sizing import DRAIN_ROWS, ArraySize, Needs, RowsNeeded, size_for
+from capture._tf.variables import V1Session
 
 _ALL = 1 << 30  # rows
 _SMALLEST_VIEW = 1 << 20  # bytes; less is copied, so that it doesn't keep a whole array alive
@@ -54,8 +71,8 @@ class _Extents:
         self.taken: Counter[StorageType] = Counter()
         self.needs: Needs = {StorageType.LOG: RowsNeeded(layout.header_rows, layout.header_rows)}
         for storage, parts in layout.spans:
-            sized = (packing.packed_size(layout.parts[i], math.prod(self.shapes[i])) for i in parts)
-            rows, start = packing.whole_rows(sum(sized)), self.taken[storage]
+            sized = (packed_size(layout.parts[i], math.prod(self.shapes[i])) for i in parts)
+            rows, start = whole_rows(sum(sized)), self.taken[storage]
             written = rows <= sizes[storage].spare
             self.ranges.append((start, start + rows if written else math.inf))
             self.taken[storage] += rows * written
@@ -112,8 +129,8 @@ class BufferBatch(WriteBatch):
             for index in parts:
                 part, shape = layout.parts[index], extents.shapes[index]
                 if only in (None, index):
-                    yield index, packing.unpack(elements[:, offset:], part, shape)
-                offset += packing.packed_size(part, math.prod(shape))
+                    yield index, unpack(elements[:, offset:], part, shape)
+                offset += packed_size(part, math.prod(shape))
 
 
 def _slices(flat: Array, starts: list[int], length: int) -> Array:
@@ -125,7 +142,7 @@ def _slices(flat: Array, starts: list[int], length: int) -> Array:
     return np.stack([flat[start : start + length] for start in starts])
 
 
-class SegmentLost(Exception):
+class GenerationLost(Exception):
     """Its arrays can no longer be read. The message is the cause."""
 
 
@@ -133,10 +150,10 @@ def unreadable(error: Exception) -> str:
     return f"they could not be read back from the device ({error!r})."
 
 
-class Segment:
+class Generation:
     """The training thread ends it. All else is the drain's."""
 
-    def __init__(self, peek: Callable[[Segment], Snapshot | None]) -> None:
+    def __init__(self, peek: Callable[[Generation], Snapshot | None]) -> None:
         self.ended = False
         #: It has ended, and all of it has been fetched.
         self.whole = False
@@ -161,12 +178,12 @@ class Segment:
         return -1 if self._contents is None else self._contents.stamp
 
     def fetch(self, *, peek: object | None) -> bool:
-        """Brings an ended segment to the host, or with `peek` any. Returns whether it is up to date.
+        """Brings an ended generation to the host, or with `peek` any. Returns whether it is up to date.
 
         It peeks only once for the same object.
         """
         if self._lost is not None:
-            raise SegmentLost(self._lost)
+            raise GenerationLost(self._lost)
         if not self.ended and peek:
             if self._peeked is peek:
                 return True
@@ -179,7 +196,7 @@ class Segment:
                 self._contents = _fetched(snapshot, copy=False)
             except Exception as error:  # a device that has failed, for one
                 self._lost = unreadable(error)
-                raise SegmentLost(self._lost) from None
+                raise GenerationLost(self._lost) from None
             finally:
                 del snapshot
                 fetched()
@@ -197,7 +214,7 @@ class Segment:
             if its_stamp > stamp:
                 return
             if not isinstance(layout, BufferLayout):
-                raise SegmentLost("a function that no session saw being traced wrote to their buffer.")
+                raise GenerationLost("a function that no session saw being traced wrote to their buffer.")
             if place + layout.header_rows * ROW > len(log):  # it began in the last rows, and counts as a miss
                 heads[StorageType.LOG] = len(log) // ROW
                 return
@@ -263,3 +280,159 @@ def _fetched(snapshot: Snapshot, *, copy: bool) -> _Contents:
             flat = first_rows(rows).reshape(-1)
             arrays[storage] = flat.copy() if copy or flat.nbytes < _SMALLEST_VIEW else flat
     return _Contents(stamp, cursor, arrays, snapshot.sizes)
+
+
+#: Generations that may be waiting to leave the device. With two, one can be copied while the next step runs.
+_MOST_WAITING = 2
+#: A generation this old is handed over however little it holds, since reading one in place makes XLA copy it.
+_OLDEST_SECONDS = 0.25
+
+#: Buffers begin with stamps that are far apart, so that their tokens differ.
+_first_stamps = itertools.cycle(range(0, 1 << 31, 1 << 21))
+
+
+class BufferReader:
+    """Only the thread that holds `busy` makes calls that write to it, or changes its variables."""
+
+    def __init__(
+        self, buffer: DeviceBuffer, worker: int, session: V1Session | None, limit: int | None
+    ) -> None:
+        self.resource, self.worker = buffer, worker
+        self.busy = threading.Lock()
+        #: Taken for each generation that is handed over, and given back once that has left the device.
+        self.room = threading.Semaphore(_MOST_WAITING)
+        #: The stamp of the first run of compiled code that the drain has yet to number.
+        self.next_stamp = next(_first_stamps)
+        self._session, self._limit = session, limit
+        self._gates: dict[SamplingRule, bool] = {}
+        self._sizes: dict[StorageType, ArraySize] = {}
+        self._zeros = np.zeros(0, np.uint32)  # what the cursor starts from
+        self._used: dict[StorageType, int] = {}  # an estimate
+        self._recounted: dict[StorageType, int] = {}
+        self._full = False
+        #: Arrays whose records have been stored. A GPU's allocator keeps its own, but on a CPU new pages are slow.
+        self._unused: dict[StorageType, deque[Tensor]] = {}
+        self._fitting: object = None
+        self._handed_over = -_OLDEST_SECONDS
+        self._lock = threading.Lock()
+        self.generation = Generation(self._peek)
+        buffer.stamp.assign(session, np.array([self.next_stamp], np.uint32))
+
+    @property
+    def written(self) -> bool:
+        return bool(self._used)
+
+    def set_gates(self, plans: Mapping[SamplingRule, tuple[bool, ...]]) -> None:
+        for rule, plan in plans.items():
+            if self._gates.get(rule) != plan[0] and rule in self.resource.gates:
+                self.resource.gates[rule].allocate(self._session, [int(plan[0])])
+                self._gates[rule] = plan[0]
+
+    def forget_gates(self) -> None:
+        """After a call that changed them from step to step."""
+        self._gates.clear()
+
+    def advance_stamp(self) -> None:
+        self.resource.advance_stamp(self._session)
+
+    def fits(self, needs: Needs, steps: int, layouts: int) -> bool:
+        """Whether a call of this many recorded steps has room, and needs no array to be larger."""
+        if self._fitting != (needs, steps, layouts):
+            if self._sizes_for(needs, steps) != self._sizes or len(self._zeros) < MISSES + 2 * layouts:
+                return False
+            self._fitting = (needs, steps, layouts)
+        for storage, need in needs.items():
+            used, capacity, rows = (
+                self._used.get(storage, 0),
+                self._sizes[storage].capacity,
+                need.rows * steps,
+            )
+            if used and (used + rows > capacity if need.exact else 2 * (used + rows) > capacity):
+                return False
+        return True
+
+    def count(self, needs: Needs, steps: int) -> None:
+        """Notes what a call is about to write."""
+        for storage, need in needs.items():
+            used = self._used[storage] = self._used.get(storage, 0) + need.rows * steps
+            self._full |= used >= DRAIN_ROWS[storage]
+
+    def recount(self) -> Needs:
+        """Replaces the estimate of what has been written by the cursor. Returns its gain since the last time."""
+        heads = np.asarray(self.resource.cursor.read(self._session)).tolist()
+        before, self._recounted = self._recounted, {storage: heads[storage] for storage in self._used}
+        self._used = dict(self._recounted)
+        self._full = any(rows >= DRAIN_ROWS[storage] for storage, rows in self._used.items())
+        return {storage: RowsNeeded(rows - before.get(storage, 0)) for storage, rows in self._used.items()}
+
+    def is_due(self) -> bool:
+        """Whether the present generation is worth handing over."""
+        return self._full or time.monotonic() - self._handed_over > _OLDEST_SECONDS
+
+    def hand_over(self) -> Generation:
+        """Ends the present generation, which keeps the arrays. The caller has taken `room` for it."""
+        with self._lock:
+            ended = self.generation
+            ended.end(self._snapshot(reuse="CPU" in self.resource.device), self.room.release)
+            self._begin_generation(self._sizes)
+        self._handed_over = time.monotonic()
+        return ended
+
+    def start_over(self, needs: Needs, steps: int, layouts: int) -> None:
+        """Empties the buffer, and gives it the size for such a call. All that it holds must have been drained."""
+        with self._lock:
+            if len(self._zeros) < MISSES + 2 * layouts:
+                self._zeros = np.zeros(ROW * (8 + 8 * layouts // ROW), np.uint32)
+                if self._session is None:  # kept on the device, since a copy to a GPU waits for the GPU
+                    with tf.device(self.resource.device):
+                        self._zeros = tf.identity(self._zeros)
+            sizes = self._sizes_for(needs, steps)
+            if sizes != self._sizes:
+                self._fitting = None
+            self._begin_generation(sizes)
+
+    def release(self) -> None:
+        """Frees the arrays and shuts the gates, so that the traces that use it record nothing from now on."""
+        self._unused = {storage: deque(maxlen=0) for storage in self._unused}
+        if not self.resource.invalidated:
+            self.set_gates(dict.fromkeys(self.resource.gates, (False,)))
+            for array in self.resource.arrays.values():
+                array.allocate(self._session, 0, 1)
+
+    def _sizes_for(self, needs: Needs, steps: int) -> dict[StorageType, ArraySize]:
+        sizes = dict.fromkeys(self.resource.arrays, ArraySize(0, 1)) | self._sizes
+        for storage, need in needs.items():
+            sizes[storage] = size_for(storage, need, steps, sizes[storage], self._limit)
+        return sizes
+
+    def _begin_generation(self, sizes: dict[StorageType, ArraySize]) -> None:
+        for storage, size in sizes.items():
+            array = self.resource.arrays[storage]
+            if size != self._sizes.get(storage):
+                array.allocate(self._session, *size)
+                self._unused[storage] = deque(maxlen=_MOST_WAITING)
+            elif self.generation.ended and self._unused[storage]:
+                array.rows.assign(None, self._unused[storage].pop())
+            elif self.generation.ended and size.capacity:
+                array.rows.allocate(self._session, [sum(size), ROW])
+        self.resource.cursor.assign(self._session, self._zeros)
+        self._sizes, self._used, self.generation = sizes, {}, Generation(self._peek)
+        self._full, self._recounted = False, {}
+
+    def _peek(self, generation: Generation) -> Snapshot | None:
+        """The buffer as it is now, unless that generation has just ended."""
+        with self._lock:
+            return self._snapshot() if generation is self.generation else None
+
+    def _snapshot(self, *, reuse: bool = False) -> Snapshot:
+        # In this order, a call that is running can only have added to what the stamp and the cursor tell of.
+        buffer, session = self.resource, self._session
+        stamp, cursor = (variable.snapshot(session) for variable in (buffer.stamp, buffer.cursor))
+        sizes = {storage: size for storage, size in self._sizes.items() if size.capacity}
+        arrays = {
+            storage: buffer.arrays[storage].rows.snapshot(
+                session, self._unused[storage].append if reuse else None
+            )
+            for storage in sizes
+        }
+        return Snapshot(stamp, cursor, arrays, self._sizes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import enum
 import functools
 import heapq
@@ -9,16 +10,14 @@ import itertools
 import math
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from capture._core.record import Array
+from capture._core.record import Array, Unstacked
 from capture._core.spec import HIGHEST_RANK, CallbackGroup, CaptureMode, TapSpec
-from capture._tf.internals import Tensor
 
 Shape = tuple[int, ...]
 
@@ -112,12 +111,6 @@ class Part:
     shape_only: bool  # its elements stay behind, as they do when only statistics are kept
     dynamic: bool  # it is compiled, and its shape may depend on the data
 
-    @classmethod
-    def of(cls, tensor: Tensor, *, shape_only: bool, dynamic: bool) -> Part:
-        dtype = np.dtype(tensor.dtype.base_dtype.as_numpy_dtype)
-        shape = None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
-        return cls(dtype, shape, shape_only, dynamic)
-
     @property
     def shape_words(self) -> int:
         """How many numbers `shape_vectors` gives for it."""
@@ -142,21 +135,6 @@ class Part:
         return np.broadcast_to(np.zeros((), self.dtype), shape)
 
 
-def shape_vectors(tensors: Sequence[Tensor], device_for: Callable[[Tensor], str | None]) -> list[Tensor]:
-    """An int32 vector for each of the tensors whose shape is known only at run time."""
-    shapes = []
-    # One op each. With `ShapeN`, `auto_mixed_precision` would round all the tensors if it had rounded one.
-    for tensor in (tensor for tensor in tensors if not tensor.shape.is_fully_defined()):
-        with tf.device(device_for(tensor)):  # or the elements would be copied only to have their shape read
-            shape = tf.raw_ops.Shape(input=tensor)
-        shapes.append(shape if tensor.shape.rank is not None else _with_rank(shape))
-    return shapes
-
-
-def _with_rank(shape: Tensor) -> Tensor:
-    return tf.concat([tf.shape(shape, tf.int32), shape, [0] * HIGHEST_RANK], 0)[: 1 + HIGHEST_RANK]
-
-
 @dataclass(frozen=True, eq=False)
 class WriteLayout:
     """A traced write. Each time it runs it gives the host its `id`."""
@@ -178,3 +156,95 @@ LAYOUTS: weakref.WeakValueDictionary[int, WriteLayout] = weakref.WeakValueDictio
 _new_ids = itertools.count()
 _free_ids: list[int] = []
 _ids_lock = threading.Lock()
+
+WRITE = np.dtype(
+    [(name, "i8") for name in ("mode", "step", "seq", "epoch", "train_step")]
+    + [("time", "f8"), ("loss_scale", "f8")]
+)
+#: One tensor of all the writes of a batch.
+Column = Array | Unstacked
+
+_LARGE = 32 << 10  # bytes, from which a tensor is not copied
+
+
+class WriteBatch(abc.ABC):
+    def __init__(self, group: WriteGroup, lost: frozenset[int] = frozenset()) -> None:
+        self.group = group
+        #: The entries that found no room.
+        self.lost = lost
+        #: A row of `WRITE` for each. Its entries are records of that step, with call 0 and consecutive seqs.
+        self.writes: list[tuple[int, int, int, int, int, float, float]] = []
+        #: The writes of which that isn't true, and a flat list of their entries' step, call, backward and seq.
+        #: The seq is -1 where the entry is no record.
+        self.irregular: list[int] = []
+        self.numbers: list[int] = []
+
+    @property
+    def is_numbered(self) -> bool:
+        """False if an error came between adding a write and numbering it, so that keys and values don't pair up."""
+        irregular = 4 * len(self.irregular) * len(self.group.entries)
+        return len(self.writes) == self.added and len(self.numbers) == irregular
+
+    @property
+    @abc.abstractmethod
+    def added(self) -> int:
+        """How many writes it has the tensors of."""
+
+    @abc.abstractmethod
+    def latest(self, tensor: int) -> Array:
+        """One tensor of the latest write."""
+
+    @abc.abstractmethod
+    def tensors(self) -> Sequence[Column]:
+        """Each tensor of all the writes."""
+
+
+class ArrayBatch(WriteBatch):
+    """Writes whose tensors came one by one: from a queue, or eagerly."""
+
+    def __init__(self, group: WriteGroup, lost: frozenset[int] = frozenset()) -> None:
+        super().__init__(group, lost)
+        self.rows: list[Sequence[Array]] = []
+
+    @property
+    def added(self) -> int:
+        return len(self.rows)
+
+    def latest(self, tensor: int) -> Array:
+        return self.rows[-1][tensor]
+
+    def tensors(self) -> list[Column]:
+        if len(self.rows) == 1:
+            return [_unquantized(array[None]) for array in self.rows[0]]
+        # One allocation, which malloc keeps for the next drain. Many smaller ones came as new pages each time.
+        sizes = [
+            -(-len(self.rows) * a.nbytes // 16) * 16 * (_is_plain(a) and a.nbytes < _LARGE)
+            for a in self.rows[0]
+        ]
+        memory, ends = np.empty(sum(sizes), np.uint8), itertools.accumulate(sizes)
+        columns = zip(zip(*self.rows, strict=True), sizes, ends, strict=True)
+        return [_stacked(arrays, memory[end - size : end]) for arrays, size, end in columns]
+
+
+def stands_for_shape(array: Array) -> bool:
+    return array.size > 1 and not any(array.strides)
+
+
+def _is_plain(array: Array) -> bool:
+    return array.dtype != object and not stands_for_shape(array)
+
+
+def _stacked(arrays: Sequence[Array], memory: Array) -> Column:
+    first, shape = arrays[0], (len(arrays), *arrays[0].shape)
+    if stands_for_shape(first):
+        return np.broadcast_to(first, shape)
+    if first.dtype == object or not first.ndim:
+        return _unquantized(np.stack(arrays))
+    if first.nbytes >= _LARGE:
+        return Unstacked(map(_unquantized, arrays))
+    out = memory[: len(arrays) * first.nbytes].view(first.dtype).reshape(shape[0] * shape[1], *shape[2:])
+    return _unquantized(np.concatenate(arrays, out=out).reshape(shape))
+
+
+def _unquantized(array: Array) -> Array:
+    return array.view(array.dtype[0]) if array.dtype.names else array  # quantized types are structured

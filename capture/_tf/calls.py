@@ -1,8 +1,4 @@
-"""What the host does around each call of a graph that has taps: sets the gates before, and tells the drain.
-
-Nothing here waits for the device. Every step pays for it, with caches that the step has just emptied, so it makes
-few calls of Python.
-"""
+"""Lends queues and buffers to calls, so that calls which overlap never share one."""
 
 from __future__ import annotations
 
@@ -10,6 +6,7 @@ import contextlib
 import enum
 import functools
 import itertools
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,22 +20,174 @@ from capture._core.record import Array
 from capture._core.sampling import SamplingRule, Schedule
 from capture._runtime.diagnostics import Diagnostics
 from capture._runtime.expected import ExpectedTaps, Progress
+from capture._runtime.numbering import WriteTime
 from capture._runtime.sampler import Sampler
-from capture._runtime.steps import StepClock, StepSpan
-from capture._tf import internals
-from capture._tf.device.buffer import DeviceBuffer
-from capture._tf.device.host_queue import HostQueue
-from capture._tf.device.layout import WriteGroup, WriteLayout
-from capture._tf.device.trace import Trace
+from capture._runtime.signals import DeferredSignals
+from capture._runtime.steps import StepClock, StepSpan, ThreadState
+from capture._runtime.writes import WriteGroup, WriteLayout
+from capture._tf import internals, pending
+from capture._tf.buffer import DeviceBuffer
+from capture._tf.buffer_reader import BufferReader
+from capture._tf.drain import Drain
 from capture._tf.frames import FrameClassifier, TraceContext
-from capture._tf.host.buffer_reader import BufferReader
-from capture._tf.host.drain import Drain
-from capture._tf.host.dry_run import dry_run
-from capture._tf.host.events import BufferShare, Call, EagerWrite, Outcome, WriteTime
-from capture._tf.host.gates import GatePlans, Gates, shut
-from capture._tf.host.reservations import Reservations, TraceNeeds
-from capture._tf.host.stream import Stream
+from capture._tf.gates import GatePlans, Gates, shut
 from capture._tf.internals import ConcreteFunction, Tensor
+from capture._tf.queue import HostQueue, QueueReader
+from capture._tf.readback import BufferShare, Call, EagerWrite, Outcome, Stream
+from capture._tf.retracing import Retraces
+from capture._tf.sizing import Estimate, LoopLengths, Needs, bytes_of, dry_run, loop_lengths, total_needs
+from capture._tf.trace import CompiledCall, Trace, trace_of
+from capture._tf.variables import V1Session
+
+Resource = HostQueue | DeviceBuffer
+Reader = QueueReader | BufferReader
+#: The index and the device of the worker that a coordinator has chosen for a call.
+Remote = tuple[int, str]
+
+
+class Leases:
+    def __init__(self, worker: int, buffer_size: int | None) -> None:
+        self._worker, self._buffer_size = worker, buffer_size
+        self._pools: dict[tuple[Resource, Any], list[Reader]] = {}
+        self._lock = threading.Lock()
+
+    def borrow(self, resource: Resource, remote: Remote | None) -> Reader:
+        """A reader that nobody else is using, with `busy` held: that of the resource, or else of a twin."""
+        pool = self._pools.get((resource, remote)) or self._pools.setdefault((resource, remote), [])
+        for reader in pool:
+            if not reader.resource.invalidated and reader.busy.acquire(blocking=False):
+                return reader
+        with self._lock:
+            if remote is not None:
+                reader = self._reader(resource.duplicate(remote[1]), remote[0], None)
+            else:
+                own = resource.duplicate(resource.device) if pool or resource.invalidated else resource
+                reader = self._reader(own, self._worker, None)
+            reader.busy.acquire()
+            pool.append(reader)
+            return reader
+
+    def in_v1_session(self, resource: Resource, session: V1Session) -> Reader:
+        """The one reader that a resource has in a v1 Session, whose runs share it."""
+        with self._lock:
+            pool = self._pools.setdefault((resource, session), [])
+            if not pool:
+                pool.append(self._reader(resource, self._worker, session))
+            return pool[0]
+
+    def forget(self, resource: Resource, remote: Remote) -> None:
+        """Gives up on what a worker held, which is gone if the worker was restarted."""
+        self._pools.pop((resource, remote), None)
+
+    def release(self) -> None:
+        for reader in (reader for pool in self._pools.values() for reader in pool):
+            # A v1 Session may be closed by now, and a remote worker gone.
+            with contextlib.suppress(RuntimeError, tf.errors.OpError):
+                reader.release()
+        self._pools.clear()
+
+    def _reader(self, resource: Resource, worker: int, session: V1Session | None) -> Reader:
+        if isinstance(resource, HostQueue):
+            return QueueReader(resource, worker, session)
+        return BufferReader(resource, worker, session, self._buffer_size)
+
+
+#: A call of several steps that would write more asks before each, so that the buffer stays the size of one step.
+_MOST_RESERVED_BYTES = 64 << 20
+_MOST_KEYS = 1024
+
+
+@dataclass(eq=False)
+class TraceNeeds:
+    """What a session knows of one trace's use of one buffer. It holds nothing that keeps the trace alive."""
+
+    own: Estimate  # of the writes that no prologue precedes
+    #: By its number, each `CompiledCall`'s estimate and how often a step makes it, which is 0 if only a run can tell.
+    calls: dict[int, tuple[Estimate, int]]
+    #: Those of the prologues that the estimates cover.
+    keys: tuple[int, ...] = ()
+    #: The readers whose arrays have been sized for it.
+    sized: set[BufferReader] = field(default_factory=set)
+    _total: tuple[list[Needs], Needs] = field(default_factory=lambda: ([], {}))
+
+    @classmethod
+    def of(cls, trace: Trace, buffer: DeviceBuffer, function: ConcreteFunction | None) -> TraceNeeds:
+        """`function` is the trace's own, if the host calls it and can have it run dry."""
+        demands = trace.buffers[buffer].demands
+        lengths = LoopLengths() if function is None else loop_lengths(function, demands)
+        calls = {}
+        for (call, loops), times in trace.calls.items():
+            if call.buffer is buffer:
+                estimate = Estimate(call.demands, loop_lengths(call.function, call.demands))
+                calls[call.number] = estimate, 0 if loops > trace.ticks or estimate.depends_on_data else times
+        # The loop over steps is not part of a step.
+        return cls(Estimate(demands, lengths, outer_loops=trace.ticks), calls)
+
+    def reservation(self, own: Needs, steps: int) -> tuple[Needs, tuple[int, ...]]:
+        """What to reserve for each of a call's recorded steps, and the keys of the prologues that this covers."""
+        if not self.calls or not all(times for _, times in self.calls.values()):
+            return own, ()
+        parts = [own, *(estimate.needs for estimate, times in self.calls.values() for _ in range(times))]
+        if parts != self._total[0]:
+            self._total = parts, total_needs(parts)
+        needs = self._total[1]
+        return (
+            (own, ()) if steps > 1 and bytes_of(needs) * steps > _MOST_RESERVED_BYTES else (needs, self.keys)
+        )
+
+
+@dataclass(eq=False)
+class Reservations:
+    _drain: Drain
+    #: The running calls whose graphs may ask for room, by id, each with what is known of its buffers.
+    running: dict[int, tuple[Call, dict[DeviceBuffer, TraceNeeds], int]] = field(default_factory=dict)
+
+    def make_room(self, reader: BufferReader, needs: Needs, steps: int, layouts: int) -> None:
+        if not reader.fits(needs, steps, layouts):
+            self.hand_over(reader)
+            reader.start_over(needs, steps, layouts)
+
+    def before_run(self, number: int, running: Tensor, key: Tensor, tensors: Sequence[Tensor]) -> None:
+        """A prologue's request, in the middle of its call. `tensors` are those of the `CompiledCall` that it lacks."""
+        if (found := self.running.get(int(running.numpy()[0]))) is None:
+            return  # the session doesn't see that call, and counts its records as lost
+        call, by_buffer, layouts = found
+        compiled: CompiledCall = next(one for one, _ in call.trace.calls if one.number == number)
+        known, share = by_buffer[compiled.buffer], call.buffers[compiled.buffer]
+        self.after_run(share)
+        rest = iter(tensors)
+        given = [next(rest) if tensor is None else tensor for tensor in compiled.tensors]
+        estimate, reader = known.calls[number][0], share.reader
+        needs = estimate.cover(given, functools.partial(dry_run, compiled.function, given, compiled.buffer))
+        if (word := int(key.numpy()[0])) not in known.keys:
+            known.keys = (*known.keys[1 - _MOST_KEYS :], word)
+        if not reader.fits(needs, 1, layouts):
+            self._drain.wait(lambda seconds: reader.room.acquire(timeout=seconds))
+            self._drain.fetch_soon(reader.hand_over(), urgently=True)
+            reader.start_over(needs, 1, layouts)
+            share.later.append(reader.generation)
+        reader.count(needs, 1)
+        for queue in call.queues:  # this run may have taken the room that was reserved for the call's others
+            queue.set_reserved(())
+        share.latest = estimate
+        share.estimate.trusted &= estimate.trusted
+        estimate.trusted = True
+
+    def after_run(self, share: BufferShare) -> None:
+        """Reads how much a run has written whose loops depend on the data, so that only that run can be cut short.
+
+        That waits for the device, as XLA has just done at each turn of such a loop.
+        """
+        estimate, share.latest = share.latest, None
+        if estimate is not None and estimate.depends_on_data and not share.reader.resource.invalidated:
+            with tf.device(share.reader.resource.device):
+                estimate.learn(share.reader.recount(), 1)
+
+    def hand_over(self, reader: BufferReader) -> None:
+        if reader.written:
+            self._drain.wait(lambda seconds: reader.room.acquire(timeout=seconds))
+            self._drain.fetch_soon(reader.hand_over())
+
 
 _FREED = "a compiled function failed, and XLA may have freed the buffer."
 _OTHER_OPTIONS = (
@@ -320,7 +469,9 @@ class Cycle:
         writes = None
         if trace.epilogue is not None and usage.writes is not None:
             writes = sum([count for rule, count in usage.writes.items() if plans[rule][0]])
-        return BufferShare(reader, reader.segment, known.own, recorded, writes, known.calls, known.own), keys
+        return BufferShare(
+            reader, reader.generation, known.own, recorded, writes, known.calls, known.own
+        ), keys
 
     def _after_error(
         self, error: tf.errors.OpError, trace: Trace, readers: Mapping[Any, Any], place: CallSite
@@ -330,7 +481,7 @@ class Cycle:
         if trace.buffers and internals.may_have_freed_variables(error):
             for buffer in trace.buffers:
                 readers[buffer].resource.invalidate()
-                readers[buffer].segment.lose(_FREED)
+                readers[buffer].generation.lose(_FREED)
             return Outcome.CANCELLED if trace.epilogue else Outcome.FAILED
         failed = place is CallSite.LOCAL and not isinstance(error, tf.errors.OutOfRangeError)
         return Outcome.FAILED if failed else Outcome.ENDED_EARLY
@@ -388,3 +539,114 @@ class Cycle:
 
 def _no_dry_run() -> Array | None:
     return None
+
+
+@dataclass(frozen=True)
+class _Unhooked:
+    """A v1 Session, for runs of our own ops."""
+
+    session: tf.compat.v1.Session
+    here: ThreadState
+
+    def run(self, fetches: Any, feed_dict: dict[Tensor, Any]) -> Any:
+        was, self.here.in_own_run = self.here.in_own_run, True
+        try:
+            return self.session.run(fetches, feed_dict)
+        finally:
+            self.here.in_own_run = was
+
+
+@dataclass(eq=False)
+class Calls:
+    _cycle: Cycle
+    _leases: Leases
+    _retraces: Retraces
+    _clock: StepClock
+    _signals: DeferredSignals
+    _expected: ExpectedTaps
+    _diagnostics: Diagnostics
+    _joins: set[Callable[[], None]] = field(default_factory=set)
+
+    def function(
+        self, run: Callable[..., Any], function: ConcreteFunction, inputs: list[Any], captures: list[Any]
+    ) -> Any:
+        """One call of a traced function."""
+        remote = self._clock.here.remote
+        replacement, trace, _, _ = self._retraces.choose(function, may_trace=remote is None)
+        if replacement is not None:
+            # Taking a call-time value again would use up a collective's key, which the other workers don't.
+            late = captures[len(captures) - internals.call_time_inputs(function) :]
+            function, captures = replacement, [*internals.fixed_captures(replacement), *late]
+        if trace is None:
+            return run(function, inputs, captures)
+        if not tf.executing_eagerly():  # the call of the graph that is being traced will set the gates
+            if trace.missed and internals.dataset_function() is not None:  # whose calls nothing sees
+                self._expected.in_earlier_datasets.update(trace.missed)
+            return pending.call(function, trace, inputs, captures, functools.partial(run, function, inputs))
+
+        readers: dict[Any, Any] = {}
+        with self._signals:
+            try:
+                resource: Any
+                for resource in trace.resources:
+                    reader = readers[resource] = self._leases.borrow(resource, remote)
+                    if reader.resource is not resource:
+                        replacements = resource.replacements(reader.resource)
+                        captures = [replacements.get(id(capture), capture) for capture in captures]
+                call = functools.partial(run, function, inputs, captures)
+                result = self._cycle.run(
+                    trace,
+                    readers,
+                    Arguments(function, inputs, captures),
+                    call,
+                    CallSite.LOCAL if remote is None else CallSite.REMOTE,
+                )
+            except tf.errors.OpError:
+                for resource in trace.resources if remote else ():
+                    self._leases.forget(resource, remote)  # type: ignore[arg-type]
+                raise
+            finally:
+                for reader in readers.values():
+                    reader.busy.release()
+        if remote is None:  # a coordinator would take the error for the worker's
+            self._diagnostics.raise_pending()
+        return result
+
+    def v1_run(self, session: tf.compat.v1.Session, run: Callable[[], Any]) -> Any:
+        """One run of a v1 Session."""
+        trace = trace_of(session.graph)
+        if trace is None or self._clock.here.in_own_run:
+            return run()
+        with self._cycle.in_v1_run(trace), self._signals:
+            own = _Unhooked(session, self._clock.here)
+            readers = {one: self._leases.in_v1_session(one, own) for one in trace.resources}
+            result = self._cycle.run(trace, readers, Arguments(), run, CallSite.V1_SESSION)
+        self._diagnostics.raise_pending()
+        return result
+
+    def hand(
+        self, steps: StepSpan | None, replica: int, group: WriteGroup, tensors: Sequence[Tensor]
+    ) -> None:
+        """Takes eager tensors."""
+        with self._signals:
+            self._cycle.add_eager(steps, replica, group, tensors)
+
+    def scheduled(self, join: Callable[[], None], function: ConcreteFunction) -> StepSpan | None:
+        if function is not None:  # a worker's thread is no place to trace
+            self._retraces.choose(function)
+        self._joins.add(join)
+        return self._clock.current()
+
+    @contextlib.contextmanager
+    def running(self, steps: StepSpan | None, worker: int, device: str) -> Iterator[None]:
+        self._clock.here.remote = (worker, device)
+        try:
+            with self._clock.resumed(steps):
+                yield
+        finally:
+            self._clock.here.remote = None
+
+    def join(self) -> None:
+        """Waits for the work that coordinators have yet to run."""
+        for join in self._joins:
+            join()

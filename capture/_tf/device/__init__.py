@@ -1,1 +1,0 @@
-"""What a tap traces, and the resources that it writes to."""

@@ -1,1 +1,0 @@
-"""What the host does for traced taps: sets their gates, and drains their records into blocks."""

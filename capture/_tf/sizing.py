@@ -1,0 +1,316 @@
+"""Finds what the lengths of a compiled function's loops depend on, apart from constants and shapes."""
+
+from __future__ import annotations
+
+import operator
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from capture._core.record import Array
+from capture._tf import internals
+from capture._tf.buffer import ROW, DeviceBuffer, StorageType, whole_rows
+from capture._tf.internals import ConcreteFunction, Graph, Tensor
+from capture._tf.shapes import OF_SHAPE, depends_on_data
+from capture._tf.trace import Demand
+from capture._tf.variables import Variable
+
+#: Among the places of a graph's inputs, stands for a variable, a random number or a shape that depends on the data.
+_DATA = -1
+
+
+class LoopLengths(NamedTuple):
+    #: The places, among its inputs and captures, of the scalars and integer vectors that they depend on.
+    arguments: tuple[int, ...] = ()
+    #: They depend on more, so only a run can tell them.
+    depend_on_data: bool = False
+
+
+def loop_lengths(function: ConcreteFunction, demands: Iterable[Demand]) -> LoopLengths:
+    """Of a function that makes these writes."""
+    if not any(demand.loops for demand in demands):
+        return LoopLengths()
+    notes, inputs = internals.notes(function.graph), function.graph.inputs
+    if "loop lengths" not in notes:
+        places = _of_loops(function.graph)
+        small = [place for place in sorted(places - {_DATA}) if _is_small(inputs[place])]
+        notes["loop lengths"] = LoopLengths(tuple(small), len(small) < len(places))
+    return notes["loop lengths"]  # type: ignore[no-any-return]
+
+
+def _is_small(tensor: Tensor) -> bool:
+    rank, dtype = tensor.shape.rank, tensor.dtype
+    return bool((rank == 0 and (dtype.is_floating or dtype.is_bool)) or (rank in (0, 1) and dtype.is_integer))
+
+
+def _of_loops(graph: Graph) -> set[int]:
+    """The places of the inputs that decide how often the graph's loops run. Only a stateful op can hold a tap."""
+    found: set[int] = set()
+    for op in graph.get_operations():
+        places: set[int] = set()
+        if op.type == "While":
+            (body,), condition = internals.branches(op), internals.loop_condition(op)
+            new = _of_loops(body) | _sources(condition, condition.outputs)
+            while new:  # and the loop's variables from which those are computed
+                places |= new
+                new = _sources(body, [body.outputs[place] for place in new - {_DATA}]) - places
+        elif op.type in ("If", "Case") and not internals.is_own(op):
+            inside = {place for branch in internals.branches(op) for place in _of_loops(branch)}
+            places = {place if place == _DATA else place + 1 for place in inside}
+        elif op.type == "StatefulPartitionedCall" and not internals.is_own(op):
+            places = _of_loops(internals.callee_of(op))
+        found |= places & {_DATA} | _sources(graph, [op.inputs[place] for place in places - {_DATA}])
+    return found
+
+
+def _sources(graph: Graph, tensors: Iterable[Tensor]) -> set[int]:
+    """The places of the graph's inputs whose values these tensors are computed from."""
+    waiting, seen, found = list(tensors), set(), set()
+    inputs = {tensor.name: place for place, tensor in enumerate(graph.inputs)} if waiting else {}
+    while waiting:
+        tensor = waiting.pop()
+        if tensor.name in seen:
+            continue
+        seen.add(tensor.name)
+        op = tensor.op
+        if tensor.name in inputs:
+            found.add(inputs[tensor.name])
+        elif op.type in OF_SHAPE:
+            found |= (
+                {_DATA} if any(t.dtype != tf.resource and depends_on_data(t) for t in op.inputs) else set()
+            )
+        elif op.op_def.is_stateful:
+            found.add(_DATA)
+        else:
+            waiting += op.inputs
+    return found
+
+
+#: An array that holds this much is handed to the drain.
+DRAIN_BYTES = 8 << 20
+#: For `buffer="auto"`: the least for writes whose size is only guessed, and the most for any.
+_LEAST_BYTES, _MOST_BYTES = 16 << 20, 1 << 30
+_GUESS = 256  # for an unknown axis or loop, when the inputs give no hint
+_REMEMBERED = 256
+_HANDLES = (tf.resource, tf.variant)
+
+
+class RowsNeeded(NamedTuple):
+    """The rows that one step writes to one array."""
+
+    rows: int = 0
+    largest: int = 0  # by one op
+    exact: bool = True  # or else guessed
+
+
+class ArraySize(NamedTuple):
+    capacity: int = 0
+    spare: int = 0
+
+
+def rows_in(nbytes: int, storage: StorageType) -> int:
+    return nbytes // (ROW * storage.dtype.itemsize)
+
+
+DRAIN_ROWS = [rows_in(DRAIN_BYTES, storage) for storage in StorageType]
+
+
+#: For each array that is written to.
+Needs = dict[StorageType, RowsNeeded]
+
+
+class Estimate:
+    """The most that one run of some compiled code writes to one buffer, for all the arguments that it has had.
+
+    The trace tells that where it has no loop and no unknown axis. Else a dry run does, or failing that a guess.
+    """
+
+    def __init__(self, demands: Counter[Demand], lengths: LoopLengths, *, outer_loops: int = 0) -> None:
+        self._demands = [
+            (one._replace(loops=max(one.loops - outer_loops, 0)), n) for one, n in demands.items()
+        ]
+        self.exact = all(demand.is_exact for demand, _ in self._demands)
+        self._arguments, self.depends_on_data = lengths
+        #: It has needed no guess, or a call has been measured since the first.
+        self.trusted, self._guessed = True, False
+        self.needs: Needs = _guess(self._demands, ()) if self.exact else {}
+        #: The shapes, and the values of `_arguments`, that `needs` is enough for.
+        self._covered: tuple[tuple[Any, Any], ...] = ()
+        self._lock = threading.Lock()
+
+    def cover(self, tensors: Sequence[Tensor], dry_run: Callable[[], Array | None]) -> Needs:
+        """Its `needs`, once they are enough for a run with these arguments."""
+        if self.exact:
+            return self.needs
+        shapes = [internals.shape_of(t) for t in tensors if t.dtype not in _HANDLES]
+        values = [tensors[place].numpy().tobytes() for place in self._arguments]
+        if not any(values == theirs and _within(shapes, larger) for larger, theirs in self._covered):
+            counted = dry_run()
+            if counted is None:
+                self.trusted, self._guessed = self.trusted and self._guessed, True
+                self._raise_to(_guess(self._demands, shapes))
+            else:
+                # A dry run takes each branch that its data chooses, and another run may take the other.
+                branches = _guess([pair for pair in self._demands if pair[0].in_branch], shapes)
+                rows = zip(StorageType, counted.tolist(), strict=True)
+                found = {s: RowsNeeded(row[0], row[1], not self.depends_on_data) for s, row in rows if row[0]}
+                self._raise_to(total_needs([found, branches]))
+            self._covered = (
+                (shapes, values),
+                *self._covered[:_REMEMBERED],
+            )  # other threads may be reading it
+        return self.needs
+
+    def learn(self, written: Needs, steps: int) -> None:
+        """Takes what this many steps wrote, or would have with room."""
+        if not self.exact:
+            self._raise_to(
+                {s: RowsNeeded(-(-need.rows // steps), need.largest) for s, need in written.items()}
+            )
+
+    def _raise_to(self, least: Needs) -> None:
+        with self._lock:
+            both = dict(self.needs)
+            for storage, need in least.items():
+                rows, largest, exact = both.get(storage, need)
+                both[storage] = RowsNeeded(
+                    max(rows, need.rows), max(largest, need.largest), exact and need.exact
+                )
+            self.needs = both
+
+
+def total_needs(parts: Iterable[Needs]) -> Needs:
+    """What several runs need together."""
+    needs: Needs = {}
+    for part in parts:
+        for storage, need in part.items():
+            rows, largest, exact = needs.get(storage, RowsNeeded())
+            needs[storage] = RowsNeeded(rows + need.rows, max(largest, need.largest), exact and need.exact)
+    return needs
+
+
+def bytes_of(needs: Needs) -> int:
+    return sum(need.rows * ROW * storage.dtype.itemsize for storage, need in needs.items())
+
+
+def size_for(
+    storage: StorageType, need: RowsNeeded, steps: int, present: ArraySize, limit: int | None
+) -> ArraySize:
+    """The size that suits a call of this many recorded steps. `limit` is the session's `buffer`."""
+    least, rows = rows_in(_LEAST_BYTES, storage), need.rows * steps
+    chosen = limit is not None and storage is not StorageType.LOG  # headers don't count against it
+    most = rows_in(limit if limit is not None and chosen else _MOST_BYTES, storage)
+    if need.exact:
+        wanted = ArraySize(rows + DRAIN_ROWS[storage], need.largest)
+    elif chosen:
+        wanted = ArraySize(most, most)
+    else:
+        capacity = max(least, rows + rows // 2 + DRAIN_ROWS[storage])
+        wanted = ArraySize(
+            capacity, need.largest if storage is StorageType.LOG else max(least, 2 * need.largest)
+        )
+    # Each new size makes XLA compile again, so it grows in leaps.
+    return ArraySize(
+        *(
+            now if new <= now else min(max(new, 2 * now), most)
+            for now, new in zip(present, wanted, strict=True)
+        )
+    )
+
+
+def _guess(demands: Iterable[tuple[Demand, int]], shapes: Sequence[tuple[int, ...]]) -> Needs:
+    """With unknown axes and loops as long as the axes of the arguments."""
+    batch = max((shape[0] for shape in shapes if shape), default=_GUESS)
+    other = max((extent for shape in shapes for extent in shape[1:]), default=_GUESS)
+    parts = []
+    for demand, times in demands:
+        rows = whole_rows(sum(t.elements * batch**t.batches * other**t.others for t in demand.terms))
+        parts.append({demand.storage: RowsNeeded(times * rows * other**demand.loops, rows, demand.is_exact)})
+    return total_needs(parts)
+
+
+def _within(shapes: list[tuple[int, ...]], larger: list[tuple[int, ...]]) -> bool:
+    """A smaller batch, as an epoch's last is, writes no more."""
+    return shapes == larger or all(
+        len(own) == len(other) and all(map(operator.le, own, other))
+        for own, other in zip(shapes, larger, strict=True)
+    )
+
+
+#: XLA keeps these even if nothing uses their results, and each waits for another device.
+_COMMUNICATING = (
+    "Collective",
+    "Nccl",
+    "CrossReplica",
+    "AllToAll",
+    "XlaAllReduce",
+    "XlaReduceScatter",
+    "XlaSend",
+    "XlaRecv",
+)
+
+
+def dry_run(function: ConcreteFunction, tensors: Sequence[Tensor], buffer: DeviceBuffer) -> Array | None:
+    """For each `StorageType`, the rows of all the writes and of the largest, with every gate open.
+
+    `tensors` are the function's arguments and captures. Returns `None` if it can't be run alone.
+    """
+    known: dict[DeviceBuffer, _DryRun | None] = internals.notes(function.graph).setdefault("dry runs", {})
+    with tf.device(buffer.device), internals.without_op_callbacks(), internals.stop_recording():
+        if buffer not in known:
+            known[buffer] = _DryRun.of(function, buffer)
+        try:
+            return None if (run := known[buffer]) is None else run(tensors)
+        except tf.errors.OpError:  # the real call gives the user that error, if it is the function's own
+            return None
+
+
+@dataclass(frozen=True)
+class _DryRun:
+    _count: ConcreteFunction
+    #: By their places among the tensors, the variables of a buffer that stands in for the real one.
+    _scratch: dict[int, Variable]
+
+    @classmethod
+    def of(cls, function: ConcreteFunction, buffer: DeviceBuffer) -> _DryRun | None:
+        graph, twin = function.graph, buffer.duplicate(buffer.device)
+        for rule in list(buffer.gates):
+            twin.gate(rule).allocate(None, [1])
+        twin.needs.assign(None, np.zeros((len(StorageType), 2), np.int64))
+        twins = {id(ours.handle): theirs for ours, theirs in buffer.pairs(twin)}
+        ours = {id(inner): twins[id(outer)] for outer, inner in graph.captures if id(outer) in twins}
+        scratch = {place: ours[id(inner)] for place, inner in enumerate(graph.inputs) if id(inner) in ours}
+        dtypes = {
+            place: scratch[place].dtype if place in scratch else internals.variable_dtype(inner)
+            for place, inner in enumerate(graph.inputs)
+            if inner.dtype == tf.resource
+        }
+        needs = [place for place, variable in scratch.items() if variable is twin.needs]
+        communicates = any(op.startswith(_COMMUNICATING) for op in internals.op_types(function))
+        if communicates or not needs or any(dtype is None for dtype in dtypes.values()):
+            return None
+
+        def count(*tensors: Tensor) -> Tensor:
+            before = {place: internals.read(tensors[place], dtype) for place, dtype in dtypes.items()}
+            internals.call_unseen(function, tensors)
+            counted = internals.read(tensors[needs[0]], tf.int64)
+            for place, value in before.items():
+                internals.assign(tensors[place], value)
+            return counted
+
+        specs = [tf.TensorSpec(inner.shape, inner.dtype) for inner in graph.inputs]
+        return cls(
+            tf.function(count, jit_compile=True, autograph=False).get_concrete_function(*specs), scratch
+        )
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Array:
+        given = [
+            self._scratch[place].handle if place in self._scratch else tensor
+            for place, tensor in enumerate(tensors)
+        ]
+        return np.asarray(internals.call_unseen(self._count, given)[0])
