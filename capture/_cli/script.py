@@ -20,8 +20,8 @@ from capture._cli import arguments
 from capture._cli.printing import OK, TROUBLE, complain, printable
 from capture._cli.summary import print_summary
 from capture._core import options as _options
-from capture._runtime.imports import when_imported
-from capture._runtime.patches import Patches
+from capture._hooks.attributes import Hooks
+from capture._hooks.features import when_imported
 
 if TYPE_CHECKING:
     from capture._cli.arguments import Commands
@@ -176,7 +176,7 @@ def _record(options: argparse.Namespace, argv: list[str], code: types.CodeType) 
             timer.start()
             print(f"capture: recording to {printable(str(session.path))}", file=sys.stderr)
 
-    with contextlib.ExitStack() as stack, Patches() as hooks:
+    with contextlib.ExitStack() as stack, Hooks() as hooks:
         _once_tensorflow_is_imported(open_session, hooks)
         exec(code, vars(_main_module(code.co_filename)))
     if "tensorflow" not in sys.modules:
@@ -224,7 +224,7 @@ def _watcher(settings: dict[str, Any]) -> Callable[[], object]:
     return lambda: watch_fitted(**settings)
 
 
-def _once_tensorflow_is_imported(act: Callable[[], None], hooks: Patches) -> None:
+def _once_tensorflow_is_imported(act: Callable[[], None], hooks: Hooks) -> None:
     """Scripts set TF_USE_LEGACY_KERAS, TF_CONFIG and the like before they import it, so we wait."""
     # These import each other. We act when the outermost is whole.
     ours = [home for home in capture._HOMES.values() if home.startswith("capture.")]

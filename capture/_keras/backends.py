@@ -9,8 +9,8 @@ from __future__ import annotations
 from typing import NoReturn
 
 from capture._core.nests import Nest, named_leaves
+from capture._hooks.attributes import Hooks
 from capture._keras import internals
-from capture._runtime.patches import Patches
 
 
 def is_foreign(value: Nest) -> bool:
@@ -27,13 +27,13 @@ def refuse_foreign(value: Nest, caller: str) -> None:
         _refuse(caller)
 
 
-def refuse_models(patches: Patches) -> None:
+def refuse_models(hooks: Hooks) -> None:
     """In a session, a model would otherwise train with no record and no check for NaN."""
     if (api := internals.on_other_backend()) is not None:
-        patches.wrap(api.layers.Layer, "__call__", lambda *_, **__: _refuse("capture.session"))
+        hooks.wrap(api.layers.Layer, "__call__", lambda *_, **__: _refuse("capture.session"))
         # A step that has been compiled calls no layer.
         for method in ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"):
-            patches.wrap(api.Model, method, lambda *_, **__: _refuse("capture.session"))
+            hooks.wrap(api.Model, method, lambda *_, **__: _refuse("capture.session"))
 
 
 def _refuse(caller: str) -> NoReturn:

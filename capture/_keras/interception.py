@@ -17,10 +17,10 @@ from collections.abc import Callable, Iterator
 import tensorflow as tf
 
 from capture._core.nests import Nest
+from capture._hooks.attributes import Hooks, Original, unconverted
 from capture._keras import internals, modules
 from capture._keras.overrides import held
 from capture._keras.types import Layer
-from capture._runtime.patches import Original, Patches, unconverted
 
 
 class Depth(enum.IntEnum):
@@ -40,8 +40,8 @@ _running: set[tuple[int, int]] = set()
 _direct: dict[tuple[int, int], list[tuple[Depth, Around]]] = {}
 
 
-def intercept(patches: Patches, layer: Layer, around: Around, depth: Depth) -> None:
-    """Until `patches` is restored."""
+def intercept(hooks: Hooks, layer: Layer, around: Around, depth: Depth) -> None:
+    """Until `hooks` is restored."""
     if not callable(layer):
         return
     # A session watches a Keras layer in `Layer.__call__`, which lies between its class's `__call__` and its `call`.
@@ -54,13 +54,13 @@ def intercept(patches: Patches, layer: Layer, around: Around, depth: Depth) -> N
             del _arounds[key]
 
     _arounds[key].append(entry)
-    patches.on_restore(remove)
+    hooks.on_restore(remove)
     if method == "call":
         holding = held(layer, "call", functools.partial(_call_dispatcher, layer))
         holding.__enter__()
-        patches.on_restore(holding.__exit__)
+        hooks.on_restore(holding.__exit__)
     else:
-        patches.share(id(type(layer)), functools.partial(_patch_class, type(layer)))
+        hooks.share(id(type(layer)), functools.partial(_hook_class, type(layer)))
 
 
 @contextlib.contextmanager
@@ -79,7 +79,7 @@ def called_directly(layer: Layer, watch: Around | None = None) -> Iterator[None]
             _direct[key] = outer
 
 
-def reach_wrapped_layer(patches: Patches, wrapper: Layer) -> None:
+def reach_wrapped_layer(hooks: Hooks, wrapper: Layer) -> None:
     """Has the layer inside a `TimeDistributed` intercepted as any other."""
 
     def around(call: Original, wrapper: Layer, args: tuple[Nest, ...], kwargs: dict[str, Nest]) -> Nest:
@@ -88,7 +88,7 @@ def reach_wrapped_layer(patches: Patches, wrapper: Layer) -> None:
 
     flavor = internals.flavor_of(wrapper)
     if flavor is not None and not flavor.is_legacy and internals.is_a(wrapper, "TimeDistributed"):
-        intercept(patches, wrapper, around, Depth.OUTER)
+        intercept(hooks, wrapper, around, Depth.OUTER)
 
 
 def with_first(
@@ -118,7 +118,7 @@ def _call_dispatcher(layer: Layer, call: Original) -> Original:
     )
 
 
-def _patch_class(kind: type, patches: Patches) -> None:
+def _hook_class(kind: type, hooks: Hooks) -> None:
     own = vars(kind).get("__call__")
 
     @unconverted
@@ -134,7 +134,7 @@ def _patch_class(kind: type, patches: Patches) -> None:
         finally:
             _running.discard(key)
 
-    patches.set(kind, "__call__", dispatcher)
+    hooks.set(kind, "__call__", dispatcher)
 
 
 def _dispatch(

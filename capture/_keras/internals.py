@@ -19,10 +19,10 @@ from typing import Any
 import tensorflow as tf
 
 from capture._core.nests import Nest
+from capture._hooks.attributes import Hooks, Original
 from capture._keras import modules
 from capture._keras.overrides import held, wrapped
 from capture._keras.types import Layer, Loss, Model, Optimizer, Variable
-from capture._runtime.patches import Original, Patches
 from capture._tf.frames import FrameTest, TraceContext
 from capture._tf.internals import ConcreteFunction, Value, function_of, with_autograph
 
@@ -168,7 +168,7 @@ def _is_idle_method(kind: Any, code: CodeType) -> bool:
 
 
 def _code_of(function: Any) -> CodeType | None:
-    """That of the function itself, under any decorators and patches."""
+    """That of the function itself, under any decorators and hooks."""
     inner = inspect.unwrap(function)
     return inner.__code__ if inspect.isfunction(inner) else None
 
@@ -582,9 +582,9 @@ def train_step(model: Model, data: Nest) -> Nest:
         return (model.train_step if tf.executing_eagerly() else with_autograph(model.train_step))(data)
 
 
-def show_whole_tracebacks(patches: Patches) -> None:
+def show_whole_tracebacks(hooks: Hooks) -> None:
     """Keras and TensorFlow otherwise take their own frames out."""
     for switches in (tf.debugging, *(one.api.config for one in flavors() if not one.is_legacy)):
         if switches.is_traceback_filtering_enabled():
             switches.disable_traceback_filtering()
-            patches.on_restore(switches.enable_traceback_filtering)
+            hooks.on_restore(switches.enable_traceback_filtering)

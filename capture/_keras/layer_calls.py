@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 import tensorflow as tf
 
 from capture._core.nests import Nest
+from capture._hooks.attributes import Original
 from capture._keras import internals, symbolic
 from capture._keras.internals import KerasFlavor
 from capture._keras.tap import tap_spec
 from capture._keras.types import Layer, Model
 from capture._keras.watch.watchers import Watchers
 from capture._runtime.expected import ExpectedTaps, Progress
-from capture._runtime.patches import Original
 
 
 @dataclass(frozen=True)

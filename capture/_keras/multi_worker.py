@@ -13,23 +13,23 @@ from typing import Any
 import tensorflow as tf
 
 from capture._core.nests import Nest
+from capture._hooks import features
+from capture._hooks.attributes import Hooks, Original
+from capture._hooks.features import Feature
 from capture._keras import internals
 from capture._keras.types import Model
-from capture._runtime import features
-from capture._runtime.features import Feature
-from capture._runtime.patches import Original, Patches
 
 
-def fix_build(patches: Patches) -> None:
+def fix_build(hooks: Hooks) -> None:
     """This much is needed before it is known whether any model is on several workers."""
     if (keras := internals.flavor("keras")) is not None:
-        _fix(patches, keras.trainer, "_maybe_symbolic_build", _building_from_one_replica)
+        _fix(hooks, keras.trainer, "_maybe_symbolic_build", _building_from_one_replica)
 
 
-def fix_steps(patches: Patches) -> None:
+def fix_steps(hooks: Hooks) -> None:
     if (keras := internals.flavor("keras")) is not None:
-        _fix(patches, sys.modules[keras.trainer.__module__], "reduce_per_replica", _averaging_across_replicas)
-        _fix(patches, keras.trainer, "_make_function", _looping_in_python)
+        _fix(hooks, sys.modules[keras.trainer.__module__], "reduce_per_replica", _averaging_across_replicas)
+        _fix(hooks, keras.trainer, "_make_function", _looping_in_python)
 
 
 def notice(model: Model) -> None:
@@ -44,9 +44,9 @@ def spans_workers(strategy: tf.distribute.Strategy) -> bool:
     )
 
 
-def _fix(patches: Patches, owner: object, name: str, around: Original) -> None:
+def _fix(hooks: Hooks, owner: object, name: str, around: Original) -> None:
     if hasattr(owner, name):
-        patches.wrap(owner, name, around)
+        hooks.wrap(owner, name, around)
 
 
 def _building_from_one_replica(

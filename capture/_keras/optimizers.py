@@ -8,12 +8,12 @@ from typing import Any
 import tensorflow as tf
 
 from capture._core.nests import Nest
+from capture._hooks.attributes import Original
 from capture._keras import internals
 from capture._keras.internals import KerasFlavor
 from capture._keras.types import Loss, Optimizer
 from capture._keras.watch.thread_state import KerasState
 from capture._keras.watch.watchers import Watchers
-from capture._runtime.patches import Original
 from capture._runtime.writes import EntryType
 from capture._tf import inlining
 from capture._tf import internals as tf_internals

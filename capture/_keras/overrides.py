@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from capture._runtime.patches import unconverted
+from capture._hooks.attributes import unconverted
 
 _lock = threading.Lock()
 #: How many hold each attribute, its own value, and whether that was the instance's and not its class's.

@@ -18,12 +18,12 @@ from dataclasses import dataclass, field
 import tensorflow as tf
 
 from capture._core.nests import Nest
+from capture._hooks.attributes import Original
 from capture._keras import internals as keras_internals
 from capture._keras.types import Layer
 from capture._keras.watch.thread_state import KerasState
 from capture._keras.watch.watchers import Watchers
 from capture._runtime.expected import ExpectedTaps
-from capture._runtime.patches import Original
 from capture._runtime.steps import StepSpan
 from capture._tf import internals
 from capture._tf.internals import ConcreteFunction, Tensor

@@ -10,14 +10,14 @@ from typing import Any
 import tensorflow as tf
 
 from capture._core.nests import Nest
+from capture._hooks import features
+from capture._hooks.attributes import Hooks, unconverted
+from capture._hooks.features import Feature
 from capture._keras import internals
 from capture._keras.overrides import held
 from capture._keras.retracing import StepTaps
 from capture._keras.types import Model
 from capture._keras.watch.watchers import Watchers
-from capture._runtime import features
-from capture._runtime.features import Feature
-from capture._runtime.patches import Patches, unconverted
 from capture._tf import buffer_ops, pending
 from capture._tf import internals as tf_internals
 from capture._tf.op_watch import OpWatches
@@ -58,14 +58,14 @@ class StepFunction:
             watchers.fitting(model)
         self._several = internals.steps_per_call(model) != (1, False)
         self._counts = False  # whether its traces are known to count their steps
-        self._taps, self._patches = taps(model, phase == "train"), Patches()
+        self._taps, self._hooks = taps(model, phase == "train"), Hooks()
         if internals.has_coordinator(model):
             features.need(Feature.TRACED_TAPS)  # it may have to be traced again before it is scheduled
         self._compiled, cells = internals.parts_of_step_function(model, self._function)
         for function in self._compiled:
             retraces.follow(function, self._taps)
         for cell in cells:
-            self._patches.fill(cell, self._own_step(cell.cell_contents))
+            self._hooks.fill(cell, self._own_step(cell.cell_contents))
         setattr(model, f"{phase}_function", self)
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
@@ -102,7 +102,7 @@ class StepFunction:
     def restore(self) -> None:
         """Gives the model its function back, unless that can't run outside a session."""
         model, name = self._model(), f"{self._phase}_function"
-        self._patches.restore()
+        self._hooks.restore()
         self._stepper = None
         del self._taps, self._watchers, self._op_watches, self._tapper, self._replay
         if model is not None and getattr(model, name) is self:

@@ -14,10 +14,10 @@ from capture._core.options import Keep, disabled
 from capture._core.record import Record
 from capture._core.sampling import Every
 from capture._core.spec import MOST_TAPS, CallbackGroup, TapSpec, Transform, parse_spec
+from capture._hooks.attributes import unconverted
 from capture._keras import backends, symbolic
 from capture._keras import internals as keras_internals
 from capture._runtime import active, interventions
-from capture._runtime.patches import unconverted
 from capture._tf import values
 from capture._tf.internals import Tensor
 from capture._tf.tapping import TappedValue, Tapper

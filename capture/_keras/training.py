@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from capture._core.record import ABSENT, MODES
+from capture._hooks.attributes import Hooks, Original
 from capture._keras import multi_worker
 from capture._keras.internals import KerasFlavor, backup_savers, updates_so_far
 from capture._keras.step_function import StepFunction
@@ -17,7 +18,6 @@ from capture._keras.types import Model
 from capture._keras.watch.ids import add_ids
 from capture._keras.watch.watchers import Watchers
 from capture._runtime.notices import Notices
-from capture._runtime.patches import Original, Patches
 from capture._runtime.steps import StepClock
 
 
@@ -70,14 +70,14 @@ class Epochs:
             # Keras deletes the backup then, so a later `fit` is a new one.
             on_train_end=lambda _: self._notices.forget_steps(_backup_name(0)) if backups else None,
         )
-        with Patches() as patches:
-            patches.on_restore(lambda: setattr(here, "epoch", outer))
+        with Hooks() as hooks:
+            hooks.on_restore(lambda: setattr(here, "epoch", outer))
             for saver in backups:
-                patches.wrap(*saver, functools.partial(self._back_up, model))
+                hooks.wrap(*saver, functools.partial(self._back_up, model))
             # It goes first, before any callback can make a checkpoint.
             if isinstance(given, flavor.api.callbacks.CallbackList):
                 ours.set_params(getattr(given, "params", None))
-                patches.set(given, "callbacks", [ours, *given.callbacks])
+                hooks.set(given, "callbacks", [ours, *given.callbacks])
             else:
                 call.arguments["callbacks"] = [ours, given or []]
             return add_ids(self._watchers.wants_ids, fit, *call.args, **call.kwargs)

@@ -14,6 +14,7 @@ import tensorflow as tf
 from capture._core.errors import CaptureWarning
 from capture._core.nests import Nest, map_leaves
 from capture._core.text import nearest
+from capture._hooks.attributes import Hooks, Original
 from capture._keras import backends, internals, symbolic
 from capture._keras.interception import Depth, intercept, reach_wrapped_layer, with_first
 from capture._keras.overrides import wrapped
@@ -22,9 +23,9 @@ from capture._keras.watch.attention import at_softmax
 from capture._probe.layers import offers, refuse_graph
 from capture._runtime import active, interventions
 from capture._runtime.notices import Notices
-from capture._runtime.patches import Original, Patches
-from capture._tf import hooks, values
 from capture._tf import internals as tf_internals
+from capture._tf import values
+from capture._tf.hooks import trace_apart
 from capture._tf.internals import Function, Tensor
 
 #: A function of the value, or an array, a tensor or a variable to put in its place.
@@ -61,8 +62,8 @@ def patch(target: Model | Layer | Function, changes: Mapping[str, Change]) -> It
         [[10.0, 0.0]]
     """
     patching = _Patch(target, changes)
-    with Patches() as patches:
-        patching.install(patches)
+    with Hooks() as hooks:
+        patching.install(hooks)
         yield
     patching.check_used()
 
@@ -96,8 +97,8 @@ class _Patch:
             if of_layer and not any(_reaches(name, tap) for tap in interventions.tap_names):
                 raise self._unmatched(name)
 
-    def install(self, patches: Patches) -> None:
-        hooks.trace_apart(patches)
+    def install(self, hooks: Hooks) -> None:
+        trace_apart(hooks)
         layers = internals.nested_layers(self.target) if self._layers else []
         changed, cells = set(), internals.rnn_cells(layers)
         paths = {id(layer): path for path, (layer, _) in self._layers.items()}
@@ -110,21 +111,21 @@ class _Patch:
             if chosen:
                 changed.add(id(layer))
                 point = _LayerPatch(self, path, chosen)
-                intercept(patches, layer, point.outer, Depth.OUTER)
-                intercept(patches, layer, point.inner, Depth.INNER)
+                intercept(hooks, layer, point.outer, Depth.OUTER)
+                intercept(hooks, layer, point.inner, Depth.INNER)
         for layer in layers:
-            reach_wrapped_layer(patches, layer)
+            reach_wrapped_layer(hooks, layer)
             if layer is self.target:
-                intercept(patches, layer, self._note_call, Depth.OUTER)
+                intercept(hooks, layer, self._note_call, Depth.OUTER)
             if internals.is_a(layer, "RNN") and not changed.isdisjoint(
                 map(id, internals.nested_layers(layer.cell))
             ):
-                intercept(patches, layer, _unfused, Depth.INNER)
+                intercept(hooks, layer, _unfused, Depth.INNER)
             if symbolic.recognize(layer) is not None:
-                intercept(patches, layer, self._after_tap_layer, Depth.OUTER)
-                intercept(patches, layer, self._in_tap_layer, Depth.INNER)
+                intercept(hooks, layer, self._after_tap_layer, Depth.OUTER)
+                intercept(hooks, layer, self._in_tap_layer, Depth.INNER)
         interventions.current.insert(0, self)
-        patches.on_restore(lambda: interventions.current.remove(self))
+        hooks.on_restore(lambda: interventions.current.remove(self))
         if (notices := active.get(Notices)) is not None:
             notices.mark_patched(self.names)
 

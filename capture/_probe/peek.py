@@ -13,6 +13,7 @@ import tensorflow as tf
 from capture._core.nests import Nest, map_leaves, named_leaves
 from capture._core.record import Array, Ragged, Sparse, TapRole
 from capture._core.text import nearest
+from capture._hooks.attributes import Hooks, Original
 from capture._keras import backends, internals, symbolic
 from capture._keras.interception import Depth, intercept, on_first, reach_wrapped_layer
 from capture._keras.overrides import wrapped
@@ -23,9 +24,9 @@ from capture._keras.watch.states import rnn_with_states
 from capture._keras.watch.watcher import Watcher
 from capture._probe.layers import refuse_graph
 from capture._runtime import interventions
-from capture._runtime.patches import Original, Patches
-from capture._tf import hooks, values
+from capture._tf import values
 from capture._tf.frames import unrecorded
+from capture._tf.hooks import run_eagerly
 from capture._tf.internals import Function, Tensor, Value
 
 _WHAT = ("input", "output", "preactivation", "attention", "state", "weight")
@@ -99,11 +100,11 @@ def peek(
         require_model(target, "capture.peek with layers= or what=")
     refuse_graph(target, "capture.peek")
     collector = _Collector()
-    with Patches() as patches:
-        hooks.run_eagerly(patches)
+    with Hooks() as hooks:
+        run_eagerly(hooks)
         interventions.current.append(collector)
-        patches.on_restore(lambda: interventions.current.remove(collector))
-        watcher = None if model is None else _Peeker(model, request, collector, patches)
+        hooks.on_restore(lambda: interventions.current.remove(collector))
+        watcher = None if model is None else _Peeker(model, request, collector, hooks)
         result = unrecorded(functools.partial(target, *args, **kwargs))
         if watcher is not None:
             watcher.finish()
@@ -134,9 +135,9 @@ class _Collector:
 
 
 class _Peeker(Watcher):
-    def __init__(self, model: Model, request: Request, collector: _Collector, patches: Patches) -> None:
+    def __init__(self, model: Model, request: Request, collector: _Collector, hooks: Hooks) -> None:
         super().__init__(model, request, lambda _: None)
-        self._collector, self._patches = collector, patches
+        self._collector, self._hooks = collector, hooks
         self._intercepted: set[int] = set()
         self._intercept_new()
 
@@ -152,10 +153,10 @@ class _Peeker(Watcher):
         for layer in internals.nested_layers(self.model):
             if id(layer) not in self._intercepted:
                 self._intercepted.add(id(layer))
-                intercept(self._patches, layer, self._around, Depth.WATCH)
-                reach_wrapped_layer(self._patches, layer)
+                intercept(self._hooks, layer, self._around, Depth.WATCH)
+                reach_wrapped_layer(self._hooks, layer)
                 if not getattr(layer, "built", True):  # it may make layers as it is built, just before `call`
-                    intercept(self._patches, layer, self._after_build, Depth.INNER)
+                    intercept(self._hooks, layer, self._after_build, Depth.INNER)
 
     def _after_build(self, call: Original, layer: Layer, args: Nest, kwargs: Nest) -> Nest:
         if tf.executing_eagerly():

@@ -17,6 +17,7 @@ from capture._core.errors import CaptureWarning, ReplayError
 from capture._core.nests import Nest
 from capture._core.replay import Cause, KeptStep, StepInputs
 from capture._core.sampling import whole
+from capture._hooks.attributes import Hooks
 from capture._keras import internals as keras_internals
 from capture._keras.types import Model
 from capture._replay.location import path_of
@@ -25,10 +26,10 @@ from capture._replay.replicas import run_in_turn
 from capture._replay.target import Target
 from capture._replay.wording import cause_of
 from capture._runtime import active
-from capture._runtime.patches import Patches
 from capture._store.replay import read_step
-from capture._tf import hooks, step_state
+from capture._tf import step_state
 from capture._tf.frames import unrecorded
+from capture._tf.hooks import hook_custom_gradients, hook_eager_ops
 from capture._tf.internals import Function
 from capture._tf.step import Stepper
 from capture._tf.step import step as marked_step
@@ -185,11 +186,11 @@ def _drifted(kept: KeptStep, target: Target) -> str | None:
 def _explain(kept: KeptStep, target: Target) -> Cause | None:
     doubt, step = _run_forward(kept, target), kept.steps[-1]
     origins = Origins([share.tensors for share in step.shares])
-    with Patches() as patches:
-        hooks.hook_eager_ops(patches, origins.after_op)
-        hooks.hook_custom_gradients(patches, origins.custom_gradient)
-        patches.wrap(tf.GradientTape, "gradient", origins.gradient)
-        keras_internals.show_whole_tracebacks(patches)
+    with Hooks() as hooks:
+        hook_eager_ops(hooks, origins.after_op)
+        hook_custom_gradients(hooks, origins.custom_gradient)
+        hooks.wrap(tf.GradientTape, "gradient", origins.gradient)
+        keras_internals.show_whole_tracebacks(hooks)
         try:
             reached = origins.of(_run(target, step, eager=True, begin=origins.begin))
         except tf.errors.OpError as error:

@@ -8,12 +8,12 @@ from types import FrameType
 from typing import Literal, NamedTuple
 
 from capture._core.nests import Nest
+from capture._hooks.attributes import Original
 from capture._keras import internals as keras_internals
 from capture._keras import modules
 from capture._keras.types import Layer, Model
 from capture._keras.watch.plan import Plan
 from capture._keras.watch.request import parse_request
-from capture._runtime.patches import Original
 from capture._tf import internals
 
 _LIBRARIES = (

@@ -15,9 +15,9 @@ import tensorflow as tf
 
 from capture._core.nests import Nest
 from capture._core.record import Array
+from capture._hooks.attributes import Original
 from capture._keras.types import Layer
 from capture._replay.location import Location, in_backward, locate
-from capture._runtime.patches import Original
 from capture._tf import internals, step_state
 from capture._tf.internals import Tensor
 

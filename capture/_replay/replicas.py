@@ -16,13 +16,14 @@ import tensorflow as tf
 from capture._core.nests import Nest
 from capture._core.record import Array
 from capture._core.replay import Share
+from capture._hooks.attributes import Hooks, Original
 from capture._keras import internals as keras_internals
 from capture._keras.internals import KerasFlavor
 from capture._keras.types import Optimizer
 from capture._replay.target import Target
-from capture._runtime.patches import Original, Patches
-from capture._tf import hooks, step_state
+from capture._tf import step_state
 from capture._tf.frames import unrecorded
+from capture._tf.hooks import pretend_replicas
 
 
 class _Reached(BaseException):
@@ -76,12 +77,12 @@ def run_in_turn(target: Target, shares: Sequence[Share], begin: Callable[[int], 
             return list(reached.args)
         return []
 
-    with Patches() as patches:
-        hooks.pretend_replicas(patches, len(shares))
-        patches.wrap(type(tf.distribute.get_strategy()), "reduce", reduce)
+    with Hooks() as hooks:
+        pretend_replicas(hooks, len(shares))
+        hooks.wrap(type(tf.distribute.get_strategy()), "reduce", reduce)
         for flavor in keras_internals.flavors():
             for attribute in (*flavor.optimizers, *flavor.scaling_optimizers):
-                patches.wrap(*attribute, functools.partial(apply, flavor))
+                hooks.wrap(*attribute, functools.partial(apply, flavor))
         while first := bring(0):
             brought = [*first, *(one for replica in range(1, len(shares)) for one in bring(replica))]
             totals.append([_add(parts) for parts in zip(*brought, strict=True)])

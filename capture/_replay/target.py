@@ -13,13 +13,14 @@ import tensorflow as tf
 from capture._core.nests import Nest
 from capture._core.record import Array
 from capture._core.replay import Share, VariableState
+from capture._hooks.attributes import Hooks
 from capture._keras import backends
 from capture._keras import internals as keras_internals
 from capture._keras.types import Model
 from capture._keras.watch.watchers import Watchers
 from capture._runtime import active
-from capture._runtime.patches import Patches
-from capture._tf import hooks, internals, step_state
+from capture._tf import internals, step_state
+from capture._tf.hooks import run_eagerly, use_xla_gradients
 from capture._tf.internals import ConcreteFunction, Function
 
 #: The positional arguments of a step, and its keywords with their names.
@@ -60,10 +61,10 @@ class Target:
         """Runs one step. There must be one share for each of the target's replicas."""
         args, kwargs = arguments_of(shares[0]) if len(shares) == 1 else self._distributed(shares)
         if eager:
-            with Patches() as patches:
-                hooks.run_eagerly(patches)
+            with Hooks() as hooks:
+                run_eagerly(hooks)
                 if self._compiled:
-                    hooks.use_xla_gradients(patches)
+                    use_xla_gradients(hooks)
                 # `tf.map_fn` would otherwise run AutoGraph's copy of the user's code, with other lines.
                 return tf.autograph.experimental.do_not_convert(self._python)(*args, **dict(kwargs))
         # With the shapes that the job's trace left unknown, since those decide how ops are fused.

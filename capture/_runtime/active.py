@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
-from capture._runtime.patches import Patches
+from capture._hooks.attributes import Hooks
 
 _Part = TypeVar("_Part")
 _parts: dict[type, Any] = {}
@@ -15,7 +15,7 @@ def get(kind: type[_Part]) -> _Part | None:
     return _parts.get(kind)
 
 
-def publish(patches: Patches, *parts: object) -> None:
-    """Lets `get` find the parts until `patches` is restored."""
-    patches.on_restore(lambda: [_parts.pop(type(part), None) for part in parts])
+def publish(hooks: Hooks, *parts: object) -> None:
+    """Lets `get` find the parts until `hooks` is restored."""
+    hooks.on_restore(lambda: [_parts.pop(type(part), None) for part in parts])
     _parts.update({type(part): part for part in parts})

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from capture._runtime.patches import Patches
+from capture._hooks.attributes import Hooks
 
 
 class DeferredSignals:
@@ -21,7 +21,7 @@ class DeferredSignals:
         self._depth = 0
         self._waiting: Callable[[], None] | None = None
 
-    def install(self, patches: Patches, flush: Callable[[], None], close: Callable[[], None]) -> None:
+    def install(self, hooks: Hooks, flush: Callable[[], None], close: Callable[[], None]) -> None:
         if threading.get_ident() != self._main:  # as under Ray Train; only the main thread can have handlers
             return
 
@@ -40,7 +40,7 @@ class DeferredSignals:
             previous = signal.getsignal(number)
             if callable(previous) or (previous == signal.SIG_DFL and number == signal.SIGTERM):
                 handler = functools.partial(self._handle, functools.partial(respond, previous=previous))
-                patches.on_restore(functools.partial(_put_back, number, handler, previous))
+                hooks.on_restore(functools.partial(_put_back, number, handler, previous))
                 signal.signal(number, handler)
 
     def _handle(self, respond: Callable[..., None], number: int, frame: FrameType | None) -> None:
@@ -72,10 +72,10 @@ _leave: list[Callable[[], None]] = []
 _masks: dict[int, set[int | signal.Signals]] = {}
 
 
-def in_children(leave: Callable[[], None], patches: Patches) -> None:
-    """Calls `leave` first thing in each child that is forked before `patches` is restored."""
+def in_children(leave: Callable[[], None], hooks: Hooks) -> None:
+    """Calls `leave` first thing in each child that is forked before `hooks` is restored."""
     _leave.append(leave)
-    patches.on_restore(lambda: _leave.remove(leave))
+    hooks.on_restore(lambda: _leave.remove(leave))
 
 
 def _block() -> None:

@@ -12,6 +12,8 @@ import tensorflow as tf
 from capture import _strategies
 from capture._core.options import Options
 from capture._core.record import ABSENT
+from capture._hooks.attributes import Hooks, Original
+from capture._hooks.features import Features, when_imported
 from capture._keras import internals as keras_internals
 from capture._keras.earlier_traces import EarlierTraces
 from capture._keras.layer_calls import LayerCalls
@@ -27,17 +29,14 @@ from capture._keras.watch.weights import Weights
 from capture._runtime import active, interventions
 from capture._runtime.diagnostics import Diagnostics
 from capture._runtime.expected import ExpectedTaps
-from capture._runtime.features import Features
-from capture._runtime.imports import when_imported
 from capture._runtime.notices import Notices
-from capture._runtime.patches import Original, Patches
 from capture._runtime.sampler import Sampler
 from capture._runtime.signals import DeferredSignals, in_children
 from capture._runtime.stages import Stage, StageContext, create_stages
 from capture._runtime.stages.replay import StepKeeper
 from capture._runtime.steps import StepClock
 from capture._runtime.writes import EntryType
-from capture._session.patch_table import patch_keras, patch_tensorflow
+from capture._session.hook_table import hook_keras, hook_tensorflow
 from capture._tf.calls import Calls, Cycle, Leases, Reservations
 from capture._tf.drain import Drain
 from capture._tf.frames import FrameClassifier
@@ -66,7 +65,7 @@ class Recording:
         #: It has begun to close, or it is a copy in a forked child, where the run is none of ours.
         self.ended = False
         self._options, self.expected = options, ExpectedTaps(options)
-        self._patches, self._closers = Patches(), contextlib.ExitStack()
+        self._hooks, self._closers = Hooks(), contextlib.ExitStack()
         self._stages: list[Stage] = []
         self._clean = False
         self.replay: ReplayRecorder | None = None
@@ -74,8 +73,8 @@ class Recording:
     def open(self, path: str | os.PathLike[str] | None) -> None:
         """If it raises, as Ctrl-C may at any point, `close` undoes all that it has done."""
         options, sampler, diagnostics, closers = self._options, self.sampler, self.diagnostics, self._closers
-        closers.callback(self._patches.restore)
-        active.publish(self._patches, self)
+        closers.callback(self._hooks.restore)
+        active.publish(self._hooks, self)
         if options.worker is None or options.workers is None:
             worker, workers, job = _strategies.identity()
         else:
@@ -124,10 +123,10 @@ class Recording:
             stage.start()
         closers.callback(drain.stop)
         abort = partial(self.close, clean=False)
-        self.signals.install(self._patches, self.flush, abort)
-        with self.signals:  # or Ctrl-C could come between a patch and its undoing
+        self.signals.install(self._hooks, self.flush, abort)
+        with self.signals:  # or Ctrl-C could come between a hook and its undoing
             atexit.register(abort)
-            self._patches.on_restore(lambda: atexit.unregister(abort))
+            self._hooks.on_restore(lambda: atexit.unregister(abort))
             self._install(worker, clock, gates, leases, notices)
             drain.start()
 
@@ -144,7 +143,7 @@ class Recording:
         return save(*args, **kwargs)
 
     def close(self, *, clean: bool) -> None:
-        """Stores all that is left and undoes every patch, whichever of those steps fails."""
+        """Stores all that is left and undoes every hook, whichever of those steps fails."""
         if self.ended:
             return
         with self.signals, self._closers:
@@ -171,8 +170,8 @@ class Recording:
             self.expected,
             self.diagnostics,
         )
-        patches, signals, drain, transport = self._patches, self.signals, self.drain, self.transport
-        features, frames = Features(), FrameClassifier(keras_internals.frame_test)
+        hooks, signals, drain, transport = self._hooks, self.signals, self.drain, self.transport
+        features, frames = Features(hooks), FrameClassifier(keras_internals.frame_test)
         retraces = Retraces(options, sampler, frames)
         reservations = Reservations(drain)
         cycle = Cycle(
@@ -194,9 +193,9 @@ class Recording:
             expected.reporters.append(self.replay.silences)
 
         state = KerasState()
-        weights, losses = Weights(state, placement, frames, clock), Losses(state, patches, diagnostics.warn)
+        weights, losses = Weights(state, placement, frames, clock), Losses(state, hooks, diagnostics.warn)
         watchers = Watchers(
-            state, weights, losses, tapper, retraces, sampler, expected, diagnostics.warn, patches
+            state, weights, losses, tapper, retraces, sampler, expected, diagnostics.warn, hooks
         )
         taps = partial(StepTaps, options, retraces, watchers, op_watches)
         functions = StepFunctions(
@@ -218,15 +217,15 @@ class Recording:
         )
 
         host = HostCallbacks(partial(calls.hand, None, 0), drain.run, reservations.before_run)
-        active.publish(patches, features, tapper, stepper, op_watches, watchers, expected, host, notices)
+        active.publish(hooks, tapper, stepper, op_watches, watchers, expected, host, notices)
         notices.mark_patched([name for one in interventions.current for name in one.names])
-        in_children(self._leave, patches)
-        patch_tensorflow(
-            patches, features, calls, frames, tapes, op_watches, self.replay, loops, self._save_checkpoint
+        in_children(self._leave, hooks)
+        hook_tensorflow(
+            hooks, features, calls, frames, tapes, op_watches, self.replay, loops, self._save_checkpoint
         )
-        patches.on_restore(functions.restore)
+        hooks.on_restore(functions.restore)
         for name in keras_internals.FLAVORS:
-            when_imported(name, partial(patch_keras, name, patches, features, *keras_parts), patches)
+            when_imported(name, partial(hook_keras, name, hooks, features, *keras_parts), hooks)
 
     def _stop_stage(self, stage: Stage, clock: StepClock) -> None:
         stage.stop(None if self._clean or clock.train_step == ABSENT else ("train", clock.train_step))
@@ -238,4 +237,4 @@ class Recording:
     def _leave(self) -> None:
         """In a forked child, which has none of the session's threads."""
         self.ended = True
-        self._patches.restore()
+        self._hooks.restore()

@@ -14,10 +14,10 @@ import tensorflow as tf
 
 from capture._core.options import SessionOptions, disabled, parse
 from capture._core.sampling import Every
+from capture._hooks.attributes import Hooks
+from capture._hooks.features import when_imported
 from capture._keras import multi_worker
 from capture._runtime import active
-from capture._runtime.imports import when_imported
-from capture._runtime.patches import Patches
 from capture._session.recording import Recording
 from capture._store.files import in_memory, open_files
 
@@ -43,7 +43,7 @@ class Session:
         self._recording: Recording | None = None
         self._entered = False
         self._dropped: dict[str, int] = {}
-        self._fixes = Patches()
+        self._fixes = Hooks()
 
     @property
     def path(self) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import tensorflow as tf
 
 from capture._core.nests import Nest
-from capture._runtime.patches import Original
+from capture._hooks.attributes import Original
 from capture._runtime.steps import ThreadState
 from capture._tf import internals
 from capture._tf.internals import Tensor, Value

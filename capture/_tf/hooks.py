@@ -26,7 +26,7 @@ from tensorflow.python.framework import auto_control_deps, op_callbacks
 from tensorflow.python.ops import gen_math_ops, gen_resource_variable_ops
 from tensorflow.python.saved_model import save_context
 
-from capture._runtime.patches import Original, Patches
+from capture._hooks.attributes import Hooks, Original
 from capture._tf.frames import TraceContext
 from capture._tf.internals import (
     Graph,
@@ -43,25 +43,25 @@ _key_parts: list[Callable[[], Hashable]] = []
 _on_trace: list[Callable[[Any, Any, Any], None]] = []
 
 
-def hook_calls(
-    patches: Patches, around: Callable[[Callable[..., Any], Any, list[Any], list[Any]], Any]
-) -> None:
+def hook_calls(hooks: Hooks, around: Callable[[Callable[..., Any], Any, list[Any], list[Any]], Any]) -> None:
     """Sends each call of a traced function through `around(run, function, inputs, captures)`."""
-    original = concrete_function.ConcreteFunction._call_flat
 
-    def call_flat(self: Any, tensor_inputs: list[Any], captured_inputs: list[Any]) -> Any:
-        return around(original, self, tensor_inputs, captured_inputs)
+    def hooked(original: Original) -> Original:
+        def call_flat(self: Any, tensor_inputs: list[Any], captured_inputs: list[Any]) -> Any:
+            return around(original, self, tensor_inputs, captured_inputs)
 
-    patches.set(concrete_function.ConcreteFunction, "_call_flat", call_flat)
+        return call_flat
+
+    hooks.replace(concrete_function.ConcreteFunction, "_call_flat", hooked)
 
 
-def hook_checkpoints(patches: Patches, around: Original) -> None:
+def hook_checkpoints(hooks: Hooks, around: Original) -> None:
     """Goes around each writing of a checkpoint: by `tf.train.Checkpoint`, for a SavedModel, or by a v1 `Saver`."""
-    patches.wrap(checkpoint.TrackableSaver, "save", around)
-    patches.wrap(tf.compat.v1.train.Saver, "save", around)
+    hooks.wrap(checkpoint.TrackableSaver, "save", around)
+    hooks.wrap(tf.compat.v1.train.Saver, "save", around)
 
 
-def hook_trace_ends(patches: Patches, finish: Callable[[Any], None]) -> None:
+def hook_trace_ends(hooks: Hooks, finish: Callable[[Any], None]) -> None:
     """Calls `finish(graph)` at the end of each function, branch or loop body, while its ops are still ordered."""
 
     def enter(original: Original, manager: Any) -> Any:
@@ -78,8 +78,8 @@ def hook_trace_ends(patches: Patches, finish: Callable[[Any], None]) -> None:
         if kind is None and not tf.executing_eagerly():
             _detach_results_from_own_ops(manager)
 
-    patches.wrap(auto_control_deps.AutomaticControlDependencies, "__enter__", enter)
-    patches.wrap(auto_control_deps.AutomaticControlDependencies, "__exit__", leave)
+    hooks.wrap(auto_control_deps.AutomaticControlDependencies, "__enter__", enter)
+    hooks.wrap(auto_control_deps.AutomaticControlDependencies, "__exit__", leave)
 
 
 def _detach_results_from_own_ops(manager: Any) -> None:
@@ -108,7 +108,7 @@ def _put_call_time_inputs_last(graph: Graph) -> None:
 
 
 def hook_trace_keys(
-    patches: Patches, current: Callable[[], TraceContext], is_plain: Callable[[Graph], bool]
+    hooks: Hooks, current: Callable[[], TraceContext], is_plain: Callable[[Graph], bool]
 ) -> None:
     """Keeps a nested function's traces apart by what its taps become.
 
@@ -138,15 +138,15 @@ def hook_trace_keys(
             cache.delete(function.function_type, key)
             cache.add(function, without_place(key))
 
-    _add_to_trace_keys(patches, part)
-    _after_each_trace(patches, share)
-    patches.wrap(function_cache.FunctionCache, "lookup", lookup)
+    _add_to_trace_keys(hooks, part)
+    _after_each_trace(hooks, share)
+    hooks.wrap(function_cache.FunctionCache, "lookup", lookup)
 
 
-def trace_apart(patches: Patches, when: Callable[[], bool] = lambda: True) -> None:
-    """Has every function traced afresh until `patches` is restored. Then only the earlier traces remain."""
+def trace_apart(hooks: Hooks, when: Callable[[], bool] = lambda: True) -> None:
+    """Has every function traced afresh until `hooks` is restored. Then only the earlier traces remain."""
     token = object()
-    _add_to_trace_keys(patches, lambda: token if when() else None)
+    _add_to_trace_keys(hooks, lambda: token if when() else None)
     made: list[tuple[Any, Any]] = []
 
     def forget() -> None:
@@ -155,9 +155,9 @@ def trace_apart(patches: Patches, when: Callable[[], bool] = lambda: True) -> No
             for function_type in list(table.targets) if table else ():
                 del cache._primary[key, function_type]
 
-    patches.on_restore(forget)
+    hooks.on_restore(forget)
     _after_each_trace(
-        patches, lambda cache, _, key: made.append((cache, key)) if token in _parts(key) else None
+        hooks, lambda cache, _, key: made.append((cache, key)) if token in _parts(key) else None
     )
 
 
@@ -171,7 +171,7 @@ def _parts(key: Any) -> tuple[Hashable, ...]:
     return key.scope_type[1:] if key is not None and isinstance(key.scope_type, tuple) else ()
 
 
-def _after_each_trace(patches: Patches, added: Callable[[Any, Any, Any], None]) -> None:
+def _after_each_trace(hooks: Hooks, added: Callable[[Any, Any, Any], None]) -> None:
     """Calls `added(cache, concrete function, key)`."""
 
     def add(original: Original, cache: Any, function: object, context: Any = None) -> None:
@@ -180,23 +180,23 @@ def _after_each_trace(patches: Patches, added: Callable[[Any, Any, Any], None]) 
             each(cache, function, context)
 
     _on_trace.append(added)
-    patches.on_restore(lambda: _on_trace.remove(added))
-    patches.share("trace caches", lambda shared: shared.wrap(function_cache.FunctionCache, "add", add))
+    hooks.on_restore(lambda: _on_trace.remove(added))
+    hooks.share("trace caches", lambda shared: shared.wrap(function_cache.FunctionCache, "add", add))
 
 
-def _add_to_trace_keys(patches: Patches, part: Callable[[], Hashable]) -> None:
+def _add_to_trace_keys(hooks: Hooks, part: Callable[[], Hashable]) -> None:
     def make(original: Original, scope_type: object = None) -> Any:
         key, parts = original(scope_type), [own for own in (part() for part in _key_parts) if own is not None]
         return key._replace(scope_type=(scope_type, *parts)) if parts else key
 
     _key_parts.append(part)
-    patches.on_restore(lambda: _key_parts.remove(part))
-    patches.share("trace keys", lambda shared: shared.wrap(function_context, "make_function_context", make))
+    hooks.on_restore(lambda: _key_parts.remove(part))
+    hooks.share("trace keys", lambda shared: shared.wrap(function_context, "make_function_context", make))
 
 
-def hook_new_traces(patches: Patches, traced: Callable[[Any], None]) -> None:
+def hook_new_traces(hooks: Hooks, traced: Callable[[Any], None]) -> None:
     """Calls `traced(concrete function)` for each trace that a `tf.function` keeps."""
-    _after_each_trace(patches, lambda _, function, key: traced(function))
+    _after_each_trace(hooks, lambda _, function, key: traced(function))
 
 
 def replace_in_exports(function: Any, replacement: Callable[[], Any]) -> None:
@@ -210,29 +210,31 @@ def replace_in_exports(function: Any, replacement: Callable[[], Any]) -> None:
     function._call_flat = call_flat
 
 
-def hook_xla_contexts(patches: Patches) -> None:
+def hook_xla_contexts(hooks: Hooks) -> None:
     """Lets `outside_callees_xla_context` tell a context that is around a call from one around a function's body."""
-    original = polymorphic_function.OptionalXlaContext.__enter__
 
-    def enter(self: Any) -> None:
-        if self.xla_context is not None and sys._getframe(1).f_code.co_name == "__call__":
-            self.xla_context._capture_for_call = True
-        original(self)
+    def hooked(original: Original) -> Original:
+        def enter(self: Any) -> None:
+            if self.xla_context is not None and sys._getframe(1).f_code.co_name == "__call__":
+                self.xla_context._capture_for_call = True
+            original(self)
 
-    patches.set(polymorphic_function.OptionalXlaContext, "__enter__", enter)
+        return enter
+
+    hooks.replace(polymorphic_function.OptionalXlaContext, "__enter__", hooked)
 
 
-def hook_tapes(patches: Patches, started: Callable[[Any], None]) -> None:
+def hook_tapes(hooks: Hooks, started: Callable[[Any], None]) -> None:
     """Calls `started(tape)` whenever a `tf.GradientTape` starts to record."""
 
     def push(original: Original, tape: tf.GradientTape) -> None:
         original(tape)
         started(tape)
 
-    patches.wrap(tf.GradientTape, "_push_tape", push)
+    hooks.wrap(tf.GradientTape, "_push_tape", push)
 
 
-def hook_eager_ops(patches: Patches, callback: Callable[..., None]) -> None:
+def hook_eager_ops(hooks: Hooks, callback: Callable[..., None]) -> None:
     """Calls `callback(type, inputs, attributes, outputs, ...)` after each of this thread's ops."""
     callbacks = context.context().op_callbacks
     if callback not in callbacks:
@@ -244,11 +246,11 @@ def hook_eager_ops(patches: Patches, callback: Callable[..., None]) -> None:
             else:  # another thread closes the session
                 callbacks.remove(callback)
 
-        patches.on_restore(remove)
+        hooks.on_restore(remove)
 
 
 def hook_v1_runs(
-    patches: Patches,
+    hooks: Hooks,
     around: Callable[[Any, Callable[[], Any]], Any],
     extra_targets: Callable[[Any, list[Any], list[Any]], list[Any]],
 ) -> None:
@@ -275,13 +277,13 @@ def hook_v1_runs(
     def call_callable(original: Original, bound: Any, *args: object, **kwargs: object) -> Any:
         return around(bound._session, lambda: original(bound, *args, **kwargs))
 
-    patches.wrap(v1_session.BaseSession, "_do_run", do_run)
-    patches.wrap(v1_session.BaseSession, "_call_tf_sessionrun", call)
-    patches.wrap(v1_session.BaseSession._Callable, "__call__", call_callable)
+    hooks.wrap(v1_session.BaseSession, "_do_run", do_run)
+    hooks.wrap(v1_session.BaseSession, "_call_tf_sessionrun", call)
+    hooks.wrap(v1_session.BaseSession._Callable, "__call__", call_callable)
 
 
 def hook_dispatch(
-    patches: Patches,
+    hooks: Hooks,
     scheduled: Callable[[Callable[[], None], Any], Any],
     running: Callable[[Any, int, str], contextlib.AbstractContextManager[object]],
 ) -> None:
@@ -298,24 +300,24 @@ def hook_dispatch(
         with running(getattr(closure, "_capture_ticket", None), worker.worker_index, worker.device_name):
             return original(closure, worker)
 
-    patches.wrap(cluster_coordinator._CoordinatedClosureQueue, "put", put)
-    patches.wrap(cluster_coordinator.Closure, "execute_on", execute_on)
+    hooks.wrap(cluster_coordinator._CoordinatedClosureQueue, "put", put)
+    hooks.wrap(cluster_coordinator.Closure, "execute_on", execute_on)
 
 
-def hook_variable_writes(patches: Patches, around: Original) -> None:
+def hook_variable_writes(hooks: Hooks, around: Original) -> None:
     """Sends the ops by which `assign`, its kin and a checkpoint write a variable through `around(op, handle, ...)`."""
     for name in ("assign", "assign_add", "assign_sub"):
-        patches.wrap(gen_resource_variable_ops, f"{name}_variable_op", around)
+        hooks.wrap(gen_resource_variable_ops, f"{name}_variable_op", around)
     for name in ("update", "add", "sub"):
-        patches.wrap(gen_resource_variable_ops, f"resource_scatter_{name}", around)
+        hooks.wrap(gen_resource_variable_ops, f"resource_scatter_{name}", around)
 
 
-def pretend_replicas(patches: Patches, count: int) -> None:
+def pretend_replicas(hooks: Hooks, count: int) -> None:
     """Makes code with no strategy scale its loss as one of that many replicas would."""
-    patches.set(type(tf.distribute.get_strategy().extended), "_num_replicas_in_sync", count)
+    hooks.set(type(tf.distribute.get_strategy().extended), "_num_replicas_in_sync", count)
 
 
-def use_xla_gradients(patches: Patches) -> None:
+def use_xla_gradients(hooks: Hooks) -> None:
     """Makes three eager kernels give what XLA's give.
 
     Where the incoming gradient is 0, TensorFlow's give 0 whatever else they get. XLA's give NaN for 0 / 0 and 0 * Inf.
@@ -337,15 +339,15 @@ def use_xla_gradients(patches: Patches) -> None:
         return result
 
     for (name, op), formula in formulas.items():
-        patches.wrap(gen_math_ops, name, functools.partial(run, op, formula))
+        hooks.wrap(gen_math_ops, name, functools.partial(run, op, formula))
 
 
-def hook_function_calls(patches: Patches, around: Original) -> None:
+def hook_function_calls(hooks: Hooks, around: Original) -> None:
     """Sends each call of a `tf.function` through `around(call, function, ...)`."""
-    patches.wrap(polymorphic_function.Function, "__call__", around)
+    hooks.wrap(polymorphic_function.Function, "__call__", around)
 
 
-def run_eagerly(patches: Patches) -> None:
+def run_eagerly(hooks: Hooks) -> None:
     """As `tf.config.run_functions_eagerly`, but a function still gets tensors for its arrays, as its trace would."""
 
     def convert(value: object) -> object:
@@ -369,22 +371,22 @@ def run_eagerly(patches: Patches) -> None:
         has_array = any(isinstance(leaf, np.ndarray | np.generic) for leaf in tf.nest.flatten(value))
         return tf.nest.map_structure(convert, value) if has_array else value
 
-    patches.on_restore(functools.partial(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly()))
+    hooks.on_restore(functools.partial(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly()))
     tf.config.run_functions_eagerly(True)
-    hook_function_calls(patches, call)
+    hook_function_calls(hooks, call)
 
 
-def hook_custom_gradients(patches: Patches, wrap: Callable[[Original], Original]) -> None:
+def hook_custom_gradients(hooks: Hooks, wrap: Callable[[Original], Original]) -> None:
     """Has tapes call `wrap(backward)` for the gradient of a `tf.custom_gradient` or of a concrete function."""
 
     def add(original: Original, *args: Any, **kwargs: object) -> None:
         original(*args[:3], *map(wrap, args[3:4]), *args[4:], **kwargs)  # only captures name their function
 
-    patches.wrap(record, "record_operation", add)
+    hooks.wrap(record, "record_operation", add)
 
 
 def hook_tape_ops(
-    patches: Patches,
+    hooks: Hooks,
     taped: Callable[[object, Sequence[Tensor]], None],
     differentiate: Callable[[object, Sequence[Tensor], Callable[[], Any]], Any],
 ) -> None:
@@ -402,6 +404,6 @@ def hook_tape_ops(
     def gradient(*arguments: Any) -> Any:
         return differentiate(arguments[1], arguments[5], lambda: backprop._gradient_function(*arguments))
 
-    patches.wrap(execute, "record_gradient", record)
-    patches.on_restore(lambda: pywrap_tfe.TFE_Py_RegisterGradientFunction(backprop._gradient_function))
+    hooks.wrap(execute, "record_gradient", record)
+    hooks.on_restore(lambda: pywrap_tfe.TFE_Py_RegisterGradientFunction(backprop._gradient_function))
     pywrap_tfe.TFE_Py_RegisterGradientFunction(gradient)

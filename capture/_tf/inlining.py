@@ -13,8 +13,9 @@ import numpy as np
 import tensorflow as tf
 
 from capture._core.nests import Nest
-from capture._runtime.patches import Original, Patches
-from capture._tf import hooks, internals
+from capture._hooks.attributes import Hooks, Original
+from capture._tf import internals
+from capture._tf.hooks import hook_calls, hook_function_calls, hook_tape_ops
 from capture._tf.internals import ConcreteFunction, Function, Graph, Operation, Tensor
 from capture._tf.trace import Rewrite, Trace, note, trace_of
 
@@ -59,8 +60,8 @@ def forget_opened(graph: Graph) -> None:
 def opening(opened: Opened) -> Iterator[None]:
     """Opens up what the default graph calls."""
     internals.notes(internals.outermost(internals.default_graph()))[_KEY] = opened
-    with Patches() as patches:
-        patches.share(_KEY, _install)
+    with Hooks() as hooks:
+        hooks.share(_KEY, _install)
         yield
 
 
@@ -75,11 +76,11 @@ def note_scaled(loss: Tensor, scale: Callable[[], Tensor | None]) -> None:
 _OPENED = Rewrite(lambda: opening(Opened("")))
 
 
-def _install(patches: Patches) -> None:
-    patches.wrap(tf.GradientTape, "gradient", _backward_pass)
-    hooks.hook_function_calls(patches, _python_call)
-    hooks.hook_calls(patches, _concrete_call)
-    hooks.hook_tape_ops(patches, _taped, _gradient)
+def _install(hooks: Hooks) -> None:
+    hooks.wrap(tf.GradientTape, "gradient", _backward_pass)
+    hook_function_calls(hooks, _python_call)
+    hook_calls(hooks, _concrete_call)
+    hook_tape_ops(hooks, _taped, _gradient)
 
 
 def _current() -> Opened | None:

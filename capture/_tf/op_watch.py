@@ -19,10 +19,11 @@ import tensorflow as tf
 from capture._core.options import Names, Selector, disabled, selectors
 from capture._core.spec import CallbackGroup, TapOptions, TapSpec, parse_spec
 from capture._core.text import nearest
-from capture._runtime import active, features
+from capture._hooks import features
+from capture._hooks.attributes import unconverted
+from capture._hooks.features import Feature
+from capture._runtime import active
 from capture._runtime.expected import ExpectedTaps, Progress
-from capture._runtime.features import Feature
-from capture._runtime.patches import unconverted
 from capture._tf import gradients, internals, pending, queue_ops, values
 from capture._tf.computation import Computation
 from capture._tf.inlining import Opened, forget_opened, opened_of, opening

@@ -11,8 +11,8 @@ import tensorflow as tf
 from capture._core.errors import CaptureError
 from capture._core.nests import Nest
 from capture._core.replay import Sums, VariableState
+from capture._hooks.attributes import Original
 from capture._runtime.diagnostics import Diagnostics
-from capture._runtime.patches import Original
 from capture._runtime.signals import DeferredSignals
 from capture._runtime.stages import replay
 from capture._runtime.stages.replay import StepKeeper, Window

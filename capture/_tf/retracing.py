@@ -24,11 +24,12 @@ import tensorflow as tf
 
 from capture._core.options import Options
 from capture._core.spec import TapSpec
-from capture._runtime.patches import Patches, unconverted
+from capture._hooks.attributes import Hooks, unconverted
 from capture._runtime.sampler import Sampler
-from capture._tf import hooks, internals
+from capture._tf import internals
 from capture._tf.computation import Computation, computation_of
 from capture._tf.frames import FrameClassifier, TraceContext
+from capture._tf.hooks import replace_in_exports, trace_apart
 from capture._tf.internals import ConcreteFunction, Function, Purpose
 from capture._tf.trace import INCOMPLETE, Rewrite, Trace, adopt_missed, is_plain, marks_when_traced, trace_of
 
@@ -276,9 +277,9 @@ def _agree(own: ConcreteFunction, new: ConcreteFunction, function: Function, exp
                 stack.enter_context(rewrite.redo())
             return internals.body_of(function)(*args, **kwargs)
 
-    with Patches() as patches:
+    with Hooks() as hooks:
         # `watch_ops` runs the Python of nested functions again, so this trace must too.
-        hooks.trace_apart(patches, lambda: internals.is_traced_for(Purpose.COMPARISON))
+        trace_apart(hooks, lambda: internals.is_traced_for(Purpose.COMPARISON))
         return _same(own, internals.trace_again(own, function, body, Purpose.COMPARISON), expected)
 
 
@@ -310,4 +311,4 @@ def allow_export(own: ConcreteFunction) -> None:
         return new
 
     if not is_plain(own.graph):
-        hooks.replace_in_exports(own, untapped)
+        replace_in_exports(own, untapped)

@@ -12,9 +12,9 @@ import tensorflow as tf
 from capture._core.errors import CaptureError
 from capture._core.options import disabled
 from capture._core.sampling import as_mode, whole
+from capture._hooks.attributes import unconverted
 from capture._runtime import active
 from capture._runtime.diagnostics import Diagnostics
-from capture._runtime.patches import unconverted
 from capture._runtime.signals import DeferredSignals
 from capture._runtime.steps import StepClock, StepSpan
 from capture._tf.drain import Drain

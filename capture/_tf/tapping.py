@@ -12,10 +12,11 @@ import tensorflow as tf
 from capture._core.nests import Nest
 from capture._core.options import Options
 from capture._core.spec import CallbackGroup, CaptureMode, TapSpec
-from capture._runtime import active, features
+from capture._hooks import features
+from capture._hooks.features import Feature
+from capture._runtime import active
 from capture._runtime.diagnostics import Diagnostics
 from capture._runtime.expected import ExpectedTaps, Progress
-from capture._runtime.features import Feature
 from capture._runtime.sampler import Sampler
 from capture._runtime.steps import StepClock
 from capture._runtime.writes import EntryType, GradientLink

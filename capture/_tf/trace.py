@@ -15,8 +15,8 @@ import tensorflow as tf
 
 from capture._core.sampling import SamplingRule
 from capture._core.spec import CaptureMode, TapSpec
-from capture._runtime import features
-from capture._runtime.features import Feature
+from capture._hooks import features
+from capture._hooks.features import Feature
 from capture._runtime.writes import Entry, WriteLayout
 from capture._tf import internals
 from capture._tf.buffer import DeviceBuffer, StorageType

@@ -10,18 +10,28 @@ import pytest
 import tensorflow as tf
 
 import capture
+from capture._hooks.attributes import Hooks
 from capture._keras import internals as keras_internals
-from capture._runtime.patches import Patches
-from capture._tf import hooks, internals
+from capture._tf import internals
 from capture._tf.frames import FrameClassifier, TraceContext
+from capture._tf.hooks import (
+    cluster_coordinator,
+    hook_calls,
+    hook_dispatch,
+    hook_tapes,
+    hook_trace_ends,
+    hook_trace_keys,
+    hook_v1_runs,
+    hook_xla_contexts,
+)
 
 ONE = tf.TensorSpec([])
 
 
 @pytest.fixture
-def patches():
-    with Patches() as patches:
-        yield patches
+def hooks():
+    with Hooks() as hooks:
+        yield hooks
 
 
 @pytest.fixture
@@ -74,9 +84,9 @@ def test_tensorflows_passes_are_told_apart(frames, tmp_path):
     ]
 
 
-def test_what_is_known_of_a_graph(patches):
+def test_what_is_known_of_a_graph(hooks):
     ended, seen = [], []
-    hooks.hook_trace_ends(patches, ended.append)
+    hook_trace_ends(hooks, ended.append)
 
     def body(i):
         graph = internals.default_graph()
@@ -99,10 +109,10 @@ def test_what_is_known_of_a_graph(patches):
     assert outer not in internals.callees(graph)
 
 
-def test_calls_and_trace_keys_are_hooked(patches):
+def test_calls_and_trace_keys_are_hooked(hooks):
     calls, kind, traces = [], [TraceContext.REAL], []
-    hooks.hook_calls(patches, lambda run, *call: calls.append(call) or run(*call))
-    hooks.hook_trace_keys(patches, lambda: kind[0], lambda graph: False)
+    hook_calls(hooks, lambda run, *call: calls.append(call) or run(*call))
+    hook_trace_keys(hooks, lambda: kind[0], lambda graph: False)
     w = tf.Variable(1.0)
     function = tf.function(lambda x: traces.append(kind[0]) or x + w, autograph=False)
     for kind[0] in (TraceContext.REAL, TraceContext.IDLE, TraceContext.REAL):
@@ -144,7 +154,7 @@ def test_xla_ops():
     assert (written.numpy()[:3].tolist(), size, total) == ([0, 2, 3], 3, [6])
 
 
-def test_a_compiled_function_is_told_from_its_caller(patches):
+def test_a_compiled_function_is_told_from_its_caller(hooks):
     seen = []
 
     def around(run, function, *arguments):
@@ -159,38 +169,38 @@ def test_a_compiled_function_is_told_from_its_caller(patches):
     inner = tf.function(body, jit_compile=True, autograph=False)
     middle = tf.function(lambda x: inner(body(x)), jit_compile=True, autograph=False)
     outer = tf.function(lambda x: middle(x), autograph=False)
-    hooks.hook_xla_contexts(patches)
-    hooks.hook_calls(patches, around)
+    hook_xla_contexts(hooks)
+    hook_calls(hooks, around)
     traced = outer.get_concrete_function(ONE)
     assert seen == [True, False, (True, None), (False, None)]
     tf.function(lambda x: tf.gradients(traced(x), x), autograph=False).get_concrete_function(ONE)
     assert traced.graph in [graph for _, graph in seen[4:]]
 
 
-def test_tapes_are_hooked(patches):
+def test_tapes_are_hooked(hooks):
     started = []
-    hooks.hook_tapes(patches, started.append)
+    hook_tapes(hooks, started.append)
     with tf.GradientTape() as tape:
         assert started == [tape]
 
 
-def test_v1_runs_are_hooked(patches):
+def test_v1_runs_are_hooked(hooks):
     sessions = []
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         count = tf.Variable(0)
         extra, fetch = count.assign_add(1).op, tf.constant(1)
         session.run(count.initializer)
-        hooks.hook_v1_runs(patches, lambda its, run: sessions.append(its) or run(), lambda *_: [extra])
+        hook_v1_runs(hooks, lambda its, run: sessions.append(its) or run(), lambda *_: [extra])
         session.run(fetch)
         session.make_callable(fetch)()
-        patches.restore()
+        hooks.restore()
         assert (sessions, session.run(count)) == ([session] * 2, 1)
 
 
-def test_dispatch_has_the_methods_that_are_hooked(patches):
+def test_dispatch_has_the_methods_that_are_hooked(hooks):
     """`test_parameter_server.py` runs them."""
-    hooks.hook_dispatch(patches, lambda join: None, lambda *_: contextlib.nullcontext())
-    assert list(inspect.signature(hooks.cluster_coordinator.Closure.execute_on).parameters) == [
+    hook_dispatch(hooks, lambda join: None, lambda *_: contextlib.nullcontext())
+    assert list(inspect.signature(cluster_coordinator.Closure.execute_on).parameters) == [
         "self",
         "worker",
     ]
@@ -230,7 +240,7 @@ def test_keras_passes_are_told_apart(keras, frames):
     assert seen[-3:] == [TraceContext.IDLE, TraceContext.REAL, TraceContext.REAL]
 
 
-def test_layers_variables_and_builds(keras, patches):
+def test_layers_variables_and_builds(keras, hooks):
     keras.mixed_precision.set_global_policy("mixed_float16")
     built = []
 
@@ -238,7 +248,7 @@ def test_layers_variables_and_builds(keras, patches):
         built.extend([] if layer.built else [layer])
         original(layer, *args)
 
-    patches.wrap(*keras_internals.flavor(keras.__name__).build, build)
+    hooks.wrap(*keras_internals.flavor(keras.__name__).build, build)
     inputs, used, unused = keras.Input((2,)), keras.layers.BatchNormalization(), keras.layers.Dense(1)
     model = keras.Model(inputs, used(inputs))
     unused(inputs)

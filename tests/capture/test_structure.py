@@ -1,4 +1,4 @@
-"""What a session patches, how a stage is added, and what `help()` shows."""
+"""What a session hooks, how a stage is added, and what `help()` shows."""
 
 import doctest
 import gc
@@ -15,8 +15,9 @@ from small_models import scale
 from stored import values
 
 import capture
-from capture._runtime import features, stages
-from capture._runtime.patches import Patches
+from capture._hooks import features
+from capture._hooks.attributes import Hooks
+from capture._runtime import stages
 
 RECORDING = [
     "session",
@@ -49,9 +50,9 @@ class Negate(Stage):
 
 
 def test_only_what_a_feature_needs_is_patched(path, monkeypatch):
-    patched, original = [], Patches.set
+    patched, original = [], Hooks.replace
     monkeypatch.setattr(features, "lasting", {features.Feature.ALWAYS})  # as in a new process
-    monkeypatch.setattr(Patches, "set", lambda *call: patched.append(call[2]) or original(*call))
+    monkeypatch.setattr(Hooks, "replace", lambda *call: patched.append(call[2]) or original(*call))
     on_each_keras = ["make_train_function", "make_test_function", "make_predict_function", "fit", "__call__"]
     savers = ["save_model", "save_weights_only", "save_weights_to_hdf5_group"]
     with capture.session(path):

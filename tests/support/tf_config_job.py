@@ -16,9 +16,9 @@ import worker_jobs
 
 import capture
 from capture import _strategies as strategies
+from capture._hooks.attributes import Hooks
 from capture._keras import internals, multi_worker
 from capture._runtime.notices import Notices
-from capture._runtime.patches import Patches
 from capture._runtime.stages import replay
 
 
@@ -40,8 +40,8 @@ def upstream_failures(strategy):
         "reduce_per_replica": str(failure(lambda: trainer.reduce_per_replica(log, strategy, "auto"))),
     }
     unfixed = internals.flavor("keras").trainer._make_function
-    multi_worker.fix_build(Patches())
-    multi_worker.fix_steps(Patches())
+    multi_worker.fix_build(Hooks())
+    multi_worker.fix_steps(Hooks())
     internals.flavor("keras").trainer._make_function = unfixed
     return failures | {
         "_make_function": str(failure(lambda: worker_jobs.fit(strategy, steps_per_execution=2)))

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
+from capture._hooks.attributes import Original
 from capture._keras import internals
 from capture._keras.overrides import wrapped
 from capture._keras.types import Layer
-from capture._runtime.patches import Original
 from capture._tf.internals import Tensor
 
 

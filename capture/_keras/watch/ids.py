@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from capture._core.nests import Nest
+from capture._hooks.attributes import Original
 from capture._keras.types import Model
-from capture._runtime.patches import Original
 from capture._tf.internals import Tensor
 
 _X, _ID = "capture_x", "capture_id"

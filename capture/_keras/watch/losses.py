@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from capture._core.nests import Nest
+from capture._hooks.attributes import Hooks, Original
 from capture._keras import internals
 from capture._keras.internals import KerasFlavor
 from capture._keras.types import Loss
@@ -17,8 +18,7 @@ from capture._keras.watch import origins
 from capture._keras.watch.batch import Batch, Reduced
 from capture._keras.watch.thread_state import KerasState
 from capture._keras.watch.watcher import Watcher
-from capture._runtime.patches import Original, Patches
-from capture._tf import hooks
+from capture._tf.hooks import hook_eager_ops
 from capture._tf.internals import Tensor
 
 _UNKNOWN_MODEL = (
@@ -56,7 +56,7 @@ class Losses:
     """Keeps the batches that each thread is in, and brings them the losses that Keras computes."""
 
     _state: KerasState
-    _patches: Patches
+    _hooks: Hooks
     _warn: Callable[[str], None]
 
     def begin(self, watcher: Watcher, data: Nest | None) -> Batch:
@@ -70,7 +70,7 @@ class Losses:
             batch = self.begin(watcher, None)
             batch.tap(x=x)
             if tf.executing_eagerly():
-                hooks.hook_eager_ops(self._patches, origins.pass_on)
+                hook_eager_ops(self._hooks, origins.pass_on)
         return batch
 
     def check_compiled(self, watcher: Watcher) -> None:

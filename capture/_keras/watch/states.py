@@ -13,10 +13,10 @@ from typing import Any
 import tensorflow as tf
 
 from capture._core.nests import Nest
+from capture._hooks.attributes import Hooks, Original
 from capture._keras import internals
 from capture._keras.overrides import wrapped
 from capture._keras.types import Layer
-from capture._runtime.patches import Original, Patches
 from capture._tf.internals import Tensor
 from capture._tf.trace import Rewrite, Trace, note
 
@@ -31,9 +31,9 @@ def step_by_step(layer: Layer, *, with_states: bool) -> contextlib.AbstractConte
 @contextlib.contextmanager
 def _as_when_watched(reference: weakref.ref[Layer], with_states: bool) -> Iterator[None]:
     def call(original: Original, *args: Nest, **kwargs: Nest) -> Nest:
-        with Patches() as patches:
+        with Hooks() as hooks:
             for flavor in internals.flavors() if with_states else ():
-                patches.wrap(*flavor.rnn, lambda rnn, *args, **kwargs: rnn_with_states(rnn, args, kwargs)[0])
+                hooks.wrap(*flavor.rnn, lambda rnn, *args, **kwargs: rnn_with_states(rnn, args, kwargs)[0])
             return original(*args, **kwargs)
 
     with contextlib.ExitStack() as stack:

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from capture._core.nests import Nest
 from capture._core.record import TapRole
+from capture._hooks.attributes import Original
 from capture._keras import internals, modules
 from capture._keras.overrides import wrapped
 from capture._keras.tap import tap_spec
@@ -23,7 +24,6 @@ from capture._keras.watch.attention import at_softmax, returns_scores
 from capture._keras.watch.plan import Plan
 from capture._keras.watch.request import Request
 from capture._keras.watch.states import step_by_step
-from capture._runtime.patches import Original
 from capture._tf import internals as tf_internals
 from capture._tf.gradients import unscaled
 from capture._tf.internals import Tensor

@@ -13,6 +13,9 @@ import tensorflow as tf
 
 from capture._core.nests import Nest
 from capture._core.record import TapRole
+from capture._hooks import features
+from capture._hooks.attributes import Hooks, Original
+from capture._hooks.features import Feature
 from capture._keras import internals, modules
 from capture._keras.interception import Depth, called_directly, intercept, on_first
 from capture._keras.types import Layer, Model, Optimizer
@@ -26,10 +29,7 @@ from capture._keras.watch.states import rnn_with_states
 from capture._keras.watch.thread_state import KerasState
 from capture._keras.watch.watcher import Watcher
 from capture._keras.watch.weights import Weights
-from capture._runtime import features
 from capture._runtime.expected import ExpectedTaps
-from capture._runtime.features import Feature
-from capture._runtime.patches import Original, Patches
 from capture._runtime.sampler import Sampler
 from capture._tf.internals import Purpose, Tensor, default_graph, is_traced_for
 from capture._tf.retracing import Retraces
@@ -57,7 +57,7 @@ class Watchers:
     _sampler: Sampler
     _expected: ExpectedTaps
     _warn: Callable[[str], None]
-    _patches: Patches
+    _hooks: Hooks
 
     def __post_init__(self) -> None:
         self.all: list[Watcher] = []
@@ -83,7 +83,7 @@ class Watchers:
                 f"{stem!r} is being watched already, so {modules.name_of(model)!r} gets no second watch."
             )
             return
-        _need_patches(request)
+        _need_hooks(request)
         self.all.append(watcher)
         self._follow_modules(watcher)
         self._retraces.marks.add(watcher.mark)
@@ -91,7 +91,7 @@ class Watchers:
 
     def add_for_fitted(self, request: Request) -> None:
         self._for_fitted.append(request)
-        _need_patches(request)  # first, so that they run within the steps that the next patches mark
+        _need_hooks(request)  # first, so that they run within the steps that the next hooks mark
         features.need(Feature.SCRIPT_LOOPS)
 
     def fitting(self, model: Model) -> None:
@@ -180,7 +180,7 @@ class Watchers:
         for module in filter(modules.is_module, internals.nested_layers(watcher.model)):
             if id(module) not in self._modules:
                 self._modules.add(id(module))
-                intercept(self._patches, module, self._around, Depth.WATCH)
+                intercept(self._hooks, module, self._around, Depth.WATCH)
 
     def _wrapped(self, watcher: Watcher, run: Callable[[Nest], Nest], layer: Layer) -> Callable[[Nest], Nest]:
         if layer is not watcher.model and id(layer) not in watcher.plan.paths:
@@ -247,7 +247,7 @@ class Watchers:
                     )
 
 
-def _need_patches(request: Request) -> None:
+def _need_hooks(request: Request) -> None:
     for feature in (
         Feature.WATCH,
         Feature.TRACED_TAPS,

@@ -7,6 +7,8 @@ from functools import partial
 
 import tensorflow as tf
 
+from capture._hooks.attributes import Hooks, Original
+from capture._hooks.features import Feature, Features
 from capture._keras import backends, internals, multi_worker
 from capture._keras.layer_calls import LayerCalls
 from capture._keras.optimizers import Optimizers
@@ -16,20 +18,29 @@ from capture._keras.training import Epochs, StepFunctions
 from capture._keras.watch import ids
 from capture._keras.watch.losses import Losses, attribute_of_metric
 from capture._keras.watch.watchers import Watchers
-from capture._runtime.features import Feature, Features
-from capture._runtime.patches import Original, Patches
-from capture._tf import hooks
 from capture._tf.calls import Calls
 from capture._tf.frames import FrameClassifier
 from capture._tf.gradients import Tapes, watch_probe
+from capture._tf.hooks import (
+    hook_calls,
+    hook_checkpoints,
+    hook_dispatch,
+    hook_new_traces,
+    hook_tapes,
+    hook_trace_ends,
+    hook_trace_keys,
+    hook_v1_runs,
+    hook_variable_writes,
+    hook_xla_contexts,
+)
 from capture._tf.op_watch import OpWatches
 from capture._tf.replay_recorder import ReplayRecorder
 from capture._tf.retracing import allow_export
 from capture._tf.trace import is_plain
 
 
-def patch_tensorflow(
-    patches: Patches,
+def hook_tensorflow(
+    hooks: Hooks,
     features: Features,
     calls: Calls,
     frames: FrameClassifier,
@@ -41,30 +52,30 @@ def patch_tensorflow(
 ) -> None:
     table: list[tuple[Feature, Callable[[], None]]] = [
         # These must be in place before a function's first tap is reached.
-        (Feature.ALWAYS, partial(hooks.hook_calls, patches, calls.function)),
-        (Feature.ALWAYS, partial(hooks.hook_trace_ends, patches, ops.finish_trace)),
-        (Feature.ALWAYS, partial(hooks.hook_trace_keys, patches, frames.current, is_plain)),
-        (Feature.ALWAYS, partial(hooks.hook_new_traces, patches, allow_export)),
-        (Feature.ALWAYS, partial(hooks.hook_xla_contexts, patches)),
-        (Feature.ALWAYS, partial(hooks.hook_tapes, patches, watch_probe)),
-        (Feature.ALWAYS, partial(hooks.hook_checkpoints, patches, save_checkpoint)),
-        (Feature.TRACED_TAPS, partial(hooks.hook_dispatch, patches, calls.scheduled, calls.running)),
-        (Feature.V1_GRAPH, partial(hooks.hook_v1_runs, patches, calls.v1_run, ops.targets)),
-        (Feature.GRADIENTS, partial(patches.wrap, tf.GradientTape, "gradient", tapes.gradient)),
+        (Feature.ALWAYS, partial(hook_calls, hooks, calls.function)),
+        (Feature.ALWAYS, partial(hook_trace_ends, hooks, ops.finish_trace)),
+        (Feature.ALWAYS, partial(hook_trace_keys, hooks, frames.current, is_plain)),
+        (Feature.ALWAYS, partial(hook_new_traces, hooks, allow_export)),
+        (Feature.ALWAYS, partial(hook_xla_contexts, hooks)),
+        (Feature.ALWAYS, partial(hook_tapes, hooks, watch_probe)),
+        (Feature.ALWAYS, partial(hook_checkpoints, hooks, save_checkpoint)),
+        (Feature.TRACED_TAPS, partial(hook_dispatch, hooks, calls.scheduled, calls.running)),
+        (Feature.V1_GRAPH, partial(hook_v1_runs, hooks, calls.v1_run, ops.targets)),
+        (Feature.GRADIENTS, partial(hooks.wrap, tf.GradientTape, "gradient", tapes.gradient)),
     ]
     if replay is not None:
-        table.append((Feature.ALWAYS, partial(hooks.hook_calls, patches, replay.call)))
-        table.append((Feature.ALWAYS, partial(hooks.hook_variable_writes, patches, replay.write)))
-    table.append((Feature.SCRIPT_LOOPS, partial(hooks.hook_calls, patches, loops.function)))
-    table.append((Feature.SCRIPT_LOOPS, partial(patches.wrap, tf.GradientTape, "gradient", loops.gradient)))
-    table.append((Feature.SCRIPT_LOOPS, partial(patches.wrap, tf.GradientTape, "__enter__", loops.tape)))
+        table.append((Feature.ALWAYS, partial(hook_calls, hooks, replay.call)))
+        table.append((Feature.ALWAYS, partial(hook_variable_writes, hooks, replay.write)))
+    table.append((Feature.SCRIPT_LOOPS, partial(hook_calls, hooks, loops.function)))
+    table.append((Feature.SCRIPT_LOOPS, partial(hooks.wrap, tf.GradientTape, "gradient", loops.gradient)))
+    table.append((Feature.SCRIPT_LOOPS, partial(hooks.wrap, tf.GradientTape, "__enter__", loops.tape)))
     for row in table:
         features.when(*row)
 
 
-def patch_keras(
+def hook_keras(
     name: str,
-    patches: Patches,
+    hooks: Hooks,
     features: Features,
     functions: StepFunctions,
     epochs: Epochs,
@@ -78,7 +89,7 @@ def patch_keras(
     """Once the Keras of this name has been imported."""
     if (keras := internals.flavor(name)) is None:
         if name == "keras":
-            backends.refuse_models(patches)
+            backends.refuse_models(hooks)
         return
     api, apply = keras.api, partial(optimizers.apply, keras)
     table: list[tuple[Feature, list[internals.Attribute], Original]] = [
@@ -120,7 +131,7 @@ def patch_keras(
     ]
     for feature, attributes, around in table:
         for attribute in attributes:
-            features.when(feature, partial(patches.wrap, *attribute, around))
+            features.when(feature, partial(hooks.wrap, *attribute, around))
     if not keras.is_legacy:
-        multi_worker.fix_build(patches)
-        features.when(Feature.MULTI_WORKER, partial(multi_worker.fix_steps, patches))
+        multi_worker.fix_build(hooks)
+        features.when(Feature.MULTI_WORKER, partial(multi_worker.fix_steps, hooks))
