@@ -35,15 +35,15 @@ if TYPE_CHECKING:
     from capture._probe.patch import patch
     from capture._probe.peek import peek
     from capture._replay.api import explain, replay
+    from capture._runtime.steps import step
     from capture._session.session import Session, session
     from capture._store.sealing import seal
     from capture._tf.op_watch import tensors, watch_ops
-    from capture._tf.step import step
 
 _HOMES: dict[str, str] = {
     "Session": "capture._session.session",
     "session": "capture._session.session",
-    "step": "capture._tf.step",
+    "step": "capture._runtime.steps",
     "tap": "capture._keras.tap",
     "watch": "capture._keras.watch.api",
     "watch_ops": "capture._tf.op_watch",

@@ -24,10 +24,9 @@ from capture._keras.types import Layer
 from capture._keras.watch.thread_state import KerasState
 from capture._keras.watch.watchers import Watchers
 from capture._runtime.expected import ExpectedTaps
-from capture._runtime.steps import StepSpan
+from capture._runtime.steps import Stepper, StepSpan
 from capture._tf import internals
 from capture._tf.internals import ConcreteFunction, Tensor
-from capture._tf.step import Stepper
 from capture._tf.trace import Trace, note, trace_of
 
 _APPLIES = object()  # marks a trace

@@ -26,13 +26,13 @@ from capture._replay.replicas import run_in_turn
 from capture._replay.target import Target
 from capture._replay.wording import cause_of
 from capture._runtime import active
+from capture._runtime.steps import Stepper
+from capture._runtime.steps import step as marked_step
 from capture._store.replay import read_step
 from capture._tf import step_state
 from capture._tf.frames import unrecorded
 from capture._tf.hooks import hook_custom_gradients, hook_eager_ops
 from capture._tf.internals import Function
-from capture._tf.step import Stepper
-from capture._tf.step import step as marked_step
 
 if TYPE_CHECKING:
     from capture._analysis.read.run import Run

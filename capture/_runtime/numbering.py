@@ -1,18 +1,28 @@
-"""Gives each of one replica's records its step, call, backward pass and seq."""
+"""Gives each of one replica's records its step, call, backward pass and seq.
+
+A write carries none of these, so that a traced step needs no counters. The host works them out from the order of the
+writes, and from the step that the training thread was in when it made the call.
+"""
 
 from __future__ import annotations
 
 import itertools
+import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from capture._core.record import ABSENT, MODES, tap_counter
-from capture._core.sampling import Sampling
+from capture._core.sampling import SamplingRule, Schedule
+from capture._runtime.sampler import GatePlans, Sampler
 from capture._runtime.steps import StepId, StepSpan
 from capture._runtime.writes import Entry, EntryType, GradientLink, WriteBatch, WriteGroup
+
+_MODES = {mode: index for index, mode in enumerate(MODES)}
+_NO_RECORD = (0, 0, 0, -1)
+_REMEMBERED = 8192  # forward records per tap that a gradient can still be matched to, outside any step
 
 
 @dataclass(slots=True)
@@ -32,11 +42,6 @@ class ScalerEvent(NamedTuple):
     seq: int  # of the replica's next record
     loss: float | None = None
     skipped: bool = False
-
-
-_MODES = {mode: index for index, mode in enumerate(MODES)}
-_NO_RECORD = (0, 0, 0, -1)
-_REMEMBERED = 8192  # forward records per tap that a gradient can still be matched to, outside any step
 
 
 @dataclass
@@ -69,18 +74,54 @@ class _Forwards:
 
 
 class Numbering:
-    def __init__(self, wants: Callable[[str], bool], earlier: Mapping[str, int]) -> None:
-        self._earlier = earlier
-        #: How often each tap has been reached outside any step, for those that `Gates` can't count beforehand.
-        self.reached: dict[str, int] = {}
-        self._wants = wants
+    """Outside steps each tap counts its own. `plan_ahead` does that for as long as each call's taps are known
+    beforehand, so that calls can be skipped. From then on `number` does it, and every call writes.
+    """
+
+    def __init__(self, sampler: Sampler, earlier: Mapping[str, int]) -> None:
+        #: Held outside steps until the call's event is added, so that events are in the order of their numbers.
+        self.lock = threading.RLock()
+        self._sampler, self._earlier = sampler, earlier
+        #: How often each tap has been reached outside any step, as `plan_ahead` and as `number` count it.
+        self._planned: dict[str, int] = {}
+        self._reached: dict[str, int] = {}
         self._seq = 0
         self._loss_scale = 0.0  # 0: there is none
         self._forwards: weakref.WeakKeyDictionary[GradientLink, _Forwards] = weakref.WeakKeyDictionary()
 
-    def first_step(self, name: str) -> int:
-        """Of a tap outside any step. It goes on from the earlier attempts'."""
-        return self._earlier.get(tap_counter(name), 0)
+    def plan_ahead(
+        self, rules: Iterable[SamplingRule], reaches: list[Entry] | None, names: Collection[str]
+    ) -> tuple[GatePlans, dict[str, int] | None]:
+        """The plans of a call outside any step, and how often its taps were reached before it, if that is known.
+
+        If any tap may give a record, all write their values, and `number` chooses among them.
+        """
+        sampling = self._sampler.sampling
+        due, before = "other" in sampling.modes, None
+        with self.lock:
+            if reaches is not None and self._reached.keys().isdisjoint(names):
+                due, before = False, {name: self._next(name) for name in names}
+                for entry in reaches:
+                    step = self._next(entry.spec.name)
+                    self._planned[entry.spec.name] = step + 1
+                    if not due and entry.role is EntryType.VALUE:
+                        due = sampling.allows(entry.form.rule(entry.spec.every), "other", step)
+            else:
+                self.count_as_read(names)
+        return {rule: (due and rule.schedule is not Schedule.STATS,) for rule in rules}, before
+
+    def count_as_read(self, names: Iterable[str]) -> None:
+        """From now on only `number` counts these taps."""
+        with self.lock:
+            for name in names:
+                self._reached.setdefault(name, self._next(name))
+
+    def next_steps(self) -> dict[str, int]:
+        """For the `tap_counter` of each tap that has been reached outside steps, its next step."""
+        return {tap_counter(name): step for name, step in (self._planned | self._reached).items() if step}
+
+    def _next(self, name: str) -> int:
+        return self._planned.get(name) or self._earlier.get(tap_counter(name), 0)
 
     def number(
         self,
@@ -88,14 +129,13 @@ class Numbering:
         moment: WriteTime,
         tick: int,
         reached: dict[str, int] | None,
-        sampling: Sampling,
         notes: WriteNotes,
     ) -> None:
-        """Numbers the latest write of the batch."""
-        steps = moment.steps
+        """Numbers the latest write of the batch, which came `tick` steps after `moment`."""
+        steps, sampling = moment.steps, self._sampler.sampling
         if steps is None:
             mode, step, epoch, train_step = "other", 0, ABSENT, moment.train_step
-            counts = self.reached if reached is None else reached
+            counts = self._reached if reached is None else reached
         else:
             mode, step, epoch = steps.mode, steps.number(moment.offset + tick), steps.epoch
             train_step = step if mode == "train" else steps.train_step
@@ -103,7 +143,7 @@ class Numbering:
         batch.writes.append((_MODES[mode], step, self._seq, epoch, train_step, moment.time, self._loss_scale))
 
         # The usual write takes no Python for each of its records.
-        firsts, wants = batch.group.firsts, self._wants
+        firsts, wants = batch.group.firsts, self._sampler.wants
         usual = steps is not None and firsts and not batch.lost
         if usual and counts.keys().isdisjoint(firsts) and all(map(wants, firsts)):
             counts.update(firsts)
@@ -157,7 +197,7 @@ class Numbering:
         forwards = self._forwards.get(link)
         if forwards is None or forwards.counts is not counts:
             forwards = self._forwards[link] = _Forwards(counts)
-        elif counts is self.reached and len(forwards.numbers) >= 2 * _REMEMBERED:
+        elif counts is self._reached and len(forwards.numbers) >= 2 * _REMEMBERED:
             forwards.numbers = dict(itertools.islice(forwards.numbers.items(), _REMEMBERED, None))
         forwards.numbers[token] = (*found, itertools.count())
 

@@ -1,11 +1,24 @@
-"""Decides which taps and steps a session records."""
+"""Decides which taps and steps a session records.
+
+A traced write has a gate, by which the host tells it whether to record. So sampling changes with no retrace. This
+module makes the plans for those gates, and a back end carries them to its device.
+"""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 
 from capture._core.options import Options
 from capture._core.sampling import SamplingRule, Schedule
+from capture._runtime.steps import StepSpan
+
+#: For each rule, whether each step of a call is recorded.
+GatePlans = dict[SamplingRule, tuple[bool, ...]]
+
+
+def shut(rules: Iterable[SamplingRule]) -> GatePlans:
+    return dict.fromkeys(rules, (False,))
 
 
 class Sampler:
@@ -24,3 +37,14 @@ class Sampler:
         return any(
             allows(other, mode, step) for other in list(self.rules) if other.schedule is not Schedule.ANY
         )
+
+    def plans(self, rules: Iterable[SamplingRule], steps: StepSpan, offset: int, length: int) -> GatePlans:
+        """For a call that runs `length` of the steps, after the first `offset`."""
+        plans: GatePlans = {}
+        for rule in rules:
+            if length == 1:  # as nearly always, and a generator would cost the step more
+                plans[rule] = (self.is_open(rule, steps.mode, steps.number(offset)),)
+            else:
+                numbers = map(steps.number, range(offset, offset + length))
+                plans[rule] = tuple(self.is_open(rule, steps.mode, number) for number in numbers)
+        return plans

@@ -1,4 +1,9 @@
-"""What the host must know of one traced write in order to read it back."""
+"""The description of a write, and the batches in which the host holds what was written.
+
+A write is the tensors of several taps, which leave a step together. A back end makes a `WriteGroup` as it traces one,
+and from then on only plain arrays need to cross. The drain collects those in batches, so that the steps which are alike
+become records with a few NumPy calls for all of them.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +15,7 @@ import itertools
 import math
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -95,6 +100,12 @@ class WriteGroup:
         ]
         return dict.fromkeys(names, 1) if len(set(names)) == len(self.entries) else {}
 
+    @property
+    def names(self) -> list[str]:
+        """A name for each record that it gives."""
+        recorded = (EntryType.VALUE, EntryType.GRADIENT)
+        return [entry.spec.name for entry in self.entries if entry.role in recorded]
+
     @functools.cached_property
     def unwanted(self) -> WriteGroup:
         """What stands for these taps when their `when` is false."""
@@ -113,7 +124,7 @@ class Part:
 
     @property
     def shape_words(self) -> int:
-        """How many numbers `shape_vectors` gives for it."""
+        """How many numbers a write carries to tell its shape. With no rank: that, and then the axes."""
         if self.shape is None:
             return 1 + HIGHEST_RANK
         return len(self.shape) if None in self.shape else 0
@@ -124,7 +135,7 @@ class Part:
         return math.prod(extent for extent in self.shape or () if extent is not None)
 
     def read_shape(self, numbers: Iterator[int]) -> Shape:
-        """Its shape, from its share of what `shape_vectors` gave."""
+        """Its shape, from the next `shape_words` of the numbers."""
         own = list(itertools.islice(numbers, self.shape_words))
         if self.shape is None:
             return tuple(own[1 : 1 + own[0]])
@@ -200,7 +211,7 @@ class WriteBatch(abc.ABC):
 
 
 class ArrayBatch(WriteBatch):
-    """Writes whose tensors came one by one: from a queue, or eagerly."""
+    """Writes whose tensors came one by one, and not in one buffer."""
 
     def __init__(self, group: WriteGroup, lost: frozenset[int] = frozenset()) -> None:
         super().__init__(group, lost)
@@ -224,6 +235,21 @@ class ArrayBatch(WriteBatch):
         memory, ends = np.empty(sum(sizes), np.uint8), itertools.accumulate(sizes)
         columns = zip(zip(*self.rows, strict=True), sizes, ends, strict=True)
         return [_stacked(arrays, memory[end - size : end]) for arrays, size, end in columns]
+
+
+#: The batches of one drain, by what their writes have in common.
+Batches = dict[Hashable, Any]
+
+
+def add_write(
+    batches: Batches, group: WriteGroup, arrays: Sequence[Array] = (), *, lost: bool = False
+) -> WriteBatch:
+    """Adds a write to the batch of those like it, and returns that. One that is `lost` has no arrays."""
+    key = (group, lost, *[array.shape for array in arrays])
+    if (batch := batches.get(key)) is None:
+        batch = batches[key] = ArrayBatch(group, frozenset(range(len(group.entries) if lost else 0)))
+    batch.rows.append(arrays)
+    return batch
 
 
 def stands_for_shape(array: Array) -> bool:

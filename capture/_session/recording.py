@@ -26,27 +26,25 @@ from capture._keras.watch.losses import Losses
 from capture._keras.watch.thread_state import KerasState
 from capture._keras.watch.watchers import Watchers
 from capture._keras.watch.weights import Weights
-from capture._runtime import active, interventions
+from capture._runtime import Runtime, active, interventions
 from capture._runtime.diagnostics import Diagnostics
+from capture._runtime.drain import Drain
 from capture._runtime.expected import ExpectedTaps
 from capture._runtime.notices import Notices
 from capture._runtime.sampler import Sampler
 from capture._runtime.signals import DeferredSignals, in_children
 from capture._runtime.stages import Stage, StageContext, create_stages
 from capture._runtime.stages.replay import StepKeeper
-from capture._runtime.steps import StepClock
+from capture._runtime.steps import StepClock, Stepper
 from capture._runtime.writes import EntryType
 from capture._session.hook_table import hook_keras, hook_tensorflow
-from capture._tf.calls import Calls, Cycle, Leases, Reservations
-from capture._tf.drain import Drain
+from capture._tf.calls import Calls
 from capture._tf.frames import FrameClassifier
-from capture._tf.gates import Gates
 from capture._tf.gradients import Tapes
 from capture._tf.op_watch import OpWatches
 from capture._tf.queue_ops import HostCallbacks
 from capture._tf.replay_recorder import ReplayRecorder
 from capture._tf.retracing import Retraces
-from capture._tf.step import Stepper
 from capture._tf.tapping import Tapper
 from capture._tf.trace import taps_in_earlier_datasets
 from capture._transport import connect
@@ -101,10 +99,30 @@ class Recording:
         clock, notices = StepClock(transport.next_steps, tf.distribute.has_strategy), Notices(transport)
         if options.start_step is not None:
             clock.move_to({"train": options.start_step})
-        gates = Gates(sampler)
-        drain = self.drain = Drain(options, sampler, clock, gates, self._stages, transport, diagnostics)
-        leases = Leases(worker, options.buffer)
-        closers.callback(leases.release)
+        drain = self.drain = Drain(
+            options=options,
+            worker=worker,
+            sampler=sampler,
+            clock=clock,
+            stages=self._stages,
+            transport=transport,
+            signals=self.signals,
+            diagnostics=diagnostics,
+        )
+        runtime = Runtime(
+            options=options,
+            worker=worker,
+            sampler=sampler,
+            clock=clock,
+            drain=drain,
+            signals=self.signals,
+            expected=self.expected,
+            diagnostics=diagnostics,
+        )
+        frames = FrameClassifier(keras_internals.frame_test)
+        retraces = Retraces(options, sampler, frames)
+        calls = self._calls = Calls(runtime, frames=frames, retraces=retraces)
+        closers.callback(calls.leases.release)
         closers.callback(lambda: drain.close(clean=self._clean))
         context = StageContext(
             options,
@@ -127,7 +145,7 @@ class Recording:
         with self.signals:  # or Ctrl-C could come between a hook and its undoing
             atexit.register(abort)
             self._hooks.on_restore(lambda: atexit.unregister(abort))
-            self._install(worker, clock, gates, leases, notices)
+            self._install(runtime, frames, retraces, notices)
             drain.start()
 
     def flush(self, *, everything: bool = True) -> None:
@@ -163,32 +181,36 @@ class Recording:
             for message in self.expected.silences(recorded, self.drain.unwanted):
                 self.diagnostics.warn(message)
 
-    def _install(self, worker: int, clock: StepClock, gates: Gates, leases: Leases, notices: Notices) -> None:
+    def _install(
+        self, runtime: Runtime, frames: FrameClassifier, retraces: Retraces, notices: Notices
+    ) -> None:
         options, sampler, expected, diagnostics = (
             self._options,
             self.sampler,
             self.expected,
             self.diagnostics,
         )
-        hooks, signals, drain, transport = self._hooks, self.signals, self.drain, self.transport
-        features, frames = Features(hooks), FrameClassifier(keras_internals.frame_test)
-        retraces = Retraces(options, sampler, frames)
-        reservations = Reservations(drain)
-        cycle = Cycle(
-            options, worker, sampler, clock, frames, gates, drain, reservations, expected, diagnostics
+        hooks, drain, transport, calls = self._hooks, self.drain, self.transport, self._calls
+        features, placement, worker, clock = (
+            Features(hooks),
+            _strategies.placement,
+            runtime.worker,
+            runtime.clock,
         )
-        calls = self._calls = Calls(cycle, leases, retraces, clock, signals, expected, diagnostics)
-        placement = _strategies.placement
-        tapper = Tapper(placement, options, sampler, clock, frames, calls, expected, diagnostics)
-        stepper, op_watches = (
-            Stepper(clock, drain, signals, diagnostics),
-            OpWatches(tapper, retraces, expected),
+        tapper = Tapper(runtime, placement=placement, frames=frames, calls=calls)
+        stepper = Stepper(
+            clock=clock,
+            diagnostics=diagnostics,
+            drain=drain.run if drain.prompt else None,
+            is_tracing=tf.inside_function,
+            end_of_data=tf.errors.OutOfRangeError,
         )
-        tapes = Tapes(clock.here, partial(tapper.signal, EntryType.LOSS_SCALE, 0))
+        op_watches = OpWatches(tapper, retraces, expected)
+        tapes = Tapes(partial(tapper.signal, EntryType.LOSS_SCALE, 0))
         self._earlier_datasets = taps_in_earlier_datasets()
 
         for keeper in (stage for stage in self._stages if isinstance(stage, StepKeeper)):
-            parts = keeper, clock, frames, calls, retraces, drain, signals, diagnostics
+            parts = keeper, clock, frames, calls, retraces, drain, diagnostics
             self.replay = ReplayRecorder(*parts, keras_internals.is_loss_scale)
             expected.reporters.append(self.replay.silences)
 
@@ -216,7 +238,7 @@ class Recording:
             self._save_checkpoint,
         )
 
-        host = HostCallbacks(partial(calls.hand, None, 0), drain.run, reservations.before_run)
+        host = HostCallbacks(partial(calls.hand, None, 0), drain.run, calls.reservations.before_run)
         active.publish(hooks, tapper, stepper, op_watches, watchers, expected, host, notices)
         notices.mark_patched([name for one in interventions.current for name in one.names])
         in_children(self._leave, hooks)

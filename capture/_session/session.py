@@ -107,8 +107,7 @@ class Session:
         if (recording := self._recording) is None or recording.ended:
             self._options = dataclasses.replace(self._options, **changes)
             return
-        with recording.signals, recording.drain.lock:
-            recording.drain.run()  # what is waiting was recorded under the old options
+        with recording.drain.caught_up():  # what is waiting was recorded under the old options
             recording.sampler.sampling = dataclasses.replace(recording.sampler.sampling, **changes)
 
     def __enter__(self) -> Session:

@@ -9,14 +9,15 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from capture._core.record import Array
 from capture._core.sampling import SamplingRule
-from capture._runtime.writes import LAYOUTS, ArrayBatch, Shape, WriteBatch, WriteGroup
+from capture._runtime.drain import Unreadable
+from capture._runtime.writes import LAYOUTS, Batches, Shape, WriteBatch, add_write
 from capture._tf.buffer import (
     LAYOUT,
     MISSES,
@@ -37,9 +38,6 @@ from capture._tf.variables import V1Session
 
 _ALL = 1 << 30  # rows
 _SMALLEST_VIEW = 1 << 20  # bytes; less is copied, so that it doesn't keep a whole array alive
-
-#: The batches of one drain, by what their writes have in common.
-Batches = dict[Any, WriteBatch]
 
 
 class Snapshot(NamedTuple):
@@ -142,14 +140,6 @@ def _slices(flat: Array, starts: list[int], length: int) -> Array:
     return np.stack([flat[start : start + length] for start in starts])
 
 
-class GenerationLost(Exception):
-    """Its arrays can no longer be read. The message is the cause."""
-
-
-def unreadable(error: Exception) -> str:
-    return f"they could not be read back from the device ({error!r})."
-
-
 class Generation:
     """The training thread ends it. All else is the drain's."""
 
@@ -177,13 +167,13 @@ class Generation:
         """The runs of compiled code before this one are whole in what has been fetched."""
         return -1 if self._contents is None else self._contents.stamp
 
-    def fetch(self, *, peek: object | None) -> bool:
+    def fetch(self, *, peek: object | None = None) -> bool:
         """Brings an ended generation to the host, or with `peek` any. Returns whether it is up to date.
 
         It peeks only once for the same object.
         """
         if self._lost is not None:
-            raise GenerationLost(self._lost)
+            raise Unreadable(self._lost)
         if not self.ended and peek:
             if self._peeked is peek:
                 return True
@@ -195,8 +185,8 @@ class Generation:
             try:
                 self._contents = _fetched(snapshot, copy=False)
             except Exception as error:  # a device that has failed, for one
-                self._lost = unreadable(error)
-                raise GenerationLost(self._lost) from None
+                self._lost = str(Unreadable.of(error))
+                raise Unreadable(self._lost) from None
             finally:
                 del snapshot
                 fetched()
@@ -214,7 +204,7 @@ class Generation:
             if its_stamp > stamp:
                 return
             if not isinstance(layout, BufferLayout):
-                raise GenerationLost("a function that no session saw being traced wrote to their buffer.")
+                raise Unreadable("a function that no session saw being traced wrote to their buffer.")
             if place + layout.header_rows * ROW > len(log):  # it began in the last rows, and counts as a miss
                 heads[StorageType.LOG] = len(log) // ROW
                 return
@@ -226,14 +216,14 @@ class Generation:
                 needs[storage] = RowsNeeded(rows + need.rows, max(largest, need.largest))
             heads[StorageType.LOG] += layout.header_rows
             if not wanted:
-                yield layout, empty_write(layout.group.unwanted, batches)
+                yield layout, add_write(batches, layout.group.unwanted)
                 continue
             kept = tuple(
                 heads[span.storage] + stop <= sizes[span.storage].capacity
                 for span, (_, stop) in zip(layout.spans, extents.ranges, strict=True)
             )
             alike = (extents, kept, contents)
-            batch: Any = batches.get(alike) or batches.setdefault(
+            batch = batches.get(alike) or batches.setdefault(
                 alike, BufferBatch(layout, extents, kept, contents)
             )
             batch.heads.append(tuple(heads))
@@ -252,24 +242,12 @@ class Generation:
         for place, times in (misses - self._misses).items():
             layout, wanted = LAYOUTS[place // 2], place % 2
             assert isinstance(layout, BufferLayout)
+            group = layout.group if wanted else layout.group.unwanted
             for _ in range(times):
-                yield (
-                    layout,
-                    empty_write(
-                        layout.group if wanted else layout.group.unwanted, batches, lost=bool(wanted)
-                    ),
-                )
+                yield layout, add_write(batches, group, lost=bool(wanted))
         self._misses = misses
         for storage, need in needs.items():
             needs[storage] = need._replace(rows=max(need.rows, contents.cursor[storage]))
-
-
-def empty_write(group: WriteGroup, batches: Batches, *, lost: bool = False) -> WriteBatch:
-    """The batch of writes that have no tensors, with one more."""
-    entries = frozenset(range(len(group.entries) if lost else 0))
-    batch: Any = batches.get((group, lost)) or batches.setdefault((group, lost), ArrayBatch(group, entries))
-    batch.rows.append(())
-    return batch  # type: ignore[no-any-return]
 
 
 def _fetched(snapshot: Snapshot, *, copy: bool) -> _Contents:

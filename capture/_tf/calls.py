@@ -1,4 +1,9 @@
-"""Lends queues and buffers to calls, so that calls which overlap never share one."""
+"""What the host does around each call of a graph that has taps.
+
+Before the call it borrows the graph's queues and buffers, sets their gates and makes room. It tells the drain of the
+call, and `readback` does the rest in the drain's thread. Nothing here waits for the device. Every step pays for this
+module, with caches that the step has just emptied, so it makes few calls of Python.
+"""
 
 from __future__ import annotations
 
@@ -15,25 +20,22 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from capture._core.options import Options
 from capture._core.record import Array
 from capture._core.sampling import SamplingRule, Schedule
-from capture._runtime.diagnostics import Diagnostics
-from capture._runtime.expected import ExpectedTaps, Progress
+from capture._runtime import Runtime
+from capture._runtime.drain import Drain, Outcome, Stream
+from capture._runtime.expected import Progress
 from capture._runtime.numbering import WriteTime
-from capture._runtime.sampler import Sampler
-from capture._runtime.signals import DeferredSignals
-from capture._runtime.steps import StepClock, StepSpan, ThreadState
+from capture._runtime.sampler import GatePlans, shut
+from capture._runtime.steps import StepSpan
 from capture._runtime.writes import WriteGroup, WriteLayout
 from capture._tf import internals, pending
 from capture._tf.buffer import DeviceBuffer
 from capture._tf.buffer_reader import BufferReader
-from capture._tf.drain import Drain
 from capture._tf.frames import FrameClassifier, TraceContext
-from capture._tf.gates import GatePlans, Gates, shut
 from capture._tf.internals import ConcreteFunction, Tensor
 from capture._tf.queue import HostQueue, QueueReader
-from capture._tf.readback import BufferShare, Call, EagerWrite, Outcome, Stream
+from capture._tf.readback import BufferShare, Call
 from capture._tf.retracing import Retraces
 from capture._tf.sizing import Estimate, LoopLengths, Needs, bytes_of, dry_run, loop_lengths, total_needs
 from capture._tf.trace import CompiledCall, Trace, trace_of
@@ -45,7 +47,22 @@ Reader = QueueReader | BufferReader
 Remote = tuple[int, str]
 
 
+#: A call of several steps that would write more asks before each, so that the buffer stays the size of one step.
+_MOST_RESERVED_BYTES = 64 << 20
+_MOST_KEYS = 1024
+_FREED = "a compiled function failed, and XLA may have freed the buffer."
+_OTHER_OPTIONS = (
+    "their v1 graph was built in a session with another `keep`, `values_every`, `histogram` or `examples`, and gives "
+    "them in that form. Build the graph again in this session."
+)
+
+_NO_LOCK = contextlib.nullcontext()
+_call_ids = itertools.count(1)
+
+
 class Leases:
+    """Lends queues and buffers to calls, so that calls which overlap never share one."""
+
     def __init__(self, worker: int, buffer_size: int | None) -> None:
         self._worker, self._buffer_size = worker, buffer_size
         self._pools: dict[tuple[Resource, Any], list[Reader]] = {}
@@ -92,11 +109,6 @@ class Leases:
         return BufferReader(resource, worker, session, self._buffer_size)
 
 
-#: A call of several steps that would write more asks before each, so that the buffer stays the size of one step.
-_MOST_RESERVED_BYTES = 64 << 20
-_MOST_KEYS = 1024
-
-
 @dataclass(eq=False)
 class TraceNeeds:
     """What a session knows of one trace's use of one buffer. It holds nothing that keeps the trace alive."""
@@ -138,6 +150,12 @@ class TraceNeeds:
 
 @dataclass(eq=False)
 class Reservations:
+    """Makes room in a buffer before compiled code writes to it. XLA can't empty or grow one as it runs.
+
+    Where the host calls the compiled code, or knows what a graph's calls of it will write, it reserves room for the
+    whole call. Otherwise the graph asks before each run, in the prologue that `buffer_ops` traces.
+    """
+
     _drain: Drain
     #: The running calls whose graphs may ask for room, by id, each with what is known of its buffers.
     running: dict[int, tuple[Call, dict[DeviceBuffer, TraceNeeds], int]] = field(default_factory=dict)
@@ -162,8 +180,7 @@ class Reservations:
         if (word := int(key.numpy()[0])) not in known.keys:
             known.keys = (*known.keys[1 - _MOST_KEYS :], word)
         if not reader.fits(needs, 1, layouts):
-            self._drain.wait(lambda seconds: reader.room.acquire(timeout=seconds))
-            self._drain.fetch_soon(reader.hand_over(), urgently=True)
+            self._hand_over(reader, urgently=True)
             reader.start_over(needs, 1, layouts)
             share.later.append(reader.generation)
         reader.count(needs, 1)
@@ -185,18 +202,11 @@ class Reservations:
 
     def hand_over(self, reader: BufferReader) -> None:
         if reader.written:
-            self._drain.wait(lambda seconds: reader.room.acquire(timeout=seconds))
-            self._drain.fetch_soon(reader.hand_over())
+            self._hand_over(reader, urgently=False)
 
-
-_FREED = "a compiled function failed, and XLA may have freed the buffer."
-_OTHER_OPTIONS = (
-    "their v1 graph was built in a session with another `keep`, `values_every`, `histogram` or `examples`, and gives "
-    "them in that form. Build the graph again in this session."
-)
-
-_NO_LOCK = contextlib.nullcontext()
-_call_ids = itertools.count(1)
+    def _hand_over(self, reader: BufferReader, *, urgently: bool) -> None:
+        self._drain.wait(lambda seconds: reader.room.acquire(timeout=seconds))
+        self._drain.fetch_soon(reader.hand_over().fetch, urgently=urgently)
 
 
 class CallSite(enum.Enum):
@@ -251,22 +261,134 @@ class _Seen:
     is_async: bool
 
 
-@dataclass(eq=False)
-class Cycle:
-    _options: Options
-    _worker: int
-    _sampler: Sampler
-    _clock: StepClock
-    _frames: FrameClassifier
-    _gates: Gates
-    _drain: Drain
-    _reservations: Reservations
-    _expected: ExpectedTaps
-    _diagnostics: Diagnostics
-    _seen: weakref.WeakKeyDictionary[Trace, _Seen] = field(default_factory=weakref.WeakKeyDictionary)
-    _v1_runs: int = 0
+class _Thread(threading.local):
+    #: The worker on which this thread of a coordinator is running a call.
+    remote: Remote | None = None
+    in_own_run = False  # of a v1 Session
 
-    def run(
+
+@dataclass(frozen=True)
+class _Unhooked:
+    """A v1 Session, for runs of our own ops."""
+
+    session: tf.compat.v1.Session
+    here: _Thread
+
+    def run(self, fetches: Any, feed_dict: dict[Tensor, Any]) -> Any:
+        was, self.here.in_own_run = self.here.in_own_run, True
+        try:
+            return self.session.run(fetches, feed_dict)
+        finally:
+            self.here.in_own_run = was
+
+
+class Calls:
+    """The ways in which traced taps get run: by a function, by a v1 Session, or on a remote worker."""
+
+    def __init__(self, runtime: Runtime, *, frames: FrameClassifier, retraces: Retraces) -> None:
+        self.leases = Leases(runtime.worker, runtime.options.buffer)
+        self.reservations = Reservations(runtime.drain)
+        self._runtime, self._frames, self._retraces = runtime, frames, retraces
+        self._sampler, self._clock, self._drain = runtime.sampler, runtime.clock, runtime.drain
+        self._here = _Thread()
+        self._seen: weakref.WeakKeyDictionary[Trace, _Seen] = weakref.WeakKeyDictionary()
+        self._joins: set[Callable[[], None]] = set()
+        self._v1_runs = 0
+
+    def function(
+        self, run: Callable[..., Any], function: ConcreteFunction, inputs: list[Any], captures: list[Any]
+    ) -> Any:
+        """One call of a traced function."""
+        remote = self._here.remote
+        replacement, trace, _, _ = self._retraces.choose(function, may_trace=remote is None)
+        if replacement is not None:
+            # Taking a call-time value again would use up a collective's key, which the other workers don't.
+            late = captures[len(captures) - internals.call_time_inputs(function) :]
+            function, captures = replacement, [*internals.fixed_captures(replacement), *late]
+        if trace is None:
+            return run(function, inputs, captures)
+        if not tf.executing_eagerly():  # the call of the graph that is being traced will set the gates
+            if trace.missed and internals.dataset_function() is not None:  # whose calls nothing sees
+                self._runtime.expected.in_earlier_datasets.update(trace.missed)
+            return pending.call(function, trace, inputs, captures, functools.partial(run, function, inputs))
+
+        readers: dict[Any, Any] = {}
+        with self._runtime.signals:
+            try:
+                resource: Any
+                for resource in trace.resources:
+                    reader = readers[resource] = self.leases.borrow(resource, remote)
+                    if reader.resource is not resource:
+                        replacements = resource.replacements(reader.resource)
+                        captures = [replacements.get(id(capture), capture) for capture in captures]
+                call = functools.partial(run, function, inputs, captures)
+                result = self._run(
+                    trace,
+                    readers,
+                    Arguments(function, inputs, captures),
+                    call,
+                    CallSite.LOCAL if remote is None else CallSite.REMOTE,
+                )
+            except tf.errors.OpError:
+                for resource in trace.resources if remote else ():
+                    self.leases.forget(resource, remote)  # type: ignore[arg-type]
+                raise
+            finally:
+                for reader in readers.values():
+                    reader.busy.release()
+        if remote is None:  # a coordinator would take the error for the worker's
+            self._runtime.diagnostics.raise_pending()
+        return result
+
+    def v1_run(self, session: tf.compat.v1.Session, run: Callable[[], Any]) -> Any:
+        """One run of a v1 Session."""
+        trace = trace_of(session.graph)
+        if trace is None or self._here.in_own_run:
+            return run()
+        with self._drain.lock:
+            seen = self._seen.get(trace)
+            if seen is not None and seen.size != (len(trace.layouts), len(trace.missed)):
+                del self._seen[trace]
+            self._v1_runs += 1
+        try:
+            with self._runtime.signals:
+                own = _Unhooked(session, self._here)
+                readers = {one: self.leases.in_v1_session(one, own) for one in trace.resources}
+                result = self._run(trace, readers, Arguments(), run, CallSite.V1_SESSION)
+        finally:
+            with self._drain.lock:
+                self._v1_runs -= 1
+        self._runtime.diagnostics.raise_pending()
+        return result
+
+    def hand(
+        self, steps: StepSpan | None, replica: int, group: WriteGroup, tensors: Sequence[Tensor]
+    ) -> None:
+        """Takes eager tensors."""
+        nbytes = sum(tensor.shape.num_elements() * tensor.dtype.size for tensor in tensors)
+        self._drain.write(steps, replica, group, lambda: list(map(internals.as_array, tensors)), nbytes)
+
+    def scheduled(self, join: Callable[[], None], function: ConcreteFunction) -> StepSpan | None:
+        if function is not None:  # a worker's thread is no place to trace
+            self._retraces.choose(function)
+        self._joins.add(join)
+        return self._clock.current()
+
+    @contextlib.contextmanager
+    def running(self, steps: StepSpan | None, worker: int, device: str) -> Iterator[None]:
+        self._here.remote = (worker, device)
+        try:
+            with self._clock.resumed(steps):
+                yield
+        finally:
+            self._here.remote = None
+
+    def join(self) -> None:
+        """Waits for the work that coordinators have yet to run."""
+        for join in self._joins:
+            join()
+
+    def _run(
         self,
         trace: Trace,
         readers: Mapping[Any, Any],
@@ -286,9 +408,12 @@ class Cycle:
         calls: list[Call] = []
         outcome = Outcome.ENDED_EARLY
         try:
-            with self._gates.lock if steps is None else _NO_LOCK:
-                for replica in seen.replicas:
-                    if call := self._prepare(trace, seen, replica, readers, steps, arguments, place):
+            for replica in seen.replicas:
+                stream = self._drain.stream(
+                    readers[(replica.queues or replica.buffers)[0]].worker, replica.number
+                )
+                with stream.numbering.lock if steps is None else _NO_LOCK:
+                    if call := self._prepare(trace, seen, replica, stream, readers, steps, arguments, place):
                         calls.append(call)
             result = run()
             if calls and (seen.is_async or place is CallSite.REMOTE):
@@ -306,35 +431,6 @@ class Cycle:
                 ticks = trace.ticks or (trace.epilogue and trace.epilogue.ticks)
                 if ticks and outcome is not Outcome.CANCELLED:
                     self._count_steps(trace, readers, None if place is CallSite.REMOTE else steps, outcome)
-
-    def add_eager(
-        self, steps: StepSpan | None, replica: int, group: WriteGroup, tensors: Sequence[Tensor]
-    ) -> None:
-        """In place of a call, for tensors that are on hand."""
-        stream = self._drain.stream(self._worker, replica)
-        if steps is None:
-            self._gates.leave_to_drain(stream, (entry.spec.name for entry in group.entries))
-        else:
-            steps.began = True
-        offset = 0 if steps is None else steps.finished.get(replica, 0)
-        moment = WriteTime(steps, offset, self._clock.train_step, time.time())
-        nbytes = sum(tensor.shape.num_elements() * tensor.dtype.size for tensor in tensors)
-        self._drain.add_eager(stream, EagerWrite(moment, group, tensors, nbytes))
-        if group.callback_group is not None or (self._drain.prompt and steps is None):
-            self._drain.run()
-
-    @contextlib.contextmanager
-    def in_v1_run(self, trace: Trace) -> Iterator[None]:
-        with self._drain.lock:
-            seen = self._seen.get(trace)
-            if seen is not None and seen.size != (len(trace.layouts), len(trace.missed)):
-                del self._seen[trace]
-            self._v1_runs += 1
-        try:
-            yield
-        finally:
-            with self._drain.lock:
-                self._v1_runs -= 1
 
     def _is_real(self, trace: Trace) -> bool:
         return not trace.muted and self._frames.current() is not TraceContext.IDLE
@@ -362,13 +458,17 @@ class Cycle:
         )
         in_v1 = any(queue.graph is not None for queue in trace.queues)
         for name in trace.missed:
-            self._expected.advance(name, Progress.TRACED)
+            self._runtime.expected.advance(name, Progress.TRACED)
         for replica in replicas.values():
             self._sampler.rules |= replica.rules
         for spec in trace.taps:
-            self._expected.advance(spec.name, Progress.IN_V1_GRAPH if in_v1 else Progress.RAN)
+            self._runtime.expected.advance(spec.name, Progress.IN_V1_GRAPH if in_v1 else Progress.RAN)
         if in_v1:  # whose graph can't be traced again
-            wanted = {spec: spec.form(self._options) for spec in trace.taps if self._sampler.wants(spec.name)}
+            wanted = {
+                spec: spec.form(self._runtime.options)
+                for spec in trace.taps
+                if self._sampler.wants(spec.name)
+            }
             seen.missed |= dict.fromkeys(trace.lacks(wanted), _OTHER_OPTIONS)
         return seen
 
@@ -384,6 +484,7 @@ class Cycle:
         trace: Trace,
         seen: _Seen,
         replica: _Replica,
+        stream: Stream,
         readers: Mapping[Any, Any],
         steps: StepSpan | None,
         arguments: Arguments,
@@ -393,15 +494,13 @@ class Cycle:
         offset, reached = 0, None
         if steps is not None:
             offset = steps.finished.get(replica.number, 0)
-            plans = self._gates.in_steps(replica.rules, steps, offset, steps.planned if trace.ticks else 1)
+            plans = self._sampler.plans(replica.rules, steps, offset, steps.planned if trace.ticks else 1)
             due = any(map(any, plans.values()))
             if due and not self._is_real(trace):
                 plans, due = shut(replica.rules), False
         elif self._is_real(trace):
             reaches = trace.reaches.get(replica.number)
-            plans, reached = self._gates.outside_steps(
-                replica.rules, self._stream(replica, readers), reaches, seen.names
-            )
+            plans, reached = stream.numbering.plan_ahead(replica.rules, reaches, seen.names)
             due = any(map(any, plans.values()))
         else:
             plans, due = shut(replica.rules), False
@@ -427,16 +526,21 @@ class Cycle:
         if not due:
             return None
         moment = WriteTime(steps, offset, self._clock.train_step, 0.0)
-        call = Call(moment, call_id, trace, queues, shares, reached, replica.expected(trace, plans))
+        call = Call(
+            moment=moment,
+            id=call_id,
+            trace=trace,
+            queues=queues,
+            buffers=shares,
+            reached=reached,
+            expected=replica.expected(trace, plans),
+        )
         if trace.calls:
             for reader in queues:
                 reader.set_reserved(reserved)
-            self._reservations.running[call_id] = call, seen.needs, seen.layouts
-        self._stream(replica, readers).events.append(call)
+            self.reservations.running[call_id] = call, seen.needs, seen.layouts
+        stream.events.append(call)
         return call
-
-    def _stream(self, replica: _Replica, readers: Mapping[Any, Any]) -> Stream:
-        return self._drain.stream(readers[(replica.queues or replica.buffers)[0]].worker, replica.number)
 
     def _prepare_buffer(
         self,
@@ -458,7 +562,7 @@ class Cycle:
         needs, keys = known.reservation(known.own.cover(tensors, measure), room)
         known.sized.add(reader)
         if place is not CallSite.V1_SESSION:
-            self._reservations.make_room(reader, needs, room, seen.layouts)
+            self.reservations.make_room(reader, needs, room, seen.layouts)
         elif not reader.fits(needs, room, seen.layouts):
             with self._drain.lock:  # all that earlier runs wrote has been drained
                 if self._v1_runs == 1 or not reader.written:  # or another thread's run may be writing
@@ -496,7 +600,7 @@ class Cycle:
         try:
             for call in calls:
                 shares += call.buffers.values()
-                self._reservations.running.pop(call.id, None)
+                self.reservations.running.pop(call.id, None)
             for share in shares if outcome is Outcome.RETURNED and trace.epilogue is not None else ():
                 if share.writes is None:
                     share.reader.advance_stamp()
@@ -508,13 +612,13 @@ class Cycle:
             return
         unmeasured, due = False, at_once or drain.each_step or outcome is not Outcome.RETURNED
         for share in shares:
-            self._reservations.after_run(share)
+            self.reservations.after_run(share)
             unmeasured |= not share.estimate.trusted
             due = due or unmeasured or share.reader.is_due()
             share.estimate.trusted = True
         for share in shares if due and place is not CallSite.V1_SESSION else ():
             if not share.reader.resource.invalidated:
-                self._reservations.hand_over(share.reader)
+                self.reservations.hand_over(share.reader)
         if at_once:
             drain.run(force=place is not CallSite.REMOTE)
         elif unmeasured:
@@ -539,114 +643,3 @@ class Cycle:
 
 def _no_dry_run() -> Array | None:
     return None
-
-
-@dataclass(frozen=True)
-class _Unhooked:
-    """A v1 Session, for runs of our own ops."""
-
-    session: tf.compat.v1.Session
-    here: ThreadState
-
-    def run(self, fetches: Any, feed_dict: dict[Tensor, Any]) -> Any:
-        was, self.here.in_own_run = self.here.in_own_run, True
-        try:
-            return self.session.run(fetches, feed_dict)
-        finally:
-            self.here.in_own_run = was
-
-
-@dataclass(eq=False)
-class Calls:
-    _cycle: Cycle
-    _leases: Leases
-    _retraces: Retraces
-    _clock: StepClock
-    _signals: DeferredSignals
-    _expected: ExpectedTaps
-    _diagnostics: Diagnostics
-    _joins: set[Callable[[], None]] = field(default_factory=set)
-
-    def function(
-        self, run: Callable[..., Any], function: ConcreteFunction, inputs: list[Any], captures: list[Any]
-    ) -> Any:
-        """One call of a traced function."""
-        remote = self._clock.here.remote
-        replacement, trace, _, _ = self._retraces.choose(function, may_trace=remote is None)
-        if replacement is not None:
-            # Taking a call-time value again would use up a collective's key, which the other workers don't.
-            late = captures[len(captures) - internals.call_time_inputs(function) :]
-            function, captures = replacement, [*internals.fixed_captures(replacement), *late]
-        if trace is None:
-            return run(function, inputs, captures)
-        if not tf.executing_eagerly():  # the call of the graph that is being traced will set the gates
-            if trace.missed and internals.dataset_function() is not None:  # whose calls nothing sees
-                self._expected.in_earlier_datasets.update(trace.missed)
-            return pending.call(function, trace, inputs, captures, functools.partial(run, function, inputs))
-
-        readers: dict[Any, Any] = {}
-        with self._signals:
-            try:
-                resource: Any
-                for resource in trace.resources:
-                    reader = readers[resource] = self._leases.borrow(resource, remote)
-                    if reader.resource is not resource:
-                        replacements = resource.replacements(reader.resource)
-                        captures = [replacements.get(id(capture), capture) for capture in captures]
-                call = functools.partial(run, function, inputs, captures)
-                result = self._cycle.run(
-                    trace,
-                    readers,
-                    Arguments(function, inputs, captures),
-                    call,
-                    CallSite.LOCAL if remote is None else CallSite.REMOTE,
-                )
-            except tf.errors.OpError:
-                for resource in trace.resources if remote else ():
-                    self._leases.forget(resource, remote)  # type: ignore[arg-type]
-                raise
-            finally:
-                for reader in readers.values():
-                    reader.busy.release()
-        if remote is None:  # a coordinator would take the error for the worker's
-            self._diagnostics.raise_pending()
-        return result
-
-    def v1_run(self, session: tf.compat.v1.Session, run: Callable[[], Any]) -> Any:
-        """One run of a v1 Session."""
-        trace = trace_of(session.graph)
-        if trace is None or self._clock.here.in_own_run:
-            return run()
-        with self._cycle.in_v1_run(trace), self._signals:
-            own = _Unhooked(session, self._clock.here)
-            readers = {one: self._leases.in_v1_session(one, own) for one in trace.resources}
-            result = self._cycle.run(trace, readers, Arguments(), run, CallSite.V1_SESSION)
-        self._diagnostics.raise_pending()
-        return result
-
-    def hand(
-        self, steps: StepSpan | None, replica: int, group: WriteGroup, tensors: Sequence[Tensor]
-    ) -> None:
-        """Takes eager tensors."""
-        with self._signals:
-            self._cycle.add_eager(steps, replica, group, tensors)
-
-    def scheduled(self, join: Callable[[], None], function: ConcreteFunction) -> StepSpan | None:
-        if function is not None:  # a worker's thread is no place to trace
-            self._retraces.choose(function)
-        self._joins.add(join)
-        return self._clock.current()
-
-    @contextlib.contextmanager
-    def running(self, steps: StepSpan | None, worker: int, device: str) -> Iterator[None]:
-        self._clock.here.remote = (worker, device)
-        try:
-            with self._clock.resumed(steps):
-                yield
-        finally:
-            self._clock.here.remote = None
-
-    def join(self) -> None:
-        """Waits for the work that coordinators have yet to run."""
-        for join in self._joins:
-            join()

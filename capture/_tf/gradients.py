@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import tensorflow as tf
 
 from capture._core.nests import Nest
 from capture._hooks.attributes import Original
-from capture._runtime.steps import ThreadState
 from capture._tf import internals
 from capture._tf.internals import Tensor, Value
 from capture._tf.variables import outside_traces
@@ -90,12 +90,16 @@ def watch_probe(tape: tf.GradientTape) -> None:
         tape.watch(probe)
 
 
+class _Thread(threading.local):
+    in_backward_pass = False
+
+
 @dataclass(frozen=True)
 class Tapes:
     """Takes each backward pass down to the probe, and then ends its loss scale."""
 
-    _here: ThreadState
     _end_loss_scale: Callable[[], None]
+    _here: _Thread = field(default_factory=_Thread)
     #: In this process, since a trace outlives its session.
     any_loss_scaled: ClassVar[bool] = False
 

@@ -216,10 +216,10 @@ class QueueReader:
     def size(self) -> int:
         return int(self.resource.size(self._session))
 
-    def size_if_reachable(self) -> int:
+    def fullness(self) -> float:
         """0 if its worker or its v1 Session has gone, which the call that uses it will find out."""
         try:
-            return self.size()
+            return self.size() / CAPACITY
         except (RuntimeError, tf.errors.OpError):
             return 0
 

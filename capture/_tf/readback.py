@@ -1,51 +1,40 @@
-"""What the training thread tells the drain. It adds these and goes on."""
+"""Reads back what one call of a traced function wrote, in the order in which it was written.
+
+`calls` adds a `Call` to the replica's stream before the function runs, and the drain's thread reads it. The queue gives
+the order: it holds the writes that were made outside XLA, and a marker for each run of compiled code, whose own writes
+are in a generation of the buffer.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import enum
 import itertools
 import math
 import time
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import tensorflow as tf
 
-from capture._core.record import Array
-from capture._core.sampling import Sampling
-from capture._runtime.numbering import Numbering, WriteNotes, WriteTime
-from capture._runtime.writes import ArrayBatch, EntryType, WriteBatch, WriteGroup, WriteLayout
+from capture._runtime.drain import UNACCOUNTED, Event, Outcome, Reading
+from capture._runtime.writes import WriteBatch, WriteLayout, add_write
 from capture._tf import internals
 from capture._tf.buffer import DeviceBuffer
 from capture._tf.buffer_ops import Marker
-from capture._tf.buffer_reader import Batches, BufferReader, Generation, GenerationLost, unreadable
-from capture._tf.internals import Tensor
+from capture._tf.buffer_reader import BufferReader, Generation
 from capture._tf.queue import Element, QueueReader
 from capture._tf.sizing import Estimate, Needs
 from capture._tf.trace import Trace
 
-
-class Outcome(enum.Enum):
-    RUNNING = enum.auto()
-    RETURNED = enum.auto()
-    ENDED_EARLY = enum.auto()  # as when the data runs out; or it was a v1 run, which skips unused work
-    FAILED = enum.auto()  # so the taps that it didn't write are lost
-    CANCELLED = enum.auto()  # what it wrote doesn't count
-
-
-@dataclass(eq=False, slots=True)
-class EagerWrite:
-    """Eager tensors."""
-
-    moment: WriteTime
-    group: WriteGroup
-    tensors: Sequence[Tensor]
-    nbytes: int
-    outcome: Outcome = Outcome.RETURNED
-    unreadable: str | None = None  # why, if it is
+_CUT_SHORT = (
+    "their step raised an error before they were written. To see the values that led to it, run that step "
+    "eagerly, with run_eagerly=True or tf.config.run_functions_eagerly(True)."
+)
+_STRAY = (
+    "they were written outside any call that the session saw, as by a concrete function inside a dataset or inside a "
+    "function that was traced between sessions. Make the outer function again, inside the session."
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -66,16 +55,15 @@ class BufferShare:
 
     def generation_of(self, stamp: float) -> Generation:
         """Moves on to the generation that has this run. Those before it have ended, and are fetched."""
-        while self.later and self.generation.fetch(peek=None) and self.generation.stamp <= stamp:
+        while self.later and self.generation.fetch() and self.generation.stamp <= stamp:
             self.generation = self.later.popleft()
         return self.generation
 
 
-@dataclass(eq=False, slots=True)
-class Call:
-    """One replica's part in a call of a graph that records something. It is added before the call begins."""
+@dataclass(eq=False, slots=True, kw_only=True)
+class Call(Event):
+    """One replica's part in a call of a graph that records something."""
 
-    moment: WriteTime
     id: int
     trace: Trace  # keeps the layouts of its writes alive
     queues: list[QueueReader]
@@ -84,186 +72,94 @@ class Call:
     reached: dict[str, int] | None
     #: The writes that it is sure to make.
     expected: frozenset[WriteLayout]
-    outcome: Outcome = Outcome.RUNNING
     written: set[WriteLayout] = field(default_factory=set)
-    unreadable: str | None = None
-    drained: bool = False
 
+    def read(self, outcome: Outcome, reading: Reading) -> bool:
+        # The user's thread may have `enable_check_numerics` on, and the values that we fetch may hold NaN.
+        with internals.without_op_callbacks():
+            if outcome is Outcome.RUNNING:
+                self.moment.time = time.time()
+                return self._read_queues(reading, running=True)
+            return self._read_queues(reading, running=False) and self._read_rest(outcome, reading)
 
-Event = EagerWrite | Call
+    def discard(self, outcome: Outcome) -> None:
+        """Empties its queues, so that it doesn't wait for room and no other call is given its elements."""
+        for queue in self.queues:
+            with contextlib.suppress(RuntimeError, tf.errors.OpError), internals.without_op_callbacks():
+                deque(_elements(queue, self.id, running=outcome is Outcome.RUNNING), maxlen=0)
 
-UNACCOUNTED = "they went missing on their way to the store. That is a fault in capture: please report it."
-FULL = (
-    'the buffer was full, and a compiled step can\'t empty it. buffer="auto" grows after such a step, up to 1 GiB. '
-    'Pass a larger buffer=, or record less with examples= or keep="stats".'
-)
-_CUT_SHORT = (
-    "their step raised an error before they were written. To see the values that led to it, run that step "
-    "eagerly, with run_eagerly=True or tf.config.run_functions_eagerly(True)."
-)
-_STRAY = (
-    "they were written outside any call that the session saw, as by a concrete function inside a dataset or inside a "
-    "function that was traced between sessions. Make the outer function again, inside the session."
-)
+    def unread(self) -> list[str]:
+        """A loop may have made more."""
+        sure = [name for layout in self.expected - self.written for name in layout.group.names]
+        seen = {name for layout in self.written for name in layout.group.names}
+        return [*sure, *({spec.name for spec in self.trace.taps} - seen - set(sure))]
 
-
-@dataclass
-class DrainResult:
-    sampling: Sampling
-    peek: object | None  # if generations that have not ended may be read, what stands for this drain
-    batches: Batches = field(default_factory=dict)
-    notes: WriteNotes = field(default_factory=WriteNotes)
-    #: Records that are gone, by cause.
-    lost: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
-    #: The events that are done with.
-    finished: list[Event] = field(default_factory=list)
-
-
-class Stream:
-    def __init__(self, wants: Callable[[str], bool], earlier: Mapping[str, int]) -> None:
-        #: Any thread may append to it.
-        self.events: deque[Event] = deque()
-        self.numbering = Numbering(wants, earlier)
-        self._wants = wants
-
-    def ready(self, *, force: bool) -> list[tuple[Event, Outcome]]:
-        """The events that can be drained now. Without `force` they end before the first call that is running.
-
-        Each comes with its present outcome: only of a call that has ended by now will a fetch have everything.
-        """
-        pairs = ((event, event.outcome) for event in self.events.copy())
-        return list(itertools.takewhile(lambda pair: force or pair[1] is not Outcome.RUNNING, pairs))
-
-    def drain(self, events: Sequence[tuple[Event, Outcome]], drained: DrainResult) -> None:
-        """Fetches and numbers the events. Unless it may peek, it stops at a generation that has not ended."""
-        for event, outcome in events:
-            try:
-                if isinstance(event, EagerWrite):
-                    batch = _add(event.group, list(map(internals.as_array, event.tensors)), drained.batches)
-                    self.numbering.number(batch, event.moment, 0, None, drained.sampling, drained.notes)
-                elif event.unreadable or outcome is Outcome.CANCELLED:
-                    _discard(event, outcome)
-                elif not self._read(event, outcome, drained):
-                    break
-            except Exception as error:  # a device or a worker that has failed, for one
-                event.unreadable = str(error) if isinstance(error, GenerationLost) else unreadable(error)
-                drained.batches = {key: batch for key, batch in drained.batches.items() if batch.is_numbered}
-                if isinstance(event, Call):
-                    _discard(event, outcome)
-            if outcome is not Outcome.RUNNING:
-                self.events.remove(event)
-                drained.finished.append(event)
-                if event.unreadable and outcome is not Outcome.CANCELLED:
-                    drained.lost[event.unreadable].update(self.unwritten(event))
-
-    def unwritten(self, event: Event) -> Iterator[str]:
-        """A name for each record of the event that is known not to have been read. A loop may have made more."""
-        if isinstance(event, EagerWrite):
-            names = list(_recorded_names(event.group))
-        else:
-            sure = [
-                name for layout in event.expected - event.written for name in _recorded_names(layout.group)
-            ]
-            seen = {name for layout in event.written for name in _recorded_names(layout.group)}
-            names = [*sure, *({spec.name for spec in event.trace.taps} - seen - set(sure))]
-        return filter(self._wants, names)
-
-    def _read(self, call: Call, outcome: Outcome, drained: DrainResult) -> bool:
-        """Returns whether it got to the end of what the call has written so far."""
-        running = outcome is Outcome.RUNNING
-        if running:
-            call.moment.time = time.time()
-        for queue in call.queues:
-            for element in _elements(queue, call.id, running=running):
-                layout, tick = element.layout, element.tick
-                if element.call < call.id:
-                    drained.lost[_STRAY].update(_recorded_names(layout.group))
+    def _read_queues(self, reading: Reading, *, running: bool) -> bool:
+        for queue in self.queues:
+            for call, tick, layout, arrays in _elements(queue, self.id, running=running):
+                if call < self.id:
+                    reading.lost[_STRAY] += layout.group.names
                 elif not isinstance(layout, Marker):
-                    self._number(
-                        call, layout, _add(layout.group, element.arrays, drained.batches), tick, drained
-                    )
+                    self._number(layout, add_write(reading.batches, layout.group, arrays), tick, reading)
                 elif not self._read_run(
-                    call, call.buffers[layout.buffer], tick, drained, layout.call, running=running
+                    self.buffers[layout.buffer], tick, reading, layout.call, running=running
                 ):
                     return False
-        if running:
-            return True
+        return True
 
-        direct = call.trace.epilogue is not None  # the host called compiled code, so there are no markers
-        shares = call.buffers.values()
-        if (direct or outcome is not Outcome.RETURNED) and not all(
-            s.generation_of(math.inf).fetch(peek=drained.peek) for s in shares
+    def _read_rest(self, outcome: Outcome, reading: Reading) -> bool:
+        """Once it has ended: what its buffers hold that no marker stands for."""
+        direct = self.trace.epilogue is not None  # the host called compiled code, so there are no markers
+        returned, shares = outcome is Outcome.RETURNED, self.buffers.values()
+        if (direct or not returned) and not all(
+            share.generation_of(math.inf).fetch(peek=reading.peek) for share in shares
         ):
             return False
         for share in shares:
-            if (
-                outcome is not Outcome.RETURNED
-            ):  # stamps and markers may be out of step, so all that is left is its
+            if not returned:  # stamps and markers may be out of step, so all that is left is its
                 share.reader.next_stamp = share.generation.stamp
-                self._take(call, share, share.generation.stamp, 0, drained)
+                self._take(share, share.generation.stamp, 0, reading)
             elif share.writes is not None:
-                self._take(call, share, share.reader.next_stamp, 0, drained, share.writes)
+                self._take(share, share.reader.next_stamp, 0, reading, share.writes)
             elif direct:
-                self._read_run(call, share, 0, drained, running=False)
+                self._read_run(share, 0, reading, running=False)
             share.estimate.learn(share.needs, share.steps)
         if outcome is Outcome.FAILED:
-            drained.lost[_CUT_SHORT].update(self.unwritten(call))
-        elif outcome is Outcome.RETURNED and not call.expected <= call.written:
-            drained.lost[UNACCOUNTED].update(self.unwritten(call))
+            reading.lost[_CUT_SHORT] += self.unread()
+        elif returned and not self.expected <= self.written:
+            reading.lost[UNACCOUNTED] += self.unread()
         return True
 
     def _read_run(
-        self,
-        call: Call,
-        share: BufferShare,
-        tick: int,
-        drained: DrainResult,
-        compiled: int | None = None,
-        *,
-        running: bool,
+        self, share: BufferShare, tick: int, reading: Reading, compiled: int | None = None, *, running: bool
     ) -> bool:
         """Reads the next run of compiled code, and returns whether it could."""
         stamp = share.reader.next_stamp
         generation = share.generation_of(stamp)
         if generation.ended or generation.stamp <= stamp:
-            current = generation.fetch(peek=drained.peek)
+            current = generation.fetch(peek=reading.peek)
             if generation.stamp <= stamp and (running or not current):
                 return False
         share.reader.next_stamp += 1
-        self._take(call, share, stamp, tick, drained)
+        self._take(share, stamp, tick, reading)
         if compiled is not None:
             share.calls[compiled][0].learn(share.needs, 1)
             share.needs = {}
         return True
 
     def _take(
-        self,
-        call: Call,
-        share: BufferShare,
-        stamp: int,
-        tick: int,
-        drained: DrainResult,
-        most: int | None = None,
+        self, share: BufferShare, stamp: int, tick: int, reading: Reading, most: int | None = None
     ) -> None:
         for layout, batch in itertools.islice(
-            share.generation.take(stamp, drained.batches, share.needs), most
+            share.generation.take(stamp, reading.batches, share.needs), most
         ):
-            self._number(call, layout, batch, tick, drained)
-        for layout, batch in share.generation.take_misses(drained.batches, share.needs):
-            self._number(call, layout, batch, tick, drained)
+            self._number(layout, batch, tick, reading)
+        for layout, batch in share.generation.take_misses(reading.batches, share.needs):
+            self._number(layout, batch, tick, reading)
 
-    def _number(
-        self, call: Call, layout: WriteLayout, batch: WriteBatch, tick: int, drained: DrainResult
-    ) -> None:
-        call.written.add(layout)
-        self.numbering.number(batch, call.moment, tick, call.reached, drained.sampling, drained.notes)
-
-
-def _discard(call: Call, outcome: Outcome) -> None:
-    """Empties the call's queues, so that it doesn't wait for room and no other call is given its elements."""
-    for queue in call.queues:
-        with contextlib.suppress(RuntimeError, tf.errors.OpError):
-            deque(_elements(queue, call.id, running=outcome is Outcome.RUNNING), maxlen=0)
+    def _number(self, layout: WriteLayout, batch: WriteBatch, tick: int, reading: Reading) -> None:
+        self.written.add(layout)
+        reading.numbering.number(batch, self.moment, tick, self.reached, reading.notes)
 
 
 def _elements(queue: QueueReader, call: int, *, running: bool) -> Iterator[Element]:
@@ -279,14 +175,3 @@ def _elements(queue: QueueReader, call: int, *, running: bool) -> Iterator[Eleme
             return
         yield backlog[0]
         backlog.popleft()
-
-
-def _add(group: WriteGroup, arrays: Sequence[Array], batches: Batches) -> WriteBatch:
-    key = (group, *[array.shape for array in arrays])
-    batch: Any = batches.get(key) or batches.setdefault(key, ArrayBatch(group))
-    batch.rows.append(arrays)
-    return batch  # type: ignore[no-any-return]
-
-
-def _recorded_names(group: WriteGroup) -> Iterable[str]:
-    return (entry.spec.name for entry in group.entries if entry.role in (EntryType.VALUE, EntryType.GRADIENT))

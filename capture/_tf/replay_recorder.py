@@ -13,13 +13,12 @@ from capture._core.nests import Nest
 from capture._core.replay import Sums, VariableState
 from capture._hooks.attributes import Original
 from capture._runtime.diagnostics import Diagnostics
-from capture._runtime.signals import DeferredSignals
+from capture._runtime.drain import Drain
 from capture._runtime.stages import replay
 from capture._runtime.stages.replay import StepKeeper, Window
 from capture._runtime.steps import StepClock, StepSpan
 from capture._tf import internals, step_state
 from capture._tf.calls import Calls
-from capture._tf.drain import Drain
 from capture._tf.frames import FrameClassifier, TraceContext
 from capture._tf.internals import ConcreteFunction, Tensor
 from capture._tf.replay_taps import HandWrittenStep
@@ -68,7 +67,6 @@ class ReplayRecorder:
     _calls: Calls
     _retraces: Retraces
     _drain: Drain
-    _signals: DeferredSignals
     _diagnostics: Diagnostics
     _is_loss_scale: Callable[[tf.Variable], bool]
     #: The model or `tf.function` of the step at fault, or else of the latest.
@@ -111,8 +109,7 @@ class ReplayRecorder:
             results = run(function, inputs, captures)
         except Exception as error:
             if not isinstance(error, CaptureError | Warning | tf.errors.OutOfRangeError):
-                with self._signals, self._drain.lock:
-                    self._drain.run()
+                with self._drain.caught_up():
                     self._keeper.keep_raised(range(span.first, span.first + span.planned))
                 self._keeper.writer.wait()
             raise
@@ -135,8 +132,7 @@ class ReplayRecorder:
             self.target = target
 
     def keep_latest(self) -> int | None:
-        with self._signals, self._drain.lock:
-            self._drain.run()
+        with self._drain.caught_up():
             number = self._keeper.latest()
             if number is None:
                 raise RuntimeError(f"There is no step to keep, because {_NO_STEP}")
@@ -209,8 +205,7 @@ class ReplayRecorder:
     def _begin_window(self, step: _Step, *, irregular: bool) -> None:
         keeper, variables = self._keeper, step.variables
         keeper.writer.wait()  # a step that is being written holds its window's copy
-        with self._signals, self._drain.lock:
-            self._drain.run()
+        with self._drain.caught_up():
             keeper.judge()
             keeper.make_room()  # first, so that there are never three large copies
             state = [

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from capture._core.record import Array
+from capture._runtime.drain import DRAIN_BYTES
 from capture._tf import internals
 from capture._tf.buffer import ROW, DeviceBuffer, StorageType, whole_rows
 from capture._tf.internals import ConcreteFunction, Graph, Tensor
@@ -91,8 +92,6 @@ def _sources(graph: Graph, tensors: Iterable[Tensor]) -> set[int]:
     return found
 
 
-#: An array that holds this much is handed to the drain.
-DRAIN_BYTES = 8 << 20
 #: For `buffer="auto"`: the least for writes whose size is only guessed, and the most for any.
 _LEAST_BYTES, _MOST_BYTES = 16 << 20, 1 << 30
 _GUESS = 256  # for an unknown axis or loop, when the inputs give no hint

@@ -4,21 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
 from capture._core.nests import Nest
-from capture._core.options import Options
 from capture._core.spec import CallbackGroup, CaptureMode, TapSpec
 from capture._hooks import features
 from capture._hooks.features import Feature
-from capture._runtime import active
-from capture._runtime.diagnostics import Diagnostics
-from capture._runtime.expected import ExpectedTaps, Progress
-from capture._runtime.sampler import Sampler
-from capture._runtime.steps import StepClock
+from capture._runtime import Runtime, active
+from capture._runtime.expected import Progress
 from capture._runtime.writes import EntryType, GradientLink
 from capture._tf import gradients, internals, pending, queue_ops, values
 from capture._tf.calls import Calls
@@ -54,17 +49,14 @@ class TappedValue:
     optional: bool = False  # no cause for complaint if it never gives a record
 
 
-@dataclass(frozen=True)
 class Tapper:
-    #: Tells which replica this thread is working for.
-    placement: Callable[[], Placement]
-    _options: Options
-    _sampler: Sampler
-    _clock: StepClock
-    _frames: FrameClassifier
-    _calls: Calls
-    _expected: ExpectedTaps
-    _diagnostics: Diagnostics
+    def __init__(
+        self, runtime: Runtime, *, placement: Callable[[], Placement], frames: FrameClassifier, calls: Calls
+    ) -> None:
+        #: Tells which replica this thread is working for.
+        self.placement = placement
+        self._runtime, self._frames, self._calls = runtime, frames, calls
+        self._options, self._sampler, self._expected = runtime.options, runtime.sampler, runtime.expected
 
     def tap(
         self,
@@ -214,7 +206,7 @@ class Tapper:
         return True
 
     def _now(self, replica: int, items: list[PendingTap]) -> None:
-        steps = self._clock.current()
+        steps = self._runtime.clock.current()
         self._sampler.rules.update(item.rule for item in items)
         if steps is not None:
             step = steps.number(steps.finished.get(replica, 0))
@@ -222,7 +214,7 @@ class Tapper:
         if items:
             payload = _payload(items)
             self._calls.hand(steps, replica, payload.group, payload.tensors)
-        self._diagnostics.raise_pending()
+        self._runtime.diagnostics.raise_pending()
 
     def _from_dataset(self, items: list[PendingTap]) -> None:
         """A dataset's threads belong to no call of ours, so each write goes to Python."""

@@ -11,9 +11,9 @@ import pytest
 import tensorflow as tf
 
 import capture
+from capture._runtime import drain
 from capture._runtime.stages import Stage
 from capture._store.writer import Writer
-from capture._tf import drain
 from capture._transport.local import LocalTransport
 
 
