@@ -23,10 +23,9 @@ import ray
 
 import capture
 from capture._core.record import KEYS, Block
-from capture._transport import connect
+from capture._transport import connect, ray_cluster
 from capture._transport.protocol import Destination
-from capture._transport.ray import cluster as ray_cluster
-from capture._transport.ray.transport import IN_FLIGHT_BYTES
+from capture._transport.ray_transport import IN_FLIGHT_BYTES
 
 TAPS, BATCH, WIDTH = 8, 128, 256  # a record is 128 KiB, and a step 1 MiB
 
@@ -129,9 +128,9 @@ def time_training(scratch, workers, steps, repeats, start):
     """On each worker: seconds for the same synchronous steps with no session and with each transport."""
     import tensorflow as tf
 
-    from capture._strategies import _ray_train
+    from capture._strategies import ray_train
 
-    strategy = _ray_train.worker_strategy(workers)
+    strategy = ray_train.worker_strategy(workers)
     with strategy.scope():
         kernels = [tf.Variable(tf.eye(WIDTH), aggregation=tf.VariableAggregation.MEAN) for _ in range(TAPS)]
 
@@ -167,13 +166,13 @@ def time_training(scratch, workers, steps, repeats, start):
 
 
 def scaling(scratch, counts, steps, repeats):
-    from capture._strategies import _ray_train
+    from capture._strategies import ray_train
 
     rows = []
     for workers in counts:
         folder = Path(scratch, f"{workers}-workers")
-        work = _ray_train.pickled(functools.partial(time_training, folder, workers, steps, repeats))
-        seconds, *_ = _ray_train.run(work, workers=workers, resources={"CPU": 1}, retries=0, environment={})
+        work = ray_train.pickled(functools.partial(time_training, folder, workers, steps, repeats))
+        seconds, *_ = ray_train.run(work, workers=workers, resources={"CPU": 1}, retries=0, environment={})
         run = capture.open(folder / "ray-0")
         assert (run.complete, run.dropped, len(run.index())) == (True, {}, workers * TAPS * (steps + 3))
         files = [

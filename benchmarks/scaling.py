@@ -23,8 +23,7 @@ import capture
 from capture._core.record import KEYS, Block
 from capture._core.statistics import statistics
 from capture._store import manifest, rendezvous
-from capture._store.destination import Destination
-from capture._store.files import open_files
+from capture._store.location import Destination, open_files
 from capture._store.writer import Writer
 
 ROLES = ("output", "weight", "weight_grad", "output_grad")

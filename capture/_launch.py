@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 from capture._core import options as _options
 from capture._core.errors import CaptureWarning
 from capture._core.sampling import whole
-from capture._store.files import in_memory, open_files
 from capture._store.layout import read_root
+from capture._store.location import in_memory, open_files
 from capture._store.rendezvous import already_exists
 
 if TYPE_CHECKING:
-    from capture._strategies._ray_train import Start
+    from capture._strategies.ray_train import Start
 
 Result = TypeVar("Result")
 
@@ -87,28 +87,28 @@ def launch(
     settings: dict[str, Any] = {**options, "tensorboard": parsed.tensorboard}
     work = functools.partial(_work, fn, tuple(args), _free_path(path, parsed), workers, gpus, settings)
 
-    from capture._strategies import _ray_train
-    from capture._transport.ray import actor, cluster
+    from capture._strategies import ray_train
+    from capture._transport import ray_cluster, ray_writer
 
-    pickled = _ray_train.pickled(work)
-    with cluster.connected(address, cpus=math.ceil(workers * resources["CPU"])):
-        if shortfall := _ray_train.shortfall(workers, resources):
-            if not _ray_train.may_grow():
+    pickled = ray_train.pickled(work)
+    with ray_cluster.connected(address, cpus=math.ceil(workers * resources["CPU"])):
+        if shortfall := ray_train.shortfall(workers, resources):
+            if not ray_train.may_grow():
                 raise ValueError(f"{shortfall} Ask for less, or add nodes first.")
-            wait = f"Waiting up to {_ray_train.GROWTH_WAITS} minutes for more nodes."
+            wait = f"Waiting up to {ray_train.GROWTH_WAITS} minutes for more nodes."
             warnings.warn(f"{shortfall} {wait}", CaptureWarning, stacklevel=2)
         group = uuid.uuid4().hex
         settings = {name: value for name, value in os.environ.items() if name.startswith("CAPTURE_")}
         try:
-            return _ray_train.run(
+            return ray_train.run(
                 pickled,
                 workers=workers,
                 resources=resources,
                 retries=retries,
-                environment={**settings, actor.GROUP: group},
+                environment={**settings, ray_writer.GROUP: group},
             )
         finally:
-            actor.retire(group)
+            ray_writer.retire(group)
 
 
 def _work(
@@ -121,9 +121,9 @@ def _work(
     start: Start,
 ) -> Any:
     from capture._session.session import Session
-    from capture._strategies import _ray_train
+    from capture._strategies import ray_train
 
-    _ray_train.require_gpus(gpus)  # before the session, which may overwrite a run
+    ray_train.require_gpus(gpus)  # before the session, which may overwrite a run
     # A first start that was refused the path has begun nothing, so no retry appends to someone else's run.
     session = Session(path, **{**options, "if_exists": "resume"} if start.again else options)
     with contextlib.ExitStack() as after_failure:
@@ -136,7 +136,7 @@ def _work(
                     time.sleep, min(_options.parse(options).flush_every + 1, _LONGEST_GRACE)
                 )
             try:
-                result = fn(_ray_train.worker_strategy(workers), *args)
+                result = fn(ray_train.worker_strategy(workers), *args)
             except BaseException as error:
                 start.failing(error)
                 raise

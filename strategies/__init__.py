@@ -1,6 +1,9 @@
-"""Where each `tf.distribute` strategy keeps its replicas. It is installed as `capture._strategies`."""
+"""What `capture` needs to know of `tf.distribute` and Ray Train. It is installed as `capture._strategies`.
 
-from capture._strategies._current import placement
-from capture._strategies._identity import identity
+`replicas` tells which replica is being traced, `workers` which worker this process is, and `ray_train` starts workers.
+"""
+
+from capture._strategies.replicas import placement
+from capture._strategies.workers import identity
 
 __all__ = ["identity", "placement"]

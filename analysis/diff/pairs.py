@@ -26,9 +26,9 @@ from capture._analysis.read.columns import has_value, mode_numbers, numbers, of_
 from capture._analysis.read.run import Run
 from capture._analysis.read.selection import PIECE_ELEMENTS
 from capture._core.record import MODES, Array
-from capture._store.dtypes import numpy_dtype
+from capture._store.codec import numpy_dtype
 from capture._store.index import STATISTICS
-from capture._store.trimmed import TrimmedError
+from capture._store.size_limit import TrimmedError
 
 STEP = ["tap", "mode", "step"]
 RECORD = [*STEP, "call", "backward", "replica"]

@@ -16,7 +16,7 @@ from capture._analysis.read.roles import Role
 from capture._core.fingerprint import fingerprint, fingerprint_of_pieces
 from capture._core.record import Array, Ragged, Sparse
 from capture._core.statistics import elements, pool_statistics, statistics, statistics_of_pieces
-from capture._store.packing import Value, dense, stored_elements
+from capture._store.codec import Value, dense, stored_elements
 
 _PIECE = 1 << 20  # elements compared at a time, in float64
 _COUNTS = ("count", "nans", "infs")

@@ -27,10 +27,9 @@ from capture._analysis.read.summaries import with_statistics
 from capture._analysis.read.sweep import progress, selections
 from capture._analysis.read.tables import element_positions
 from capture._core.record import Array, Ragged, Sparse
-from capture._store.dtypes import numpy_dtype, portable_dtype
+from capture._store.codec import Value, numpy_dtype, portable_dtype, stored_elements
 from capture._store.index import STATISTICS, codes
-from capture._store.packing import Value, stored_elements
-from capture._store.trimmed import Trimmed
+from capture._store.size_limit import Trimmed
 
 #: What would let a member leave the folder that it is unzipped in, or be taken for another.
 _UNSAFE = re.compile(r"[%#\\:\x00-\x1f]|^/|(?<=/)/|/$|(?<![^/])\.(?=\.?(?:/|$))|\.(?=npy$)")

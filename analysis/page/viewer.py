@@ -35,7 +35,7 @@ from capture._analysis.read.run import Run
 from capture._analysis.read.trend import Trend
 from capture._core.errors import StoreError
 from capture._core.record import Array
-from capture._store.trimmed import Trimmed
+from capture._store.size_limit import Trimmed
 
 _LEAST_PAUSE = 0.5  # seconds
 #: A refresh is followed by a pause this many times as long, so that it leaves the machine to training.

@@ -25,9 +25,8 @@ from capture._analysis.read.record_index import RecordIndex
 from capture._analysis.read.selection import BATCH_BYTES, Selection, select
 from capture._core.record import Array
 from capture._store import layout
-from capture._store.dtypes import numpy_dtype
-from capture._store.packing import dense
-from capture._store.trimmed import Trimmed
+from capture._store.codec import dense, numpy_dtype
+from capture._store.size_limit import Trimmed
 from capture._store.values import parse_shape
 
 

@@ -32,11 +32,11 @@ from capture._analysis.read.steps import (
 )
 from capture._core.errors import CaptureWarning, StoreError
 from capture._core.record import Array
-from capture._store import commits, index, layout, values
-from capture._store.index import Footer, IndexFile
+from capture._store import index, layout, values
+from capture._store.files import Files
+from capture._store.index import Footer, IndexFile, absent_commits, commits_in
 from capture._store.manifest import Inventory
-from capture._store.protocol import Files
-from capture._store.trimmed import Trimmed
+from capture._store.size_limit import Trimmed
 from capture._store.workers import WorkerKey
 
 _SCHEMA = pa.schema([*index.LIVE_SCHEMA, ("file", index.TEXT), ("position", pa.int32())])
@@ -336,7 +336,7 @@ class Catalog:
         """After a file has gone. Sealing puts its rows in another; anything else is an error."""
         self.require_same_run()
         found = self.inventory.list_again()
-        for writer in commits.difference(commits.held_by(self._current), commits.held_by(found)):
+        for writer in absent_commits(commits_in(self._current), commits_in(found)):
             raise StoreError(self._changed(f"lost files in index/{writer}/ or live/{writer}/"))
         self._current = found
 

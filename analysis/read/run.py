@@ -40,10 +40,11 @@ from capture._core.record import Array, Record
 from capture._core.replay import Cause
 from capture._core.sampling import whole
 from capture._store import layout
-from capture._store.files import open_files
+from capture._store.files import Files
 from capture._store.index import STATISTICS
+from capture._store.location import open_files
 from capture._store.manifest import Inventory
-from capture._store.protocol import Files
+from capture._store.rendezvous import polls
 from capture._store.replay import kept_steps, read_cause, replayable_steps
 from capture._store.workers import patched_names
 
@@ -660,10 +661,9 @@ def wait_for_run(files: Files, seconds: float) -> None:
         raise TypeError(f"`wait` must be a number of seconds, such as 60, not {seconds!r}.")
     if not float(seconds) >= 0:
         raise ValueError(f"`wait` is {seconds}. Give a number of seconds, zero or more.")
-    deadline, pause = time.monotonic() + seconds, 0.01
-    while (left := deadline - time.monotonic()) > 0 and layout.read_root(files) is None:
-        time.sleep(min(pause, left))
-        pause = min(2 * pause, 1.0 if files.remote else 0.1)
+    for _ in polls(files, seconds) if seconds else ():
+        if layout.read_root(files) is not None:
+            return
 
 
 RunLike = Run | str | os.PathLike[str]

@@ -33,11 +33,10 @@ from capture._core.errors import StoreError
 from capture._core.record import Array, Record
 from capture._core.statistics import elements
 from capture._store import values
-from capture._store.chunks import Grid
-from capture._store.dtypes import numpy_dtype
+from capture._store.codec import Grid, numpy_dtype
+from capture._store.files import Files
 from capture._store.index import STATISTICS, with_used_text
-from capture._store.protocol import Files
-from capture._store.trimmed import Trimmed, TrimmedError
+from capture._store.size_limit import Trimmed, TrimmedError
 from capture._store.values import ValueLocations, ValueReader
 
 SELECTION_COLUMNS = (*INDEX_COLUMNS, "dims", *values.COLUMNS)

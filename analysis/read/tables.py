@@ -21,9 +21,8 @@ from capture._analysis.read.columns import INDEX_COLUMNS, KEY_COLUMNS, plain_fie
 from capture._analysis.read.selection import Selection
 from capture._core.errors import CaptureWarning
 from capture._core.record import Array, Ragged, Sparse
-from capture._store.dtypes import numpy_dtype, portable_dtype
-from capture._store.packing import Value, stored_elements
-from capture._store.trimmed import TrimmedError
+from capture._store.codec import Value, numpy_dtype, portable_dtype, stored_elements
+from capture._store.size_limit import TrimmedError
 
 if TYPE_CHECKING:
     import ray.data

@@ -1,4 +1,4 @@
-"""The `capture` command. Each module beside this one adds its commands to the parser."""
+"""The `capture` command. `script` has `capture run`, and `commands` all the others."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 
-from capture._cli import check_commands, file_commands, print_commands, script, view
+from capture._cli import script
 from capture._cli.arguments import add_traceback
+from capture._cli.commands import STANDARD_OUTPUT, add_commands
 from capture._cli.printing import TROUBLE, complain
 from capture._core.errors import CaptureError, CaptureWarning
 
@@ -28,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.print_help()
         return TROUBLE
     if command is script.run:
-        if options.output == file_commands.STANDARD_OUTPUT:
+        if options.output == STANDARD_OUTPUT:
             complain("A run is a folder, so it can't go to standard output. Give -o the name of a folder.")
             return TROUBLE
         return command(options)  # the script's errors, warnings and streams are its own
@@ -79,8 +80,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentP
     add_traceback(parser)
     parser.set_defaults(command=None)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (script, print_commands, check_commands, file_commands, view):
-        module.add_commands(commands)
+    script.add_commands(commands)
+    add_commands(commands)
     return parser, commands.choices
 
 

@@ -18,9 +18,13 @@ _END = 2**62
 
 
 def add_command(
-    commands: Commands, function: Callable[[argparse.Namespace], int], *, json: bool = False
+    commands: Commands,
+    function: Callable[[argparse.Namespace], int],
+    *,
+    run: bool = False,
+    json: bool = False,
 ) -> argparse.ArgumentParser:
-    """A command with the function's name, described by its docstring."""
+    """A command with the function's name, described by its docstring. With `run`, it takes a run's path."""
     text = function.__doc__ or ""
     parser = commands.add_parser(
         function.__name__, help=text.split("\n")[0], description=text, allow_abbrev=False
@@ -35,6 +39,8 @@ def add_command(
     )
     parser.set_defaults(attempt=None)
     add_traceback(parser)
+    if run:
+        parser.add_argument("run", metavar="RUN")
     if json:
         parser.add_argument("--json", action="store_true", help="print JSON")
     return parser

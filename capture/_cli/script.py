@@ -1,4 +1,7 @@
-"""`capture run`: an unmodified script inside a session."""
+"""`capture run`: an unmodified script inside a session.
+
+The script runs in this process, as Python would run it. The session opens once the script has imported TensorFlow.
+"""
 
 from __future__ import annotations
 
@@ -10,16 +13,16 @@ import os
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import capture
 from capture._cli import arguments
-from capture._cli.printing import OK, TROUBLE, complain, printable
-from capture._cli.summary import print_summary
+from capture._cli.printing import OK, TROUBLE, complain, counted, printable
 from capture._core import options as _options
+from capture._core.text import size_text
 from capture._hooks.attributes import Hooks
 from capture._hooks.features import when_imported
 
@@ -142,7 +145,8 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _record(options: argparse.Namespace, argv: list[str], code: types.CodeType) -> int:
-    settings: dict[str, Any] = _given(options, _SESSION_FLAGS) | {
+    """Runs the script as `__main__`, and opens the session as soon as the script has imported TensorFlow."""
+    settings: dict[str, Any] = arguments.given(options, *_SESSION_FLAGS) | {
         "storage_options": arguments.storage_options(options)
     }
     with _refusing(options):
@@ -161,7 +165,7 @@ def _record(options: argparse.Namespace, argv: list[str], code: types.CodeType) 
                 print_summary(session, settings["storage_options"])
 
         with _refusing(options):
-            watching = None if options.no_watch else _watcher(_given(options, _WATCH_FLAGS))
+            watching = None if options.no_watch else _watcher(arguments.given(options, *_WATCH_FLAGS))
             session = capture.session(options.output, **settings)
             stack.push(conclude)
             stack.enter_context(session)
@@ -198,7 +202,7 @@ def _explain(session: Session, recorder: ReplayRecorder | None, settings: dict[s
     """Once the session has closed. Whatever goes wrong here, the script's own result stands."""
     if recorder is None or recorder.fault is None:
         return
-    from capture._store.files import open_files
+    from capture._store.location import open_files
     from capture._store.replay import write_cause
 
     try:
@@ -252,10 +256,6 @@ def _refusing(options: argparse.Namespace) -> Iterator[None]:
         raise SystemExit(TROUBLE) from None
 
 
-def _given(options: argparse.Namespace, flags: dict[str, Any]) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in flags if getattr(options, name) is not None}
-
-
 def _main_module(path: str) -> types.ModuleType:
     """Unlike `runpy`'s, it stays `__main__` for the threads and exit handlers that outlive the script."""
     module = types.ModuleType("__main__")
@@ -278,3 +278,23 @@ def _hide_our_frames() -> None:
         hook(kind, error.with_traceback(trace), trace)
 
     sys.excepthook = show
+
+
+def print_summary(session: Session, storage_options: Mapping[str, Any] | None) -> None:
+    """The command's last line, once the session has closed. Whatever goes wrong, the script's own result stands."""
+    from capture._store.layout import bytes_in
+
+    try:
+        run = capture.open(str(session.path), attempt="all", storage_options=storage_options)
+        records = sum(map(len, run.scan(columns=["step"])))
+        size = bytes_in(run._catalog.files)
+    except OSError as error:
+        complain(error, "warning")
+        return
+    # A store that refused the records may have refused their count too.
+    dropped = max(sum(run.dropped.values()), sum(session.dropped.values()))
+    losses = f"{counted(dropped, 'record')} dropped" if dropped else "nothing dropped"
+    if values := sum(run.dropped_values.values()):
+        losses = f"{counted(values, 'value')} and {counted(dropped, 'record')} dropped"
+    line = f"capture: {counted(records, 'record')}, {size_text(size)}, {losses}: {printable(run.path)}"
+    print(line, file=sys.stderr)

@@ -14,7 +14,7 @@ from capture._core import fingerprint
 from capture._core.record import KEYS, Array, Block, Ragged, Sparse, Unstacked
 from capture._core.statistics import SIDE, STATS
 from capture._runtime.writes import WRITE, Column, Entry, EntryType, ValueKind, WriteBatch, stands_for_shape
-from capture._store.dtypes import numpy_dtype
+from capture._store.codec import numpy_dtype
 
 
 def blocks_of(batch: WriteBatch, worker: int, replica: int) -> Iterator[tuple[Entry, Block]]:

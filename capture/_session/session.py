@@ -19,7 +19,7 @@ from capture._hooks.features import when_imported
 from capture._keras import multi_worker
 from capture._runtime import active
 from capture._session.recording import Recording
-from capture._store.files import in_memory, open_files
+from capture._store.location import in_memory, open_files
 
 if TYPE_CHECKING:
     from capture._analysis.read.run import Run

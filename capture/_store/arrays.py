@@ -1,4 +1,8 @@
-"""The arrays that one writer is appending to, and the ends of them that it still holds in memory."""
+"""The arrays that one writer is appending to, and the ends of them that it still holds in memory.
+
+`writer` appends records here and decides when they must be stored. This module decides which array takes a record
+and how large its chunks are, and `codec` encodes those.
+"""
 
 from __future__ import annotations
 
@@ -12,9 +16,8 @@ import numpy as np
 
 from capture._core.record import Array
 from capture._store import layout
-from capture._store.chunks import Grid
-from capture._store.dtypes import stored_dtype
-from capture._store.protocol import Bytes, Files, Write
+from capture._store.codec import Grid, stored_dtype
+from capture._store.files import Bytes, Files, Write
 
 CHUNK_BYTES = 2 << 20
 REMOTE_CHUNK_BYTES = 8 << 20
@@ -78,6 +81,7 @@ class GrowingArray:
         return start
 
     def unpin(self) -> None:
+        """Copies the rows that are views, so that the drained buffers behind them can be freed."""
         for piece in _contiguous(self._views):
             self._owned += piece.data
         self._views = []
@@ -298,6 +302,7 @@ class Arrays:
         return self._open[key]
 
     def _chunk_rows(self, array: GrowingArray) -> int:
+        """The rows in a chunk of this array. The more arrays are open, the fewer, so that their ends fit in memory."""
         if array.grid:
             return array.grid.chunk_rows
         record = array.record_rows * array.row_bytes

@@ -1,4 +1,7 @@
-"""The Parquet files that list a run's records: their columns, names and footers."""
+"""The Parquet files that list a run's records: their columns, names and footers, and the commits that they hold.
+
+A writer's commit is first a live file, and later part of an index file. Both kinds are encoded and opened here.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +9,9 @@ import contextlib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +22,7 @@ from capture._core.errors import StoreError
 from capture._core.record import MODES, Array, NonFinite
 from capture._core.statistics import STATS
 from capture._store import layout
-from capture._store.protocol import Files
+from capture._store.files import Files
 
 TEXT = pa.dictionary(pa.int32(), pa.string())
 STATISTICS: tuple[str, ...] = STATS.names or ()
@@ -140,6 +143,7 @@ def list_files(files: Files, writer: str | None = None) -> tuple[list[IndexFile]
 
 
 def latest_footer(files: Files, writer: str) -> Footer | None:
+    """That of a writer's newest file, which says how far the writer got."""
     while current := list_files(files, writer)[0]:
         with contextlib.suppress(FileNotFoundError), opened(files, current[-1].key) as parquet:
             return read_footer(parquet)
@@ -293,3 +297,42 @@ def with_used_text(table: pa.Table, columns: Sequence[str]) -> pa.Table:
         smaller = pa.DictionaryArray.from_arrays(used.indices, column.dictionary.take(used.dictionary))
         table = table.set_column(table.schema.get_field_index(name), name, smaller)
     return table
+
+
+#: For each writer, the first and last commit of each range, in order. A failed commit leaves a gap that is no loss.
+Commits = Mapping[str, list[tuple[int, int]]]
+
+
+def parse_commits(document: Any) -> Commits:
+    """From JSON. Raises `ValueError`, `TypeError` or `AttributeError` if it is something else."""
+    if not all(map(layout.WRITER.fullmatch, document)):
+        raise ValueError("a writer has no such name")
+    return all_commits({writer: [(int(a), int(b)) for a, b in ranges] for writer, ranges in document.items()})
+
+
+def commits_in(files: Iterable[IndexFile]) -> Commits:
+    return all_commits(*({file.writer: [(file.first, file.last)]} for file in files))
+
+
+def all_commits(*sets: Commits) -> Commits:
+    """The union of these sets, with ranges that touch joined."""
+    joined: dict[str, list[tuple[int, int]]] = {}
+    for writer, (first, last) in sorted((w, one) for each in sets for w in each for one in each[w]):
+        ranges = joined.setdefault(writer, [])
+        if ranges and first <= ranges[-1][1] + 1:
+            ranges[-1] = ranges[-1][0], max(ranges[-1][1], last)
+        else:
+            ranges.append((first, last))
+    return joined
+
+
+def absent_commits(wanted: Commits, found: Commits) -> Commits:
+    """Those that are wanted and not found."""
+    absent: dict[str, list[tuple[int, int]]] = {}
+    for writer, ranges in wanted.items():
+        for first, last in ranges:
+            for low, high in [*found.get(writer, ()), (last + 1, last + 1)]:
+                if first < low and first <= last:
+                    absent.setdefault(writer, []).append((first, min(last, low - 1)))
+                first = max(first, high + 1)
+    return absent

@@ -1,4 +1,8 @@
-"""The names of a run's files, and the root metadata that makes a folder a run."""
+"""The names of a run's files, and the root metadata that makes a folder a run.
+
+The root holds the run's id, which an overwrite changes. Writers and readers check it here, so that neither takes
+another job's files for its own.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +11,11 @@ import json
 import re
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from capture._core.errors import StoreError
-from capture._store.protocol import Files
+from capture._store.files import Files
 
 FORMAT = 3
 METADATA = "zarr.json"
@@ -48,6 +52,11 @@ def tap_folder(name: str) -> str:
     """Where a tap's arrays lie. The hash keeps apart names that differ only in case or punctuation."""
     readable = re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_")[:40] or "tap"
     return f"values/{readable}-{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+
+
+def bytes_in(files: Files, folders: Iterable[str] = FOLDERS) -> int:
+    """The size of these folders of a run, or of all."""
+    return sum(sum(files.sizes(folder).values()) for folder in folders)
 
 
 def group(**attributes: object) -> bytes:
@@ -135,6 +144,7 @@ def _may_be_run(files: Files, folder: str) -> bool:
 
 
 def damaged(files: Files, key: str, cause: str) -> StoreError:
+    """The error for a damaged file, with the fix that suits its kind."""
     fix = "Restore it from a copy."
     if key.startswith(("index/", "live/", "workers/")):
         fix = "Restore it from a copy, or delete it to read the rest of the run."

@@ -1,19 +1,21 @@
 """Which files a run should have, and which of them are missing.
 
-Each worker's status lists its commits. The root lists the statuses, and the commits of earlier attempts.
+Each worker's status lists its commits. The root lists the statuses, and the commits of earlier attempts. Format 1 has
+no such lists, so they are inferred from the files that are left.
 """
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from capture._core.errors import StoreError
-from capture._store import commits, format_1, index, layout, replay, workers
-from capture._store.commits import Commits
-from capture._store.protocol import Files
+from capture._store import index, layout, replay, workers
+from capture._store.files import Files
+from capture._store.index import Commits, IndexFile, absent_commits, all_commits, commits_in, parse_commits
 from capture._store.workers import Status, WorkerKey
 
 _NAMED = 5
@@ -22,6 +24,8 @@ _LISTINGS = 4
 
 @dataclass(frozen=True)
 class Manifest:
+    """A list of files: those that a run should have, or those that it lacks."""
+
     workers: frozenset[WorkerKey]
     commits: Commits
     kept: tuple[str, ...] = ()  # files of the steps that were kept for replay
@@ -44,7 +48,7 @@ class Inventory:
         root = layout.require_root(files)
         self.run_id, self._legacy = layout.run_id(root), root["format"] == 1
         self._listed = _parse(files, root)
-        traces = format_1.traces(files) if self._legacy else {}
+        traces = _traces(files) if self._legacy else {}
         ended = earlier.statuses if earlier and earlier.run_id == self.run_id else []
         entered, statuses = self._read_statuses([s for s in ended if s.state != "open"], tolerant)
         self.statuses: list[Status] = statuses
@@ -53,17 +57,17 @@ class Inventory:
         # Only a second listing is sure to show every file that is older than one that the first showed.
         self.index_files = self.list_again()
 
-        held = commits.held_by(self.index_files)
+        held = commits_in(self.index_files)
         listed = [self._listed.commits, *(status.commits for status in self.statuses)]
         expected = self._listed.workers
         if self._legacy:
-            expected = format_1.expected_workers(self.statuses, [*traces, *held])
-            listed = [format_1.expected_commits(self.statuses, traces, self.index_files)]
-        self.manifest = Manifest(expected | entered, commits.union(held, *listed))
+            expected = _expected_workers(self.statuses, [*traces, *held])
+            listed = [_expected_commits(self.statuses, traces, self.index_files)]
+        self.manifest = Manifest(expected | entered, all_commits(held, *listed))
         # A run that is being followed would pay for this at each refresh.
         keeps = self.closed and any((status.options or {}).get("replay") for status in self.statuses)
         kept = tuple(replay.missing_files(files)) if keeps else ()
-        self.missing = Manifest(expected - entered, commits.difference(self.manifest.commits, held), kept)
+        self.missing = Manifest(expected - entered, absent_commits(self.manifest.commits, held), kept)
 
     @property
     def attempts(self) -> int:
@@ -98,7 +102,7 @@ class Inventory:
             ]
             # A listing that runs across a merge may show neither the new file nor the old ones.
             ends = {writer: [(0, last)] for writer, last in self.last_commits.items()}
-            if found == earlier or not commits.difference(ends, commits.held_by(found)):
+            if found == earlier or not absent_commits(ends, commits_in(found)):
                 break
         return found
 
@@ -147,7 +151,7 @@ def extend(files: Files, run_id: str, entered: Iterable[WorkerKey], earlier: Com
     listed = _parse(files, root)
     lists = {
         "workers": sorted({*listed.workers, *entered}),
-        "commits": commits.union(listed.commits, earlier),
+        "commits": all_commits(listed.commits, earlier),
     }
     files.write(layout.METADATA, layout.group(capture=root | {"format": layout.FORMAT} | lists))
 
@@ -155,6 +159,62 @@ def extend(files: Files, run_id: str, entered: Iterable[WorkerKey], earlier: Com
 def _parse(files: Files, root: Mapping[str, Any]) -> Manifest:
     try:
         entered = frozenset((int(attempt), int(worker)) for attempt, worker in root.get("workers", ()))
-        return Manifest(entered, commits.parse(root.get("commits", {})))
+        return Manifest(entered, parse_commits(root.get("commits", {})))
     except (TypeError, ValueError, AttributeError, OverflowError):
         raise layout.damaged(files, layout.METADATA, "it does not list the run's files") from None
+
+
+_MOST = 1 << 16  # attempts or workers, so that a damaged number can't use up the memory
+
+
+def _traces(files: Files) -> dict[str, set[str]]:
+    """For each writer, what it has left that outlasts its index files.
+
+    That is a folder in "live" or "index", an array in "values", or an array that was "sealed" for it.
+    """
+    folders = ["live", "index", *(f"values/{tap}" for tap in files.names("values"))]
+    found: dict[str, set[str]] = {}
+    with ThreadPoolExecutor(16) as pool:
+        for folder, names in zip(
+            folders, (pool.map if files.remote else map)(files.names, folders), strict=True
+        ):
+            for match in filter(None, map(layout.WRITER.match, names)):
+                kind = "sealed" if "-sealed-" in match.string else folder.partition("/")[0]
+                found.setdefault(match[0], set()).add(kind)
+    return found
+
+
+def _expected_workers(statuses: Sequence[Status], writers: Iterable[str]) -> frozenset[WorkerKey]:
+    """The workers whose status files a run of format 1 should have."""
+    wrote = set(filter(None, map(layout.worker_of, writers)))
+    latest = max([*(attempt for attempt, _ in wrote), *(status.attempt for status in statuses)], default=-1)
+    expected = wrote | {(attempt, 0) for attempt in range(min(latest + 1, _MOST))}
+    for status in statuses:
+        # The chief goes on only once all workers have joined.
+        if (status.attempt, 0) in wrote or (status.worker == 0 and status.state == "closed"):
+            expected |= {(status.attempt, worker) for worker in range(min(status.workers, _MOST))}
+    return frozenset(expected)
+
+
+def _expected_commits(
+    statuses: Sequence[Status], left: Mapping[str, set[str]], found: Sequence[IndexFile]
+) -> Commits:
+    """A commit that failed leaves a gap too, but its records are counted as dropped."""
+    lossy = {(status.attempt, status.worker) for status in statuses if status.dropped}
+    ended = {(status.attempt, status.worker) for status in statuses if status.state != "open"}
+    indexed = {layout.worker_of(file.writer) for file in found}
+    # A writer's own index file, which has no suffix, begins where its last one ended, whatever failed between.
+    expected = [
+        {file.writer: [(0, file.last)]}
+        for file in found
+        if layout.worker_of(file.writer) not in lossy or file.key.rpartition("/")[2].count("-") == 1
+    ]
+    for writer, kinds in left.items():
+        worker = layout.worker_of(writer)
+        # A worker that was killed may have written chunks, and no commit yet.
+        committed = kinds & {"index", "sealed"} or (
+            worker in ended and ("values" in kinds or worker not in lossy)
+        )
+        if committed and worker not in indexed:
+            expected.append({writer: [(0, 0)]})
+    return all_commits(*expected)

@@ -16,12 +16,11 @@ from typing import Any
 
 from capture._core.errors import StoreError
 from capture._core.record import Ledger
-from capture._store import index, layout, manifest, room, workers
-from capture._store.destination import Destination
-from capture._store.files import new_path, open_files
-from capture._store.protocol import Files
-from capture._store.room import Room
+from capture._store import index, layout, manifest, workers
+from capture._store.files import Files
+from capture._store.location import Destination, new_path, open_files
 from capture._store.sealing import seal_run
+from capture._store.size_limit import Room, measure_room
 from capture._store.workers import Status, WorkerFiles
 
 _FOLDER = "joining"
@@ -33,6 +32,8 @@ _ADVICE = (
 
 @dataclass(frozen=True)
 class Attempt:
+    """What a worker learns as it joins a run."""
+
     run_id: str
     number: int
     #: For each mode and `tap_counter`, the step with which a job goes on if nothing tells it another.
@@ -85,7 +86,7 @@ def begin(files: Files, destination: Destination) -> tuple[Attempt, WorkerFiles]
         else:
             attempt, earlier = _replace_run(files, exists), manifest.Manifest(frozenset(), {})
         if destination.max_size is None:
-            attempt = replace(attempt, room=room.measure(files, destination.workers))
+            attempt = replace(attempt, room=measure_room(files, destination.workers))
         files.write(f"values/{layout.METADATA}", layout.group())
         # The status claims the attempt's number. Where we overwrite, it replaces a late one of the old job's.
         own = enter(files, destination, attempt, exclusive=not exists or destination.if_exists == "resume")
@@ -153,6 +154,7 @@ def _replace_run(files: Files, exists: bool) -> Attempt:
 
 
 def _next_attempt(inventory: manifest.Inventory) -> Attempt:
+    """The attempt that resumes a run, and the steps with which it goes on."""
     files = inventory.files
     # A ledger knows of steps that were not sampled, and the index of those that came just before a kill.
     reached = [(status.attempt, status.ledger.next_steps) for status in inventory.statuses if status.ledger]
@@ -175,7 +177,7 @@ def _answer_peers(files: Files, destination: Destination, attempt: Attempt) -> N
     answered: set[str] = set()
     missing = set(range(1, destination.workers))
     answer = json.dumps({**vars(attempt), "workers": destination.workers, "job": destination.job}).encode()
-    for _ in _polls(files, destination.stall_timeout):
+    for _ in polls(files, destination.stall_timeout):
         for name in set(files.names(_FOLDER)) - answered:
             if name.endswith(".request"):
                 files.write(f"{_FOLDER}/{name.removesuffix('.request')}.answer", answer)
@@ -205,7 +207,7 @@ def _ask_chief(files: Files, destination: Destination) -> Attempt:
     name = f"{_FOLDER}/{destination.worker}-{secrets.token_hex(8)}"
     files.write(f"{name}.request", b"{}")
     try:
-        for _ in _polls(files, destination.stall_timeout):
+        for _ in polls(files, destination.stall_timeout):
             with contextlib.suppress(FileNotFoundError):
                 answer = layout.read_json(files, f"{name}.answer")
                 break
@@ -226,7 +228,8 @@ def _ask_chief(files: Files, destination: Destination) -> Attempt:
     return Attempt(answer["run_id"], answer["number"], answer["next_steps"], answer["earlier_notice"], share)
 
 
-def _polls(files: Files, seconds: float) -> Iterator[None]:
+def polls(files: Files, seconds: float) -> Iterator[None]:
+    """Yields at once, and then after ever longer pauses, until the time is up."""
     deadline, pause = time.monotonic() + seconds, 0.005
     yield
     while (left := deadline - time.monotonic()) > 0:

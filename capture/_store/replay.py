@@ -1,4 +1,7 @@
-"""The files of the steps that are kept for replay: Zarr arrays, and JSON that says what each is."""
+"""The files of the steps that are kept for replay: arrays in the store's `codec`, and JSON that says what each is.
+
+Each worker stores its own part of a step, past its writer. Reading a step joins the parts.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +17,8 @@ import numpy as np
 from capture._core.errors import StoreError
 from capture._core.record import Array
 from capture._core.replay import Cause, KeptStep, Share, StepInputs, VariableState, gravity
-from capture._store import layout, workers
-from capture._store.dtypes import numpy_dtype, stored_dtype
-from capture._store.protocol import Files, Write
+from capture._store import codec, layout, workers
+from capture._store.files import Files
 
 _FOLDER, _CAUSE = "replay", "replay/cause.json"
 #: One worker's part is written last, so it names only arrays that are whole.
@@ -107,7 +109,7 @@ def _survey(files: Files, key: str, present: set[str]) -> tuple[int, list[str]]:
     """How many parts this one's step has, and which of this one's files are missing."""
 
     def named(value: object) -> Iterator[str]:
-        if isinstance(value, dict) and value.keys() == {"path", "dtype", "files"}:
+        if isinstance(value, dict) and value.keys() - {"shape"} == {"path", "dtype", "files"}:
             yield from (f"{value['path']}/{name}" for name in value["files"])
         elif isinstance(value, dict | list):
             for inner in value.values() if isinstance(value, dict) else value:
@@ -189,48 +191,20 @@ def _run(files: Files) -> str:
 
 
 def _write_array(files: Files, path: str, array: Array) -> Json:
-    import zarr.codecs
-
-    if array.dtype == object:
-        strings = array.reshape(-1).tolist()
-        lengths = np.array(list(map(len, strings)), np.int64).reshape(array.shape)
-        return {
-            "lengths": _write_array(files, f"{path}-lengths", lengths),
-            "bytes": _write_array(files, f"{path}-bytes", np.frombuffer(b"".join(strings), np.uint8)),
-        }
-    written: dict[str, Any] = {}
-    zarr.create_array(
-        zarr.storage.MemoryStore(written),
-        data=array.view(stored_dtype(array.dtype.name)),
-        chunks="auto" if array.size else (1,) * array.ndim,
-        compressors=zarr.codecs.Crc32cCodec(),
-        config={"write_empty_chunks": True},
-    )
-    files.write_all(
-        Write(f"{path}/{key}", [data.as_numpy_array()], unnamed=True) for key, data in written.items()
-    )
-    return {"path": path, "dtype": array.dtype.name, "files": sorted(written)}
+    dtype = "string" if array.dtype == object else array.dtype.name
+    elements = np.frombuffer(codec.pack(array, dtype), np.uint8) if dtype == "string" else array
+    names = codec.write_array(files, path, elements, path.rpartition("/")[2])
+    return {"path": path, "dtype": dtype, "shape": array.shape, "files": names}
 
 
 def _read_array(files: Files, described: Json) -> Array:
-    import zarr
-    from zarr.core.buffer.cpu import Buffer
-
+    """Format 2 has two arrays for strings, and no `shape`, since its arrays are not flat."""
     if "lengths" in described:
-        lengths, joined = (
-            _read_array(files, described["lengths"]),
-            _read_array(files, described["bytes"]).tobytes(),
-        )
-        strings = np.empty(lengths.size, object)
-        strings[:] = [joined[start:stop] for start, stop in itertools.pairwise([0, *np.cumsum(lengths)])]
-        return strings.reshape(lengths.shape)
-    path = described["path"]
-    keys = [f"{path}/{key}" for key in described["files"]]
-    if not all(key.startswith(f"{_FOLDER}/") and ".." not in key for key in keys):
+        return codec.split_strings(*(_read_array(files, described[part]) for part in ("lengths", "bytes")))
+    path, dtype = described["path"], described["dtype"]
+    if not str(path).startswith(f"{_FOLDER}/") or ".." in path:
         raise ValueError(f"{path!r} lies outside the kept steps")
-    try:
-        found: Any = {key.removeprefix(f"{path}/"): Buffer.from_bytes(files.read(key)) for key in keys}
-        array = zarr.open_array(zarr.storage.MemoryStore(found), mode="r")[...]
-    except (FileNotFoundError, ValueError) as error:
-        raise layout.damaged(files, path, str(error)) from None
-    return np.asarray(array).view(numpy_dtype(described["dtype"]))
+    if dtype == "string":
+        return np.asarray(codec.unpack(codec.read_array(files, path, "uint8").tobytes(), "dense", dtype, ()))
+    array = codec.read_array(files, path, dtype)
+    return array.reshape(described.get("shape", array.shape))

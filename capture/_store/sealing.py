@@ -1,17 +1,18 @@
-"""Turns the live files that a dead writer left into chunks and an index file.
+"""Turns many small files of the index into few: seals what a dead writer left, and merges a live writer's files.
 
-It never rewrites a chunk of that writer's, but copies inline values to arrays of its own. It needs no lock,
-and does no harm if the writer turns out to be alive: that writer's next index file replaces ours.
+Sealing for a dead writer never rewrites a chunk of that writer's, but copies inline values to arrays of its own. It
+needs no lock, and does no harm if the writer turns out to be alive: that writer's next index file replaces ours.
 """
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import secrets
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,11 +20,11 @@ import pyarrow as pa
 from capture._core.errors import CaptureWarning
 from capture._store import index, layout
 from capture._store.arrays import Arrays
-from capture._store.dtypes import numpy_dtype
-from capture._store.files import open_files
+from capture._store.codec import numpy_dtype
+from capture._store.files import Files
+from capture._store.location import open_files
 from capture._store.manifest import Inventory
-from capture._store.protocol import Files
-from capture._store.trimmed import Trimmed, TrimmedError
+from capture._store.size_limit import Trimmed, TrimmedError
 from capture._store.values import ValueLocations, ValueReader, located
 
 
@@ -62,6 +63,7 @@ def seal_run(inventory: Inventory, *, before_attempt: int | None = None) -> int:
 
 
 def seal_writer(files: Files, writer: str) -> int:
+    """Seals one writer's live files, and returns how many records they held."""
     records = 0
     while True:
         # A listing may miss a file that is made while it runs, but not one older than an earlier listing.
@@ -89,6 +91,7 @@ def seal_writer(files: Files, writer: str) -> int:
 
 
 def _seal(files: Files, writer: str, live: Sequence[index.IndexFile]) -> int:
+    """Writes one index file for live files whose commits have no gap."""
     written: dict[str, int] = {}  # for each of the writer's arrays, the rows that are known to be in chunks
     for file in live:
         places = ValueLocations(files, _read(files, file)[0])
@@ -124,6 +127,7 @@ def _read(files: Files, file: index.IndexFile) -> tuple[pa.Table, index.Footer]:
 
 
 def _move_inline(files: Files, table: pa.Table, written: Mapping[str, int], arrays: Arrays) -> pa.Table:
+    """The rows as an index file holds them. Records that are not whole in chunks are copied to `arrays`."""
     places = ValueLocations(files, table)
     reader = ValueReader(places)
     paths = table["array"].to_pylist()
@@ -158,3 +162,62 @@ def _declare(files: Files, path: str, rows: int) -> None:
     if short:
         document["shape"][0] = rows
         files.write(key, json.dumps(document).encode())
+
+
+#: This many files that have been merged equally often become one. A row is so rewritten 5 times in a week.
+MERGED_FILES = 4
+#: No merge reads more than this, because records wait while it runs.
+MERGED_BYTES = 32 << 20
+
+
+class _Sealed(NamedTuple):
+    first: int
+    last: int
+    nbytes: int
+    merges: int
+
+
+class Merger:
+    """Merges a writer's index files as they pile up, since a reader must open each of them.
+
+    A merged file is written first and its parts deleted then. In between, readers pass over the parts.
+    """
+
+    def __init__(self, files: Files, writer: str) -> None:
+        self._files, self._writer = files, writer
+        #: The latest files, which may yet be merged. There is no gap between their commits.
+        self._latest: list[_Sealed] = []
+
+    def add(self, first: int, last: int, nbytes: int) -> None:
+        if self._latest and self._latest[-1].last + 1 != first:
+            self._latest = []
+        self._latest.append(_Sealed(first, last, nbytes, 0))
+
+    def merge(self, *, last: bool) -> bool:
+        """Merges what is due, or with `last` all that fits. Returns whether it tried to write."""
+        tried = False
+        while parts := self._due(last):
+            # A write that failed may have landed. The files are then let be, so no two ranges ever overlap.
+            earlier, self._latest, tried = self._latest[: -len(parts)], [], True
+            with contextlib.suppress(OSError):
+                self._latest = [*earlier, self._merged(parts)]
+        return tried
+
+    def _due(self, last: bool) -> list[_Sealed]:
+        parts = self._latest if last else self._latest[-MERGED_FILES:]
+        while sum(part.nbytes for part in parts) > MERGED_BYTES:
+            parts = self._latest = parts[1:]
+        return parts if len(parts) >= MERGED_FILES and (last or parts[0].merges == parts[-1].merges) else []
+
+    def _merged(self, parts: Sequence[_Sealed]) -> _Sealed:
+        keys = [index.sealed_key(self._writer, part.first, part.last) for part in parts]
+        encoder = index.Encoder(live=False)
+        for key in keys:
+            with index.opened(self._files, key) as parquet:
+                footer = index.read_footer(parquet)
+                for group in range(parquet.num_row_groups):
+                    encoder.append(index.read_columns(parquet, [group], index.SCHEMA.names))
+        data = encoder.finish(footer.batches, footer.next_steps)
+        self._files.write(index.sealed_key(self._writer, parts[0].first, parts[-1].last), data)
+        self._files.delete(keys)
+        return _Sealed(parts[0].first, parts[-1].last, len(data), parts[0].merges + 1)

@@ -1,4 +1,7 @@
-"""Reads the values that index rows name, from chunks and from live files."""
+"""Reads the values that index rows name, from chunks and from live files.
+
+The rows may come from anywhere, so each is checked against its array before any memory is given to its value.
+"""
 
 from __future__ import annotations
 
@@ -17,11 +20,9 @@ import pyarrow as pa
 from capture._core.errors import StoreError
 from capture._core.record import Array
 from capture._store import index, layout
-from capture._store.chunks import Grid, read_grid
-from capture._store.dtypes import numpy_dtype
-from capture._store.packing import unpack
-from capture._store.protocol import Files
-from capture._store.trimmed import Trimmed, TrimmedError, owner
+from capture._store.codec import Grid, numpy_dtype, read_grid, unpack
+from capture._store.files import Files
+from capture._store.size_limit import Trimmed, TrimmedError, owner
 
 #: What `ValueLocations` needs of a table. A reader adds the last three: where a live row's inline value is.
 COLUMNS = ("kind", "dtype", "shape", "array", "start", "stop", "split", "file", "position")

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from capture._core.record import Ledger
-from capture._store import commits, layout
-from capture._store.commits import Commits
-from capture._store.protocol import Files
+from capture._store import layout
+from capture._store.files import Files
+from capture._store.index import Commits, all_commits, parse_commits
 
 _STATUS = re.compile(r"(\d+)-(\d+)\.json", re.ASCII)
 _RESERVE_BYTES = 64 << 10
@@ -26,6 +26,8 @@ WorkerKey = tuple[int, int]
 
 @dataclass(frozen=True)
 class Status:
+    """What a worker has stored of itself, in `workers/`."""
+
     attempt: int
     worker: int
     workers: int
@@ -57,7 +59,7 @@ class WorkerFiles:
 
     def report(self, durable: Commits, **news: Any) -> None:
         """Stores these commits and these fields of the status, if any has changed."""
-        status = replace(self.status, commits=commits.union(self.status.commits, durable), **news)
+        status = replace(self.status, commits=all_commits(self.status.commits, durable), **news)
         if status == self.status:
             return
         self._require_same_run()
@@ -74,7 +76,7 @@ class WorkerFiles:
         """The notices of the attempt's other workers, in their order."""
         self._require_same_run()
         return [
-            layout.read_json(self._files, f"notices/{attempt}-{worker}.json")
+            _notice(self._files, attempt, worker)
             for attempt, worker in _listed(self._files, "notices")
             if attempt == self.status.attempt and worker != self.status.worker
         ]
@@ -101,7 +103,7 @@ def entered(files: Files) -> list[WorkerKey]:
 
 def last_notice_of_chief(files: Files) -> dict[str, Any]:
     attempts = [attempt for attempt, worker in _listed(files, "notices") if worker == 0]
-    return layout.read_json(files, f"notices/{attempts[-1]}-0.json") if attempts else {}
+    return _notice(files, attempts[-1], 0) if attempts else {}
 
 
 def read_status(files: Files, attempt: int, worker: int) -> Status:
@@ -116,7 +118,7 @@ def read_status(files: Files, attempt: int, worker: int) -> Status:
             dropped=_counts(found["dropped"]),
             started=float(found["started"]),
             run_id=found.get("run_id"),
-            commits=commits.parse(found.get("commits", {})),
+            commits=parse_commits(found.get("commits", {})),
             ledger=_ledger(found["ledger"]) if found.get("ledger") else None,
             dropped_values=_counts(found.get("dropped_values", {})),
         )
@@ -133,6 +135,10 @@ def _counts(found: Mapping[str, Any]) -> dict[str, int]:
     return {str(name): int(count) for name, count in found.items()}
 
 
+def _notice(files: Files, attempt: int, worker: int) -> dict[str, Any]:
+    return layout.read_json(files, f"notices/{attempt}-{worker}.json")
+
+
 def _listed(files: Files, folder: str) -> list[WorkerKey]:
     matches = filter(None, map(_STATUS.fullmatch, files.names(folder)))
     return sorted((int(match[1]), int(match[2])) for match in matches)
@@ -140,10 +146,7 @@ def _listed(files: Files, folder: str) -> list[WorkerKey]:
 
 def patched_names(files: Files) -> list[str]:
     """What any worker's session saw `capture.patch` change."""
-    notices = (
-        layout.read_json(files, f"notices/{attempt}-{worker}.json")
-        for attempt, worker in _listed(files, "notices")
-    )
+    notices = (_notice(files, *key) for key in _listed(files, "notices"))
     return sorted({name for notice in notices for name in notice.get("patched", ())})
 
 
@@ -151,8 +154,7 @@ def kept_parts(files: Files) -> list[str]:
     """The names of the files in `replay/` that workers have listed as written."""
     names: list[str] = []
     for attempt, worker in _listed(files, "notices"):
-        with contextlib.suppress(
-            FileNotFoundError, ValueError, AttributeError, TypeError
-        ):  # then it lists none
+        # A notice that can't be read lists none.
+        with contextlib.suppress(FileNotFoundError, ValueError, AttributeError, TypeError):
             names += map(str, json.loads(files.read(f"notices/{attempt}-{worker}.json")).get("kept", ()))
     return names

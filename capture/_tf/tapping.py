@@ -23,7 +23,7 @@ from capture._tf.payload import Payload, PendingTap, lay_out
 from capture._tf.trace import INCOMPLETE, Target, Trace, current_target, note, note_left_out
 
 if TYPE_CHECKING:
-    from capture._strategies._placement import Placement
+    from capture._strategies.replicas import Placement
 
 _EXCLUDED = (
     "it is in a graph that an earlier session built with that tap excluded. Build it again in this session."

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from capture._core.errors import StoreError
 from capture._core.record import Block, Ledger
 from capture._store import rendezvous
-from capture._store.budget import Limit
-from capture._store.destination import Destination
-from capture._store.protocol import Files
+from capture._store.files import Files
+from capture._store.location import Destination
+from capture._store.size_limit import Limit
 from capture._store.workers import State, WorkerFiles
 from capture._store.writer import Writer
 

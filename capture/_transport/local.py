@@ -1,4 +1,4 @@
-"""Writes a session's records from a thread of its own process."""
+"""Writes a session's records from a thread of its own process, which takes them from the `queue`."""
 
 from __future__ import annotations
 
@@ -12,9 +12,8 @@ from typing import Any, TypeVar
 from capture._store import rendezvous
 from capture._store.workers import State
 from capture._transport.batch_writer import BatchWriter
-from capture._transport.notice_writer import NoticeWriter
 from capture._transport.protocol import Destination, OnLoss
-from capture._transport.queue import QueuedTransport
+from capture._transport.queue import NoticeWriter, QueuedTransport
 
 #: `send` waits while this much is queued or being written.
 QUEUED_BYTES = 64 << 20

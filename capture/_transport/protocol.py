@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from capture._core.record import Block, Ledger
-from capture._store.destination import Destination as Destination
+from capture._store.location import Destination as Destination
 
 #: Told, from any thread, how many records of each tap a transport gave up on, and the cause and the fix.
 #: The transport has already counted them. It never raises. With no counts, the cause is a whole message about a

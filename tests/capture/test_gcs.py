@@ -17,7 +17,7 @@ from ray_writers import steps, stored_steps
 from synthetic import writing
 
 import capture
-from capture._store import object_files
+from capture._store import buckets as object_files
 from capture._transport import connect
 from capture._transport.protocol import Destination
 

@@ -18,7 +18,7 @@ from worker_checks import assert_exercised, assert_flight, assert_resumed
 
 import capture
 from capture import _launch
-from capture._transport.ray import cluster as connecting
+from capture._transport import ray_cluster as connecting
 
 
 def nothing(strategy):

@@ -16,11 +16,9 @@ from ray_writers import eventually, in_writer, steps, stored_steps, writer_names
 from synthetic import writing
 
 import capture
+from capture._transport import ray_transport, ray_writer
 from capture._transport.protocol import Destination
-from capture._transport.ray import actor as ray_writer
-from capture._transport.ray import rendezvous as ray_rendezvous
-from capture._transport.ray import transport as ray_transport
-from capture._transport.ray.transport import RayTransport
+from capture._transport.ray_transport import RayTransport
 
 pytestmark = pytest.mark.usefixtures("ray_connected")
 
@@ -141,7 +139,7 @@ def test_a_worker_killed_at_seeded_moments_leaves_a_run_that_resumes(tmp_path, k
 
 
 def send_and_die(path, flush_every, lease):
-    ray_rendezvous.LEASE_SECONDS = lease
+    ray_writer.LEASE_SECONDS = lease
     os.environ[ray_writer.GROUP] = "orphans"
     transport = RayTransport(Destination(path, flush_every=flush_every), Losses())
     transport._schedule = lambda share=0: transport._wake()  # it will never ask for a commit
@@ -296,13 +294,13 @@ class SlowToUnpickle:
 def test_a_loss_is_stored_though_the_new_writer_is_slow_to_start(tmp_path, monkeypatch):
     """As on a busy machine, where a new process may take far longer than `stall_timeout`."""
     transport = RayTransport(Destination(tmp_path, stall_timeout=0.5), Losses())
-    start = ray_writer.start
+    start = ray_transport.start_writer
 
     def start_slowly(config):
         destination = replace(config.destination, description={"delay": SlowToUnpickle()})
         return start(replace(config, destination=destination))
 
-    monkeypatch.setattr(ray_writer, "start", start_slowly)
+    monkeypatch.setattr(ray_transport, "start_writer", start_slowly)
     writer = psutil.Process(writer_pid())
     writer.suspend()
     try:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from synthetic import block
 
-from capture._transport.ray.serialization import serialize_blocks
+from capture._transport.ray_transport import serialize_blocks
 
 WORDS = np.random.default_rng(0).integers(0, 2**30, (50, 1000), "int32")
 

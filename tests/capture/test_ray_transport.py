@@ -11,10 +11,9 @@ from ray_writers import eventually, steps, stored_steps, writer_names, writer_pi
 from synthetic import block
 
 import capture
-from capture._transport import connect
+from capture._transport import connect, ray_cluster
 from capture._transport.protocol import Destination
-from capture._transport.ray import cluster as ray_cluster
-from capture._transport.ray.transport import RayTransport
+from capture._transport.ray_transport import RayTransport
 
 
 def no_loss(counts, cause):

@@ -19,7 +19,7 @@ from stored import column, values
 
 import capture
 from capture._runtime.stages import replay as stage
-from capture._store.local_files import LocalFiles
+from capture._store.files import LocalFiles
 
 FIT = {"batch_size": BATCH, "shuffle": False, "verbose": 0}
 SLOW = pytest.mark.slow
@@ -193,7 +193,7 @@ def test_a_target_that_does_not_match_is_refused(kept):
 @pytest.mark.parametrize("damage", ["missing", "changed", "part missing", "part changed"])
 def test_a_damaged_step_says_so_and_an_overwrite_removes_it(kept, path, damage):
     shutil.copytree(kept, path)
-    chunk = next(file for file in sorted((path / "replay").glob("*/*/c/**/0")) if file.is_file())
+    chunk = next(file for file in sorted((path / "replay").glob("*/*/c.0")) if file.is_file())
     file = next((path / "replay").glob("*.json")) if "part" in damage else chunk
     assert (capture.open(path).replayable, capture.open(path).complete) == ([1], True)
     file.unlink() if "missing" in damage else file.write_bytes(b"x" + file.read_bytes()[1:])

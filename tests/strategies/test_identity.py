@@ -1,8 +1,7 @@
 import json
 
 import pytest
-
-from capture._strategies import identity
+from private import identity
 
 CHIEF_AND_TWO = {"chief": ["c:1"], "worker": ["a:1", "b:1"]}
 SERVERS = {**CHIEF_AND_TWO, "ps": ["p:1"]}

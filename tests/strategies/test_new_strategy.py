@@ -1,17 +1,17 @@
-"""Supporting another strategy takes one new file in `strategies/_backends`."""
+"""Supporting another strategy takes one new file in `strategies/replicas`."""
 
 import sys
 
 import pytest
 import tensorflow as tf
+from private import STRATEGY_FOLDERS, known_strategies, replace
 from stored import records
 
 import capture
-from capture._strategies import _backends, _current
 
 NEW_FILE = """
 import tensorflow as tf
-from capture._strategies._placement import Placement, ReplicaDevice
+from capture._strategies.replicas import Placement, ReplicaDevice
 
 class Reversed(tf.distribute.MirroredStrategy): ...
 
@@ -26,11 +26,11 @@ def place(strategy, context):
 @pytest.fixture
 def added(tmp_path, monkeypatch):
     (tmp_path / "reversed.py").write_text(NEW_FILE)
-    monkeypatch.setattr(_backends, "__path__", [*_backends.__path__, str(tmp_path)])
-    _current._discover.cache_clear()
-    yield next(kind for kind in _current._discover() if kind.__name__ == "Reversed")
-    _current._discover.cache_clear()
-    del sys.modules["capture._strategies._backends.reversed"]
+    replace(monkeypatch, STRATEGY_FOLDERS=[*STRATEGY_FOLDERS, str(tmp_path)])
+    known_strategies.cache_clear()
+    yield next(kind for kind in known_strategies() if kind.__name__ == "Reversed")
+    known_strategies.cache_clear()
+    del sys.modules["capture._strategies.replicas.reversed"]
 
 
 def test_a_new_file_numbers_the_replicas_of_its_own_class_and_of_no_other(added, path):

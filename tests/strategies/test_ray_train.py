@@ -3,13 +3,12 @@ import pickle
 import fake_gpus
 import pytest
 import tensorflow as tf
+from private import _describe, _exception_of, _Outcomes, require_gpus, worker_strategy
 from tensorflow.python.eager import context
-
-from capture._strategies import _ray_train
 
 
 def test_only_a_start_after_one_that_began_the_run_resumes_it():
-    outcomes = _ray_train._Outcomes()
+    outcomes = _Outcomes()
     assert not outcomes.arrive("refused the path")
     assert not outcomes.arrive("second")
     outcomes.begin("second")
@@ -18,13 +17,13 @@ def test_only_a_start_after_one_that_began_the_run_resumes_it():
 
 
 def test_the_cause_is_the_last_starts_first_error_that_is_no_lost_peer():
-    outcomes = _ray_train._Outcomes()
+    outcomes = _Outcomes()
     outcomes.arrive("first")
-    outcomes.fail(_ray_train._describe(0, KeyError("earlier")))
+    outcomes.fail(_describe(0, KeyError("earlier")))
     outcomes.arrive("second")
     for rank, error in enumerate([tf.errors.UnavailableError(None, None, "gone"), ValueError(), OSError()]):
-        outcomes.fail(_ray_train._describe(rank, error))
-    assert type(_ray_train._exception_of(outcomes.cause(), Exception())) is ValueError
+        outcomes.fail(_describe(rank, error))
+    assert type(_exception_of(outcomes.cause(), Exception())) is ValueError
 
 
 def test_an_exception_that_pickle_cannot_rebuild_keeps_its_text():
@@ -32,11 +31,11 @@ def test_an_exception_that_pickle_cannot_rebuild_keeps_its_text():
         def __init__(self, first, second):
             super().__init__(f"{first} and {second}")
 
-    failure = _ray_train._describe(3, Odd("this", "that"))
+    failure = _describe(3, Odd("this", "that"))
     with pytest.raises(TypeError):
         pickle.loads(failure.error)
     with pytest.raises(RuntimeError, match=r"Worker 3 failed with .*Odd: this and that"):
-        raise _ray_train._exception_of(failure, Exception())
+        raise _exception_of(failure, Exception())
 
 
 @pytest.fixture
@@ -56,13 +55,13 @@ def growth(gpus):
 
 
 def test_fewer_gpus_than_assigned_are_refused(gpus):
-    _ray_train.require_gpus(2)
+    require_gpus(2)
     with pytest.raises(RuntimeError, match=r"3 GPU\(s\), but TensorFlow finds 2.*100,101.*gpus_per_worker=2"):
-        _ray_train.require_gpus(3)
+        require_gpus(3)
 
 
 def test_memory_growth_can_be_set_after_a_mirrored_strategy_has_initialized_tensorflow(gpus):
-    assert isinstance(_ray_train.worker_strategy(1), tf.distribute.MirroredStrategy)
+    assert isinstance(worker_strategy(1), tf.distribute.MirroredStrategy)
     for gpu in gpus:
         tf.config.experimental.set_memory_growth(gpu, True)
     with pytest.raises(RuntimeError, match="after being initialized"):
@@ -71,7 +70,7 @@ def test_memory_growth_can_be_set_after_a_mirrored_strategy_has_initialized_tens
 
 def test_one_worker_with_one_gpu_is_left_to_configure_it(gpus):
     tf.config.set_visible_devices(gpus[0], "GPU")
-    assert _ray_train.worker_strategy(1) is tf.distribute.get_strategy()
+    assert worker_strategy(1) is tf.distribute.get_strategy()
     assert growth(gpus) == [None, None]
     tf.config.experimental.set_memory_growth(gpus[0], False)
 
@@ -93,5 +92,5 @@ def test_one_worker_with_one_gpu_is_left_to_configure_it(gpus):
 def test_what_the_users_module_did_on_import_stands(gpus, on_import, expected):
     for gpu in gpus:
         on_import(gpu)
-    assert isinstance(_ray_train.worker_strategy(1), tf.distribute.MirroredStrategy)
+    assert isinstance(worker_strategy(1), tf.distribute.MirroredStrategy)
     assert growth(gpus) == [expected] * 2

@@ -6,13 +6,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from graphs import with_callees
+from private import place_on_tpu, replace
 from stored import assert_close, records
 from tensorflow.python.framework import kernels
 
 import capture
-from capture import _strategies as strategies
-from capture._strategies._backends import tpu
-from capture._tf import internals
 
 CORES = [f"/job:localhost/replica:0/task:0/device:CPU:{n}" for n in (1, 2)]
 
@@ -82,12 +80,12 @@ def test_the_step_traces_through_replication_with_only_ops_that_xla_compiles(pat
 
 
 def test_the_same_ops_run_under_xla_on_each_cores_buffer(path, strategy, monkeypatch):
-    placement = tpu.place(strategy, context=object())
-    monkeypatch.setattr(strategies, "placement", lambda: placement)
+    placement = place_on_tpu(strategy, context=object())
+    replace(monkeypatch, placement=lambda: placement)
     with capture.session(path, every=2):
         steps = []
         for core in range(2):  # stands in for the TPU runtime, which gives each core its own handle
-            monkeypatch.setattr(internals, "tpu_handle", lambda handles, core=core: handles[core])
+            replace(monkeypatch, tpu_handle=lambda handles, core=core: handles[core])
             steps.append(tf.function(replica, jit_compile=True).get_concrete_function(tf.TensorSpec([2])))
         for number in range(3):
             with capture.step():

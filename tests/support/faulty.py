@@ -4,7 +4,7 @@ import threading
 
 from capture._core.errors import StoreError
 from capture._store import rendezvous
-from capture._store.files import open_files
+from capture._store.location import open_files
 from capture._transport.protocol import Destination
 
 

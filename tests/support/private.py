@@ -27,11 +27,25 @@ _NAMES = {
     "_cli": "main",
     "_core.record": "NonFinite",
     "_core.statistics": "STATS pool_statistics statistics STATISTICS_PIECE=_PIECE",
-    "_store.arrays": "CHUNK_BYTES _WIDEST_ROW",
-    "_store.chunks": "Grid",
-    "_store.index": "GROUP_ROWS list_files",
-    "_store.local_files": "LocalFiles",
-    "_store.writer": "SEAL_COMMITS",
+    "_store.arrays": "CHUNK_BYTES HELD_BYTES REMOTE_CHUNK_BYTES _WIDEST_ROW "
+    "_MOST_CHUNKS _PINNED_BATCHES _SMALLEST_CHUNK _SMALLEST_VIEW",
+    "_store.buckets": "_RESEND_PAUSES _RETRIES bucket_clock=time",
+    "_store.codec": "Grid _WHOLE_ARRAY_CHUNK",
+    "_store.files": "LocalFiles",
+    "_store.index": "Encoder GROUP_ROWS list_files",
+    "_store.layout": "new_root",
+    "_store.location": "Destination open_files",
+    "_store.rendezvous": "session_files=open_files",
+    "_store.sealing": "MERGED_BYTES MERGED_FILES",
+    "_store.size_limit": "Limit",
+    "_store.writer": "SEAL_COMMITS Writer pack",
+    "_strategies": "identity placement",
+    "_strategies.ray_train": "_Outcomes _describe _exception_of require_gpus worker_strategy",
+    "_strategies.replicas": "STRATEGY_FOLDERS=__path__ known_strategies=_discover",
+    "_strategies.replicas.tpu": "place_on_tpu=place",
+    "_tf.internals": "tpu_handle",
+    "_transport": "connect",
+    "_transport.local": "LocalTransport QUEUED_BYTES",
 }
 _HOMES = {
     entry.partition("=")[0]: (f"capture.{module}", entry.rpartition("=")[2])
@@ -59,7 +73,7 @@ def environment():
 def replace(monkeypatch, **values):
     """Gives names other values for one test: mostly limits, so that a small run reaches them.
 
-    A script that runs as its own process passes `pytest.MonkeyPatch()`.
+    A script that runs as its own process passes `None`, and they stay.
     """
     for alias, value in values.items():
-        monkeypatch.setattr(*_home(alias), value)
+        (monkeypatch.setattr if monkeypatch else setattr)(*_home(alias), value)

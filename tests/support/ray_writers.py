@@ -10,7 +10,7 @@ import ray
 from synthetic import block
 
 import capture
-from capture._transport.ray import actor as ray_writer
+from capture._transport import ray_writer
 
 
 def value(step, attempt=0, size=256):

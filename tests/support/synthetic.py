@@ -15,7 +15,7 @@ import numpy as np
 
 from capture._core.record import ABSENT, KEYS, MODES, Block, NonFinite, Sparse
 from capture._core.statistics import histograms, statistics
-from capture._store.packing import stored_elements
+from capture._store.codec import stored_elements
 from capture._transport.local import LocalTransport
 from capture._transport.protocol import Destination
 

@@ -16,7 +16,7 @@ from capture._tf import internals
 from capture._tf.frames import FrameClassifier, TraceContext
 
 if TYPE_CHECKING:
-    from capture._strategies._placement import Placement
+    from capture._strategies.replicas import Placement
 
 
 @dataclass(frozen=True)

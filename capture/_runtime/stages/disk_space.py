@@ -13,9 +13,8 @@ from capture._core.text import size_text
 from capture._runtime.diagnostics import Periodic
 from capture._runtime.stages import Drained, Stage, StageContext
 from capture._runtime.steps import StepId
-from capture._store.budget import bytes_that_stay
-from capture._store.files import open_files
-from capture._store.room import FOR_VALUES
+from capture._store.location import open_files
+from capture._store.size_limit import FOR_VALUES, bytes_that_stay
 
 #: The rate is taken over at least this long and this much, so that one large step is not mistaken for it.
 WINDOW_SECONDS, WINDOW_BYTES = 5.0, 256 << 20

@@ -27,9 +27,9 @@ from capture._runtime.notices import LINGER_BYTES, LINGER_SECONDS, LISTEN_SECOND
 from capture._runtime.stages import Drained, Stage, StageContext, TapBlock
 from capture._runtime.step_writer import StepWriter
 from capture._runtime.steps import StepId
-from capture._store import room
-from capture._store.files import open_files
+from capture._store.location import open_files
 from capture._store.replay import write_step
+from capture._store.size_limit import require_room
 
 #: The state is copied again after this many steps, or once their batches take this much memory.
 MOST_STEPS, MOST_BYTES = 64, 1 << 30
@@ -210,7 +210,7 @@ class StepKeeper(Stage):
             context.path, options.storage_options, durable=options.durable, patience=options.stall_timeout
         )
         if options.max_size is None:
-            room.require(files, kept.nbytes)
+            require_room(files, kept.nbytes)
         part = write_step(files, kept, context.attempt, context.worker, context.workers, answered)
         self.written.add(kept.steps[-1].number)
         context.notices.mark_kept(part)

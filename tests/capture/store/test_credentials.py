@@ -9,11 +9,11 @@ import time
 import fake_gcs
 import faulty_proxy
 import pytest
+from private import open_files
 from s3_fixtures import KEY, SECRET
 from synthetic import writing
 
 import capture
-from capture._store.files import open_files
 
 
 @pytest.fixture

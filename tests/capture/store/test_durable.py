@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 from growing import blocks_of, true_steps
+from private import replace
 from synthetic import writing
 
 import capture
-from capture._store import merging, writer
 
 
 class Disk:
@@ -65,8 +65,7 @@ def survivors(tmp_path, steps, **options):
     """For each power cut, the steps that had been flushed and those that the run then holds."""
     (top := tmp_path / "disk").mkdir()
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(writer, "SEAL_COMMITS", 2)
-        monkeypatch.setattr(merging, "MERGED_FILES", 2)
+        replace(monkeypatch, SEAL_COMMITS=2, MERGED_FILES=2)
         disk = Disk(top, monkeypatch)
         with writing(top / "runs" / "a", **options) as run:
             for step in range(steps):

@@ -17,18 +17,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import zarr
+from private import replace
 from synthetic import writing
 
 import capture
 from capture import Ragged, StoreError
-from capture._store import arrays, writer
 
 VALUES = np.random.default_rng(0).normal(size=(12, 5, 100)).astype("f4")
 
 
 @pytest.fixture(autouse=True)
 def two_records_to_a_chunk(monkeypatch):
-    monkeypatch.setattr(arrays, "CHUNK_BYTES", 4000)
+    replace(monkeypatch, CHUNK_BYTES=4000)
 
 
 @pytest.fixture
@@ -212,7 +212,7 @@ def test_a_pickle_among_packed_values_is_not_loaded(tmp_path, monkeypatch):
 
     pickled = io.BytesIO()
     np.save(pickled, np.array([Touch()]), allow_pickle=True)
-    monkeypatch.setattr(writer, "pack", lambda *_: pickled.getvalue())
+    replace(monkeypatch, pack=lambda *_: pickled.getvalue())
     with writing(tmp_path / "run") as run:
         run.tap("text", np.array([b"a"], object))
     with pytest.raises(StoreError, match="damaged"):

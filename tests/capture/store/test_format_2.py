@@ -4,12 +4,18 @@ Its first attempt recorded the steps 0 to 5 and kept step 1 for replay. The seco
 and was killed. The third began at 8 and was killed too.
 """
 
+import io
+import json
+import math
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorflow as tf
+import zarr
+from private import replace
+from stored import assert_same_bits
 
 import capture
 
@@ -52,3 +58,59 @@ def test_its_kept_step_replays(tmp_path):
         return loss
 
     assert (float(capture.replay(path, step, 1)), float(w)) == (X[1, 0, :2].sum(), 1)
+
+
+def as_format_2(path, described):
+    """Reads a kept array with plain `zarr` and NumPy, and writes it as version 0.1.0 did, in small chunks."""
+
+    def write(name, array, dtype):
+        chunks = tuple(2 + axis for axis in range(array.ndim))
+        options = {"compressors": zarr.codecs.Crc32cCodec(), "config": {"write_empty_chunks": True}}
+        zarr.create_array(path / name, data=array, chunks=chunks, **options)
+        files = [str(file.relative_to(path / name)) for file in (path / name).rglob("*") if file.is_file()]
+        return {"path": name, "dtype": dtype, "files": files}
+
+    name, flat = f"{described['path']}-old", zarr.open_array(path / described["path"], mode="r")[:]
+    if described["dtype"] != "string":
+        return write(
+            name, flat[: math.prod(described["shape"])].reshape(described["shape"]), described["dtype"]
+        )
+    parts = io.BytesIO(flat.tobytes())
+    lengths, text = np.load(parts), np.load(parts)
+    return {
+        "lengths": write(f"{name}-lengths", lengths, "int64"),
+        "bytes": write(f"{name}-bytes", text, "uint8"),
+    }
+
+
+@pytest.mark.parametrize("stored_format", [2, 3])
+def test_any_kept_tensor_comes_back_bit_for_bit(path, monkeypatch, stored_format):
+    replace(monkeypatch, _WHOLE_ARRAY_CHUNK=64)
+    batch = [
+        tf.random.stateless_normal([5, 7, 3], [0, 0]),
+        tf.constant([[1.5, -0.0, np.nan]], tf.bfloat16),
+        tf.constant([True, False, True]),
+        tf.constant(1 + 2j),
+        tf.zeros([3, 0], tf.int64),
+        tf.constant([[b"a\0", b""], [b"\xff" * 100, b"d"]]),
+    ]
+    w = tf.Variable(0.0, name="w")
+
+    @tf.function
+    def step(*tensors):
+        w.assign_add(capture.tap("one", tf.constant(1.0)))
+        return tensors
+
+    with capture.session(path, replay=[0], on_nonfinite="ignore"), capture.step():
+        step(*batch)
+    if stored_format == 2:
+        (file,) = (path / "replay").glob("*.json")
+        part = json.loads(
+            file.read_text(), object_hook=lambda one: as_format_2(path, one) if "files" in one else one
+        )
+        file.write_text(json.dumps(part))
+    assert capture.open(path).replayable == [0]
+    *numbers, strings = capture.replay(path, step, 0)
+    assert strings.numpy().tolist() == batch[-1].numpy().tolist()
+    for got, wanted in zip(numbers, batch[:-1], strict=True):
+        assert_same_bits(np.asarray(got), wanted)

@@ -1,12 +1,12 @@
 """`kill -9` at seeded moments. A server that has done the imports forks each victim."""
 
-import os
 import subprocess
 import sys
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from private import environment
 from synthetic import writing
 
 import capture
@@ -14,10 +14,8 @@ import capture
 SERVER = """
 import os, signal, sys, time, numpy as np, pandas
 from synthetic import block
-from capture._store import arrays, writer
-from capture._transport import connect
-from capture._transport.protocol import Destination
-arrays.CHUNK_BYTES, writer.SEAL_COMMITS = 8192, 4  # so that kills land in chunks and seals too
+from private import Destination, connect, replace
+replace(None, CHUNK_BYTES=8192, SEAL_COMMITS=4)  # so that kills land in chunks and seals too
 for line in sys.stdin:
     path, delay = line.split()
     reading, flushed = os.pipe()
@@ -58,9 +56,8 @@ def true_steps(path):
 
 @pytest.mark.parametrize("kills", [10, pytest.param(50, marks=pytest.mark.slow)])
 def test_a_killed_run_opens_holds_only_true_records_and_resumes(tmp_path, kills):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-c", SERVER]
-    with subprocess.Popen(command, stdin=-1, stdout=-1, text=True, env=environment) as server:
+    with subprocess.Popen(command, stdin=-1, stdout=-1, text=True, env=environment()) as server:
         for number, delay in enumerate(np.random.default_rng(0).uniform(0, 0.08, kills)):
             path = tmp_path / str(number)
             print(path, delay, file=server.stdin, flush=True)

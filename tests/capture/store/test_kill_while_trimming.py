@@ -1,22 +1,20 @@
 """`kill -9` at seeded moments of a writer that trims and merges, with a reader open. Each victim resumes the last."""
 
-import os
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 from growing import MAX_SIZE, true_steps
+from private import environment
 
 import capture
 
 SERVER = """
 import os, signal, sys, time, pandas
 from growing import MAX_SIZE, blocks_of
-from capture._store import merging, writer
-from capture._transport import connect
-from capture._transport.protocol import Destination
-writer.SEAL_COMMITS, merging.MERGED_FILES = 2, 2
+from private import Destination, connect, replace
+replace(None, SEAL_COMMITS=2, MERGED_FILES=2)
 for line in sys.stdin:
     path, delay = line.split()
     reading, flushed = os.pipe()
@@ -40,10 +38,9 @@ ATTEMPTS = 5  # of one run
 
 @pytest.mark.parametrize("kills", [5, pytest.param(1000, marks=pytest.mark.slow)])
 def test_the_run_holds_only_true_records(tmp_path, kills):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     trimmed = 0
     with subprocess.Popen(
-        [sys.executable, "-c", SERVER], stdin=-1, stdout=-1, text=True, env=environment
+        [sys.executable, "-c", SERVER], stdin=-1, stdout=-1, text=True, env=environment()
     ) as server:
         for number, delay in enumerate(np.random.default_rng(0).uniform(0, 0.12, kills)):
             path = tmp_path / str(number // ATTEMPTS)

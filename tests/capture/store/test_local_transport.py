@@ -1,6 +1,5 @@
 import gc
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -12,13 +11,10 @@ import numpy as np
 import psutil
 import pytest
 from faulty import FaultyFiles
+from private import Destination, LocalTransport, connect, environment, open_files, replace
 from synthetic import block, writing
 
 import capture
-from capture._store import rendezvous
-from capture._store.files import open_files
-from capture._transport import connect, local
-from capture._transport.protocol import Destination
 
 
 class Sender:
@@ -47,7 +43,7 @@ class Sender:
 @pytest.fixture
 def files(tmp_path, monkeypatch):
     files = FaultyFiles(open_files(tmp_path))
-    monkeypatch.setattr(rendezvous, "open_files", lambda *_, **__: files)
+    replace(monkeypatch, session_files=lambda *_, **__: files)
     yield files
     files.answering.set()
 
@@ -72,7 +68,7 @@ def test_records_become_readable_while_the_job_idles(tmp_path):
 
 
 def test_a_slow_store_holds_the_sender_back_and_drops_nothing(tmp_path, files, monkeypatch):
-    monkeypatch.setattr(local, "QUEUED_BYTES", 5 << 20)
+    replace(monkeypatch, QUEUED_BYTES=5 << 20)
     sender = Sender(tmp_path)
     files.answering.clear()
     thread = threading.Thread(target=lambda: [sender.send(size=1 << 16) for _ in range(10)])
@@ -87,7 +83,7 @@ def test_a_slow_store_holds_the_sender_back_and_drops_nothing(tmp_path, files, m
 
 
 def test_a_stalled_store_is_given_up_on_and_may_come_back(tmp_path, files, monkeypatch):
-    monkeypatch.setattr(local, "QUEUED_BYTES", 5 << 20)
+    replace(monkeypatch, QUEUED_BYTES=5 << 20)
     sender = Sender(tmp_path, stall_timeout=0.5)
     files.answering.clear()
     for _ in range(200):  # were each to wait out the timeout, this would take minutes
@@ -175,8 +171,7 @@ def test_a_store_that_vanishes_is_not_made_again(tmp_path):
 FILL = """
 import json, sys, numpy as np, capture
 from synthetic import block
-from capture._transport import connect
-from capture._transport.protocol import Destination
+from private import Destination, connect
 causes = []
 transport = connect(Destination(sys.argv[1], max_size=10**9), lambda counts, cause: causes.append(cause))
 for step in range(400):
@@ -195,8 +190,7 @@ assert "No space left" in causes[0] and "Free some space" in causes[0], causes[0
 HALF = """
 import shutil, sys, numpy as np, capture
 from synthetic import block
-from capture._transport import connect
-from capture._transport.protocol import Destination
+from private import Destination, connect
 path, taps, size, steps = sys.argv[1], *map(int, sys.argv[2:])
 causes, free = [], shutil.disk_usage(path[:-4]).free
 for attempt in range(2):
@@ -230,7 +224,7 @@ def on_small_disk(folder, script, *arguments):
     if not shutil.which("unshare") or subprocess.run([*mounted, "true"], capture_output=True).returncode:
         pytest.skip("can't mount a tmpfs in a private namespace")
     command = [*mounted, sys.executable, "-c", script, str(folder / "run"), *map(str, arguments)]
-    subprocess.run(command, check=True, env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)})
+    subprocess.run(command, check=True, env=environment())
 
 
 @pytest.mark.parametrize("size", [3000, 100_000])
@@ -271,7 +265,7 @@ def test_threads_may_send_at_once(tmp_path):
 def test_a_hundred_sessions_leave_no_thread_file_or_transport(tmp_path):
     def held():
         gc.collect()
-        transports = sum(type(item) is local.LocalTransport for item in gc.get_objects())
+        transports = sum(type(item) is LocalTransport for item in gc.get_objects())
         return threading.active_count(), psutil.Process().num_fds(), transports
 
     for number in range(101):

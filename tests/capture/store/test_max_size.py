@@ -9,13 +9,10 @@ import pyarrow.parquet as pq
 import pytest
 import zarr
 from faulty import FaultyFiles, new_run
+from private import MERGED_BYTES, Limit, Writer, open_files, replace
 from synthetic import block, writing
 
 import capture
-from capture._core.record import Ragged
-from capture._store import merging, writer
-from capture._store.budget import Limit
-from capture._store.files import open_files
 
 LIMIT = 4_000_000
 
@@ -90,7 +87,7 @@ def test_small_values_count_as_the_blocks_that_they_take(path):
 def test_one_batch_that_is_larger_than_the_limit_keeps_its_latest_steps(path):
     with writing(path, max_size=LIMIT, compression="lz4") as run:
         run.taps("text", np.array([b"word"] * 400, object))
-        run.taps("ragged", [Ragged(np.ones(300), (np.array([0, 300]),))] * 2)
+        run.taps("ragged", [capture.Ragged(np.ones(300), (np.array([0, 300]),))] * 2)
         run.taps("x", np.stack([value(step) for step in range(400)]))
     assert steps_with_values(path, range(400))[-1] == 399
     assert 0.9 * LIMIT < size_of(path) < 1.1 * LIMIT
@@ -148,7 +145,7 @@ def test_a_reader_that_chose_its_records_before_they_gave_way(path):
 def test_a_write_that_fails_anywhere_leaves_true_records(tmp_path):
     for failing in range(0, 60, 7):
         files = FaultyFiles(new_run(path := tmp_path / str(failing)))
-        store = writer.Writer(files, 0, "w0", limit=Limit(400_000))
+        store = Writer(files, 0, "w0", limit=Limit(400_000))
         files.fail_after, files.landing = 30 + failing, failing % 2
         for step in range(25):
             for _ in range(2):
@@ -163,12 +160,11 @@ def test_a_write_that_fails_anywhere_leaves_true_records(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("merged_bytes", "most_files"), [(merging.MERGED_BYTES, 7), pytest.param(1, 37, marks=pytest.mark.slow)]
+    ("merged_bytes", "most_files"), [(MERGED_BYTES, 7), pytest.param(1, 37, marks=pytest.mark.slow)]
 )
 def test_index_files_merge_under_an_open_reader(path, monkeypatch, merged_bytes, most_files):
-    monkeypatch.setattr(writer, "SEAL_COMMITS", 2)
-    monkeypatch.setattr(merging, "MERGED_BYTES", merged_bytes)
-    store, counts = writer.Writer(new_run(path), 0, "w0"), []
+    replace(monkeypatch, SEAL_COMMITS=2, MERGED_BYTES=merged_bytes)
+    store, counts = Writer(new_run(path), 0, "w0"), []
     for step in range(74):
         store.add("a", step + 1, [block(name, np.array([step]), step=step) for name in "ba"])
         store.commit()

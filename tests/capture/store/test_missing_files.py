@@ -8,12 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from private import open_files, replace
 from synthetic import writing
 
 import capture
 from capture import CaptureWarning, StoreError
-from capture._store import writer
-from capture._store.files import open_files
 
 
 def job(path, value, *, workers=1, cut_off=None, commits=5, **options):
@@ -32,7 +31,7 @@ def job(path, value, *, workers=1, cut_off=None, commits=5, **options):
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(writer, "SEAL_COMMITS", 3)
+        replace(patch, SEAL_COMMITS=3)
         job(folder / "closed", 0, commits=8, cut_off=folder / "crashed")
         job(folder / "workers", 0, workers=3, commits=1)
         capture.seal(shutil.copytree(folder / "crashed", folder / "sealed"))

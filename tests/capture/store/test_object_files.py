@@ -8,16 +8,14 @@ import fake_gcs
 import faulty_proxy
 import numpy as np
 import pytest
+from private import _RETRIES, new_root, open_files, replace
 from synthetic import writing
 
 import capture
-from capture._store import arrays, layout, object_files, writer
-from capture._store.files import open_files
 
 
 def test_a_run_in_a_bucket_is_read_live_sealed_resumed_and_overwritten(s3, monkeypatch):
-    monkeypatch.setattr(arrays, "REMOTE_CHUNK_BYTES", 5000)
-    monkeypatch.setattr(writer, "SEAL_COMMITS", 2)
+    replace(monkeypatch, REMOTE_CHUNK_BYTES=5000, SEAL_COMMITS=2)
     values = np.random.default_rng(0).random((15, 3, 100), "f4")
     with pytest.raises(FileNotFoundError, match="no run at s3://"):
         capture.open(s3.url)
@@ -70,7 +68,7 @@ def test_an_unreachable_bucket_is_named(nowhere):
 
 def test_only_obstore_retries_a_connection_that_times_out(nowhere, monkeypatch):
     pauses = []
-    monkeypatch.setattr(object_files, "time", SimpleNamespace(sleep=pauses.append, monotonic=time.monotonic))
+    replace(monkeypatch, bucket_clock=SimpleNamespace(sleep=pauses.append, monotonic=time.monotonic))
     with (
         socket.create_server(("127.0.0.1", 0), backlog=0) as full,
         socket.create_connection(full.getsockname()),
@@ -102,7 +100,7 @@ class Bucket:
         return {
             **self.defaults,
             "client_options": {"allow_http": True, "timeout": "500ms"},
-            "retry_config": {**object_files._RETRIES, "retry_timeout": timedelta(seconds=0.25), **retries},
+            "retry_config": {**_RETRIES, "retry_timeout": timedelta(seconds=0.25), **retries},
         }
 
     def files(self, fault="", **retries):
@@ -111,7 +109,7 @@ class Bucket:
 
 @pytest.fixture(params=["s3", "gs"])
 def bucket(request, monkeypatch):
-    monkeypatch.setattr(object_files, "_RESEND_PAUSES", (0, 0))
+    replace(monkeypatch, _RESEND_PAUSES=(0, 0))
     with contextlib.ExitStack() as stack:
         if request.param == "s3":
             s3 = request.getfixturevalue("s3")
@@ -190,14 +188,14 @@ def test_a_run_begins_though_a_conditional_put_seems_to_fail(bucket, key, fault)
 
 @pytest.mark.parametrize("fault", [faulty_proxy.NO_FAULT, "500", "applied, 500", "hang"])
 def test_a_run_that_another_process_began_meanwhile_is_refused_and_kept(bucket, monkeypatch, fault):
-    theirs, new_root = layout.new_root(), layout.new_root
+    theirs = new_root()
 
     def lose_the_race():
         bucket.direct.write("zarr.json", theirs)
         bucket.proxy.fail(fault)
         return new_root()
 
-    monkeypatch.setattr(layout, "new_root", lose_the_race)
+    replace(monkeypatch, new_root=lose_the_race)
     with (
         pytest.raises(FileExistsError, match="Another process began a run"),
         writing(bucket.url, storage_options=bucket.options(fault)),

@@ -6,14 +6,10 @@ import threading
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from private import Destination, LiveCheck, connect, open_files, replace
 from synthetic import Recorder, writing
 
 import capture
-from capture._analysis.checks import LiveCheck
-from capture._store import rendezvous
-from capture._store.files import open_files
-from capture._transport import connect
-from capture._transport.protocol import Destination
 
 
 def old_job(path):
@@ -64,7 +60,7 @@ def test_a_job_with_no_more_to_write_is_told_as_it_closes(path):
 def test_a_commit_that_lands_after_the_overwrite_is_never_read(path, monkeypatch):
     files, landed, go_on = open_files(path), threading.Event(), threading.Event()
     with monkeypatch.context() as patch:
-        patch.setattr(rendezvous, "open_files", lambda *_, **__: files)
+        replace(patch, session_files=lambda *_, **__: files)
         old, _ = old_job(path)
 
     def late(key, data, write=files.write, **options):

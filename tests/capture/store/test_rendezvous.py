@@ -4,11 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from private import Destination, connect
 from synthetic import Recorder, writing
 
 import capture
-from capture._transport import connect
-from capture._transport.protocol import Destination
 
 
 def join(path, order=(0, 1, 2), **options):

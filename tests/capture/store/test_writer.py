@@ -15,12 +15,11 @@ import pytest
 from faulty import FaultyFiles, new_run
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from private import Encoder, Writer, replace
 from synthetic import block
 
 import capture
 from capture import Ragged, Sparse
-from capture._store import arrays, index
-from capture._store.writer import Writer
 
 DTYPES = [bool, "i1", "u2", "i8", "f2", "f4", "f8", "c8", "c16", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn]
 NAMES = ["a", "A", "a/grad", "../../x", "é 名\n\0", "n" * 1024]
@@ -95,8 +94,7 @@ def test_what_is_durable_is_read_back_exactly(tmp_path_factory, seed, actions, c
 
     with pytest.MonkeyPatch.context() as patch:
         small = {"CHUNK_BYTES": chunk, "HELD_BYTES": 1024, "_SMALLEST_CHUNK": 32, "_SMALLEST_VIEW": 64}
-        for name, value in (small | {"_PINNED_BATCHES": 3, "_MOST_CHUNKS": 8}).items():
-            patch.setattr(arrays, name, value)
+        replace(patch, **small, _PINNED_BATCHES=3, _MOST_CHUNKS=8)
         writer, early = start(), []
         for action in actions:
             with contextlib.suppress(capture.StoreError):
@@ -151,7 +149,7 @@ def test_a_successor_skips_what_each_source_had_committed(tmp_path):
 
 
 def test_rows_that_could_not_be_encoded_for_the_index_are_sealed_from_their_live_files(tmp_path, monkeypatch):
-    now, append = [0.0], index.Encoder.append
+    now, append = [0.0], Encoder.append
     writer = Writer(new_run(tmp_path), 0, "w0", clock=lambda: now[0])
 
     def out_of_memory(encoder, table):
@@ -159,7 +157,7 @@ def test_rows_that_could_not_be_encoded_for_the_index_are_sealed_from_their_live
             raise MemoryError
         append(encoder, table)
 
-    monkeypatch.setattr(index.Encoder, "append", out_of_memory)
+    monkeypatch.setattr(Encoder, "append", out_of_memory)
     for step in range(8):
         now[0] += 400
         writer.add("sender", step, [block("x", np.array([step]), step=step)])
@@ -207,7 +205,7 @@ def test_changing_shapes_make_few_arrays(tmp_path):
 
 @pytest.mark.parametrize("taps", [1, 40])
 def test_memory_is_bounded_though_each_view_pins_a_whole_buffer(tmp_path, monkeypatch, taps):
-    monkeypatch.setattr(arrays, "HELD_BYTES", 1 << 20)
+    replace(monkeypatch, HELD_BYTES=1 << 20)
     writer = Writer(new_run(tmp_path), 0, "w0")
     tracemalloc.start()
     try:

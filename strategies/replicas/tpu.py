@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from capture._strategies._placement import ONE_REPLICA, Placement, ReplicaDevice
+from capture._strategies.replicas import ONE_REPLICA, Placement, ReplicaDevice
 
 STRATEGIES = (
     tf.distribute.TPUStrategy,

@@ -1,8 +1,12 @@
-"""`max_size`: deletes the oldest values of a run, whichever worker or attempt wrote them.
+"""How much space a run may take: `max_size`, or else half of what is free.
 
-A writer ends all its arrays each time they hold a small share of the budget, and lists them as one segment. A
-segment's size and age are in its file's name, so one listing tells any worker what the whole run holds. Workers that
-trim at the same time choose the same segments, so they need no lock.
+With `max_size`, a `Budget` deletes the oldest values, whichever worker or attempt wrote them. A writer ends all its
+arrays each time they hold a small share of the limit, and lists them as one segment. A segment's size and age are in
+its file's name, so one listing tells any worker what the whole run holds. Workers that trim at the same time choose the
+same segments, so they need no lock. `Trimmed` tells readers which values are gone.
+
+Without it, a run has a `Room`, so that the job can still save checkpoints. Nothing is deleted to keep to that. Values
+stop first, and the rest of the room is left to statistics.
 """
 
 from __future__ import annotations
@@ -11,26 +15,90 @@ import contextlib
 import json
 import os
 import re
+import shutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 
+from capture._core.errors import StoreError
 from capture._core.record import Block
-from capture._store import layout, trimmed
-from capture._store.protocol import Files
-from capture._store.sealing import seal_writer
-from capture._store.trimmed import Trimmed
+from capture._core.text import size_text
+from capture._store import layout
+from capture._store.files import Files, Write
+from capture._store.location import in_memory
+
+#: The number of an array that `seal` made for a writer. It lies after all of the writer's own.
+SEALED = 10**9
+
+_MARKS = "trimmed"
+_MARK = re.compile(r"([\w-]+)\.(\d+)\.json", re.ASCII)
+_ARRAY = re.compile(rf"values/[\w-]+/({layout.WRITER.pattern})-(?:(?P<number>\d+)|sealed-.*)", re.ASCII)
+
+
+class TrimmedError(StoreError):
+    """A value gave way after its index row was read."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(
+            f"Values of the run at {path} have given way to its `max_size` since they were chosen. "
+            "Choose the records again, or choose later steps."
+        )
+
+
+@dataclass(frozen=True)
+class Trimmed:
+    """Which values have been deleted to keep within `max_size`.
+
+    A writer numbers its arrays in order, and they are deleted in that order. So one number for each writer tells them
+    all. It is in the name of a file, which any worker may write, and which is written before the arrays are deleted.
+    """
+
+    #: For each writer whose values may give way, the number of its first array that has not.
+    ends: Mapping[str, int]
+
+    @classmethod
+    def read(cls, files: Files) -> Trimmed:
+        return cls(dict(sorted(_marks(files))))
+
+    def holds(self, array: str) -> bool:
+        found = owner(array) if self.ends else None
+        return found is not None and found[1] < self.ends.get(found[0], 0)
+
+
+def owner(array: str) -> tuple[str, int] | None:
+    """The writer and the number of the array at this path."""
+    match = _ARRAY.fullmatch(array)
+    return (match[1], int(match["number"] or SEALED)) if match else None
+
+
+def mark(files: Files, writer: str, end: int) -> None:
+    """Says that the writer's arrays before `end` are gone. With 0 it says only that they may go."""
+    files.write_all([Write(_key(writer, end), [b"{}"], shared=True)])
+    files.delete([_key(name, older) for name, older in _marks(files) if name == writer and older < end])
+
+
+def _marks(files: Files) -> list[tuple[str, int]]:
+    return [(match[1], int(match[2])) for match in filter(None, map(_MARK.fullmatch, files.names(_MARKS)))]
+
+
+def _key(writer: str, end: int) -> str:
+    return f"{_MARKS}/{writer}.{end}.json"
+
 
 #: A writer may have three shares that no listing counts: its open segment, the padding of that, and live files.
 _SHARES = 40
-_FOLDER = "segments"
-_NAME = re.compile(r"([\w-]+)\.(\d+)\.(\d+)\.(\d+)(\.kept)?\.json", re.ASCII)
+_SEGMENTS = "segments"
+_SEGMENT = re.compile(r"([\w-]+)\.(\d+)\.(\d+)\.(\d+)(\.kept)?\.json", re.ASCII)
 _NEVER_TRIMMED = ("index", "live", "replay")
 
 
 class Limit(NamedTuple):
+    """A session's `max_size`, and how its workers share it."""
+
     max_size: int
     workers: int = 1
     #: This job's values never give way, as a flight recorder's don't. Those of earlier attempts still may.
@@ -38,6 +106,8 @@ class Limit(NamedTuple):
 
 
 class Segment(NamedTuple):
+    """The arrays that a writer ended at one time. They are deleted together."""
+
     writer: str
     end: int  # the number of the writer's first array after it
     time: int  # of its latest record, in milliseconds
@@ -46,7 +116,7 @@ class Segment(NamedTuple):
 
     @property
     def key(self) -> str:
-        return f"{_FOLDER}/{self.writer}.{self.end}.{self.time}.{self.nbytes}{'.kept' * self.kept}.json"
+        return f"{_SEGMENTS}/{self.writer}.{self.end}.{self.time}.{self.nbytes}{'.kept' * self.kept}.json"
 
 
 class Budget:
@@ -54,17 +124,25 @@ class Budget:
 
     Args:
         has_ended: tells the writers that are gone, and whose unlisted arrays this one is to list.
+        seal: seals the live files of such a writer, so that all its values are in arrays.
     """
 
     def __init__(
-        self, files: Files, run_id: str, writer: str, limit: Limit, has_ended: Callable[[str], bool] | None
+        self,
+        files: Files,
+        run_id: str,
+        writer: str,
+        limit: Limit,
+        *,
+        has_ended: Callable[[str], bool] | None,
+        seal: Callable[[str], object],
     ) -> None:
         self._files, self._run_id, self._writer, self.limit = files, run_id, writer, limit
         self.segment_bytes = max(1, limit.max_size // (_SHARES * limit.workers))
-        self._has_ended, self._time = has_ended, 0
+        self._has_ended, self._seal, self._time = has_ended, seal, 0
         self._unlisted: list[tuple[Segment, list[str]]] = []
         if not limit.keeps_values:
-            trimmed.mark(files, writer, 0)
+            mark(files, writer, 0)
         self.trim()
 
     def parts(self, blocks: Sequence[Block]) -> Iterator[Sequence[Block]]:
@@ -93,6 +171,7 @@ class Budget:
             self._unlisted.append((segment, list(arrays)))
 
     def trim(self) -> None:
+        """Lists the segments that are not yet listed, and deletes the oldest while the run is too large."""
         with contextlib.suppress(OSError):
             if self._has_ended is not None:
                 self._unlisted += self._left_by(self._has_ended)
@@ -104,7 +183,11 @@ class Budget:
                 del self._unlisted[0]
         with contextlib.suppress(OSError):
             segments, ends = _segments(self._files, self._run_id), Trimmed.read(self._files).ends
-            excess = _fixed_bytes(self._files) + sum(one.nbytes for one in segments) - self.limit.max_size
+            excess = (
+                layout.bytes_in(self._files, _NEVER_TRIMMED)
+                + sum(one.nbytes for one in segments)
+                - self.limit.max_size
+            )
             for segment in segments:
                 marked = segment.end <= ends.get(segment.writer, 0)  # by a worker that may have died since
                 if marked or (excess > 0 and not segment.kept):
@@ -121,19 +204,18 @@ class Budget:
         return sum(sizes.values())
 
     def _delete(self, segment: Segment) -> None:
+        """The list is a file that anyone could have changed, so only its own writer's arrays are deleted."""
         try:
             listed = layout.read_json(self._files, segment.key).get("arrays")
         except FileNotFoundError:  # another worker was first
             return
-        owners = {
-            array: trimmed.owner(array) for array in map(str, listed if isinstance(listed, list) else ())
-        }
+        owners = {array: owner(array) for array in map(str, listed if isinstance(listed, list) else ())}
         arrays = [
             a
             for a, found in owners.items()
             if found and found[0] == segment.writer and found[1] < segment.end
         ]
-        trimmed.mark(self._files, segment.writer, segment.end)
+        mark(self._files, segment.writer, segment.end)
         # The metadata goes first, since plain `zarr` would read a missing chunk as zeros.
         self._files.delete([f"{array}/{layout.METADATA}" for array in arrays])
         for array in arrays:
@@ -143,13 +225,13 @@ class Budget:
     def _left_by(self, has_ended: Callable[[str], bool]) -> list[tuple[Segment, list[str]]]:
         """For each writer that has ended, a last segment of the arrays that are in none."""
         for writer in filter(has_ended, filter(layout.WRITER.fullmatch, self._files.names("live"))):
-            seal_writer(self._files, writer)
+            self._seal(writer)
         # Segments first: one that is trimmed meanwhile is then among the marks.
         latest = {segment.writer: segment for segment in _segments(self._files, self._run_id)}
         ends = Trimmed.read(self._files).ends
         left: dict[str, Counter[str]] = defaultdict(Counter)
         for key, size in self._files.sizes("values").items():
-            writer, number = trimmed.owner(array := key.rpartition("/")[0]) or ("", 0)
+            writer, number = owner(array := key.rpartition("/")[0]) or ("", 0)
             listed = max(latest[writer].end if writer in latest else 0, ends.get(writer, 0))
             if writer and has_ended(writer) and number >= listed:
                 left[writer][array] += size
@@ -157,7 +239,7 @@ class Budget:
         newest = max((segment.time for segment in latest.values()), default=0)
         return [
             (
-                Segment(writer, trimmed.SEALED + 1, newest, self._on_disk(arrays), writer not in ends),
+                Segment(writer, SEALED + 1, newest, self._on_disk(arrays), writer not in ends),
                 list(arrays),
             )
             for writer, arrays in left.items()
@@ -167,19 +249,59 @@ class Budget:
 def bytes_that_stay(files: Files) -> int:
     """The size of all that can't give way."""
     segments = _segments(files, layout.run_id(layout.require_root(files)))
-    return _fixed_bytes(files) + sum(segment.nbytes for segment in segments if segment.kept)
-
-
-def _fixed_bytes(files: Files) -> int:
-    return sum(sum(files.sizes(folder).values()) for folder in _NEVER_TRIMMED)
+    return layout.bytes_in(files, _NEVER_TRIMMED) + sum(
+        segment.nbytes for segment in segments if segment.kept
+    )
 
 
 def _segments(files: Files, run_id: str) -> list[Segment]:
     """The oldest first."""
     found = [
         Segment(match[1], int(match[2]), int(match[3]), int(match[4]), bool(match[5]))
-        for match in filter(None, map(_NAME.fullmatch, files.names(_FOLDER)))
+        for match in filter(None, map(_SEGMENT.fullmatch, files.names(_SEGMENTS)))
         # The writers of format 1 don't tell their run, and their values are kept.
         if layout.WRITER.fullmatch(match[1]) and (match[5] or layout.writes_to(match[1], run_id))
     ]
     return sorted(found, key=lambda one: (layout.attempt_of(one.writer), one.time, one.end, one.writer))
+
+
+FOR_VALUES = 0.8
+
+
+class Room(NamedTuple):
+    """The bytes that each worker of an attempt may add."""
+
+    values: int
+    total: int
+
+
+def measure_room(files: Files, workers: int) -> Room | None:
+    """As an attempt begins. `None` for a store that has no size, such as a bucket."""
+    if (free := _free(files)) is None:
+        return None
+    # Earlier attempts count, or a job that keeps restarting would take half of what is left each time.
+    taken = layout.bytes_in(files)
+    half = (free + taken) / 2
+    values, total = max(FOR_VALUES * half - taken, 0), max(half - taken, free / 100)
+    return Room(int(values / workers), int(total / workers))
+
+
+def require_room(files: Files, nbytes: int) -> None:
+    """For what is written past the writer, as a step that is kept for replay is."""
+    if (free := _free(files)) is not None and 2 * nbytes + (taken := layout.bytes_in(files)) > free:
+        raise StoreError(no_room(files.path, f"its {size_text(nbytes)}", taken))
+
+
+def no_room(path: str, kind: str, nbytes: int) -> str:
+    """The cause and the fix, once `kind` has stopped at this size."""
+    return (
+        f"The run at {path} has no more room for {kind}, after {size_text(nbytes)}: a run takes at "
+        "most half of the space that was free. Pass max_size= to choose its size and to keep the latest values, or "
+        'record less with every=, exclude= or keep="stats".'
+    )
+
+
+def _free(files: Files) -> int | None:
+    if in_memory(files.path):
+        return int(psutil.virtual_memory().available)
+    return None if files.remote else shutil.disk_usage(files.path).free or None  # a mounted bucket may say 0

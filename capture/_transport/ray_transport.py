@@ -10,19 +10,22 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import ray
 
 from capture._core.errors import StoreError
-from capture._core.record import Ledger
-from capture._transport.notice_writer import NoticeWriter
+from capture._core.record import Array, Block, Ledger
+from capture._transport.batch_writer import Acknowledgement
 from capture._transport.protocol import Destination, OnLoss
-from capture._transport.queue import QueuedTransport
-from capture._transport.ray import cluster, rendezvous
-from capture._transport.ray.client import Disconnected, WriterClient
-from capture._transport.ray.serialization import serialize_blocks
+from capture._transport.queue import NoticeWriter, QueuedTransport
+from capture._transport.ray_cluster import connected
+from capture._transport.ray_writer import START_SECONDS, WriterConfig, join_run, start_writer
 
 #: Less than this waits for the next commit, since Ray is slow with small messages.
 BATCH_BYTES = 4 << 20
@@ -40,17 +43,15 @@ class RayTransport(QueuedTransport):
         self._heartbeat = 0.0  # when to commit anyway, so that the writer's lease does not run out
         self._ray_error: Exception | None = None  # why the batches must be sent again
         with contextlib.ExitStack() as stack:
-            stack.enter_context(cluster.connected())
-            self._config = config = rendezvous.join(destination)
+            stack.enter_context(connected())
+            self._config = config = join_run(destination)
             super().__init__(
                 str(config.destination.path), destination, config.attempt, on_loss, IN_FLIGHT_BYTES
             )
             self._client = WriterClient(config, self._wake)
             stack.callback(self._client.end)
             try:
-                self._client.ask(
-                    "commit", 0, {}, seconds=destination.stall_timeout + rendezvous.START_SECONDS
-                )
+                self._client.ask("commit", 0, {}, seconds=destination.stall_timeout + START_SECONDS)
             except ray.exceptions.RayError as error:
                 raise StoreError(
                     f"Ray could not start a writer for {self.path}: {error}\n"
@@ -75,9 +76,9 @@ class RayTransport(QueuedTransport):
                 flushed, posted = self._flush(), self._notice.flush()
             finally:
                 self._end()
-                self._thread.join(rendezvous.START_SECONDS)
+                self._thread.join(START_SECONDS)
             # Closing may have to start a new writer, which can take far longer than a short `stall_timeout`.
-            seconds = max(self._destination.stall_timeout if flushed else 0, rendezvous.START_SECONDS)
+            seconds = max(self._destination.stall_timeout if flushed else 0, START_SECONDS)
             with contextlib.suppress(ray.exceptions.RayError, Disconnected):  # the run stays incomplete
                 if not flushed:  # a new writer can still write down the loss, if only the old one was stuck
                     self._client.replace()
@@ -201,3 +202,142 @@ class RayTransport(QueuedTransport):
             if isinstance(self._ray_error, Disconnected):  # no wait would help
                 self._waiting_since = time.monotonic() - self._destination.stall_timeout
                 self._progress.notify_all()
+
+
+_PAUSE_SECONDS = 0.1
+
+
+class WriterClient:
+    """The calls from one worker to its writer actor, which is replaced when it dies.
+
+    Any thread may `ask`. All else is for one thread at a time.
+    """
+
+    def __init__(self, config: WriterConfig, on_reply: Callable[[], None]) -> None:
+        self._config, self._on_reply = config, on_reply
+        self._actor = start_writer(config)
+        self._calls: deque[tuple[Future[Acknowledgement], int | None]] = deque()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._calls)
+
+    @property
+    def committing(self) -> bool:
+        """Whether a commit that a flush may be waiting for is unanswered."""
+        return any(flush is not None for _, flush in self._calls)
+
+    @property
+    def answered(self) -> bool:
+        return bool(self._calls) and self._calls[0][0].done()
+
+    def put(self, value: object) -> object:
+        _require_ray()
+        return ray.put(value)
+
+    def call(self, method: str, *arguments: object, flush: int | None = None) -> None:
+        """Starts a call, whose answer `answers` will give together with `flush`."""
+        reply = self._submit(method, *arguments).future()
+        self._calls.append((reply, flush))
+        reply.add_done_callback(lambda _: self._on_reply())
+
+    def answers(self) -> Iterator[tuple[Acknowledgement, int | None]]:
+        """Those that have come, in the order of the calls. Raises what Ray says of a call that failed."""
+        while self.answered:
+            reply, flush = self._calls.popleft()
+            yield reply.result(), flush
+
+    def forget(self) -> None:
+        """Ignores the answers to all calls so far."""
+        self._calls.clear()
+
+    def ask(self, method: str, *arguments: object, seconds: float) -> Any:
+        return ray.get(self._submit(method, *arguments), timeout=max(seconds, 0))
+
+    def ask_with_retries(self, method: str, *arguments: object, seconds: float) -> Any:
+        """Asks until a writer answers or the time is up."""
+        deadline = time.monotonic() + seconds
+        while True:
+            try:
+                return self.ask(method, *arguments, seconds=deadline - time.monotonic())
+            except ray.exceptions.RayError as error:
+                if time.monotonic() >= deadline:
+                    raise
+                self.recover(error)
+
+    def recover(self, error: BaseException) -> None:
+        """A writer that is only out of reach is kept, since two at once could store a batch twice."""
+        self.forget()
+        time.sleep(_PAUSE_SECONDS)
+        dead = ray.exceptions.ActorDiedError | ray.exceptions.ActorUnschedulableError
+        if isinstance(error, dead | ray.exceptions.OutOfMemoryError):
+            self.replace()
+
+    def replace(self) -> None:
+        _require_ray()
+        self.end()
+        self._actor = start_writer(self._config)
+
+    def end(self) -> None:
+        self.forget()
+        if ray.is_initialized():
+            with contextlib.suppress(Exception):  # if this fails, its lease ends it
+                ray.kill(self._actor)
+
+    def _submit(self, method: str, *arguments: object) -> Any:
+        _require_ray()
+        return getattr(self._actor, method).remote(*arguments)
+
+
+class Disconnected(ConnectionError):
+    """Ray was shut down while the session was open."""
+
+
+def _require_ray() -> None:
+    # Any call would otherwise start a new Ray.
+    if not ray.is_initialized():
+        raise Disconnected(
+            'Ray was shut down inside the session. Close the session first, or pass via="local".'
+        )
+
+
+@dataclass(frozen=True)
+class _View:
+    """Unpickles as an array over `buffer`, which pickle sends once however many views name it."""
+
+    buffer: Array
+    like: Array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        offset = self.like.ctypes.data - self.buffer.ctypes.data
+        return np.ndarray, (self.like.shape, self.like.dtype, self.buffer, offset, self.like.strides)
+
+
+def serialize_blocks(blocks: Sequence[Block]) -> list[Block]:
+    """Something that unpickles as these blocks, and whose values Ray copies only once.
+
+    Ray puts a contiguous array straight into shared memory, but copies a strided one three times. The drain's blocks
+    are strided views of one buffer, so that buffer travels and the writer gets the same views of it.
+    """
+    values: list[Any] = [block.values for block in blocks]
+    sharing: dict[int, list[int]] = defaultdict(list)
+    for place, each in enumerate(values):
+        if isinstance(each, np.ndarray) and each.size and not each.dtype.hasobject:
+            sharing[id(_owner(each))].append(place)
+    for places in sharing.values():
+        owner = _owner(values[places[0]])
+        used = sum(values[place].nbytes for place in places)
+        if owner.flags.c_contiguous and owner.nbytes <= 2 * used:
+            buffer = owner.reshape(-1).view(np.uint8)
+            for place in places:
+                values[place] = _View(buffer, values[place])
+        else:
+            for place in places:
+                values[place] = np.ascontiguousarray(values[place])
+    return [replace(block, values=each) for block, each in zip(blocks, values, strict=True)]
+
+
+def _owner(view: Array) -> Array:
+    while isinstance(view.base, np.ndarray):
+        view = view.base
+    return view

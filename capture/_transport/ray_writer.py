@@ -1,8 +1,13 @@
-"""The actor that writes one worker's records, and that seals them if the worker dies."""
+"""The Ray actor that writes one worker's records, and that seals them if the worker dies.
+
+A run's path names a folder on the machine of the Ray job's main program. A writer runs beside its worker, where batches
+reach it through shared memory, unless that node can't see the run. `ray_transport` is the worker's side.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import secrets
 import threading
@@ -14,12 +19,14 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from capture._core.errors import StoreError
 from capture._core.record import Block, Ledger
-from capture._store import rendezvous
-from capture._store.files import open_files
+from capture._store import layout, rendezvous
+from capture._store.files import Files
 from capture._store.workers import State, Status, WorkerFiles, read_status
 from capture._transport.batch_writer import Acknowledgement, BatchWriter
 from capture._transport.protocol import Destination
+from capture._transport.ray_cluster import driver_node
 
 NAMESPACE = "capture"
 #: The environment variable through which `launch` marks the writers that its workers start.
@@ -49,12 +56,7 @@ class WriterActor:
     def __init__(self, config: WriterConfig) -> None:
         os.environ.update(config.credentials)
         self._config, destination, status = config, config.destination, config.status
-        self._files = open_files(
-            destination.path,
-            destination.storage_options,
-            durable=destination.durable,
-            patience=destination.stall_timeout,
-        )
+        self._files = rendezvous.files_for(destination)
         with contextlib.suppress(OSError):  # a predecessor's has the losses and commits so far
             stored = read_status(self._files, status.attempt, status.worker)
             status = stored if stored.run_id == status.run_id else status
@@ -134,7 +136,7 @@ class WriterActor:
 _ACTOR: Any = ray.remote(num_cpus=0, concurrency_groups={"notices": 1})(WriterActor)  # type: ignore[call-overload]
 
 
-def start(config: WriterConfig) -> ActorHandle:
+def start_writer(config: WriterConfig) -> ActorHandle:
     """A new writer. It stays on one node, so no writer that was cut off from Ray can race its successor."""
     return _ACTOR.options(
         name=f"{os.environ.get(GROUP, 'writer')}-{config.destination.worker}-{secrets.token_hex(6)}",
@@ -156,3 +158,57 @@ def retire(group: str) -> None:
         ray.wait([each.seal.remote() for each in writers], num_returns=len(writers), timeout=_RETIRE_SECONDS)
     for each in writers:
         ray.kill(each)
+
+
+#: What Ray may take to start a process, on top of any wait for the store.
+START_SECONDS = 60.0
+LEASE_SECONDS = 60.0
+
+# A writer has the environment of its node, but must reach the bucket as its worker would.
+_CREDENTIALS = ("AWS_", "GOOGLE_", "SERVICE_ACCOUNT")
+
+
+def join_run(destination: Destination) -> WriterConfig:
+    """Enters this worker in its run, and chooses the node for its writer."""
+    files = rendezvous.files_for(destination)
+    destination = dataclasses.replace(destination, path=files.path)
+    node = ray.get_runtime_context().get_node_id()
+    main_node = node if files.remote else driver_node()
+    if main_node == node:
+        attempt, status = _join(files, destination)
+    else:
+        attempt, status = _join_on(main_node, files, destination)
+        if not _sees(files, attempt.run_id):
+            node = main_node
+    credentials = {name: value for name, value in os.environ.items() if name.startswith(_CREDENTIALS)}
+    return WriterConfig(
+        destination, attempt, status, node, LEASE_SECONDS, credentials if files.remote else {}
+    )
+
+
+def _join(files: Files, destination: Destination) -> tuple[rendezvous.Attempt, Status]:
+    attempt, own = rendezvous.join(files, destination)
+    return attempt, own.status
+
+
+def _join_on(node: str, files: Files, destination: Destination) -> tuple[rendezvous.Attempt, Status]:
+    there = NodeAffinitySchedulingStrategy(node, soft=False)
+    task = ray.remote(_join).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
+    joined = task.remote(files, destination)
+    try:
+        return ray.get(joined, timeout=destination.stall_timeout + START_SECONDS)
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from None
+    except ray.exceptions.RayError as error:
+        ray.cancel(joined, force=True)
+        raise StoreError(
+            f"Can't begin the run at {files.path} on the node of the job's main program: {error}\n"
+            "Check that node, or record to a bucket (s3://, gs://)."
+        ) from error
+
+
+def _sees(files: Files, run_id: str) -> bool:
+    try:
+        return (layout.read_root(files) or {}).get("id") == run_id and os.access(files.path, os.W_OK)
+    except OSError:
+        return False

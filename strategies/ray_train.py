@@ -18,7 +18,7 @@ import ray.cloudpickle
 import ray.train
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from capture._strategies._identity import identity
+from capture._strategies.workers import identity
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -103,7 +103,7 @@ def shortfall(workers: int, resources: Mapping[str, float]) -> str | None:
 
 def may_grow() -> bool:
     """Whether KubeRay or the cluster launcher made the nodes, and so may make more."""
-    return any(node.get("Labels", {}).get("ray.io/node-group") for node in _nodes())
+    return any(node["Labels"].get("ray.io/node-group") for node in _nodes())
 
 
 def _nodes() -> list[dict[str, Any]]:
