@@ -129,7 +129,7 @@ def _update(
 ) -> tuple[Tensor, Tensor]:
     """Writes the blocks in place. Returns the rows that they take, and the capacity.
 
-    `Generation` repeats this arithmetic to learn which of them were kept.
+    `BufferFill` repeats this arithmetic to learn which of them were kept.
     """
     choose_rows, choose_spare = _array(storage)
     array = target.read(choose_rows)

@@ -140,10 +140,10 @@ def _slices(flat: Array, starts: list[int], length: int) -> Array:
     return np.stack([flat[start : start + length] for start in starts])
 
 
-class Generation:
+class BufferFill:
     """The training thread ends it. All else is the drain's."""
 
-    def __init__(self, peek: Callable[[Generation], Snapshot | None]) -> None:
+    def __init__(self, peek: Callable[[BufferFill], Snapshot | None]) -> None:
         self.ended = False
         #: It has ended, and all of it has been fetched.
         self.whole = False
@@ -168,7 +168,7 @@ class Generation:
         return -1 if self._contents is None else self._contents.stamp
 
     def fetch(self, *, peek: object | None = None) -> bool:
-        """Brings an ended generation to the host, or with `peek` any. Returns whether it is up to date.
+        """Brings an ended fill to the host, or with `peek` any. Returns whether it is up to date.
 
         It peeks only once for the same object.
         """
@@ -262,7 +262,7 @@ def _fetched(snapshot: Snapshot, *, copy: bool) -> _Contents:
 
 #: Generations that may be waiting to leave the device. With two, one can be copied while the next step runs.
 _MOST_WAITING = 2
-#: A generation this old is handed over however little it holds, since reading one in place makes XLA copy it.
+#: A fill this old is handed over however little it holds, since reading one in place makes XLA copy it.
 _OLDEST_SECONDS = 0.25
 
 #: Buffers begin with stamps that are far apart, so that their tokens differ.
@@ -277,7 +277,7 @@ class BufferReader:
     ) -> None:
         self.resource, self.worker = buffer, worker
         self.busy = threading.Lock()
-        #: Taken for each generation that is handed over, and given back once that has left the device.
+        #: Taken for each fill that is handed over, and given back once that has left the device.
         self.room = threading.Semaphore(_MOST_WAITING)
         #: The stamp of the first run of compiled code that the drain has yet to number.
         self.next_stamp = next(_first_stamps)
@@ -293,7 +293,7 @@ class BufferReader:
         self._fitting: object = None
         self._handed_over = -_OLDEST_SECONDS
         self._lock = threading.Lock()
-        self.generation = Generation(self._peek)
+        self.fill = BufferFill(self._peek)
         buffer.stamp.assign(session, np.array([self.next_stamp], np.uint32))
 
     @property
@@ -344,15 +344,15 @@ class BufferReader:
         return {storage: RowsNeeded(rows - before.get(storage, 0)) for storage, rows in self._used.items()}
 
     def is_due(self) -> bool:
-        """Whether the present generation is worth handing over."""
+        """Whether the present fill is worth handing over."""
         return self._full or time.monotonic() - self._handed_over > _OLDEST_SECONDS
 
-    def hand_over(self) -> Generation:
-        """Ends the present generation, which keeps the arrays. The caller has taken `room` for it."""
+    def hand_over(self) -> BufferFill:
+        """Ends the present fill, which keeps the arrays. The caller has taken `room` for it."""
         with self._lock:
-            ended = self.generation
+            ended = self.fill
             ended.end(self._snapshot(reuse="CPU" in self.resource.device), self.room.release)
-            self._begin_generation(self._sizes)
+            self._begin_fill(self._sizes)
         self._handed_over = time.monotonic()
         return ended
 
@@ -367,7 +367,7 @@ class BufferReader:
             sizes = self._sizes_for(needs, steps)
             if sizes != self._sizes:
                 self._fitting = None
-            self._begin_generation(sizes)
+            self._begin_fill(sizes)
 
     def release(self) -> None:
         """Frees the arrays and shuts the gates, so that the traces that use it record nothing from now on."""
@@ -383,24 +383,24 @@ class BufferReader:
             sizes[storage] = size_for(storage, need, steps, sizes[storage], self._limit)
         return sizes
 
-    def _begin_generation(self, sizes: dict[StorageType, ArraySize]) -> None:
+    def _begin_fill(self, sizes: dict[StorageType, ArraySize]) -> None:
         for storage, size in sizes.items():
             array = self.resource.arrays[storage]
             if size != self._sizes.get(storage):
                 array.allocate(self._session, *size)
                 self._unused[storage] = deque(maxlen=_MOST_WAITING)
-            elif self.generation.ended and self._unused[storage]:
+            elif self.fill.ended and self._unused[storage]:
                 array.rows.assign(None, self._unused[storage].pop())
-            elif self.generation.ended and size.capacity:
+            elif self.fill.ended and size.capacity:
                 array.rows.allocate(self._session, [sum(size), ROW])
         self.resource.cursor.assign(self._session, self._zeros)
-        self._sizes, self._used, self.generation = sizes, {}, Generation(self._peek)
+        self._sizes, self._used, self.fill = sizes, {}, BufferFill(self._peek)
         self._full, self._recounted = False, {}
 
-    def _peek(self, generation: Generation) -> Snapshot | None:
-        """The buffer as it is now, unless that generation has just ended."""
+    def _peek(self, fill: BufferFill) -> Snapshot | None:
+        """The buffer as it is now, unless that fill has just ended."""
         with self._lock:
-            return self._snapshot() if generation is self.generation else None
+            return self._snapshot() if fill is self.fill else None
 
     def _snapshot(self, *, reuse: bool = False) -> Snapshot:
         # In this order, a call that is running can only have added to what the stamp and the cursor tell of.

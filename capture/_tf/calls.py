@@ -182,7 +182,7 @@ class Reservations:
         if not reader.fits(needs, 1, layouts):
             self._hand_over(reader, urgently=True)
             reader.start_over(needs, 1, layouts)
-            share.later.append(reader.generation)
+            share.later.append(reader.fill)
         reader.count(needs, 1)
         for queue in call.queues:  # this run may have taken the room that was reserved for the call's others
             queue.set_reserved(())
@@ -573,9 +573,7 @@ class Calls:
         writes = None
         if trace.epilogue is not None and usage.writes is not None:
             writes = sum([count for rule, count in usage.writes.items() if plans[rule][0]])
-        return BufferShare(
-            reader, reader.generation, known.own, recorded, writes, known.calls, known.own
-        ), keys
+        return BufferShare(reader, reader.fill, known.own, recorded, writes, known.calls, known.own), keys
 
     def _after_error(
         self, error: tf.errors.OpError, trace: Trace, readers: Mapping[Any, Any], place: CallSite
@@ -585,7 +583,7 @@ class Calls:
         if trace.buffers and internals.may_have_freed_variables(error):
             for buffer in trace.buffers:
                 readers[buffer].resource.invalidate()
-                readers[buffer].generation.lose(_FREED)
+                readers[buffer].fill.lose(_FREED)
             return Outcome.CANCELLED if trace.epilogue else Outcome.FAILED
         failed = place is CallSite.LOCAL and not isinstance(error, tf.errors.OutOfRangeError)
         return Outcome.FAILED if failed else Outcome.ENDED_EARLY

@@ -2,7 +2,7 @@
 
 `calls` adds a `Call` to the replica's stream before the function runs, and the drain's thread reads it. The queue gives
 the order: it holds the writes that were made outside XLA, and a marker for each run of compiled code, whose own writes
-are in a generation of the buffer.
+are in a fill of the buffer.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from capture._runtime.writes import WriteBatch, WriteLayout, add_write
 from capture._tf import internals
 from capture._tf.buffer import DeviceBuffer
 from capture._tf.buffer_ops import Marker
-from capture._tf.buffer_reader import BufferReader, Generation
+from capture._tf.buffer_reader import BufferFill, BufferReader
 from capture._tf.queue import Element, QueueReader
 from capture._tf.sizing import Estimate, Needs
 from capture._tf.trace import Trace
@@ -39,10 +39,10 @@ _STRAY = (
 
 @dataclass(eq=False, slots=True)
 class BufferShare:
-    """One call's part in a generation."""
+    """One call's part in a fill."""
 
     reader: BufferReader
-    generation: Generation
+    fill: BufferFill
     estimate: Estimate
     steps: int  # that it records
     writes: int | None  # if they are known beforehand; else they end where the stamp changes
@@ -50,14 +50,14 @@ class BufferShare:
     calls: Mapping[int, tuple[Estimate, int]]
     latest: Estimate | None  # of the run that has begun last
     needs: Needs = field(default_factory=dict)
-    #: The generations that follow `generation`, where the buffer was handed over in the middle of the call.
-    later: deque[Generation] = field(default_factory=deque)
+    #: The fills that follow `fill`, where the buffer was handed over in the middle of the call.
+    later: deque[BufferFill] = field(default_factory=deque)
 
-    def generation_of(self, stamp: float) -> Generation:
-        """Moves on to the generation that has this run. Those before it have ended, and are fetched."""
-        while self.later and self.generation.fetch() and self.generation.stamp <= stamp:
-            self.generation = self.later.popleft()
-        return self.generation
+    def fill_of(self, stamp: float) -> BufferFill:
+        """Moves on to the fill that has this run. Those before it have ended, and are fetched."""
+        while self.later and self.fill.fetch() and self.fill.stamp <= stamp:
+            self.fill = self.later.popleft()
+        return self.fill
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -112,13 +112,13 @@ class Call(Event):
         direct = self.trace.epilogue is not None  # the host called compiled code, so there are no markers
         returned, shares = outcome is Outcome.RETURNED, self.buffers.values()
         if (direct or not returned) and not all(
-            share.generation_of(math.inf).fetch(peek=reading.peek) for share in shares
+            share.fill_of(math.inf).fetch(peek=reading.peek) for share in shares
         ):
             return False
         for share in shares:
             if not returned:  # stamps and markers may be out of step, so all that is left is its
-                share.reader.next_stamp = share.generation.stamp
-                self._take(share, share.generation.stamp, 0, reading)
+                share.reader.next_stamp = share.fill.stamp
+                self._take(share, share.fill.stamp, 0, reading)
             elif share.writes is not None:
                 self._take(share, share.reader.next_stamp, 0, reading, share.writes)
             elif direct:
@@ -135,10 +135,10 @@ class Call(Event):
     ) -> bool:
         """Reads the next run of compiled code, and returns whether it could."""
         stamp = share.reader.next_stamp
-        generation = share.generation_of(stamp)
-        if generation.ended or generation.stamp <= stamp:
-            current = generation.fetch(peek=reading.peek)
-            if generation.stamp <= stamp and (running or not current):
+        fill = share.fill_of(stamp)
+        if fill.ended or fill.stamp <= stamp:
+            current = fill.fetch(peek=reading.peek)
+            if fill.stamp <= stamp and (running or not current):
                 return False
         share.reader.next_stamp += 1
         self._take(share, stamp, tick, reading)
@@ -150,11 +150,9 @@ class Call(Event):
     def _take(
         self, share: BufferShare, stamp: int, tick: int, reading: Reading, most: int | None = None
     ) -> None:
-        for layout, batch in itertools.islice(
-            share.generation.take(stamp, reading.batches, share.needs), most
-        ):
+        for layout, batch in itertools.islice(share.fill.take(stamp, reading.batches, share.needs), most):
             self._number(layout, batch, tick, reading)
-        for layout, batch in share.generation.take_misses(reading.batches, share.needs):
+        for layout, batch in share.fill.take_misses(reading.batches, share.needs):
             self._number(layout, batch, tick, reading)
 
     def _number(self, layout: WriteLayout, batch: WriteBatch, tick: int, reading: Reading) -> None:
