@@ -34,7 +34,8 @@ if TYPE_CHECKING:
     from capture._probe.layers import layers
     from capture._probe.patch import patch
     from capture._probe.peek import peek
-    from capture._replay.api import explain, replay
+    from capture._replay.explain import explain
+    from capture._replay.rerun import replay
     from capture._runtime.steps import step
     from capture._session.session import Session, session
     from capture._store.sealing import seal
@@ -48,8 +49,8 @@ _HOMES: dict[str, str] = {
     "watch": "capture._keras.watch.api",
     "watch_ops": "capture._tf.op_watch",
     "tensors": "capture._tf.op_watch",
-    "replay": "capture._replay.api",
-    "explain": "capture._replay.api",
+    "replay": "capture._replay.rerun",
+    "explain": "capture._replay.explain",
     "layers": "capture._probe.layers",
     "patch": "capture._probe.patch",
     "peek": "capture._probe.peek",

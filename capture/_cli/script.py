@@ -28,8 +28,8 @@ from capture._hooks.features import when_imported
 
 if TYPE_CHECKING:
     from capture._cli.arguments import Commands
+    from capture._replay.keeper import StepKeeper
     from capture._session.session import Session
-    from capture._tf.replay_recorder import ReplayRecorder
 
 
 def _schedule(text: str) -> Any:
@@ -198,7 +198,7 @@ def _warn_if_empty(session: Session) -> None:
         )
 
 
-def _explain(session: Session, recorder: ReplayRecorder | None, settings: dict[str, Any]) -> None:
+def _explain(session: Session, recorder: StepKeeper | None, settings: dict[str, Any]) -> None:
     """Once the session has closed. Whatever goes wrong here, the script's own result stands."""
     if recorder is None or recorder.fault is None:
         return
@@ -207,7 +207,7 @@ def _explain(session: Session, recorder: ReplayRecorder | None, settings: dict[s
 
     try:
         run = capture.open(str(session.path), storage_options=settings["storage_options"])
-        if recorder.workers > 1:
+        if recorder.context.workers > 1:
             raise ValueError("its job has several workers. Call capture.explain in one process.")
         cause = capture.explain(run, recorder.target, recorder.fault)
         if cause is not None:

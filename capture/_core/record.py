@@ -46,6 +46,8 @@ TapRole = Literal[
 
 #: Stands for `None` in the `epoch` and `train_step` columns of `KEYS`.
 ABSENT = -1
+#: Begins the names of the taps that bring a step's batch and its sums to the host, for replay. They give no records.
+HIDDEN = "\0replay/"
 
 #: One row for each record of a block. `mode` indexes `MODES`; `time` is Unix seconds.
 KEYS = np.dtype(

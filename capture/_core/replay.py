@@ -9,9 +9,6 @@ import numpy as np
 
 from capture._core.record import Array
 
-#: Begins the names of the taps that bring a step's batch and its sums to the host. They give no records.
-HIDDEN = "\0replay/"
-
 #: Why a step was kept, the gravest last. `"skipped"`: a loss scaler has skipped steps until its scale was 1.
 Reason = Literal["asked", "tap", "skipped", "nonfinite", "raised"]
 gravity = get_args(Reason).index
@@ -92,21 +89,3 @@ class KeptStep:
         assigned = (values for step in self.steps for values in step.assigned.values())
         lists = [*(variable.values for variable in self.state), *batches, *assigned]
         return sum(np.asarray(array).nbytes for arrays in lists for array in arrays)
-
-
-@dataclass(frozen=True)
-class BatchTensor:
-    """Tells what a hidden tap holds: one tensor of a `Share`."""
-
-    structure: str
-    index: int
-    count: int
-
-
-@dataclass(frozen=True)
-class Sums:
-    """Tells what a hidden tap holds: the sums of these variables after a step, and then 0 or NaN for each result."""
-
-    #: By the `id` of their handles.
-    written: tuple[int, ...]
-    used: frozenset[int]

@@ -6,13 +6,12 @@ Every way of recording (`tap`, `watch`, `watch_ops`) ends in a `TapSpec`, which 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, TypedDict, get_args
 
 from capture._core.options import Keep, Options, check, count, flag, one_of
 from capture._core.record import Record, TapRole
-from capture._core.replay import BatchTensor, Sums
 from capture._core.sampling import Every, SamplingRule, Schedule, as_every
 
 LONGEST_NAME = 1024
@@ -45,7 +44,7 @@ class TapSpec:
     #: For a tap that is not in the user's code, what tells the watch that made it from another.
     watch: tuple[int, ...] | None = None
     #: For a hidden tap, what it holds for `replay=`.
-    replay: BatchTensor | Sums | None = None
+    replay: Hashable | None = None
 
     @property
     def once_a_step(self) -> bool:

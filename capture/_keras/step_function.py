@@ -18,13 +18,13 @@ from capture._keras.overrides import held
 from capture._keras.retracing import StepTaps
 from capture._keras.types import Model
 from capture._keras.watch.watchers import Watchers
+from capture._replay.keeper import StepKeeper
 from capture._runtime.steps import Stepper
 from capture._tf import buffer_ops, pending
 from capture._tf import internals as tf_internals
 from capture._tf.op_watch import OpWatches
-from capture._tf.replay_recorder import ReplayRecorder
-from capture._tf.replay_taps import trace_step
 from capture._tf.retracing import Retraces
+from capture._tf.snapshots import trace_step
 from capture._tf.tapping import Tapper
 from capture._tf.trace import Trace, current_target, note, trace_of
 
@@ -42,7 +42,7 @@ class StepFunction:
         watchers: Watchers,
         op_watches: OpWatches,
         tapper: Tapper,
-        replay: ReplayRecorder | None,
+        replay: StepKeeper | None,
         taps: Callable[[Model, bool], StepTaps],
         model: Model,
         phase: str,

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from capture._core.options import Options
-from capture._core.replay import HIDDEN
+from capture._core.record import HIDDEN
 from capture._core.spec import MOST_TAPS
 from capture._runtime.diagnostics import listing
 

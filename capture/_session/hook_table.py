@@ -34,8 +34,8 @@ from capture._tf.hooks import (
     hook_xla_contexts,
 )
 from capture._tf.op_watch import OpWatches
-from capture._tf.replay_recorder import ReplayRecorder
 from capture._tf.retracing import allow_export
+from capture._tf.snapshots import Snapshots
 from capture._tf.trace import is_plain
 
 
@@ -46,7 +46,7 @@ def hook_tensorflow(
     frames: FrameClassifier,
     tapes: Tapes,
     ops: OpWatches,
-    replay: ReplayRecorder | None,
+    replay: Snapshots | None,
     loops: ScriptLoops,
     save_checkpoint: Original,
 ) -> None:

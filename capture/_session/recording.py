@@ -26,6 +26,7 @@ from capture._keras.watch.losses import Losses
 from capture._keras.watch.thread_state import KerasState
 from capture._keras.watch.watchers import Watchers
 from capture._keras.watch.weights import Weights
+from capture._replay.keeper import StepKeeper
 from capture._runtime import Runtime, active, interventions
 from capture._runtime.diagnostics import Diagnostics
 from capture._runtime.drain import Drain
@@ -34,7 +35,6 @@ from capture._runtime.notices import Notices
 from capture._runtime.sampler import Sampler
 from capture._runtime.signals import DeferredSignals, in_children
 from capture._runtime.stages import Stage, StageContext, create_stages
-from capture._runtime.stages.replay import StepKeeper
 from capture._runtime.steps import StepClock, Stepper
 from capture._runtime.writes import EntryType
 from capture._session.hook_table import hook_keras, hook_tensorflow
@@ -43,8 +43,8 @@ from capture._tf.frames import FrameClassifier
 from capture._tf.gradients import Tapes
 from capture._tf.op_watch import OpWatches
 from capture._tf.queue_ops import HostCallbacks
-from capture._tf.replay_recorder import ReplayRecorder
 from capture._tf.retracing import Retraces
+from capture._tf.snapshots import Snapshots
 from capture._tf.tapping import Tapper
 from capture._tf.trace import taps_in_earlier_datasets
 from capture._transport import connect
@@ -66,7 +66,7 @@ class Recording:
         self._hooks, self._closers = Hooks(), contextlib.ExitStack()
         self._stages: list[Stage] = []
         self._clean = False
-        self.replay: ReplayRecorder | None = None
+        self.replay: StepKeeper | None = None
 
     def open(self, path: str | os.PathLike[str] | None) -> None:
         """If it raises, as Ctrl-C may at any point, `close` undoes all that it has done."""
@@ -96,7 +96,8 @@ class Recording:
         closers.callback(self._tell_stages_of_close)
         closers.callback(lambda: transport.close(clean=self._clean))
 
-        clock, notices = StepClock(transport.next_steps, tf.distribute.has_strategy), Notices(transport)
+        clock = StepClock(transport.next_steps, tf.distribute.has_strategy)
+        notices = Notices(transport, workers=workers, options=options, diagnostics=diagnostics)
         if options.start_step is not None:
             clock.move_to({"train": options.start_step})
         drain = self.drain = Drain(
@@ -125,15 +126,16 @@ class Recording:
         closers.callback(calls.leases.release)
         closers.callback(lambda: drain.close(clean=self._clean))
         context = StageContext(
-            options,
-            sampler,
-            diagnostics,
-            notices,
-            transport.path,
-            transport.attempt,
-            worker,
-            workers,
-            drain.lose,
+            options=options,
+            sampler=sampler,
+            diagnostics=diagnostics,
+            notices=notices,
+            path=transport.path,
+            attempt=transport.attempt,
+            worker=worker,
+            workers=workers,
+            lose=drain.lose,
+            caught_up=drain.caught_up,
         )
         for stage in create_stages(context):
             closers.callback(self._stop_stage, stage, clock)
@@ -209,10 +211,18 @@ class Recording:
         tapes = Tapes(partial(tapper.signal, EntryType.LOSS_SCALE, 0))
         self._earlier_datasets = taps_in_earlier_datasets()
 
+        snapshots = None
         for keeper in (stage for stage in self._stages if isinstance(stage, StepKeeper)):
-            parts = keeper, clock, frames, calls, retraces, drain, diagnostics
-            self.replay = ReplayRecorder(*parts, keras_internals.is_loss_scale)
-            expected.reporters.append(self.replay.silences)
+            self.replay = keeper
+            snapshots = Snapshots(
+                runtime,
+                keeper=keeper,
+                frames=frames,
+                calls=calls,
+                retraces=retraces,
+                is_loss_scale=keras_internals.is_loss_scale,
+            )
+            expected.reporters.append(keeper.silences)
 
         state = KerasState()
         weights, losses = Weights(state, placement, frames, clock), Losses(state, hooks, diagnostics.warn)
@@ -243,7 +253,7 @@ class Recording:
         notices.mark_patched([name for one in interventions.current for name in one.names])
         in_children(self._leave, hooks)
         hook_tensorflow(
-            hooks, features, calls, frames, tapes, op_watches, self.replay, loops, self._save_checkpoint
+            hooks, features, calls, frames, tapes, op_watches, snapshots, loops, self._save_checkpoint
         )
         hooks.on_restore(functions.restore)
         for name in keras_internals.FLAVORS:

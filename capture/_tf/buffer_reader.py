@@ -260,7 +260,7 @@ def _fetched(snapshot: Snapshot, *, copy: bool) -> _Contents:
     return _Contents(stamp, cursor, arrays, snapshot.sizes)
 
 
-#: Generations that may be waiting to leave the device. With two, one can be copied while the next step runs.
+#: Fills that may be waiting to leave the device. With two, one can be copied while the next step runs.
 _MOST_WAITING = 2
 #: A fill this old is handed over however little it holds, since reading one in place makes XLA copy it.
 _OLDEST_SECONDS = 0.25

@@ -184,7 +184,7 @@ class _Flattener:
 
     def body(self, definition: FunctionDef, arguments: Sequence[_Node], scope: _Scope) -> list[_Node]:
         """Adds one call of a function, and returns its results. Its nodes are in the order that they were traced."""
-        if "_XlaMustCompile" in definition.attr and definition.attr["_XlaMustCompile"].b:
+        if internals.must_compile(definition):
             scope = _Scope(scope.path, True, scope.branch)
         body, results = _Body(definition, arguments), definition.signature.output_arg
         returning = {name.partition(":")[0] for name in definition.ret.values()}

@@ -647,10 +647,23 @@ def definition(graph: Graph, name: str) -> Any:
     return context.get_function_def(name) if function is None else function.cached_definition
 
 
+def _definitions(function: ConcreteFunction) -> list[Any]:
+    """Its `FunctionDef`, and those of the functions that it calls at any depth."""
+    return [function.function_def, *(one.cached_definition for one in function.graph._functions.values())]
+
+
 def op_types(function: ConcreteFunction) -> set[str]:
-    """Those of a function's ops, and of the functions that it calls at any depth."""
-    called = (one.cached_definition for one in function.graph._functions.values())
-    return {node.op for each in (function.function_def, *called) for node in each.node_def}
+    """Those of the user's ops in a function and in all that it calls."""
+    return {node.op for each in _definitions(function) for node in each.node_def if not is_own(node)}
+
+
+def has_compiled_code(function: ConcreteFunction) -> bool:
+    return any(map(must_compile, _definitions(function)))
+
+
+def must_compile(definition: Any) -> bool:
+    """Whether a `FunctionDef` is that of a function with `jit_compile=True`."""
+    return "_XlaMustCompile" in definition.attr and bool(definition.attr["_XlaMustCompile"].b)
 
 
 def call_unseen(function: ConcreteFunction, tensors: Sequence[Tensor]) -> Sequence[Tensor]:

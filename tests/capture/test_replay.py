@@ -18,8 +18,8 @@ from planted import BATCH, FAULTS, build, data, hand_written
 from stored import column, values
 
 import capture
-from capture._runtime.stages import replay as stage
 from capture._store.files import LocalFiles
+from capture._replay import keeper as stage
 
 FIT = {"batch_size": BATCH, "shuffle": False, "verbose": 0}
 SLOW = pytest.mark.slow
@@ -163,7 +163,7 @@ def test_the_batches_that_are_held_are_bounded(path, monkeypatch):
             with capture.step():
                 step(tf.ones(256))
             session.flush()
-        windows = session._recording.replay._keeper.windows
+        windows = session._recording.replay.windows
         assert [len(window.steps) for window in windows] == [3, 2]
 
 

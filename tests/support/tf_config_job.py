@@ -18,8 +18,8 @@ import capture
 from capture import _strategies as strategies
 from capture._hooks.attributes import Hooks
 from capture._keras import internals, multi_worker
+from capture._replay import keeper as replay
 from capture._runtime.notices import Notices
-from capture._runtime.stages import replay
 
 
 def failure(action):

@@ -1,4 +1,8 @@
-"""What a stage is, and what passes through it."""
+"""The stages that drained records pass on their way to the transport.
+
+To add one, put a module in this folder with a subclass of `Stage`. Its `process` may look at the records, change them
+or hold them back, and its other methods follow the session's life. Replay's stage is in `_replay/keeper.py`.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ import importlib
 import pkgutil
 from collections import Counter
 from collections.abc import Callable, Container, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
@@ -46,7 +51,7 @@ class Drained:
     first_nonfinite: StepId | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StageContext:
     options: Options
     sampler: Sampler
@@ -58,11 +63,8 @@ class StageContext:
     workers: int
     #: Counts a loss in `dropped`, and tells the user its cause. Any thread may call it.
     lose: Callable[[Mapping[str, int], str], None]
-
-    def wait_for_peers(self, needless: Callable[[], bool]) -> None:
-        """As a session of several workers closes. A worker's drain looks at its steps twice in `flush_every`."""
-        lag = min(self.options.flush_every / 2, self.options.stall_timeout)
-        self.notices.wait_for_peers(self.workers - 1, lag, needless)
+    #: A block in which the stages have seen all that was written before it, and the drain waits.
+    caught_up: Callable[[], AbstractContextManager[None]]
 
 
 class Stage:

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from capture._core.record import MODES
-from capture._runtime.diagnostics import Periodic
-from capture._runtime.notices import LINGER_BYTES, LINGER_SECONDS, LISTEN_SECONDS
+from capture._runtime.notices import LINGER_BYTES, LINGER_SECONDS
 from capture._runtime.stages import Drained, Stage, StageContext, TapBlock
 from capture._runtime.steps import StepId
 
@@ -40,16 +39,17 @@ class FlightRecorder(Stage):
         self._alarms: deque[StepId] = deque()
         self._heard: set[StepId] = set()
         self._withheld: Counter[str] = Counter()  # now, or until they were too old
-        self._listener = Periodic("capture-listen", LISTEN_SECONDS, self._listen, context.diagnostics)
 
     def withheld(self) -> Counter[str]:
         return self._withheld
 
     def start(self) -> None:
-        if self._has_peers:
-            self._listener.start()
+        self.context.notices.listen()
 
     def process(self, drained: Drained) -> None:
+        news = self.context.notices.alarms - self._heard
+        self._alarms += news
+        self._heard |= news
         if drained.first_nonfinite is not None:
             self._alarms.append(drained.first_nonfinite)
             self._alert_peers(drained.first_nonfinite)
@@ -73,26 +73,16 @@ class FlightRecorder(Stage):
         drained.blocks = out + (self._release(None) if drained.flush else [])
 
     def stop(self, failed_at: StepId | None) -> None:
-        if self._has_peers:
-            self._listener.stop()
-            if failed_at is None:
-                self.context.wait_for_peers(self._expects_no_alarm)
-            self._listen()
+        notices = self.context.notices
+        notices.stop_listening(
+            clean=failed_at is None, needless=lambda: not self._tracks or bool(notices.alarms)
+        )
         if failed_at is not None:
             self._alert_peers(failed_at)
 
-    def _expects_no_alarm(self) -> bool:
-        self._listen()
-        return not self._tracks or bool(self._heard)
-
-    def _listen(self) -> None:
-        alarms = self.context.notices.alarms() - self._heard
-        self._alarms.extend(alarms)
-        self._heard |= alarms
-
     def _alert_peers(self, step: StepId) -> None:
         """Has the other workers write their last steps, unless one of them has asked for that first."""
-        if self._has_peers and not self._heard:
+        if self._has_peers and not self.context.notices.alarms:
             self.context.notices.raise_alarm(*step)
 
     def _release(self, until: StepId | None) -> list[TapBlock]:

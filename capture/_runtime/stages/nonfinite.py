@@ -19,7 +19,6 @@ from capture._core.record import MODES, Array, Block, NonFinite, Record, TapRole
 from capture._core.statistics import elements
 from capture._runtime.numbering import ScalerEvent
 from capture._runtime.stages import Drained, Stage, StageContext, TapBlock
-from capture._runtime.stages.replay import how_to_explain
 from capture._runtime.steps import StepId
 
 _REMEMBERED = 4096  # steps
@@ -175,6 +174,12 @@ def _describe(record: Record, path: str, options: Options) -> NonFiniteError:
         f"{how_to_explain(path, options.replay is not False)} "
         "If the value is on purpose, as in a mask, pass allow_nonfinite=."
     )
+
+
+def how_to_explain(path: str, kept: bool) -> str:
+    if kept:
+        return f"To find the op, line and examples at fault, call capture.explain({path!r}, model)."
+    return "To find the op, line and examples at fault, open the session with replay=True and call capture.explain."
 
 
 def _nonfinite(values: Array) -> Array:

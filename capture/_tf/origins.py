@@ -1,4 +1,8 @@
-"""Follows each NaN and Inf of an eager step from the op that made it to the loss and the variables."""
+"""Follows each NaN and Inf of an eager step from the op that made it to the loss and the variables.
+
+An op callback sees every op of the step. Each tensor that is not finite carries its `Origin`, which the next op either
+passes on or replaces. The call stack tells the layer, the line and the pass. `_replay/explain.py` chooses the cause.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +10,10 @@ import functools
 import itertools
 import sys
 import traceback
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from types import FrameType
+from typing import Literal
 
 import numpy as np
 import tensorflow as tf
@@ -16,57 +21,41 @@ import tensorflow as tf
 from capture._core.nests import Nest
 from capture._core.record import Array
 from capture._hooks.attributes import Original
+from capture._keras import internals as keras_internals
+from capture._keras import modules
 from capture._keras.types import Layer
-from capture._replay.location import Location, in_backward, locate
-from capture._tf import internals, step_state
+from capture._replay.backend import Location, Origin, Origins
+from capture._tf import internals
 from capture._tf.internals import Tensor
+from capture._tf.snapshots import is_number, numbers_in
 
 _ORIGIN, _OF_WEIGHTS = "_capture_origin", "_capture_of_weights"
 _WRITES = ("Assign", "ResourceApply", "ResourceSparseApply", "ResourceScatter")
+_LIBRARIES = {"tensorflow", "keras", "tf_keras", "sonnet", "capture"}
+_LIBRARIES |= {"wrapt", "contextlib", "threading", "functools", "optree", "numpy"}
 
 
-@dataclass(frozen=True)
-class Origin:
-    order: int
-    op: str
-    location: Location
-    inputs: Sequence[Array]
-    #: Where the op's result is bad, or `None` if that has no axis of examples.
-    bad: Array | None
-    kind: str  # "NaN", "Inf", or the message of the error that the op raised
-    replica: int
-    #: It is an Inf that no op of the step made, as in a mask, which is to blame only if nothing else is.
-    given: bool = False
-    variable: int | None = None  # the `id` of the handle that the op read or wrote
-
-
-class Origins:
-    """Each tensor that is not finite carries the `Origin` of that."""
-
+class Follower:
     def __init__(self, batches: list[Sequence[Array]]) -> None:
         """Takes the tensors of each replica's share."""
         self.replica = 0  # where the shares are run in turn
-        #: For the `id` of each handle, the origin of the bad values that it now holds.
-        self.in_variables: dict[int, Origin] = {}
-        self.in_losses: list[Origin] = []
-        self.in_gradients: list[Origin] = []
+        self.found = Origins()
         #: For each layer that has run, the layers down to it.
         self.layers: dict[int, tuple[Layer, ...]] = {}
         self._order = itertools.count()
         self._forward: dict[int, tuple[object, Location, bool]] = {}
         self._by_content: dict[tuple[object, ...], Origin] = {}
-        self._all: list[Origin] = []
         self._after_backward: set[int] = set()  # replicas
         for replica, arrays in enumerate(batches):
             for array in arrays:
                 if (bad := _bad(array)) is not None:
                     origin = Origin(-1, "Input", Location("input"), [array], bad, _kind(array), replica)
                     self._by_content.setdefault(_content(array), origin)
-                    self._all.append(origin)
+                    self.found.everywhere.append(origin)
 
     def of(self, value: Nest) -> list[Origin]:
         """Those of the bad tensors in a nest."""
-        return [origin for tensor in step_state.numbers_in(value) if (origin := self._origin(tensor))]
+        return [origin for tensor in numbers_in(value) if (origin := self._origin(tensor))]
 
     def after_op(
         self, op: str, inputs: Sequence[Nest], attrs: object, outputs: Nest, *_: object, **__: object
@@ -75,9 +64,8 @@ class Origins:
         if not tf.executing_eagerly():
             return
         op, outputs = tf.compat.as_str(op), [t for t in tf.nest.flatten(outputs) if isinstance(t, tf.Tensor)]
-        op = (
-            "PartitionedCall" if op.startswith("__") else op
-        )  # a graph that has no Python code, or was rewritten
+        if op.startswith("__"):  # a graph that has no Python code, or was rewritten
+            op = "PartitionedCall"
         given = [t if isinstance(t, tf.Tensor) else _as_tensor(t) for t in inputs]
         location, of_weights = self._locate(traceback.walk_stack(sys._getframe(1)))
         if location.phase != "backward":
@@ -90,11 +78,11 @@ class Origins:
         handles = [id(t) for t in given if t.dtype == tf.resource and op != "PartitionedCall"]
         if op.startswith(_WRITES):
             self._after_write(op, given, location)
-        for tensor in filter(lambda t: step_state.is_number(t.dtype), outputs):
+        for tensor in filter(lambda t: is_number(t.dtype), outputs):
             array = internals.as_array(tensor)
             if (bad := _bad(array)) is None:
                 continue
-            origin = self.in_variables.get(handles[0]) if handles else self._passed_on(op, given, array)
+            origin = self.found.in_variables.get(handles[0]) if handles else self._passed_on(op, given, array)
             if origin is None:
                 origin = self._new(op, location, given, None if of_weights else bad, _kind(array))
                 held = bool(handles) or op in ("_EagerConst", "Const")
@@ -109,22 +97,14 @@ class Origins:
         self, original: Original, tape: tf.GradientTape, target: Nest, *args: Nest, **kwargs: Nest
     ) -> Nest:
         """Around `GradientTape.gradient`, whose target is the loss."""
-        self.in_losses += self.of(target)
+        self.found.in_losses += self.of(target)
         gradients = original(tape, target, *args, **kwargs)
-        self.in_gradients += self.of(gradients)
+        self.found.in_gradients += self.of(gradients)
         self._after_backward.add(self._replica())
         return gradients
 
     def custom_gradient(self, backward: Original) -> Original:
-        return functools.partial(in_backward, locate(traceback.walk_stack(None)), backward)
-
-    def on_each_replica(self, first: Origin) -> list[Origin]:
-        """`first`, and the first time that the same op went wrong on each other replica."""
-        found = {first.replica: first}
-        for origin in self._all:
-            if (origin.op, origin.location[:3]) == (first.op, first.location[:3]):
-                found.setdefault(origin.replica, origin)
-        return list(found.values())
+        return functools.partial(_in_backward, _locate(traceback.walk_stack(None))[0], backward)
 
     def begin(self, replica: int) -> None:
         self.replica, self._after_backward = replica, set()
@@ -142,19 +122,17 @@ class Origins:
             bad = (arrays["indices"] < 0) | (arrays["indices"] >= limit)
         kind = internals.plain_message(error)
         # By now the tapes have stopped, and the replica's thread has ended.
-        location, replica = (
-            self._locate(frames, running=False)[0],
-            internals.replica_of(frame for frame, _ in frames),
-        )
+        location = self._locate(frames, running=False)[0]
+        replica = internals.replica_of(frame for frame, _ in frames)
         return Origin(next(self._order), op, location, inputs, bad, kind, replica or self.replica)
 
     def _locate(
         self, frames: Iterable[tuple[FrameType, int]], *, running: bool = True
     ) -> tuple[Location, bool]:
         """Also whether a backward op's forward op had only weights as its inputs."""
-        location = locate(frames)
-        if location.phase == "backward" and id(location.forward) in self._forward:
-            _, forward, of_weights = self._forward[id(location.forward)]
+        location, attributes = _locate(frames)
+        if location.phase == "backward" and id(attributes) in self._forward:
+            _, forward, of_weights = self._forward[id(attributes)]
             return Location("backward", forward.layers, forward.source), of_weights
         if location.layers:
             self.layers[id(location.layers[-1])] = location.layers
@@ -170,25 +148,22 @@ class Origins:
     def _after_write(self, op: str, inputs: list[Tensor], location: Location) -> None:
         for handle in (t for t in inputs if t.dtype == tf.resource):
             spec = internals.variable_spec(handle)
-            if spec is None or not step_state.is_number(spec.dtype):
+            if spec is None or not is_number(spec.dtype):
                 continue
             with internals.without_op_callbacks(), internals.stop_recording():
                 array = np.array(internals.read(handle, spec.dtype))
-            earlier = self.in_variables.pop(id(handle), None)
+            earlier = self.found.in_variables.pop(id(handle), None)
             if _bad(array) is not None:
                 origin = self._passed_on(op, inputs, array) or self._new(
                     op, location, inputs, None, _kind(array)
                 )
-                origin = (
-                    earlier
-                    if earlier and op != "AssignVariableOp" and earlier.order < origin.order
-                    else origin
-                )
-                self.in_variables[id(handle)] = origin
+                if earlier and op != "AssignVariableOp" and earlier.order < origin.order:
+                    origin = earlier
+                self.found.in_variables[id(handle)] = origin
 
     def _origin(self, tensor: Tensor) -> Origin | None:
         """A tensor that no op gave, such as an eager copy, is known by its elements."""
-        if not step_state.is_number(tensor.dtype) or hasattr(tensor, _ORIGIN):
+        if not is_number(tensor.dtype) or hasattr(tensor, _ORIGIN):
             return getattr(tensor, _ORIGIN, None)
         array = internals.as_array(tensor)
         if (bad := _bad(array)) is None:
@@ -213,7 +188,7 @@ class Origins:
             # An Inf in a mask, or -Inf before a softmax, is harmless until an op makes a NaN of it.
             harmless = all(o.given or (op.endswith("Softmax") and not np.isposinf(a).any()) for o, a in found)
             found = with_nan or ([] if harmless else found)
-        first = min((o for o, _ in found), key=lambda origin: (origin.given, origin.order), default=None)
+        first = min((o for o, _ in found), key=Origin.blame, default=None)
         if (
             op in ("Select", "SelectV2")
             and first
@@ -226,13 +201,58 @@ class Origins:
 
     def _new(self, op: str, location: Location, inputs: list[Tensor], bad: Array | None, kind: str) -> Origin:
         arrays = [np.array(internals.as_array(t)) for t in inputs if t.dtype not in (tf.resource, tf.variant)]
-        self._all.append(Origin(next(self._order), op, location, arrays, bad, kind, self._replica()))
-        return self._all[-1]
+        self.found.everywhere.append(
+            Origin(next(self._order), op, location, arrays, bad, kind, self._replica())
+        )
+        return self.found.everywhere[-1]
 
     def _replica(self) -> int:
         context = tf.distribute.get_replica_context() if tf.distribute.has_strategy() else None
         with internals.without_op_callbacks():
             return self.replica if context is None else int(context.replica_id_in_sync_group)
+
+
+def in_step(step: Callable[[], Nest]) -> Nest:
+    """Runs a step under a frame that tells where it begins."""
+    return step()
+
+
+def _locate(frames: Iterable[tuple[FrameType, int]]) -> tuple[Location, object]:
+    """`frames` are the innermost first, each with its line. Those outside the step are ignored.
+
+    In a backward pass it also gives the attributes of the forward op, which are the same object for as long as a tape
+    has them.
+    """
+    phase: Literal["forward", "backward", "update"] = "forward"
+    layers: list[Layer] = []
+    source, forward = None, None
+    for frame, line in itertools.takewhile(lambda pair: pair[0].f_code is not in_step.__code__, frames):
+        module, name = internals.function_of(frame)
+        package = module.partition(".")[0]
+        if name == "__call__" and modules.is_module(owner := frame.f_locals.get("self")):
+            layers += [] if any(owner is layer for layer in layers) else [owner]
+        if package not in _LIBRARIES:
+            source = source or (frame.f_code.co_filename, line)
+        elif frame.f_code is _in_backward.__code__ and forward is None:
+            outer: Location = frame.f_locals["forward"]
+            return Location("backward", (*outer.layers, *reversed(layers)), source or outer.source), None
+        elif (module, name) == internals.GRADIENT_FRAME:
+            forward = frame.f_locals["attr_tuple"]
+        elif (module, name) == internals.BACKWARD_FRAME:
+            # The rest of the stack leads only to `tape.gradient`.
+            return Location("backward", tuple(reversed(layers)), source), forward
+        elif package in keras_internals.FLAVORS and name in ("__call__", "apply", "apply_gradients"):
+            owner = frame.f_locals.get("self")
+            if name != "__call__":
+                phase = "update" if hasattr(owner, "apply_gradients") else phase
+            elif keras_internals.is_layer(owner) and not any(owner is layer for layer in layers):
+                layers.append(owner)
+    return Location(phase, tuple(reversed(layers)), source), None
+
+
+def _in_backward(forward: Location, backward: Original, *gradients: Nest) -> Nest:
+    """Runs a custom gradient under a frame that tells where its forward function ran."""
+    return backward(*gradients)
 
 
 def _as_tensor(value: object) -> Tensor:

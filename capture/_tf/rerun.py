@@ -1,0 +1,283 @@
+"""Runs a kept step again on the user's Keras model or `tf.function`: TensorFlow's `Rerun`, for `_replay`.
+
+It makes a function of its own, so the user's traces are never touched. A step of several replicas runs under the
+target's strategy if that has as many, and else on one replica, a share at a time.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf import json_format
+
+from capture._core.nests import Nest
+from capture._core.record import Array
+from capture._core.replay import Share
+from capture._hooks.attributes import Hooks, Original
+from capture._keras import backends, modules
+from capture._keras import internals as keras_internals
+from capture._keras.internals import KerasFlavor
+from capture._keras.types import Layer, Model, Optimizer
+from capture._keras.watch.plan import Plan
+from capture._keras.watch.request import parse_request
+from capture._keras.watch.watchers import Watchers
+from capture._replay.backend import Origin, Origins
+from capture._runtime import active
+from capture._tf import internals
+from capture._tf.frames import unrecorded
+from capture._tf.hooks import (
+    hook_custom_gradients,
+    hook_eager_ops,
+    pretend_replicas,
+    run_eagerly,
+    use_xla_gradients,
+)
+from capture._tf.internals import ConcreteFunction, Function
+from capture._tf.origins import Follower, in_step
+from capture._tf.snapshots import Variable, strategy_of, usage_of, variables_of
+
+#: The positional arguments of a step, and its keywords with their names.
+Arguments = tuple[tuple[Nest, ...], tuple[tuple[str, Nest], ...]]
+
+
+class Rerun:
+    def __init__(self, target: Any, example: Share, *, compiled: bool) -> None:
+        backends.refuse_foreign(target, "A replay")
+        self._model: Model | None = None
+        self._compiled = compiled
+        #: For each layer that `follow` has seen run, the layers down to it.
+        self._layers: dict[int, tuple[Layer, ...]] = {}
+        if isinstance(target, tf.types.experimental.PolymorphicFunction):
+            self._python, self._settings = target.python_function, target
+        elif keras_internals.flavor_of(target) is not None and hasattr(target, "train_step"):
+            self._model, self._python, self._settings = target, self._keras_step, None
+            unrecorded(keras_internals.build_for_training, target, _arguments(example)[0][0])
+        else:
+            raise TypeError(
+                "`target` must be a compiled Keras model, or the tf.function that your loop calls inside "
+                f"capture.step(), not a {type(target).__name__}."
+            )
+        self._function = self._new_function()
+        traced = unrecorded(self._trace, example)  # which also builds the optimizer and the metrics
+        self.variables = variables_of(traced, usage_of(traced.graph.get_operations()).used)
+        self._strategy = strategy_of(one.variable for one in self.variables)
+        self.replicas: int = self._strategy.num_replicas_in_sync
+
+    def run(self, shares: Sequence[Share], *, eager: bool, recorded: bool) -> Nest:
+        if not recorded:
+            return unrecorded(self._run, shares, eager)
+        self._function = self._new_function()  # the traces so far have no taps
+        return self._run(shares, eager)
+
+    def follow(self, shares: Sequence[Share]) -> Origins:
+        follower = Follower([share.tensors for share in shares])
+        with Hooks() as hooks:
+            hook_eager_ops(hooks, follower.after_op)
+            hook_custom_gradients(hooks, follower.custom_gradient)
+            hooks.wrap(tf.GradientTape, "gradient", follower.gradient)
+            keras_internals.show_whole_tracebacks(hooks)
+            try:
+                follower.found.in_results = follower.of(unrecorded(self._run, shares, True, follower.begin))
+            except tf.errors.OpError as error:
+                follower.found.raised = follower.of_error(error)
+        self._layers = follower.layers
+        return follower.found
+
+    def layer_of(self, origin: Origin, variable: int | None) -> str | None:
+        """As `capture.watch` has it: below the model, or else below the outermost layer."""
+        layers = origin.location.layers
+        if origin.location.phase == "update":
+            layers = next(
+                (chain for chain in self._layers.values() if keras_internals.owns(chain[-1], variable)), ()
+            )
+        for root in (self._model, layers[0]) if layers else ():
+            paths = {} if root is None else Plan(root, parse_request("*", "output", "", {})).paths
+            if id(layers[-1]) in paths:
+                return paths[id(layers[-1])][0]
+        inner = layers[1:] if layers and hasattr(layers[0], "train_step") else layers
+        return "/".join(modules.name_of(layer) for layer in inner) or None
+
+    def examples(self, share: Share) -> tuple[int, list[Array]]:
+        shapes, owners = [], []
+        for leaf in tf.nest.flatten(_arguments(share)):
+            if isinstance(leaf, tf.RaggedTensor):
+                rows = np.arange(int(leaf.nrows()))
+                shapes.append((len(rows), leaf.shape.rank))
+                for ids in leaf.nested_value_rowids():
+                    rows = rows[ids.numpy()]
+                owners.append(rows)
+            elif isinstance(leaf, tf.SparseTensor):
+                shapes.append((int(leaf.dense_shape[0]), leaf.shape.rank))
+                owners.append(leaf.indices.numpy()[:, 0])
+            elif isinstance(leaf, tf.Tensor) and leaf.shape.rank:
+                shapes.append((leaf.shape[0], leaf.shape.rank))
+        # A step may also take what is no batch, such as class weights or a seed.
+        sizes = [size for size, _ in shapes]
+        return max(shapes, key=lambda shape: (sizes.count(shape[0]), shape[1] > 1), default=(0, 0))[0], owners
+
+    def _new_function(self) -> Function:
+        if self._settings is None:
+            return tf.function(self._python, autograph=False)
+        return internals.copy_function(self._settings, self._python)
+
+    def _run(self, shares: Sequence[Share], eager: bool, begin: Callable[[int], object] = int) -> Nest:
+        if len(shares) > self.replicas:
+            return self._run_in_turn(shares, begin)
+        return in_step(functools.partial(self._run_together, shares, eager=eager))
+
+    def _run_together(self, shares: Sequence[Share], *, eager: bool) -> Nest:
+        args, kwargs = _arguments(shares[0]) if len(shares) == 1 else self._distributed(shares)
+        if eager:
+            with Hooks() as hooks:
+                run_eagerly(hooks)
+                if self._compiled:
+                    use_xla_gradients(hooks)
+                # `tf.map_fn` would otherwise run AutoGraph's copy of the user's code, with other lines.
+                return tf.autograph.experimental.do_not_convert(self._python)(*args, **dict(kwargs))
+        # With the shapes that the job's trace left unknown, since those decide how ops are fused.
+        function = self._trace(shares[0]) if len(shares) == 1 else self._function
+        return function(*args, **dict(kwargs))
+
+    def _trace(self, share: Share) -> ConcreteFunction:
+        if self._function.input_signature is not None:  # which the job's named specs wouldn't fit
+            return self._function.get_concrete_function()
+        args, kwargs = _decode(share.structure)
+        return self._function.get_concrete_function(*args, **dict(kwargs))
+
+    def _distributed(self, shares: Sequence[Share]) -> Arguments:
+        def join(*leaves: Nest) -> Nest:
+            if not tf.is_tensor(leaves[0]):
+                return leaves[0]
+            return self._strategy.experimental_distribute_values_from_function(
+                lambda context: leaves[context.replica_id_in_sync_group]
+            )
+
+        return tf.nest.map_structure(join, *map(_arguments, shares))  # type: ignore[no-any-return]
+
+    def _keras_step(self, data: Nest) -> Nest:
+        model, watchers = self._model, active.get(Watchers)
+        assert model is not None
+
+        def step(data: Nest) -> Nest:
+            own = functools.partial(keras_internals.train_step, model)
+            return watchers.keras_step(model, own, data) if watchers else own(data)
+
+        if self._compiled and not tf.executing_eagerly():
+            step = tf.function(step, jit_compile=True, autograph=False)
+        strategy = model.distribute_strategy
+        return strategy.experimental_local_results(strategy.run(step, (data,)))[0]
+
+    def _run_in_turn(self, shares: Sequence[Share], begin: Callable[[int], object]) -> Nest:
+        """Calls `begin(replica)` each time that it starts on a share.
+
+        The replicas meet where they hand gradients to an optimizer and where they reduce a value. So the step is run up
+        to its first such point for every share, and then again from its start with the sum in hand, until it ends.
+        """
+        start, totals = [variable.read() for variable in self.variables], list[Nest]()
+        known: Iterator[Nest] = iter(())
+        applying = False
+
+        def meet(brought: Nest) -> Nest:
+            for total in known:
+                return total
+            raise _Reached(brought)
+
+        def apply(
+            flavor: KerasFlavor, original: Original, optimizer: Optimizer, *args: Nest, **kwargs: Nest
+        ) -> Nest:
+            nonlocal applying
+            if applying:
+                return original(optimizer, *args, **kwargs)
+            gradients, _, call = keras_internals.split_gradients(flavor, args, kwargs)
+            total, applying = meet(gradients), True
+            try:
+                args, kwargs = call(total)
+                return original(optimizer, *args, **kwargs)
+            finally:
+                applying = False
+
+        def reduce(
+            original: Original,
+            strategy: tf.distribute.Strategy,
+            reduce_op: object,
+            value: Nest,
+            axis: int | None,
+        ) -> Nest:
+            mean = str(getattr(reduce_op, "value", reduce_op)).upper() == "MEAN"
+            count = tf.cast(1 if axis is None else tf.shape(value)[axis], value.dtype)
+            total, count = meet([original(strategy, "SUM", value, axis), count])
+            return total / count if mean else total
+
+        def run(replica: int) -> Nest:
+            nonlocal known
+            for variable, values in zip(self.variables, start, strict=True):
+                variable.write(values)
+            known = iter(totals)
+            begin(replica)
+            return self._run([shares[replica]], True)
+
+        def bring(replica: int) -> list[Nest]:
+            try:
+                unrecorded(run, replica)
+            except _Reached as reached:
+                return list(reached.args)
+            return []
+
+        with Hooks() as hooks:
+            pretend_replicas(hooks, len(shares))
+            hooks.wrap(type(tf.distribute.get_strategy()), "reduce", reduce)
+            for flavor in keras_internals.flavors():
+                for attribute in (*flavor.optimizers, *flavor.scaling_optimizers):
+                    hooks.wrap(*attribute, functools.partial(apply, flavor))
+            while first := bring(0):
+                brought = [*first, *(one for replica in range(1, len(shares)) for one in bring(replica))]
+                totals.append([_add(parts) for parts in zip(*brought, strict=True)])
+            results, ends = zip(
+                *((run(n), [one.read() for one in self.variables]) for n in range(len(shares))), strict=True
+            )
+        for index, variable in enumerate(self.variables):
+            variable.write([_combine(variable, start[index][0], [end[index][0] for end in ends])])
+        result = results[0]
+        if self._model is not None and isinstance(result, dict):  # its metrics now count all shares
+            result |= {
+                name: value for name, value in self._model.get_metrics_result().items() if name in result
+            }
+        return result
+
+
+class _Reached(BaseException):
+    """A share has come to a meeting point whose total is not yet known. `args` has what it brought."""
+
+
+def _arguments(share: Share) -> Arguments:
+    specs, remaining = _decode(share.structure), iter(share.tensors)
+    leaves = [
+        tf.constant(next(remaining), leaf.dtype) if isinstance(leaf, tf.TensorSpec) else leaf
+        for leaf in tf.nest.flatten(specs, expand_composites=True)
+    ]
+    return tf.nest.pack_sequence_as(specs, leaves, expand_composites=True)  # type: ignore[no-any-return]
+
+
+def _decode(structure: str) -> Nest:
+    empty = internals.structure_coder.encode_structure(None)
+    return internals.structure_coder.decode_proto(json_format.Parse(structure, type(empty)()))
+
+
+def _add(parts: Sequence[Nest]) -> Nest:
+    dense = [tf.convert_to_tensor(part) for part in parts if part is not None]
+    return functools.reduce(operator.add, dense) if dense else None
+
+
+def _combine(variable: Variable, start: Array, ends: list[Array]) -> Array:
+    """What a strategy makes of the replicas' writes to a variable. An optimizer's are all the same."""
+    with np.errstate(all="ignore"):
+        if variable.aggregation == "sum" and variable.per_replica and not variable.variable.trainable:
+            return np.asarray(start + sum(end - start for end in ends))
+        if variable.aggregation == "first" or all(np.array_equal(end, ends[0]) for end in ends):
+            return ends[0]
+        return np.asarray(np.mean(ends, axis=0), start.dtype)
