@@ -18,7 +18,6 @@ from capture._core.errors import (
     StoreError,
 )
 from capture._core.record import Ragged, Record, Sparse
-from capture._core.replay import Cause
 
 if TYPE_CHECKING:
     from capture._analysis.checks import check
@@ -38,6 +37,7 @@ if TYPE_CHECKING:
     from capture._replay.rerun import replay
     from capture._runtime.steps import step
     from capture._session.session import Session, session
+    from capture._store.replay import Cause
     from capture._store.sealing import seal
     from capture._tf.op_watch import tensors, watch_ops
 
@@ -65,6 +65,7 @@ _HOMES: dict[str, str] = {
     "export": "capture._analysis.export",
     "report": "capture._analysis.page.report",
     "open": "capture._analysis.read.run",
+    "Cause": "capture._store.replay",
     "seal": "capture._store.sealing",
 }
 

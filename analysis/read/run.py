@@ -37,7 +37,6 @@ from capture._analysis.read.summaries import (
 from capture._analysis.read.tables import to_arrow, to_pandas, to_ray
 from capture._core.errors import StoreError
 from capture._core.record import Array, Record
-from capture._core.replay import Cause
 from capture._core.sampling import whole
 from capture._store import layout
 from capture._store.files import Files
@@ -45,7 +44,7 @@ from capture._store.index import STATISTICS
 from capture._store.location import open_files
 from capture._store.manifest import Inventory
 from capture._store.rendezvous import polls
-from capture._store.replay import kept_steps, read_cause, replayable_steps
+from capture._store.replay import Cause, kept_steps, read_cause, replayable_steps
 from capture._store.workers import patched_names
 
 if TYPE_CHECKING:

@@ -22,9 +22,8 @@ from typing import Annotated, Any, Literal, TypedDict, get_args, get_type_hints
 
 import numpy as np
 
-from capture._core.record import MODES
+from capture._core.record import HIDDEN, MODES
 from capture._core.sampling import Every, Sampling, as_every, as_modes, as_steps, whole
-from capture._core.record import HIDDEN
 from capture._core.text import name_of, path_text, without_secrets
 
 

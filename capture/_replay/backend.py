@@ -15,10 +15,9 @@ from typing import Literal, NamedTuple, Protocol
 from numpy.typing import ArrayLike
 
 from capture._core.nests import Nest
-from capture._core.record import Array
-from capture._core.replay import Share
-from capture._core.record import HIDDEN
+from capture._core.record import HIDDEN, Array
 from capture._core.spec import TapSpec
+from capture._store.replay import Share
 
 
 class Variable(Protocol):

@@ -16,10 +16,10 @@ import numpy as np
 
 from capture._core.errors import CaptureWarning, ReplayError
 from capture._core.record import Array
-from capture._core.replay import Cause
 from capture._core.statistics import statistics
 from capture._replay.backend import Origin, Origins
 from capture._replay.rerun import Replay
+from capture._store.replay import Cause
 
 if TYPE_CHECKING:
     from capture._analysis.read.run import Run

@@ -18,16 +18,14 @@ import numpy as np
 
 from capture._core.errors import NonFiniteError
 from capture._core.record import Array
-from capture._core.replay import KeptStep, Reason, Share, StepInputs, VariableState, gravity
 from capture._replay.backend import BatchTensor, Sums, TracedStep
 from capture._replay.writer import StepWriter
 from capture._runtime.notices import LINGER_BYTES, LINGER_SECONDS
 from capture._runtime.stages import Drained, Stage, StageContext, TapBlock
-from capture._runtime.steps import StepId
-from capture._store.location import open_files
 from capture._runtime.stages.nonfinite import how_to_explain
-from capture._runtime.steps import StepSpan
-from capture._store.replay import write_step
+from capture._runtime.steps import StepId, StepSpan
+from capture._store.location import open_files
+from capture._store.replay import KeptStep, Reason, Share, StepInputs, VariableState, gravity, write_step
 from capture._store.size_limit import require_room
 
 #: The state is copied again after this many steps, or once their batches take this much memory.

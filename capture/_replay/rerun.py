@@ -21,13 +21,12 @@ from capture._analysis.read.run import kept_steps_of
 from capture._core.errors import CaptureWarning
 from capture._core.nests import Nest
 from capture._core.record import Array
-from capture._core.replay import VariableState
 from capture._core.sampling import whole
 from capture._replay.backend import Variable, rerun_of
 from capture._runtime import active
 from capture._runtime.steps import Stepper
 from capture._runtime.steps import step as marked_step
-from capture._store.replay import read_step
+from capture._store.replay import VariableState, read_step
 
 if TYPE_CHECKING:
     from capture._analysis.read.run import Run
@@ -119,8 +118,10 @@ class Replay:
         if kept.unreproducible:
             return f"it has {' and '.join(kept.unreproducible)}, whose results can't be had again."
         if drifted is not None:
-            return (f"after the steps before it, {drifted!r} is not as it was. "
-"The code, the device or some state differs.")
+            return (
+                f"after the steps before it, {drifted!r} is not as it was. "
+                "The code, the device or some state differs."
+            )
         return ""
 
     def _drifted(self) -> str | None:

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from capture._core.replay import KeptStep
+from capture._store.replay import KeptStep
 
 
 class StepWriter:

@@ -61,7 +61,9 @@ class Diagnostics:
 
 
 class Periodic(threading.Thread):
-    def __init__(self, name: str, seconds: float, work: Callable[[], object], diagnostics: Diagnostics) -> None:
+    def __init__(
+        self, name: str, seconds: float, work: Callable[[], object], diagnostics: Diagnostics
+    ) -> None:
         super().__init__(name=name, daemon=True)
         self._seconds, self._work, self._diagnostics = seconds, work, diagnostics
         self._stopping = threading.Event()

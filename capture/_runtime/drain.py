@@ -22,8 +22,7 @@ from typing import Protocol
 
 from capture._core.errors import CaptureWarning
 from capture._core.options import Options
-from capture._core.record import Array, Ledger
-from capture._core.record import HIDDEN
+from capture._core.record import HIDDEN, Array, Ledger
 from capture._runtime.blocks import blocks_of, transformed_while_scaled
 from capture._runtime.diagnostics import Diagnostics
 from capture._runtime.numbering import Numbering, WriteNotes, WriteTime

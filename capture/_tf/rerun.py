@@ -17,7 +17,6 @@ from google.protobuf import json_format
 
 from capture._core.nests import Nest
 from capture._core.record import Array
-from capture._core.replay import Share
 from capture._hooks.attributes import Hooks, Original
 from capture._keras import backends, modules
 from capture._keras import internals as keras_internals
@@ -28,6 +27,7 @@ from capture._keras.watch.request import parse_request
 from capture._keras.watch.watchers import Watchers
 from capture._replay.backend import Origin, Origins
 from capture._runtime import active
+from capture._store.replay import Share
 from capture._tf import internals
 from capture._tf.frames import unrecorded
 from capture._tf.hooks import (

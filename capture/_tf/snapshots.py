@@ -6,8 +6,6 @@ host has its arguments, and calls a second function for the sums. `_replay/keepe
 
 from __future__ import annotations
 
-from capture._core.spec import CaptureMode, TapSpec
-from capture._core.record import Array
 import functools
 import gc
 import itertools
@@ -23,6 +21,8 @@ from google.protobuf import json_format
 
 from capture._core.errors import CaptureError
 from capture._core.nests import Nest
+from capture._core.record import Array
+from capture._core.spec import CaptureMode, TapSpec
 from capture._hooks.attributes import Original
 from capture._replay.backend import Sums, TracedStep, batch_specs
 from capture._replay.keeper import StepKeeper

@@ -18,8 +18,8 @@ from planted import BATCH, FAULTS, build, data, hand_written
 from stored import column, values
 
 import capture
-from capture._store.files import LocalFiles
 from capture._replay import keeper as stage
+from capture._store.files import LocalFiles
 
 FIT = {"batch_size": BATCH, "shuffle": False, "verbose": 0}
 SLOW = pytest.mark.slow
