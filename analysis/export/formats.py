@@ -93,9 +93,8 @@ def _spool_values(selection: Selection, rows: Array, spool: IO[bytes]) -> Array:
 
 def _parts(value: Value) -> Iterator[tuple[str, Array]]:
     items = stored_elements(value)
-    if items.dtype == object and any(
-        item.endswith(b"\0") for item in items.flat
-    ):  # NumPy takes them for padding
+    # NumPy takes NUL bytes at the end of a string for padding.
+    if items.dtype == object and any(item.endswith(b"\0") for item in items.flat):
         yield ".lengths", np.array(list(map(len, items.flat))).reshape(items.shape)
     if isinstance(value, Ragged):
         yield ".values", value.values

@@ -135,9 +135,7 @@ def update_ratio(context: Context) -> Iterator[Finding]:
             message = (
                 f"Each step changes the weight by {means[over[0]]:.2g} of its norm; about 0.001 is usual."
             )
-            advice = (
-                "RecordedSteps this large erase what was learned. Lower the learning rate, or warm it up."
-            )
+            advice = "Steps this large erase what was learned. Lower the learning rate, or warm it up."
             yield update.finding(trend["first_step"][first], message, advice)
     if ratios:
         most, update = max(ratios, key=lambda entry: entry[0])
