@@ -37,7 +37,7 @@ def add_command(
         metavar="KEY=VALUE",
         help="a setting for an s3:// or gs:// path; may be repeated",
     )
-    parser.set_defaults(attempt=None)
+    parser.set_defaults(attempt="latest")
     add_traceback(parser)
     if run:
         parser.add_argument("run", metavar="RUN")
@@ -63,8 +63,8 @@ def add_filters(parser: argparse.ArgumentParser) -> None:
 
 
 def add_attempt(parser: argparse.ArgumentParser) -> None:
-    text = "read only this start of the job, from 0, with the steps that a later one replaced"
-    parser.add_argument("--attempt", type=integer, help=text)
+    text = "read only this start of the job, from 0, with the steps that a later one replaced; or all"
+    parser.add_argument("--attempt", type=attempt, default="latest", help=text)
 
 
 def add_taps(parser: argparse.ArgumentParser, without: str = "all taps by default") -> None:
@@ -89,9 +89,10 @@ def storage_options(options: argparse.Namespace) -> dict[str, str] | None:
 
 
 def open_run(options: argparse.Namespace, path: str | None = None) -> Run:
-    attempt: Any = "latest" if options.attempt is None else options.attempt
     return capture.open(
-        options.run if path is None else path, attempt=attempt, storage_options=storage_options(options)
+        options.run if path is None else path,
+        attempt=options.attempt,
+        storage_options=storage_options(options),
     )
 
 
@@ -111,6 +112,10 @@ def integer(text: str) -> int:
     if abs(number := int(text)) >= 2**63:
         raise argparse.ArgumentTypeError(f"{text} is too large. Give a number below 2**63")
     return number
+
+
+def attempt(text: str) -> int | str:
+    return text if text in ("all", "latest") else integer(text)
 
 
 def steps(text: str) -> range | list[int]:

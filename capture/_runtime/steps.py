@@ -69,7 +69,8 @@ class StepClock:
         self.next = Counter({mode: earlier[mode] for mode in MODES if mode in earlier})
         self._first_step: int | None = None
         self._continues = True
-        self._stride = 1  # of training steps that have their own numbers, such as every 10th
+        #: The numbers that the last two training steps left out, as those of a loop that counts in tens do.
+        self._skips = (0, 0)
         self.train_step = ABSENT
         self.here = ThreadState()
         self._running: list[StepSpan] = []
@@ -85,7 +86,7 @@ class StepClock:
         with self._lock:
             next_steps = {mode: step for mode, step in self.next.items() if mode != "train"}
             if self._first_step is not None:
-                next_steps["train"] = self.next["train"] + self._stride - 1
+                next_steps["train"] = self.next["train"] + min(self._skips)
             return Ledger(self._first_step, self._continues, next_steps)
 
     def current(self) -> StepSpan | None:
@@ -121,7 +122,7 @@ class StepClock:
         if self._first_step is None or step < self._first_step:
             self._first_step, self._continues = step, self._continues and not numbered
         else:
-            self._stride = max(step - self.next["train"], 0) + 1
+            self._skips = self._skips[1], max(step - self.next["train"], 0)
 
     def end(self, steps: StepSpan, count: int) -> None:
         """Ends `steps`, of which `count` ran, and returns to those that this thread was in before."""

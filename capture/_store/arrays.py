@@ -30,7 +30,7 @@ _MOST_CHUNKS = 100_000  # in a folder
 _MOST_TAILS = 4  # a tap with more trailing shapes than this is stored flat
 _WIDEST_ROW = 32 << 20  # bytes; a tap with wider rows is stored flat too
 _METADATA_BYTES = 500  # about, of one array
-_BLOCK_BYTES = 4096  # of a disk
+BLOCK_BYTES = 4096  # of a disk
 _SMALLEST_VIEW = 32 << 10  # below this, a copy costs less than Python's handling of a view
 # Views keep a whole drained buffer alive. An array that fills no chunk in this many batches or bytes copies them.
 _PINNED_BATCHES, _PINNED_BYTES = 8, 32 << 20
@@ -64,7 +64,7 @@ class GrowingArray:
     def disk_bytes(self) -> int:
         """With a block for each folder and metadata file, and for the end of each chunk."""
         chunks = self._latest[0] + 1
-        return self.file_bytes + _BLOCK_BYTES * (4 + chunks) if chunks else 0
+        return self.file_bytes + 4 * BLOCK_BYTES + chunks * (-self._latest[1] % BLOCK_BYTES) if chunks else 0
 
     def append(self, records: Array) -> int:
         """Takes records laid along the first axis, and returns the row at which they begin."""
@@ -198,6 +198,11 @@ class Arrays:
     @property
     def segment_is_full(self) -> bool:
         return self._segment_bytes is not None and self._in_segment >= self._segment_bytes
+
+    def disk_bytes_for(self, nbytes: int, records: int, taps: int) -> int:
+        """About what one tap's records will add to `disk_bytes`, in a batch of so many taps."""
+        chunk = max(_SMALLEST_CHUNK, nbytes // records, self._padding_bytes // max(taps, len(self._open)))
+        return nbytes + nbytes * (-chunk % BLOCK_BYTES) // chunk
 
     def end_segment(self) -> dict[str, int]:
         """Finishes every array. Returns the size of each that was made since the last call, by path."""

@@ -28,6 +28,7 @@ from capture._core.errors import StoreError
 from capture._core.record import Block
 from capture._core.text import size_text
 from capture._store import layout
+from capture._store.arrays import BLOCK_BYTES
 from capture._store.files import Files, Write
 from capture._store.location import in_memory
 
@@ -280,7 +281,7 @@ def measure_room(files: Files, workers: int) -> Room | None:
     if (free := _free(files)) is None:
         return None
     # Earlier attempts count, or a job that keeps restarting would take half of what is left each time.
-    taken = layout.bytes_in(files)
+    taken = _taken(files)
     half = (free + taken) / 2
     values, total = max(FOR_VALUES * half - taken, 0), max(half - taken, free / 100)
     return Room(int(values / workers), int(total / workers))
@@ -288,14 +289,14 @@ def measure_room(files: Files, workers: int) -> Room | None:
 
 def require_room(files: Files, nbytes: int) -> None:
     """For what is written past the writer, as a step that is kept for replay is."""
-    if (free := _free(files)) is not None and 2 * nbytes + (taken := layout.bytes_in(files)) > free:
-        raise StoreError(no_room(files.path, f"its {size_text(nbytes)}", taken))
+    if (free := _free(files)) is not None and 2 * nbytes + _taken(files) > free:
+        raise StoreError(no_room(files.path, f"its {size_text(nbytes)}"))
 
 
-def no_room(path: str, kind: str, nbytes: int) -> str:
-    """The cause and the fix, once `kind` has stopped at this size."""
+def no_room(path: str, kind: str) -> str:
+    """The cause and the fix, once `kind` has stopped."""
     return (
-        f"The run at {path} has no more room for {kind}, after {size_text(nbytes)}: a run takes at "
+        f"The run at {path} has no more room for {kind}: a run takes at "
         "most half of the space that was free. Pass max_size= to choose its size and to keep the latest values, or "
         'record less with every=, exclude= or keep="stats".'
     )
@@ -305,3 +306,9 @@ def _free(files: Files) -> int | None:
     if in_memory(files.path):
         return int(psutil.virtual_memory().available)
     return None if files.remote else shutil.disk_usage(files.path).free or None  # a mounted bucket may say 0
+
+
+def _taken(files: Files) -> int:
+    """A disk gives each file whole blocks."""
+    sizes = (size for folder in layout.FOLDERS for size in files.sizes(folder).values())
+    return sum(size + -size % BLOCK_BYTES for size in sizes)

@@ -37,6 +37,7 @@ SEAL_COMMITS = 1024
 SEAL_BYTES = 64 << 20  # of the index file, compressed
 
 _PENDING_BYTES = 16 << 20
+_ROW_BYTES = 200  # about, of an index row before it is compressed
 _CHECK_SECONDS = 1  # between looks, while no commit is due, at whether the run has been overwritten
 
 
@@ -130,6 +131,8 @@ class Writer:
         """Takes a source's next batch, and skips one that it has had. Commits if many rows are waiting."""
         if source in self._added and number <= self._added[source]:
             return
+        if self._room is not None:
+            self._require_room(self._room, sum(map(len, blocks)))
         with self._or_roll_back():
             if self.overwritten or self._clock() - self._checked >= _CHECK_SECONDS:
                 self._require_same_run()
@@ -180,18 +183,27 @@ class Writer:
         if self._budget:
             self._end_segment(self._budget)
 
+    def _used(self) -> int:
+        """About what this slot has taken of its room."""
+        files = self._arrays.disk_bytes + self._other_bytes + self._live_bytes + sum(self._kept.values())
+        return files + self._pending.nbytes + (0 if self._unsealed is None else self._unsealed.nbytes)
+
+    def _require_room(self, room: Room, records: int) -> None:
+        """For the index rows of a batch. Before it refuses them it seals the earlier ones, which shrinks those."""
+        most = room.total - 2 * (self._slack or 0) - _ROW_BYTES * records
+        if self._used() > most and (self.dirty or self._live_bytes):
+            self._seal(last=False)
+        if self._used() > most:
+            raise StoreError(no_room(self._files.path, "records"))
+
     def _within(self, room: Room, blocks: Sequence[Block]) -> list[Block]:
         """The blocks, with statistics in place of the values that find no room."""
-        used = self._arrays.disk_bytes + self._other_bytes + self._live_bytes + self._pending.nbytes
-        used += sum(self._kept.values())
-        if used > room.total - 4 * (self._slack or 0):
-            raise StoreError(no_room(self._files.path, "records", used))
-        fitting = []
+        used, fitting, taps = self._used(), [], len({block.name for block in blocks})
         for block in blocks:
             if block.values is not None and len(block):
-                if not self.values_stopped and used + block.nbytes > room.values:
-                    self.values_stopped = no_room(self._files.path, "values", used)
-                used += block.nbytes
+                used += self._arrays.disk_bytes_for(block.nbytes, len(block), taps)
+                if used > room.values:
+                    self.values_stopped = no_room(self._files.path, "values")
                 if self.values_stopped:
                     block = replace(block, values=None, stats=statistics_of_block(block))
                     self._dropping[block.name] += len(block)
@@ -413,7 +425,7 @@ class PendingRows:
         key = (block.name, kind, block.dtype, block.shape, block.dims, block.role, array)
         self._entries.append((self._layouts.setdefault(key, len(self._layouts)), count, start, each))
         self._keys.append(block.keys.astype(KEYS, copy=False).tobytes())
-        self.nbytes += 200 * count
+        self.nbytes += _ROW_BYTES * count
         if block.fingerprints is not None:
             self._fingerprints.add(self.rows, block.fingerprints)
             counted = np.zeros(count, STATS)

@@ -30,7 +30,7 @@ from capture._tf.internals import ConcreteFunction, Graph, Tensor
 from capture._tf.payload import PendingTap, lay_out
 from capture._tf.queue import TICK, HostQueue
 from capture._tf.shapes import shape_vectors
-from capture._tf.sizing import loop_lengths
+from capture._tf.sizing import size_arguments
 from capture._tf.trace import (
     BufferUsage,
     CompiledCall,
@@ -332,7 +332,7 @@ def _key(target: Target, call: CompiledCall, tensors: Sequence[Tensor]) -> Tenso
     if not all(demand.is_exact for demand in call.demands):
         values = [t for t in tensors if tf.is_symbolic_tensor(t) and t.dtype != tf.resource]
         words = shape_vectors(values, lambda tensor: tensor.device or target.device)
-        for place in loop_lengths(call.function, call.demands).arguments:
+        for place in size_arguments(call.function, call.demands).places:
             words.append(tf.reshape(tf.bitcast(tf.cast(tensors[place], tf.float64), tf.int32), [-1]))
     if not words:
         return tf.constant([call.number])

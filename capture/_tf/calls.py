@@ -37,7 +37,7 @@ from capture._tf.internals import ConcreteFunction, Tensor
 from capture._tf.queue import HostQueue, QueueReader
 from capture._tf.readback import BufferShare, Call
 from capture._tf.retracing import Retraces
-from capture._tf.sizing import Estimate, LoopLengths, Needs, bytes_of, dry_run, loop_lengths, total_needs
+from capture._tf.sizing import Estimate, Needs, SizeArguments, bytes_of, dry_run, size_arguments, total_needs
 from capture._tf.trace import CompiledCall, Trace, trace_of
 from capture._tf.variables import V1Session
 
@@ -126,14 +126,14 @@ class TraceNeeds:
     def of(cls, trace: Trace, buffer: DeviceBuffer, function: ConcreteFunction | None) -> TraceNeeds:
         """`function` is the trace's own, if the host calls it and can have it run dry."""
         demands = trace.buffers[buffer].demands
-        lengths = LoopLengths() if function is None else loop_lengths(function, demands)
+        arguments = SizeArguments() if function is None else size_arguments(function, demands)
         calls = {}
         for (call, loops), times in trace.calls.items():
             if call.buffer is buffer:
-                estimate = Estimate(call.demands, loop_lengths(call.function, call.demands))
+                estimate = Estimate(call.demands, size_arguments(call.function, call.demands))
                 calls[call.number] = estimate, 0 if loops > trace.ticks or estimate.depends_on_data else times
         # The loop over steps is not part of a step.
-        return cls(Estimate(demands, lengths, outer_loops=trace.ticks), calls)
+        return cls(Estimate(demands, arguments, outer_loops=trace.ticks), calls)
 
     def reservation(self, own: Needs, steps: int) -> tuple[Needs, tuple[int, ...]]:
         """What to reserve for each of a call's recorded steps, and the keys of the prologues that this covers."""

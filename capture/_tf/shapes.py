@@ -58,12 +58,18 @@ def _shape_rule(tensor: Tensor) -> bool | Iterable[Tensor]:
         if outer is None or (unknown and internals.is_gradient_body(op.graph)):
             return unknown
         return [outer]
-    arguments = op.op_def.input_arg
-    for argument, given in zip(arguments, op.inputs, strict=True) if len(arguments) == len(op.inputs) else ():
-        sizes = given.dtype.is_integer and argument.name not in _ELEMENTS and not op.type.endswith(_CALLS)
-        if sizes and _search(given, _value_rule):
-            return True
+    if any(_search(given, _value_rule) for given in size_inputs(op)):
+        return True
     return [given for given in op.inputs if given.dtype != tf.resource]
+
+
+def size_inputs(op: tf.Operation) -> list[Tensor]:
+    """The inputs whose values may decide the shapes of the op's results."""
+    arguments = op.op_def.input_arg
+    if len(arguments) != len(op.inputs) or op.type.endswith(_CALLS):
+        return []
+    pairs = zip(arguments, op.inputs, strict=True)
+    return [given for argument, given in pairs if given.dtype.is_integer and argument.name not in _ELEMENTS]
 
 
 def _value_rule(tensor: Tensor) -> bool | Iterable[Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import threading
 from collections import Counter
@@ -13,11 +14,12 @@ import numpy as np
 import tensorflow as tf
 
 from capture._core.record import Array
+from capture._core.spec import HIGHEST_RANK
 from capture._runtime.drain import DRAIN_BYTES
 from capture._tf import internals
 from capture._tf.buffer import ROW, DeviceBuffer, StorageType, whole_rows
 from capture._tf.internals import ConcreteFunction, Graph, Tensor
-from capture._tf.shapes import OF_SHAPE, depends_on_data
+from capture._tf.shapes import OF_SHAPE, depends_on_data, size_inputs
 from capture._tf.trace import Demand
 from capture._tf.variables import Variable
 
@@ -25,23 +27,32 @@ from capture._tf.variables import Variable
 _DATA = -1
 
 
-class LoopLengths(NamedTuple):
-    #: The places, among its inputs and captures, of the scalars and integer vectors that they depend on.
-    arguments: tuple[int, ...] = ()
-    #: They depend on more, so only a run can tell them.
+class SizeArguments(NamedTuple):
+    """What the size of a compiled function's writes depends on, apart from constants and the shapes of its inputs."""
+
+    #: The places of those scalars and integer vectors, among its inputs and captures.
+    places: tuple[int, ...] = ()
+    #: The lengths of its loops depend on more, so only a run can tell them.
     depend_on_data: bool = False
 
 
-def loop_lengths(function: ConcreteFunction, demands: Iterable[Demand]) -> LoopLengths:
+def size_arguments(function: ConcreteFunction, demands: Iterable[Demand]) -> SizeArguments:
     """Of a function that makes these writes."""
-    if not any(demand.loops for demand in demands):
-        return LoopLengths()
+    if all(demand.is_exact for demand in demands):
+        return SizeArguments()
     notes, inputs = internals.notes(function.graph), function.graph.inputs
-    if "loop lengths" not in notes:
-        places = _of_loops(function.graph)
-        small = [place for place in sorted(places - {_DATA}) if _is_small(inputs[place])]
-        notes["loop lengths"] = LoopLengths(tuple(small), len(small) < len(places))
-    return notes["loop lengths"]  # type: ignore[no-any-return]
+    if "size arguments" not in notes:
+        loops = _of_loops(function.graph) if any(demand.loops for demand in demands) else set()
+        small = {place for place in loops - {_DATA} if _is_small(inputs[place])}
+        # A shape's vector has a known length. A batch of labels, which changes at every step, mostly has not.
+        sizes = {
+            place
+            for place, tensor in enumerate(inputs)
+            if _is_small(tensor) and (tensor.shape.num_elements() or math.inf) <= HIGHEST_RANK
+        }
+        sizes = sizes and sizes & _of_shapes(function.graph)
+        notes["size arguments"] = SizeArguments(tuple(sorted(small | sizes)), small != loops)
+    return notes["size arguments"]  # type: ignore[no-any-return]
 
 
 def _is_small(tensor: Tensor) -> bool:
@@ -49,24 +60,42 @@ def _is_small(tensor: Tensor) -> bool:
     return bool((rank == 0 and (dtype.is_floating or dtype.is_bool)) or (rank in (0, 1) and dtype.is_integer))
 
 
+def _of_shapes(graph: Graph) -> set[int]:
+    """The places of the inputs whose values decide a shape that the trace doesn't know."""
+    deciding = []
+    for op in graph.get_operations():
+        if internals.is_own(op):
+            continue
+        if not all(tensor.shape.is_fully_defined() for tensor in op.outputs):
+            deciding += size_inputs(op)
+        inner, first = _inner_graphs(op)
+        deciding += [op.inputs[first + place] for one in inner for place in _of_shapes(one) - {_DATA}]
+    return _sources(graph, deciding)
+
+
 def _of_loops(graph: Graph) -> set[int]:
     """The places of the inputs that decide how often the graph's loops run. Only a stateful op can hold a tap."""
     found: set[int] = set()
     for op in graph.get_operations():
-        places: set[int] = set()
+        inner, first = _inner_graphs(op) if op.op_def.is_stateful and not internals.is_own(op) else ([], 0)
+        places = {place if place == _DATA else first + place for one in inner for place in _of_loops(one)}
         if op.type == "While":
-            (body,), condition = internals.branches(op), internals.loop_condition(op)
-            new = _of_loops(body) | _sources(condition, condition.outputs)
+            condition = internals.loop_condition(op)
+            new = places | _sources(condition, condition.outputs)
             while new:  # and the loop's variables from which those are computed
                 places |= new
-                new = _sources(body, [body.outputs[place] for place in new - {_DATA}]) - places
-        elif op.type in ("If", "Case") and not internals.is_own(op):
-            inside = {place for branch in internals.branches(op) for place in _of_loops(branch)}
-            places = {place if place == _DATA else place + 1 for place in inside}
-        elif op.type == "StatefulPartitionedCall" and not internals.is_own(op):
-            places = _of_loops(internals.callee_of(op))
+                new = _sources(inner[0], [inner[0].outputs[place] for place in new - {_DATA}]) - places
+        elif first and any(other.type == "While" for one in inner for other in one.get_operations()):
+            places.add(0)  # which chooses the branch
         found |= places & {_DATA} | _sources(graph, [op.inputs[place] for place in places - {_DATA}])
     return found
+
+
+def _inner_graphs(op: tf.Operation) -> tuple[list[Graph], int]:
+    """Those that a call, a branch or a loop runs, and the place of the op's input that is their first."""
+    if op.type.endswith("PartitionedCall"):
+        return [internals.callee_of(op)], 0
+    return internals.branches(op), int(op.type.endswith(("If", "Case")))
 
 
 def _sources(graph: Graph, tensors: Iterable[Tensor]) -> set[int]:
@@ -129,12 +158,16 @@ class Estimate:
     The trace tells that where it has no loop and no unknown axis. Else a dry run does, or failing that a guess.
     """
 
-    def __init__(self, demands: Counter[Demand], lengths: LoopLengths, *, outer_loops: int = 0) -> None:
+    def __init__(self, demands: Counter[Demand], arguments: SizeArguments, *, outer_loops: int = 0) -> None:
         self._demands = [
             (one._replace(loops=max(one.loops - outer_loops, 0)), n) for one, n in demands.items()
         ]
         self.exact = all(demand.is_exact for demand, _ in self._demands)
-        self._arguments, self.depends_on_data = lengths
+        self._arguments, self.depends_on_data = arguments
+        # A smaller input writes no more, unless it makes a loop longer.
+        self._suffices: Callable[[Any, Any], bool] = (
+            operator.eq if any(demand.loops for demand, _ in self._demands) else _within
+        )
         #: It has needed no guess, or a call has been measured since the first.
         self.trusted, self._guessed = True, False
         self.needs: Needs = _guess(self._demands, ()) if self.exact else {}
@@ -148,7 +181,7 @@ class Estimate:
             return self.needs
         shapes = [internals.shape_of(t) for t in tensors if t.dtype not in _HANDLES]
         values = [tensors[place].numpy().tobytes() for place in self._arguments]
-        if not any(values == theirs and _within(shapes, larger) for larger, theirs in self._covered):
+        if not any(values == theirs and self._suffices(shapes, larger) for larger, theirs in self._covered):
             counted = dry_run()
             if counted is None:
                 self.trusted, self._guessed = self.trusted and self._guessed, True
@@ -159,10 +192,8 @@ class Estimate:
                 rows = zip(StorageType, counted.tolist(), strict=True)
                 found = {s: RowsNeeded(row[0], row[1], not self.depends_on_data) for s, row in rows if row[0]}
                 self._raise_to(total_needs([found, branches]))
-            self._covered = (
-                (shapes, values),
-                *self._covered[:_REMEMBERED],
-            )  # other threads may be reading it
+            # A new tuple, since other threads may be reading it.
+            self._covered = ((shapes, values), *self._covered[:_REMEMBERED])
         return self.needs
 
     def learn(self, written: Needs, steps: int) -> None:

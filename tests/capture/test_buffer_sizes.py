@@ -63,6 +63,38 @@ def test_a_loop_whose_length_is_an_argument(path, called, body):
     assert column(path, "x", "step") == np.repeat(range(5), lengths).tolist()
 
 
+def loop_over_the_rest(x):
+    loop(1000 - tf.size(x))
+
+
+def loop_if(flag):
+    if flag:
+        loop(1000)
+
+
+@pytest.mark.parametrize(
+    ("body", "arguments", "sizes"),
+    [
+        (lambda n: capture.tap("x", tf.ones((n, WIDTH))), [2, 2000], [2, 2000]),
+        (
+            lambda s: capture.tap("x", tf.image.resize(tf.ones((2, 2, WIDTH)), s)),
+            [[2, 2], [32, 32]],
+            [4, 1024],
+        ),
+        (loop_if, [False, True], [1] * 1000),
+        (loop_over_the_rest, [[0.0] * 990, [0.0] * 10], [1] * 1000),
+    ],
+    ids=["a shape", "a resize", "a branch", "a smaller input"],
+)
+def test_other_ways_in_which_an_argument_tells_the_size(path, called, body, arguments, sizes):
+    unknown = {"input_signature": [tf.TensorSpec([None])]} if np.size(arguments[0]) > 2 else {}
+    step = called(body, **unknown)
+    with capture.session(path):
+        for argument in arguments:
+            capture.step()(step)(tf.constant(argument))
+    assert [value.size // WIDTH for value in values(path, "x")] == sizes
+
+
 def test_a_size_that_grows_faster_than_any_axis(path, called):
     def pairs(x):
         flat = tf.reshape(x, [-1])
