@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from tensorflow.python.saved_model import save_context
 
-from capture._tf.internals import DATASET_FRAME, function_of, traces_dataset_loop
+from capture._tf.internals import DATASET_FRAME, function_of, require, traces_dataset_loop
 
 _Result = TypeVar("_Result")
 
@@ -44,6 +44,7 @@ class FrameClassifier:
     """Tells the context from the call stack: neither TensorFlow nor Keras says why it runs a layer."""
 
     def __init__(self, other_test: Callable[[str, CodeType], FrameTest | None]) -> None:
+        require("sessions")
         self._other_test = other_test
         self._known: dict[int, tuple[CodeType, FrameTest | None]] = {}  # hashing a code object is slow
 

@@ -32,8 +32,10 @@ from capture._tf.internals import (
     Graph,
     Tensor,
     in_xla,
+    is_function,
     is_own,
     outermost,
+    require,
     runs_in_order,
     without_op_callbacks,
 )
@@ -102,7 +104,9 @@ def _detach_results_from_own_ops(manager: Any) -> None:
 
 def _put_call_time_inputs_last(graph: Graph) -> None:
     """A call passes values such as a collective's key last, but a late capture is appended after them."""
-    late = tf.nest.flatten(getattr(graph, "deferred_internal_captures", []), expand_composites=True)
+    late = tf.nest.flatten(
+        graph.deferred_internal_captures if is_function(graph) else [], expand_composites=True
+    )
     if last := set(map(id, late)):
         graph.inputs.sort(key=lambda tensor: id(tensor) in last)
 
@@ -293,7 +297,9 @@ def hook_dispatch(
     """
 
     def put(original: Original, queue: Any, closure: Any, *args: object, **kwargs: object) -> Any:
-        closure._capture_ticket = scheduled(queue.wait, getattr(closure, "_concrete_function", None))
+        require("coordinators")
+        function = vars(closure).get("_concrete_function")  # a closure of a plain function has none
+        closure._capture_ticket = scheduled(queue.wait, function)
         return original(queue, closure, *args, **kwargs)
 
     def execute_on(original: Original, closure: Any, worker: Any) -> Any:

@@ -77,6 +77,7 @@ _OPENED = Rewrite(lambda: opening(Opened("")))
 
 
 def _install(hooks: Hooks) -> None:
+    internals.require("watch_ops")
     hooks.wrap(tf.GradientTape, "gradient", _backward_pass)
     hook_function_calls(hooks, _python_call)
     hook_calls(hooks, _concrete_call)

@@ -1,4 +1,8 @@
-"""What `capture` reads of TensorFlow's private parts. `hooks.py` has what it replaces."""
+"""What `capture` reads of TensorFlow's private parts. `hooks.py` has what it replaces.
+
+Each is read plainly, so a new release that renames one raises. A name that is only looked for or set, such as a
+function's on the call stack, would fail in silence. Those are listed here by feature, and `require` checks them.
+"""
 
 from __future__ import annotations
 
@@ -9,38 +13,42 @@ import inspect
 import itertools
 import re
 import sys
-import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, Literal, NoReturn, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.core.function import trace_type
 from tensorflow.python.autograph.core import ag_ctx
-from tensorflow.python.distribute import distribute_utils, tpu_util
+from tensorflow.python.distribute import cross_device_ops, distribute_utils, tpu_util
 from tensorflow.python.distribute import values as distribute_values
 from tensorflow.python.eager import context, execute, record
 from tensorflow.python.eager.polymorphic_function import (
+    concrete_function,
     polymorphic_function,
     tracing_compilation,
 )
 from tensorflow.python.framework import auto_control_deps_utils, func_graph, op_def_registry, ops
 from tensorflow.python.ops import (
     cond_v2,
+    control_flow_ops,
     control_flow_util,
     control_flow_util_v2,
+    control_flow_v2_func_graphs,
     gen_resource_variable_ops,
     gradients_util,
     handle_data_util,
     resource_variable_ops,
     script_ops,
+    while_v2,
 )
-from tensorflow.python.saved_model import nested_structure_coder
+from tensorflow.python.saved_model import function_deserialization, nested_structure_coder
 
 from capture._core.record import Array
+from capture._hooks import upstream
 
 Tensor: TypeAlias = tf.Tensor
 Graph: TypeAlias = tf.Graph
@@ -65,6 +73,45 @@ default_graph = tf.compat.v1.get_default_graph
 #: The name scope of our ops. A user's layer or scope may well be called "capture".
 OWN_SCOPE = "capture.ops"
 
+_FUNCTIONS = "eager.polymorphic_function"
+#: By feature, places below `tensorflow.python` and the names that each must have.
+_NAMES = {
+    "sessions": {
+        "data.ops.structured_function:StructuredFunctionWrapper.__init__": "wrapper_helper self args _func",
+        "data.ops.dataset_ops:DatasetV2.reduce": "StructuredFunctionWrapper",
+        "data.ops.dataset_autograph:_tf_ag_dataset_for_stmt": "scan_body",
+        "ops.custom_gradient:recompute_grad": "inner_recompute_grad",
+        "ops.parallel_for.control_flow_ops": "_pfor_impl",
+        "ops.control_flow_ops:WhileContext": "_parallel_iterations",
+        "framework.ops:Graph": "_create_op_internal experimental_acd_manager",
+        f"{_FUNCTIONS}.concrete_function:_DelayedRewriteGradientFunctions": "_backprop_function _func_graph",
+        f"{_FUNCTIONS}.concrete_function:_TapeGradientFunctions": "_build_functions_for_outputs _func_graph",
+        f"{_FUNCTIONS}.polymorphic_function:Function.__call__": "self OptionalXlaContext",
+        f"{_FUNCTIONS}.tracing_compilation:_create_concrete_function": "func_graph",
+    },
+    "coordinators": {"distribute.coordinator.cluster_coordinator:Closure": "_concrete_function"},
+    "watch_ops": {
+        "saved_model.function_deserialization": "_call_concrete_function",
+        "saved_model.load": "_WrapperFunction",
+    },
+    "replay": {
+        "ops.resource_variable_ops:BaseResourceVariable": "_handle",
+        "distribute.values:DistributedValues": "_values",
+    },
+    "explain": {
+        "eager.backprop:_gradient_function": "attr_tuple",
+        "eager.imperative_grad": "imperative_grad",
+        "distribute.mirrored_run:_MirroredReplicaThread": "run replica_id",
+        "ops.gen_array_ops:gather_v2": "indices",
+        "ops.gen_nn_ops:sparse_softmax_cross_entropy_with_logits": "features labels",
+    },
+}
+
+
+def require(feature: Literal["sessions", "coordinators", "watch_ops", "replay", "explain"]) -> None:
+    """Raises, with TensorFlow's version, if it lacks a name that the feature looks for."""
+    upstream.require({f"tensorflow.python.{place}": names for place, names in _NAMES[feature].items()})
+
 
 # What is being traced
 
@@ -77,13 +124,21 @@ def function_of(frame: FrameType) -> tuple[str, str]:
     return str(frame.f_globals.get("__name__")), frame.f_code.co_name
 
 
-def _dataset_frames() -> Iterator[FrameType]:
-    """Those that are tracing a function for `tf.data`, innermost first."""
-    frame: FrameType | None = sys._getframe(1)
+def _frames(start: FrameType | None = None) -> Iterator[FrameType]:
+    """Those of this thread, innermost first."""
+    frame: FrameType | None = start or sys._getframe(1)
     while frame is not None:
-        if frame.f_code.co_name == DATASET_FRAME[1] and function_of(frame) == DATASET_FRAME:
-            yield frame
+        yield frame
         frame = frame.f_back
+
+
+def _dataset_frames() -> Iterator[FrameType]:
+    """Those that are tracing a function for `tf.data`."""
+    return (
+        one
+        for one in _frames()
+        if one.f_code.co_name == DATASET_FRAME[1] and function_of(one) == DATASET_FRAME
+    )
 
 
 def traces_dataset_loop(frame: FrameType) -> bool:
@@ -92,9 +147,15 @@ def traces_dataset_loop(frame: FrameType) -> bool:
     Unlike a stage of a pipeline, that runs in order and within its caller's step.
     """
     owner, arguments = frame.f_locals["self"], frame.f_locals["args"]
-    is_body = frame.f_locals["transformation_name"] == "reduce()" or (
-        getattr(owner._func, "__module__", None) == "tensorflow.python.data.ops.dataset_autograph"
-        and owner._func.__name__ == "scan_body"
+    maker = next(
+        (one.f_back for one in _frames(frame) if function_of(one) == (DATASET_FRAME[0], "__init__")), None
+    )
+    is_body = (
+        maker is not None and function_of(maker) == ("tensorflow.python.data.ops.dataset_ops", "reduce")
+    ) or (
+        inspect.isfunction(owner._func)
+        and (owner._func.__module__, owner._func.__name__)
+        == ("tensorflow.python.data.ops.dataset_autograph", "scan_body")
     )
     if not (is_body and arguments and arguments[0].graph.outer_graph.building_function):
         return False
@@ -102,8 +163,21 @@ def traces_dataset_loop(frame: FrameType) -> bool:
     return True
 
 
+def _name(graph: Graph) -> str:
+    return graph.name if is_function(graph) else ""
+
+
+def is_function(graph: Graph) -> bool:
+    """Whether it is the body of a function, a branch or a loop, and not a v1 graph."""
+    return isinstance(graph, func_graph.FuncGraph)
+
+
+def _is_branch_or_loop(graph: Graph) -> bool:
+    return isinstance(graph, control_flow_v2_func_graphs.ControlFlowFuncGraph)
+
+
 def _is_dataset_loop(graph: Graph) -> bool:
-    if "dataset loop" not in notes(graph) and getattr(graph, "name", "").startswith(("scan_", "reduce_")):
+    if "dataset loop" not in notes(graph) and _name(graph).startswith(("scan_", "reduce_")):
         for frame in _dataset_frames():
             traces_dataset_loop(frame)
     return "dataset loop" in notes(graph)
@@ -112,9 +186,8 @@ def _is_dataset_loop(graph: Graph) -> bool:
 def dataset_function() -> object | None:
     """If a stage of a `tf.data` pipeline is being traced, something that lives as long as its dataset."""
     stages = [frame.f_locals["self"] for frame in _dataset_frames() if not traces_dataset_loop(frame)]
-    return (
-        stages[-1] if stages else None
-    )  # a dataset made inside `interleave` or `flat_map` is soon collected
+    # The outermost, since a dataset that is made inside `interleave` or `flat_map` is soon collected.
+    return stages[-1] if stages else None
 
 
 def in_xla() -> bool:
@@ -125,9 +198,8 @@ def compiled_region() -> tuple[Graph, bool]:
     """The graph that has all of the compiled code being traced, and whether it has other code too, as on a TPU."""
     for graph in enclosing(default_graph()):
         region = control_flow_util.GetContainingXLAContext(graph._get_control_flow_context())
-        if region is not None and type(region).__name__ != "XLAControlFlowContext":
-            outer = getattr(graph, "outer_graph", None)
-            nested = outer is not None and control_flow_util.GraphOrParentsInXlaContext(outer)
+        if region is not None and type(region) is not control_flow_ops.XLAControlFlowContext:
+            nested = is_function(graph) and control_flow_util.GraphOrParentsInXlaContext(graph.outer_graph)
             if not nested and control_flow_util.GetContainingXLAContext(region.outer_context) is None:
                 return graph, True
     return outermost(default_graph()), False
@@ -148,34 +220,24 @@ def outside_callees_xla_context() -> Iterator[None]:
 
 def is_outermost_compiled(graph: Graph) -> bool:
     """Whether this is the body of a `jit_compile=True` function that uncompiled code calls, so XLA sees its shapes."""
-    if getattr(graph, "is_control_flow_graph", False) or getattr(graph, "name", "").startswith("__backward_"):
+    if _is_branch_or_loop(graph) or is_backward(graph):
         return False
-    outer = getattr(graph, "outer_graph", None)
-    if outer is None:
+    if not is_function(graph) or hasattr(graph.outer_graph._get_control_flow_context(), "_capture_for_call"):
         return True
-    context = outer._get_control_flow_context()
-    if hasattr(context, "_capture_for_call"):
-        return True
-    return not control_flow_util.GraphOrParentsInXlaContext(outer)
+    return not control_flow_util.GraphOrParentsInXlaContext(graph.outer_graph)
 
 
 def captured_by(placeholder: Tensor) -> Tensor | None:
     """The tensor of an outer graph that a placeholder stands for, if it is no argument."""
-    return next(
-        (outer for outer, inner in getattr(placeholder.graph, "captures", ()) if inner is placeholder), None
-    )
+    captures = placeholder.graph.captures if is_function(placeholder.graph) else ()
+    return next((outer for outer, inner in captures if inner is placeholder), None)
 
 
 def differentiated_graph() -> Graph | None:
     """The graph of the function whose backward function is being traced, if there is one."""
-    if not getattr(outermost(default_graph()), "name", "").startswith("__backward_"):
-        return None
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code.co_name in ("_backprop_function", "_build_functions_for_outputs"):
-            return frame.f_locals["self"]._func_graph
-        frame = frame.f_back
-    return None
+    makers = ("_backprop_function", "_build_functions_for_outputs")
+    frames = _frames() if is_backward(outermost(default_graph())) else ()
+    return next((one.f_locals["self"]._func_graph for one in frames if one.f_code.co_name in makers), None)
 
 
 def is_local(device: str) -> bool:
@@ -216,7 +278,7 @@ def notes(graph: Graph | Function) -> dict[str, Any]:
 def enclosing(graph: Graph) -> Iterator[Any]:
     """`graph`, then the graphs around it, as far as the function or v1 graph whose body it is part of."""
     yield graph
-    while getattr(graph, "is_control_flow_graph", False) or _is_dataset_loop(graph):
+    while _is_branch_or_loop(graph) or _is_dataset_loop(graph):
         graph = graph.outer_graph
         yield graph
 
@@ -237,12 +299,12 @@ def in_loop_condition(graph: Graph) -> bool:
 
 def is_gradient_body(graph: Graph) -> bool:
     """Whether it is the gradient of a branch or of a loop's body."""
-    return hasattr(graph, "_forward_graph")
+    return isinstance(graph, cond_v2._CondGradFuncGraph | while_v2._WhileBodyGradFuncGraph)
 
 
 def runs_in_order(graph: Graph) -> bool:
     """Whether TensorFlow runs all of this graph's stateful ops, in the order they were traced."""
-    return getattr(graph, "experimental_acd_manager", None) is not None
+    return graph.experimental_acd_manager is not None
 
 
 def keeps_writes_in_order(graph: Graph) -> bool:
@@ -252,8 +314,8 @@ def keeps_writes_in_order(graph: Graph) -> bool:
 def will_announce_end(graph: Graph) -> bool:
     """Whether ops can still be added, at this level, when `hook_trace_ends` reports the end of `graph`."""
     inner = graph._get_control_flow_context()
-    plain = inner is None or type(inner).__name__ == "XLAControlFlowContext"
-    return plain and hasattr(getattr(graph, "experimental_acd_manager", None), "_capture_hooked")
+    plain = inner is None or type(inner) is control_flow_ops.XLAControlFlowContext
+    return plain and hasattr(graph.experimental_acd_manager, "_capture_hooked")
 
 
 def callees(graph: Graph) -> list[Graph]:
@@ -270,7 +332,7 @@ def has_name_scope(graph: Graph, name: str) -> bool:
 
 def is_backward(graph: Graph) -> bool:
     """Whether it is the function that TensorFlow makes for the gradient of a call."""
-    return isinstance(graph, func_graph.FuncGraph) and graph.name.startswith("__backward_")
+    return _name(graph).startswith(concrete_function._BACKWARD_PREFIX)
 
 
 def branches(op: Operation) -> list[Any]:
@@ -312,7 +374,7 @@ def keep_backward_pass_in_order(graph: Graph) -> None:
     Nothing else orders its branches, loops and calls.
     """
     graphs = list(enclosing(graph))
-    for one in graphs if getattr(graphs[-1], "name", "").startswith("__backward_") else ():
+    for one in graphs if is_backward(graphs[-1]) else ():
         if not runs_in_order(one) and "chained" not in notes(one):
             _chain_writes(one)
 
@@ -521,7 +583,7 @@ def replace_trace(function: Function, old: ConcreteFunction, new: ConcreteFuncti
 def keep_functions() -> None:
     """Has each trace that `get_concrete_function` is making hold its `tf.function`, which the user may not keep."""
     graph = None
-    for frame, _ in traceback.walk_stack(None):
+    for frame in _frames():
         if frame.f_code is tracing_compilation._create_concrete_function.__code__:
             graph = frame.f_locals["func_graph"]
         elif frame.f_code is polymorphic_function.Function._get_concrete_function_garbage_collected.__code__:
@@ -549,7 +611,7 @@ class Purpose(enum.Enum):
 def purposes() -> frozenset[Purpose]:
     """Those of the function that is being traced and of its callers, in a replica's thread too."""
     found, graph = set(), default_graph()
-    while isinstance(graph, func_graph.FuncGraph):
+    while is_function(graph):
         if graph is outermost(graph):
             found.add(notes(graph).get("purpose", Purpose.USER))
         graph = graph.outer_graph
@@ -671,12 +733,6 @@ def call_unseen(function: ConcreteFunction, tensors: Sequence[Tensor]) -> Sequen
     return function._inference_function.call_flat(*tensors)  # type: ignore[no-any-return]
 
 
-def variable_dtype(handle: Tensor) -> tf.DType | None:
-    """Of what a symbolic handle holds, if it is that of a `tf.Variable`."""
-    held = handle_data_util.get_resource_handle_data(handle).shape_and_type
-    return tf.as_dtype(held[0].dtype) if held else None
-
-
 def is_own(op: Operation) -> bool:
     """Whether the op or node was made under `own_ops`."""
     return any(part.rstrip("_0123456789") == OWN_SCOPE for part in op.name.split("/")[:-1])
@@ -697,7 +753,12 @@ def eager_origins(graph: Graph) -> dict[int, Tensor]:
 
 def variable_spec(handle: Tensor) -> tf.TensorSpec | None:
     """Of what a `tf.Variable`'s handle holds. `None` for any other resource."""
-    found = getattr(getattr(handle, "_handle_data", None), "shape_and_type", None)
+    data = (
+        handle_data_util.get_resource_handle_data(handle)
+        if tf.is_symbolic_tensor(handle)
+        else handle._handle_data
+    )
+    found = data and data.shape_and_type
     return tf.TensorSpec(found[0].shape, found[0].dtype) if found else None
 
 
@@ -706,15 +767,19 @@ def variables_by_handle(objects: Iterable[object]) -> dict[int, tf.Variable]:
     found = {}
     for variable in (one for one in objects if issubclass(type(one), tf.Variable)):
         for copy in vars(variable).get("_values") or [variable]:
-            if "_handle" in vars(copy) and "_parent_op" not in vars(copy):
+            if "_handle" in vars(copy) and not isinstance(copy, resource_variable_ops._UnreadVariable):
                 found[id(copy._handle)] = distribute_utils.value_container(copy)
     return found
 
 
 def ordering_tokens(strategy: tf.distribute.Strategy) -> list[tf.Variable]:
     """The variables by which a strategy keeps its collectives in order. They are no part of a model's state."""
-    launchers = [one for part in vars(strategy.extended).values() for one in getattr(part, "_launchers", ())]
-    return [launcher._ordering_token for launcher in launchers]
+    parts = (
+        one
+        for one in vars(strategy.extended).values()
+        if isinstance(one, cross_device_ops.CollectiveAllReduce)
+    )
+    return [launcher._ordering_token for part in parts for launcher in part._launchers]
 
 
 def creation_order(variable: tf.Variable) -> int:
@@ -727,7 +792,7 @@ def replica_specs(spec: object) -> list[tf.TypeSpec] | None:
 
 def calling_function() -> Function | None:
     """The `tf.function` whose call this thread is in."""
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "__call__")
+    frames = (frame for frame in _frames() if frame.f_code.co_name == "__call__")
     owners = (frame.f_locals.get("self") for frame in frames)
     return next((one for one in owners if isinstance(one, tf.types.experimental.PolymorphicFunction)), None)
 
@@ -781,7 +846,7 @@ def body_of(function: Function) -> Callable[..., Any]:
         bound = function._function_type.bind_with_defaults(args, kwargs, function._default_values or {})
         return function.python_function(*bound.args, **bound.kwargs)
 
-    if type(function).__name__ == "RestoredFunction":
+    if isinstance(function, function_deserialization.RestoredFunction):
         return loaded
     return with_autograph(function.python_function) if function._autograph else function.python_function
 
@@ -793,7 +858,7 @@ def is_compiled(function: Function) -> bool:
 def in_loaded_function() -> bool:
     """Whether this thread is calling a function of a SavedModel."""
     loaders = ("tensorflow.python.saved_model.function_deserialization", "tensorflow.python.saved_model.load")
-    return any(function_of(frame)[0] in loaders for frame, _ in traceback.walk_stack(None))
+    return any(function_of(frame)[0] in loaders for frame in _frames())
 
 
 def callee_of(op: Operation) -> Graph:

@@ -38,6 +38,7 @@ _LIBRARIES |= {"wrapt", "contextlib", "threading", "functools", "optree", "numpy
 class Follower:
     def __init__(self, batches: list[Sequence[Array]]) -> None:
         """Takes the tensors of each replica's share."""
+        internals.require("explain")
         self.replica = 0  # where the shares are run in turn
         self.found = Origins()
         #: For each layer that has run, the layers down to it.

@@ -48,6 +48,7 @@ Arguments = tuple[tuple[Nest, ...], tuple[tuple[str, Nest], ...]]
 class Rerun:
     def __init__(self, target: Any, example: Share, *, compiled: bool) -> None:
         backends.refuse_foreign(target, "A replay")
+        internals.require("replay")
         self._model: Model | None = None
         self._compiled = compiled
         #: For each layer that `follow` has seen run, the layers down to it.

@@ -315,18 +315,18 @@ class _DryRun:
         twins = {id(ours.handle): theirs for ours, theirs in buffer.pairs(twin)}
         ours = {id(inner): twins[id(outer)] for outer, inner in graph.captures if id(outer) in twins}
         scratch = {place: ours[id(inner)] for place, inner in enumerate(graph.inputs) if id(inner) in ours}
-        dtypes = {
-            place: scratch[place].dtype if place in scratch else internals.variable_dtype(inner)
+        held: dict[int, Any] = {
+            place: scratch.get(place) or internals.variable_spec(inner)
             for place, inner in enumerate(graph.inputs)
             if inner.dtype == tf.resource
         }
         needs = [place for place, variable in scratch.items() if variable is twin.needs]
         communicates = any(op.startswith(_COMMUNICATING) for op in internals.op_types(function))
-        if communicates or not needs or any(dtype is None for dtype in dtypes.values()):
+        if communicates or not needs or any(one is None for one in held.values()):
             return None
 
         def count(*tensors: Tensor) -> Tensor:
-            before = {place: internals.read(tensors[place], dtype) for place, dtype in dtypes.items()}
+            before = {place: internals.read(tensors[place], one.dtype) for place, one in held.items()}
             internals.call_unseen(function, tensors)
             counted = internals.read(tensors[needs[0]], tf.int64)
             for place, value in before.items():

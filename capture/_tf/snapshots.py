@@ -78,6 +78,7 @@ class Snapshots:
         retraces: Retraces,
         is_loss_scale: Callable[[tf.Variable], bool],
     ) -> None:
+        internals.require("replay")
         self._clock, self._warn = runtime.clock, runtime.diagnostics.warn
         self._keeper, self._frames, self._calls, self._retraces = keeper, frames, calls, retraces
         self._is_loss_scale = is_loss_scale
