@@ -1,4 +1,4 @@
-"""Stores the steps that are kept for replay from a thread of its own, so that a slow store can't hold up the drain."""
+"""Stores the steps that `keeper` keeps, from a thread of its own, so that a slow store can't hold up the drain."""
 
 from __future__ import annotations
 

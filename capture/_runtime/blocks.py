@@ -1,4 +1,8 @@
-"""A numbered batch of writes as blocks of records."""
+"""Turns a numbered batch of writes into blocks of records, which is the form that the stages and the store take.
+
+Here a loss scale is divided out of gradients, and the statistics, histograms and fingerprints that a device has begun
+are finished.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,10 @@ from capture._core.record import KEYS, Array, Block, Ragged, Sparse, Unstacked
 from capture._core.statistics import SIDE, STATS
 from capture._runtime.writes import WRITE, Column, Entry, EntryType, ValueKind, WriteBatch, stands_for_shape
 from capture._store.codec import numpy_dtype
+
+COUNT_BASE = 1 << 24  # float32 counts exactly up to here; larger counts travel as two digits of this base
+#: Octaves above the stored bins, so that the host can shift a loss scale out of a gradient's histogram.
+WIDE_SIDE = SIDE + 32
 
 
 def blocks_of(batch: WriteBatch, worker: int, replica: int) -> Iterator[tuple[Entry, Block]]:
@@ -134,11 +142,12 @@ def _values(kind: ValueKind, arrays: list[Array]) -> Any:
     return [Sparse(indices, values, tuple(dense_shape.tolist())) for values, indices, dense_shape in rows]
 
 
-COUNT_BASE = 1 << 24  # float32 counts exactly up to here; larger counts travel as two digits of this base
-
-
 def finish_summaries(summaries: Array, count: int, loss_scale: Array) -> Array:
-    """`STATS` rows from the summaries of records of `count` elements."""
+    """`STATS` rows from the summaries of records of `count` elements.
+
+    A summary is twelve numbers of a device's float type. Its moments are of the finite elements times `scale`, and the
+    five digits after that count the nonzero elements, the NaNs and the Infs.
+    """
     low, high, centre, offset, half_squares, half_nonzero, scale, *digits = summaries.astype(np.float64).T
     out = np.empty(len(summaries), STATS)
     out["count"], out["zeros"] = count, count - digits[0] * COUNT_BASE - 2 * half_nonzero
@@ -155,12 +164,8 @@ def finish_summaries(summaries: Array, count: int, loss_scale: Array) -> Array:
     return out
 
 
-#: Octaves above the stored bins, so that the host can shift a loss scale out of a gradient's histogram.
-WIDE_SIDE = SIDE + 32
-
-
 def finish_histograms(wide: Array, loss_scale: Array) -> Array:
-    """Counts in the stored bins, from those of `count`."""
+    """Counts in the stored bins, from those of a device, which has `WIDE_SIDE` for each sign."""
     signed = np.arange(-WIDE_SIDE, WIDE_SIDE + 1)
     shift = np.rint(np.log2(loss_scale)).astype(np.int64)[:, None]
     bins = SIDE + np.sign(signed) * np.clip(np.abs(signed) - shift, 1, SIDE)

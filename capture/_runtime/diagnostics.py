@@ -1,4 +1,8 @@
-"""Carries warnings and errors from wherever they arise to the thread that trains."""
+"""Carries warnings and errors from wherever they arise to the thread that trains.
+
+Most faults are found in one of the session's own threads, where raising would reach nobody. They wait here until the
+user's thread ends a step, flushes or closes the session.
+"""
 
 from __future__ import annotations
 
@@ -61,6 +65,8 @@ class Diagnostics:
 
 
 class Periodic(threading.Thread):
+    """Repeats some work, whose errors it reports."""
+
     def __init__(
         self, name: str, seconds: float, work: Callable[[], object], diagnostics: Diagnostics
     ) -> None:

@@ -1,4 +1,7 @@
-"""The taps and selectors that ought to give records, so that those which gave none can be named."""
+"""The taps and selectors that ought to give records, so that those which gave none can be named.
+
+The back end notes how far each tap got. As the session closes, that tells why it was silent.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Flushes on SIGTERM, and keeps both it and Ctrl-C out of the middle of a drain."""
+"""What a session does when its process is signalled or forked.
+
+SIGTERM flushes, and neither it nor Ctrl-C lands in the middle of a drain. A forked child, which has none of the
+session's threads, leaves the session.
+"""
 
 from __future__ import annotations
 
@@ -12,9 +16,13 @@ from typing import Any
 
 from capture._hooks.attributes import Hooks
 
+_leave: list[Callable[[], None]] = []
+#: For each thread that is forking, the signals that it had blocked before.
+_masks: dict[int, set[int | signal.Signals]] = {}
+
 
 class DeferredSignals:
-    """Inside `with shield:` a signal waits for the end of the block. A second one does not."""
+    """Inside its `with` block a signal waits for the end. A second one does not."""
 
     def __init__(self) -> None:
         self._main = threading.main_thread().ident
@@ -65,11 +73,6 @@ class DeferredSignals:
 def _put_back(number: int, ours: Any, previous: Any) -> None:
     if signal.getsignal(number) is ours and threading.current_thread() is threading.main_thread():
         signal.signal(number, previous)
-
-
-_leave: list[Callable[[], None]] = []
-#: For each thread that is forking, the signals that it had blocked before.
-_masks: dict[int, set[int | signal.Signals]] = {}
 
 
 def in_children(leave: Callable[[], None], hooks: Hooks) -> None:

@@ -26,6 +26,14 @@ from capture._core.spec import HIGHEST_RANK, CallbackGroup, CaptureMode, TapSpec
 
 Shape = tuple[int, ...]
 
+WRITE = np.dtype(
+    [(name, "i8") for name in ("mode", "step", "seq", "epoch", "train_step")]
+    + [("time", "f8"), ("loss_scale", "f8")]
+)
+#: One tensor of all the writes of a batch.
+Column = Array | Unstacked
+_LARGE = 32 << 10  # bytes, from which a tensor is not copied
+
 
 class EntryType(enum.Enum):
     VALUE = enum.auto()
@@ -167,15 +175,6 @@ LAYOUTS: weakref.WeakValueDictionary[int, WriteLayout] = weakref.WeakValueDictio
 _new_ids = itertools.count()
 _free_ids: list[int] = []
 _ids_lock = threading.Lock()
-
-WRITE = np.dtype(
-    [(name, "i8") for name in ("mode", "step", "seq", "epoch", "train_step")]
-    + [("time", "f8"), ("loss_scale", "f8")]
-)
-#: One tensor of all the writes of a batch.
-Column = Array | Unstacked
-
-_LARGE = 32 << 10  # bytes, from which a tensor is not copied
 
 
 class WriteBatch(abc.ABC):

@@ -1,7 +1,8 @@
 """Where one replica's records go under XLA: arrays in the memory of its device.
 
-There is one array for each width of element, so that nothing is packed, and a log with a header for each write.
-They outlive a session, shrunk to nothing, because a function traced in one session records in the next.
+There is one array for each width of element, so that values keep their bits, and a log with a header for each write.
+They outlive a session, shrunk to nothing, because a function traced in one session records in the next. `buffer_ops`
+traces the writes, `sizing` chooses the arrays' lengths, and `buffer_reader` empties them.
 """
 
 from __future__ import annotations
@@ -53,7 +54,7 @@ MISSES = len(StorageType)
 
 
 class BufferArray:
-    """The rows of one carrier. A write that doesn't fit is aimed at the last of them, which are spare."""
+    """The rows of one storage type. A write that doesn't fit is aimed at the last of them, which are spare."""
 
     def __init__(self, storage: StorageType) -> None:
         self.rows = Variable(tf.as_dtype(storage.dtype), (None, ROW))
@@ -121,17 +122,20 @@ class DeviceBuffer:
             return DeviceBuffer(self.replica)
 
     def replacements(self, duplicate: DeviceBuffer) -> dict[int, Tensor]:
-        """The twin's handles, by the `id` of those they replace in a call."""
+        """The duplicate's handles, by the `id` of those they replace in a call."""
         return {id(ours.handle): theirs.handle for ours, theirs in self.pairs(duplicate)}
 
     def pairs(self, duplicate: DeviceBuffer) -> list[tuple[Variable, Variable]]:
-        """Each of its variables with the twin's."""
+        """Each of its variables with the duplicate's."""
         rules, storages = list(self.gates), list(self.arrays)
         return list(zip(self._variables(rules, storages), duplicate._variables(rules, storages), strict=True))
 
     def _variables(self, rules: list[SamplingRule], storages: list[StorageType]) -> list[Variable]:
         both = [variable for array in map(self.array, storages) for variable in (array.rows, array.spare)]
         return [self.cursor, self.stamp, self.needs, *map(self.gate, rules), *both]
+
+
+# Where the tensors of a write lie in a buffer, and their way there and back, bit for bit.
 
 
 #: A header begins with these. Then come the shapes that were not known while tracing.
@@ -160,7 +164,7 @@ class BufferLayout(WriteLayout):
 
     @functools.cached_property
     def spans(self) -> list[Span]:
-        """The small tensors of each carrier, and then each large one. So a large one can't crowd them out."""
+        """The small tensors of each storage type, and then each large one. So a large one can't crowd them out."""
         small, large = defaultdict(list), []
         for index, part in enumerate(self.parts):
             if part.shape_only:
@@ -184,12 +188,12 @@ def storage_type(dtype: np.dtype[Any]) -> StorageType:
 
 
 def packed_size(part: Part, size: int) -> int:
-    """The elements of its carrier that this many of a part's own take."""
+    """The elements of its storage type that this many of a part's own take."""
     return size * 2 if part.dtype.kind == "c" else size
 
 
 def pack(tensor: Tensor, part: Part) -> list[Tensor]:
-    """Vectors of its carrier. A complex tensor gives all its real parts, and then all its imaginary ones."""
+    """Vectors of its storage type. A complex tensor gives all its real parts, and then all its imaginary ones."""
     flat = tensor if tensor.shape.rank == 1 else tf.raw_ops.Reshape(tensor=tensor, shape=[-1])
     if not part.shape_words:
         # The shape may be only the user's word, given with `set_shape`, for one that depends on the data.
@@ -202,7 +206,7 @@ def pack(tensor: Tensor, part: Part) -> list[Tensor]:
 
 
 def unpack(elements: Array, part: Part, shape: Shape) -> Array:
-    """`(records, *shape)` values, from a row of carrier elements for each record that begins with theirs."""
+    """`(records, *shape)` values, from a row of storage type elements for each record that begins with theirs."""
     size = math.prod(shape)
     plain = elements[:, : packed_size(part, size)].view(_plain(part.dtype))
     if part.dtype.kind == "c":

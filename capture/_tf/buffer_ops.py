@@ -1,10 +1,14 @@
-"""The ops that write a group of taps under XLA. They have no loop and no branch that is taken at run time."""
+"""The ops that write a group of taps under XLA, to a `buffer`, and those that go before and after the compiled code.
+
+The write itself has no loop and no branch that is taken at run time, since XLA would wait for the device at each.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import itertools
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -45,6 +49,10 @@ from capture._tf.trace import (
 )
 from capture._tf.variables import Variable
 
+_cursor, _stamp, _needs = map(operator.attrgetter, ("cursor", "stamp", "needs"))
+
+_numbers = itertools.count()
+
 
 def write(
     target: Target, items: Sequence[PendingTap], rule: SamplingRule, reduced: bool
@@ -65,11 +73,7 @@ def token(target: Target) -> Tensor:
 
 def prepare_gradient(target: Target, dtype: tf.DType) -> None:
     """Gives the forward graph the arrays that a gradient may need, since that of a loop can use no others."""
-    for storage in (
-        storage_type(np.dtype(dtype.as_numpy_dtype)),
-        StorageType.UINT32,
-        StorageType.INT64,
-    ):
+    for storage in (storage_type(np.dtype(dtype.as_numpy_dtype)), StorageType.UINT32, StorageType.INT64):
         for choose in _array(storage):
             target.handle(choose)
 
@@ -153,21 +157,16 @@ def _demands(layout: BufferLayout) -> Iterator[Demand]:
         yield Demand(span.storage, tuple(Term(elements, *axes) for axes, elements in terms.items()))
 
 
-def _cursor(buffer: DeviceBuffer) -> Variable:
-    return buffer.cursor
-
-
-def _stamp(buffer: DeviceBuffer) -> Variable:
-    return buffer.stamp
-
-
-def _needs(buffer: DeviceBuffer) -> Variable:
-    return buffer.needs
-
-
 @functools.cache
 def _array(storage: StorageType) -> tuple[Callable[[DeviceBuffer], Variable], ...]:
     return (lambda buffer: buffer.array(storage).rows), (lambda buffer: buffer.array(storage).spare)
+
+
+# The epilogue: what happens outside XLA after compiled code has run, and after each step of a call that runs several.
+#
+# Compiled code can't reach the host. So whatever calls it advances the buffer's stamp, which ends its run of headers,
+# and puts a marker in the host's queue, which gives those headers their step and their place among the replica's
+# other records. Where the host itself calls it, `calls` does the same.
 
 
 @dataclass(frozen=True, eq=False)
@@ -276,7 +275,11 @@ def on_device_if(
         return internals.run_if(condition, then, lambda: None, lower=False)
 
 
-_numbers = itertools.count()
+# The prologue: before a graph calls compiled code, the host makes room for its records, if it must.
+#
+# A graph may get its batch from an iterator, so the host doesn't see the shapes that the compiled code will. The
+# graph therefore makes a key of them. For a key that the host has reserved room for, as on nearly every step, it goes
+# on at once. For any other it calls Python, where `calls.Reservations` sizes the buffer.
 
 
 def precede_call(function: ConcreteFunction, trace: Trace, tensors: Sequence[Tensor]) -> CompiledCall | None:

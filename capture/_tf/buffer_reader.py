@@ -1,4 +1,9 @@
-"""What compiled code has written to a buffer since it was last empty: fetched, and taken apart by its log."""
+"""The host's side of one `buffer`, for as long as a session is open.
+
+A fill is what compiled code has written to a buffer since it was last empty. The training thread never reads the
+device. When a buffer is probably full, it takes the arrays by reference, as a fill for the drain, and gives the buffer
+new ones. The drain fetches that fill, and takes it apart by its log.
+"""
 
 from __future__ import annotations
 
@@ -33,11 +38,18 @@ from capture._tf.buffer import (
     whole_rows,
 )
 from capture._tf.internals import Tensor
-from capture._tf.sizing import DRAIN_ROWS, ArraySize, Needs, RowsNeeded, size_for
+from capture._tf.sizing import DRAIN_ROWS, ArraySize, Needs, RowsNeeded, add_needs, size_for
 from capture._tf.variables import V1Session
 
 _ALL = 1 << 30  # rows
 _SMALLEST_VIEW = 1 << 20  # bytes; less is copied, so that it doesn't keep a whole array alive
+
+#: Fills that may be waiting to leave the device. With two, one can be copied while the next step runs.
+_MOST_WAITING = 2
+#: A fill this old is handed over however little it holds, since reading one in place makes XLA copy it.
+_OLDEST_SECONDS = 0.25
+#: Buffers begin with stamps that are far apart, so that their tokens differ.
+_first_stamps = itertools.cycle(range(0, 1 << 31, 1 << 21))
 
 
 class Snapshot(NamedTuple):
@@ -74,8 +86,7 @@ class _Extents:
             written = rows <= sizes[storage].spare
             self.ranges.append((start, start + rows if written else math.inf))
             self.taken[storage] += rows * written
-            total, largest, _ = self.needs.get(storage, RowsNeeded())
-            self.needs[storage] = RowsNeeded(total + rows, max(largest, rows))
+            add_needs(self.needs, {storage: RowsNeeded(rows, rows)})
 
 
 class BufferBatch(WriteBatch):
@@ -211,9 +222,7 @@ class BufferFill:
             shapes = log[place + SHAPES : place + layout.header_size]
             key = (layout, shapes.tobytes())
             extents = self._extents.get(key) or self._extents.setdefault(key, _Extents(layout, shapes, sizes))
-            for storage, need in extents.needs.items():
-                rows, largest, _ = needs.get(storage, RowsNeeded())
-                needs[storage] = RowsNeeded(rows + need.rows, max(largest, need.largest))
+            add_needs(needs, extents.needs)
             heads[StorageType.LOG] += layout.header_rows
             if not wanted:
                 yield layout, add_write(batches, layout.group.unwanted)
@@ -258,15 +267,6 @@ def _fetched(snapshot: Snapshot, *, copy: bool) -> _Contents:
             flat = first_rows(rows).reshape(-1)
             arrays[storage] = flat.copy() if copy or flat.nbytes < _SMALLEST_VIEW else flat
     return _Contents(stamp, cursor, arrays, snapshot.sizes)
-
-
-#: Fills that may be waiting to leave the device. With two, one can be copied while the next step runs.
-_MOST_WAITING = 2
-#: A fill this old is handed over however little it holds, since reading one in place makes XLA copy it.
-_OLDEST_SECONDS = 0.25
-
-#: Buffers begin with stamps that are far apart, so that their tokens differ.
-_first_stamps = itertools.cycle(range(0, 1 << 31, 1 << 21))
 
 
 class BufferReader:
@@ -320,11 +320,8 @@ class BufferReader:
                 return False
             self._fitting = (needs, steps, layouts)
         for storage, need in needs.items():
-            used, capacity, rows = (
-                self._used.get(storage, 0),
-                self._sizes[storage].capacity,
-                need.rows * steps,
-            )
+            used, rows = self._used.get(storage, 0), need.rows * steps
+            capacity = self._sizes[storage].capacity
             if used and (used + rows > capacity if need.exact else 2 * (used + rows) > capacity):
                 return False
         return True

@@ -69,7 +69,7 @@ class Leases:
         self._lock = threading.Lock()
 
     def borrow(self, resource: Resource, remote: Remote | None) -> Reader:
-        """A reader that nobody else is using, with `busy` held: that of the resource, or else of a twin."""
+        """A reader that nobody else is using, with `busy` held: that of the resource, or else of a duplicate."""
         pool = self._pools.get((resource, remote)) or self._pools.setdefault((resource, remote), [])
         for reader in pool:
             if not reader.resource.invalidated and reader.busy.acquire(blocking=False):

@@ -39,8 +39,6 @@ _BOOKKEEPING = frozenset(
         "metadata",
     }
 )
-_WRITES = ("Assign", "ResourceApply", "ResourceSparseApply", "ResourceScatter", "ResourceStridedSliceAssign")
-_IDENTITIES = ("Identity", "IdentityN")
 _RESOURCE = tf.resource.as_datatype_enum
 
 
@@ -212,7 +210,7 @@ class _Flattener:
                 body.give(node, self._loop(node, inputs, scope))
             else:
                 body.give(node, self._branches(node, inputs[0], inputs[1:], scope))
-        elif node.op in _IDENTITIES:
+        elif node.op in internals.IDENTITIES:
             body.op(node.name).become(_Node("identity", inputs))
             if after := [body.op(name) for name in waits]:
                 inputs = [one if one.source.handle else _Node("after", [one, *after]) for one in inputs]
@@ -306,7 +304,7 @@ class _Flattener:
                 operands.append(_Node(("previous", shared), [self.last_effect[resource]]))
             if node.op not in internals.RESOURCE_READS:
                 self.last_effect[resource], self._last_scope[resource] = op, scope
-        if node.op.startswith(_WRITES):
+        if node.op.startswith(internals.RESOURCE_WRITES):
             self.written.update(resources[:1])
         if not scope.compiled:  # XLA ignores seeds, and has one sequence for all functions
             self.seeded |= any(node.attr[name].i for name in ("seed", "seed2") if name in node.attr)

@@ -1,4 +1,8 @@
-"""Tells from the call stack why the code around a tap is running."""
+"""Tells from the call stack why the code around a tap is running.
+
+TensorFlow and Keras also run a layer to build it, to learn a shape, to export it or to recompute it, and say so
+nowhere. `tapping` and `calls` ask here, so that only the real runs give records.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Sees the gradient that flows into a tensor, whether or not anything below it trains."""
+"""Sees the gradient that flows into a tensor, whether or not anything below it trains.
+
+`tapping` puts an identity with a custom gradient on the tensor. A tape would skip that if no source lay below it, so
+each also depends on a probe, which every tape is made to watch.
+"""
 
 from __future__ import annotations
 

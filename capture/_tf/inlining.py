@@ -1,4 +1,7 @@
-"""Traces a function with the functions that it calls opened up, and ties each gradient to its forward op."""
+"""Traces a function with the functions that it calls opened up, and ties each gradient to its forward op.
+
+`op_watch` needs that, since a tensor inside a callee has no name in the caller's graph, and no tap could reach it.
+"""
 
 from __future__ import annotations
 

@@ -67,6 +67,15 @@ stop_recording = record.stop_recording
 is_taping = record.could_possibly_record
 resources_of = auto_control_deps_utils.get_read_write_resource_inputs
 RESOURCE_READS = auto_control_deps_utils.RESOURCE_READ_OPS
+#: How the types of the ops that write a variable begin.
+RESOURCE_WRITES = (
+    "Assign",
+    "ResourceApply",
+    "ResourceSparseApply",
+    "ResourceScatter",
+    "ResourceStridedSliceAssign",
+)
+IDENTITIES = ("Identity", "IdentityN")
 structure_coder = nested_structure_coder
 default_graph = tf.compat.v1.get_default_graph
 
@@ -731,6 +740,12 @@ def must_compile(definition: Any) -> bool:
 def call_unseen(function: ConcreteFunction, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Calls it on its arguments and captures, past every hook and tape."""
     return function._inference_function.call_flat(*tensors)  # type: ignore[no-any-return]
+
+
+def before_identities(tensor: Tensor) -> Tensor:
+    while tensor.op.type in IDENTITIES:
+        tensor = tensor.op.inputs[tensor.value_index]
+    return tensor
 
 
 def is_own(op: Operation) -> bool:

@@ -1,4 +1,8 @@
-"""Lists the tensors of a graph by TensorFlow's own names for them, and records those that match."""
+"""`capture.tensors` and `capture.watch_ops`: the tensors of a graph, by TensorFlow's own names for them.
+
+A watched function is traced again with its callees opened up (`inlining`). As that trace ends, each tensor whose name
+matches gets an ordinary tap.
+"""
 
 from __future__ import annotations
 
@@ -257,7 +261,8 @@ class OpWatches:
                 if tensor.dtype == tf.string and internals.in_xla():
                     note(Trace(missed={spec.name: _STRINGS}))
                     continue
-                self._tap(dataclasses.replace(spec, grad=False), _before_identities(tensor))
+                # A function's results are identities that wait for all of its effects, so no write can wait for them.
+                self._tap(dataclasses.replace(spec, grad=False), internals.before_identities(tensor))
                 if spec.grad and tensor.dtype.is_floating:
                     self._expected.expect(spec.gradient().name, Progress.RAN, gradient=True)
                     for gradient, scale in opened.gradients.get(tensor.name, ()):
@@ -289,13 +294,6 @@ def _graph(target: Any) -> Any:
             f"{type(target).__name__}. Wrap a plain function, or the call of a signature, in tf.function."
         )
     return target
-
-
-def _before_identities(tensor: Tensor) -> Any:
-    """A function's results are identities that wait for all of its effects, so no write can wait for them."""
-    while tensor.op.type in ("Identity", "IdentityN"):
-        tensor = tensor.op.inputs[tensor.value_index]
-    return tensor
 
 
 def _tensors(ops: Sequence[Operation]) -> Iterator[Tensor]:

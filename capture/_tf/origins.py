@@ -30,7 +30,6 @@ from capture._tf.internals import Tensor
 from capture._tf.snapshots import is_number, numbers_in
 
 _ORIGIN, _OF_WEIGHTS = "_capture_origin", "_capture_of_weights"
-_WRITES = ("Assign", "ResourceApply", "ResourceSparseApply", "ResourceScatter")
 _LIBRARIES = {"tensorflow", "keras", "tf_keras", "sonnet", "capture"}
 _LIBRARIES |= {"wrapt", "contextlib", "threading", "functools", "optree", "numpy"}
 
@@ -77,7 +76,7 @@ class Follower:
         for tensor in outputs if of_weights else ():
             setattr(tensor, _OF_WEIGHTS, True)
         handles = [id(t) for t in given if t.dtype == tf.resource and op != "PartitionedCall"]
-        if op.startswith(_WRITES):
+        if op.startswith(internals.RESOURCE_WRITES):
             self._after_write(op, given, location)
         for tensor in filter(lambda t: is_number(t.dtype), outputs):
             array = internals.as_array(tensor)

@@ -1,4 +1,8 @@
-"""Taps that have been reached, and the tensors that stand for them."""
+"""Turns the taps of one write into plain tensors, and the `WriteGroup` that tells the host what each is.
+
+It is the same for a queue, a buffer and eager code. Here a tap's `transform` and `examples` are applied, and its value
+gives way to its `reductions` if only those are kept.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
 """Collects the taps of a graph, so that they share one gate and one write.
 
 The taps are written when their graph's trace ends, or before anything else that writes, which keeps program order.
+Under XLA `buffer_ops` traces that write, and else `queue_ops`.
 """
 
 from __future__ import annotations
@@ -129,7 +130,7 @@ def _groups(items: list[PendingTap]) -> Iterator[list[PendingTap]]:
 
 
 def _write(target: Target, items: Sequence[PendingTap]) -> list[Tensor]:
-    """Writes items that share a rule, a form, a `when` and a bundle. Returns tensors that await the write."""
+    """Writes items that share a rule, a form, a `when` and a callback. Returns tensors that await the write."""
     first = items[0]
     # A callback needs the real value, so its statistics are left to the host.
     reduced = first.form.reduced and first.callback_group is None and not first.is_text

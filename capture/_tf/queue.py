@@ -1,6 +1,7 @@
 """Where one replica's records go outside XLA: a queue in the memory of its host.
 
 It outlives a session, empty and with its gates shut, because a function traced in one session records in the next.
+`queue_ops` traces the writes to it, and a `QueueReader` is the host's side of it in one session.
 """
 
 from __future__ import annotations
@@ -39,6 +40,10 @@ CAPACITY = 1024
 FILLER = -1
 
 _COMPONENTS = [tf.int32, tf.variant]  # a header, and the tensors in an optional
+
+_MOST = 256  # elements in one dequeue
+#: Queues begin with tokens that are far apart, since a backward pass may use a duplicate of its forward pass's queue.
+_first_tokens = itertools.cycle(range(0, 1 << 31, 1 << 21))
 
 
 class HostQueue:
@@ -120,7 +125,7 @@ class HostQueue:
             return HostQueue(self.replica)
 
     def replacements(self, duplicate: HostQueue) -> dict[int, Tensor]:
-        """The twin's handles, by the `id` of those they replace in a call."""
+        """The duplicate's handles, by the `id` of those they replace in a call."""
         pairs = list(zip(self.handles[:4], duplicate.handles, strict=False))
         pairs += [(gate.handle, duplicate.gate(rule).handle) for rule, gate in list(self.gates.items())]
         return {id(ours): theirs for ours, theirs in pairs}
@@ -159,11 +164,6 @@ class QueueLayout(WriteLayout):
     @functools.cached_property
     def sends_shapes(self) -> bool:
         return any(part.shape_only and part.shape_words for part in self.parts)
-
-
-_MOST = 256  # elements in one dequeue
-#: Queues begin with tokens that are far apart, since a backward pass may use a twin of its forward pass's queue.
-_first_tokens = itertools.cycle(range(0, 1 << 31, 1 << 21))
 
 
 class Element(NamedTuple):

@@ -1,4 +1,4 @@
-"""The ops that write a group of taps outside XLA.
+"""The ops that write a group of taps outside XLA, to a `queue`.
 
 They run on the host and take the tensors as they are, so the executor copies each from its device once, while the
 step goes on. No op joins or casts them, which leaves nothing for a graph rewrite to change.
@@ -38,6 +38,8 @@ from capture._tf.variables import Variable
 _MOST_TAPS = 32
 _STRING_BYTES = 64  # a guess, for each element
 _V1_VARIABLE_DTYPES = (tf.bool, tf.int32, tf.int64, tf.float16, tf.float32, tf.float64, tf.complex64)
+
+_HELD = "held"
 
 
 def write(
@@ -195,6 +197,9 @@ def _take_places(queue: HostQueue, tensors: Sequence[Tensor]) -> tf.Operation | 
     return tf.raw_ops.QueueEnqueueManyV2(handle=internals.reachable(queue.handle), components=fillers)
 
 
+# The three things for which a running graph calls Python, in whichever session is open.
+
+
 class HostCallbacks(NamedTuple):
     deliver: Callable[[WriteGroup, Sequence[Tensor]], None]
     drain: Callable[[], None]
@@ -228,22 +233,26 @@ def _in_python(act: Callable[..., None], inputs: list[Tensor]) -> Tensor:
         return tf.py_function(call, inputs, tf.bool)
 
 
-_KEY = "held"
-_PASS_ON = ("Identity", "IdentityN")
+# A queued tensor must not change the order in which an `AddN` adds.
+#
+# Its kernel begins with the first input whose memory nothing else holds. Rounding doesn't tell the first two apart,
+# but if both are held it begins with a later one. A tap holds its value, and on a step that is not recorded lets go
+# of it at a moment that differs from run to run. So such an `AddN` has all its inputs held, and then adds them in
+# their order.
 
 
 def note_held(tapped: Iterable[Value]) -> None:
-    held = internals.notes(internals.default_graph()).setdefault(_KEY, set())
-    held.update(_source(value).name for value in tapped if tf.is_symbolic_tensor(value))
+    held = internals.notes(internals.default_graph()).setdefault(_HELD, set())
+    held.update(internals.before_identities(value).name for value in tapped if tf.is_symbolic_tensor(value))
 
 
 def keep_order_of_sums(graph: Graph) -> None:
     """At the end of the trace of `graph`, which is the default graph."""
-    held = internals.notes(graph).pop(_KEY, None)
+    held = internals.notes(graph).pop(_HELD, None)
     for op in graph.get_operations() if held and graph.building_function else ():
         if op.type == "AddN" and len(op.inputs) > 2 and op.outputs[0].dtype != tf.variant:
             # Any two may come first, since Grappler sorts the inputs by name.
-            terms = list(map(_source, op.inputs))
+            terms = list(map(internals.before_identities, op.inputs))
             tapped = sum(term.name in held for term in terms)
             shared = sum(term.name not in held and len(list(_users(term))) > 1 for term in terms)
             if tapped and tapped + shared > 1:
@@ -255,15 +264,9 @@ def _hold_inputs(op: tf.Operation) -> None:
         internals.always_run(tf.identity_n(list(op.inputs))[0].op)
 
 
-def _source(tensor: Tensor) -> Tensor:
-    while tensor.op.type in _PASS_ON:
-        tensor = tensor.op.inputs[tensor.value_index]
-    return tensor
-
-
 def _users(tensor: Tensor) -> Iterator[tf.Operation]:
     for op in tensor.consumers():
-        if op.type not in _PASS_ON:
+        if op.type not in internals.IDENTITIES:
             yield op
             continue
         for given, output in zip(op.inputs, op.outputs, strict=True):

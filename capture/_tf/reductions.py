@@ -1,4 +1,8 @@
-"""Functions of flattened tensors that are traced once, however many taps use them."""
+"""Statistics, histograms and fingerprints on the device, so that only a few numbers cross to the host.
+
+`payload` asks for them where a tap keeps no values. The host finishes them in float64, in `_runtime/blocks.py`. Each
+function here is traced once, however many taps use it.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +24,14 @@ from capture._tf.internals import Tensor
 from capture._tf.shapes import depends_on_data
 from capture._tf.trace import Target
 from capture._tf.values import likely_size
+
+#: Between these, the squares of values and of their differences, and the sums of those, stay in float32's range.
+_SMALLEST_PLAIN, _LARGEST_PLAIN = 1e-10, 1e15
+_SMALL = 4096  # elements, up to which a kernel costs more to start than to run
+#: Elements in a row, and rows in the first of two merges. Rounding errors grow with the length of a sum.
+_LONGEST_ROW, _MERGED = 1024, 128
+_UNSIGNED = {1: tf.uint8, 2: tf.uint16, 4: tf.uint32}
+_MOST_SUMS = 16  # taps in one traced function
 
 
 def _shared_call(
@@ -58,6 +70,9 @@ def _function(
     return tf.function(
         summarize, input_signature=signature, autograph=False, experimental_attributes=attributes
     )
+
+
+# Moments that are accurate for any numbers: huge, tiny, not finite, or with a mean that dwarfs their spread.
 
 
 class Moments(NamedTuple):
@@ -203,11 +218,7 @@ def _reducer(combine: Callable[..., Sequence[Tensor]], dtypes: tuple[tf.DType, .
     return tf.function(reducer, input_signature=scalars * 2, autograph=False)
 
 
-#: Between these, the squares of values and of their differences, and the sums of those, stay in float32's range.
-_SMALLEST_PLAIN, _LARGEST_PLAIN = 1e-10, 1e15
-_SMALL = 4096  # elements, up to which a kernel costs more to start than to run
-#: Elements in a row, and rows in the first of two merges. Rounding errors grow with the length of a sum.
-_LONGEST_ROW, _MERGED = 1024, 128
+# Statistics, as a summary of twelve numbers for each tap.
 
 
 def summarize(
@@ -374,6 +385,9 @@ def _joined(vectors: list[Tensor]) -> Tensor:
     return _summaries(_merged(_moments_of_rows(rows)), sizes, tf.size(columns, tf.int32) - sizes)
 
 
+# Histograms, in more bins than are stored.
+
+
 def histogram(tensor: Tensor, *, compiled: bool) -> Tensor:
     # Outside XLA a GPU keeps int32 on the host, and a TPU only emulates wider types.
     dtypes = (tf.int32, tf.int32) if compiled else (tf.int64, tf.float64)
@@ -394,8 +408,7 @@ def _count_octaves(vectors: list[Tensor], index_dtype: tf.DType, count_dtype: tf
     return tf.math.unsorted_segment_sum(ones, tf.cast(bins, index_dtype), 2 * WIDE_SIDE + 1)
 
 
-_UNSIGNED = {1: tf.uint8, 2: tf.uint16, 4: tf.uint32}
-_MOST_SUMS = 16  # taps in one traced function
+# The sum behind a fingerprint, which `_core/fingerprint.py` defines.
 
 
 def can_fingerprint(dtype: tf.DType, *, compiled: bool) -> bool:

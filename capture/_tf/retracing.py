@@ -2,7 +2,7 @@
 
 A new trace reads Python's state as it is now, and that may have changed, as when a layer was frozen since. So it is
 used only if `computation.py` finds that it computes what the user's does. Otherwise the user's trace runs, and the
-taps that it lacks are noted as missed, which `Cycle` counts at each call.
+taps that it lacks are noted as missed, which `calls` counts at each call.
 
 A call from inside another trace comes here too, so a nested function gets its taps as its caller is traced.
 """

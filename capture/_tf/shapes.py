@@ -1,7 +1,8 @@
-"""Tells which tensors may have a shape that depends on the data, as that of `tf.boolean_mask` does.
+"""What a trace can tell of shapes that it leaves unknown, and the ops that bring them to the host.
 
-XLA knows every other shape as it compiles, also where the trace has `None`. These need an op that TensorFlow's MLIR
-bridge for TPUs rejects, so only they get it. In doubt the answer is yes, which is always safe to act on.
+XLA knows a shape as it compiles, also where the trace has `None`, unless it depends on the data, as that of
+`tf.boolean_mask` does. Those need an op that TensorFlow's MLIR bridge for TPUs rejects, so only they get it. In doubt
+`depends_on_data` says yes, which is always safe to act on.
 """
 
 from __future__ import annotations
@@ -19,23 +20,8 @@ _CALLS = ("If", "Case", "While", "PartitionedCall", "TPUReplicatedInput")  # wha
 OF_SHAPE = {"Const", "Shape", "ShapeN", "Size", "Rank", "VariableShape"}
 #: Integer arguments of ops that are elements, and never sizes.
 _ELEMENTS = {
-    *(
-        "x",
-        "y",
-        "a",
-        "b",
-        "t",
-        "e",
-        "input",
-        "tensor",
-        "value",
-        "values",
-        "params",
-        "data",
-        "updates",
-        "item",
-    ),
-    *("index", "indices", "segment_ids", "labels", "targets", "seed", "key", "counter", "alg"),
+    *("x", "y", "a", "b", "t", "e", "input", "tensor", "value", "values", "params", "data", "updates"),
+    *("item", "index", "indices", "segment_ids", "labels", "targets", "seed", "key", "counter", "alg"),
 }
 
 #: A tensor's own answer, or else the tensors any of which gives it a yes.

@@ -1,4 +1,8 @@
-"""Finds what the lengths of a compiled function's loops depend on, apart from constants and shapes."""
+"""How large the arrays of a buffer are. XLA can't grow them, so the host must choose before a call.
+
+The trace tells what a step writes if it has no loop and no unknown axis. Otherwise a dry run does, or failing that a
+guess, which what the steps really write then corrects. `calls` asks, and `buffer_reader` allocates.
+"""
 
 from __future__ import annotations
 
@@ -25,6 +29,15 @@ from capture._tf.variables import Variable
 
 #: Among the places of a graph's inputs, stands for a variable, a random number or a shape that depends on the data.
 _DATA = -1
+
+#: For `buffer="auto"`: the least for writes whose size is only guessed, and the most for any.
+_LEAST_BYTES, _MOST_BYTES = 16 << 20, 1 << 30
+_GUESS = 256  # for an unknown axis or loop, when the inputs give no hint
+_REMEMBERED = 256
+_HANDLES = (tf.resource, tf.variant)
+#: XLA keeps these even if nothing uses their results, and each waits for another device.
+_COMMUNICATING = ("Collective", "Nccl", "CrossReplica", "AllToAll")
+_COMMUNICATING_IN_XLA = ("XlaAllReduce", "XlaReduceScatter", "XlaSend", "XlaRecv")
 
 
 class SizeArguments(NamedTuple):
@@ -121,13 +134,6 @@ def _sources(graph: Graph, tensors: Iterable[Tensor]) -> set[int]:
     return found
 
 
-#: For `buffer="auto"`: the least for writes whose size is only guessed, and the most for any.
-_LEAST_BYTES, _MOST_BYTES = 16 << 20, 1 << 30
-_GUESS = 256  # for an unknown axis or loop, when the inputs give no hint
-_REMEMBERED = 256
-_HANDLES = (tf.resource, tf.variant)
-
-
 class RowsNeeded(NamedTuple):
     """The rows that one step writes to one array."""
 
@@ -218,10 +224,14 @@ def total_needs(parts: Iterable[Needs]) -> Needs:
     """What several runs need together."""
     needs: Needs = {}
     for part in parts:
-        for storage, need in part.items():
-            rows, largest, exact = needs.get(storage, RowsNeeded())
-            needs[storage] = RowsNeeded(rows + need.rows, max(largest, need.largest), exact and need.exact)
+        add_needs(needs, part)
     return needs
+
+
+def add_needs(needs: Needs, more: Needs) -> None:
+    for storage, need in more.items():
+        rows, largest, exact = needs.get(storage, RowsNeeded())
+        needs[storage] = RowsNeeded(rows + need.rows, max(largest, need.largest), exact and need.exact)
 
 
 def bytes_of(needs: Needs) -> int:
@@ -272,23 +282,14 @@ def _within(shapes: list[tuple[int, ...]], larger: list[tuple[int, ...]]) -> boo
     )
 
 
-#: XLA keeps these even if nothing uses their results, and each waits for another device.
-_COMMUNICATING = (
-    "Collective",
-    "Nccl",
-    "CrossReplica",
-    "AllToAll",
-    "XlaAllReduce",
-    "XlaReduceScatter",
-    "XlaSend",
-    "XlaRecv",
-)
-
-
 def dry_run(function: ConcreteFunction, tensors: Sequence[Tensor], buffer: DeviceBuffer) -> Array | None:
     """For each `StorageType`, the rows of all the writes and of the largest, with every gate open.
 
     `tensors` are the function's arguments and captures. Returns `None` if it can't be run alone.
+
+    The function is called inside another, which puts every variable back as it was and returns only the count that the
+    writes keep in `DeviceBuffer.needs`. So XLA drops all of the model that the count doesn't depend on. What is left is
+    a constant, or a loop that counts. Converting the graph once more takes about a fifth of the time of compiling it.
     """
     known: dict[DeviceBuffer, _DryRun | None] = internals.notes(function.graph).setdefault("dry runs", {})
     with tf.device(buffer.device), internals.without_op_callbacks(), internals.stop_recording():
@@ -308,20 +309,24 @@ class _DryRun:
 
     @classmethod
     def of(cls, function: ConcreteFunction, buffer: DeviceBuffer) -> _DryRun | None:
-        graph, twin = function.graph, buffer.duplicate(buffer.device)
+        graph, duplicate = function.graph, buffer.duplicate(buffer.device)
         for rule in list(buffer.gates):
-            twin.gate(rule).allocate(None, [1])
-        twin.needs.assign(None, np.zeros((len(StorageType), 2), np.int64))
-        twins = {id(ours.handle): theirs for ours, theirs in buffer.pairs(twin)}
-        ours = {id(inner): twins[id(outer)] for outer, inner in graph.captures if id(outer) in twins}
+            duplicate.gate(rule).allocate(None, [1])
+        duplicate.needs.assign(None, np.zeros((len(StorageType), 2), np.int64))
+        duplicates = {id(ours.handle): theirs for ours, theirs in buffer.pairs(duplicate)}
+        ours = {
+            id(inner): duplicates[id(outer)] for outer, inner in graph.captures if id(outer) in duplicates
+        }
         scratch = {place: ours[id(inner)] for place, inner in enumerate(graph.inputs) if id(inner) in ours}
         held: dict[int, Any] = {
             place: scratch.get(place) or internals.variable_spec(inner)
             for place, inner in enumerate(graph.inputs)
             if inner.dtype == tf.resource
         }
-        needs = [place for place, variable in scratch.items() if variable is twin.needs]
-        communicates = any(op.startswith(_COMMUNICATING) for op in internals.op_types(function))
+        needs = [place for place, variable in scratch.items() if variable is duplicate.needs]
+        communicates = any(
+            op.startswith(_COMMUNICATING + _COMMUNICATING_IN_XLA) for op in internals.op_types(function)
+        )
         if communicates or not needs or any(one is None for one in held.values()):
             return None
 

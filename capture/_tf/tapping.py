@@ -1,4 +1,8 @@
-"""What a tap does in an open session: records now if it is eager, and else has a write traced."""
+"""What a tap does in an open session: it records now if it is eager, and else has a write traced.
+
+This is where `capture.tap` and the watches enter the back end. An eager value goes straight to the drain. A traced one
+is left with `pending`, and its gradient is caught by `gradients`.
+"""
 
 from __future__ import annotations
 
@@ -137,9 +141,8 @@ class Tapper:
         if not isinstance(scaled_loss, tf.Tensor):
             return scaled_loss
         gradients.Tapes.any_loss_scaled = True
-        self.signal(
-            EntryType.LOSS_SCALE, 0
-        )  # a loop's gradient can use only the gates that its body has used
+        # A loop's gradient can use only the gates that its body has used.
+        self.signal(EntryType.LOSS_SCALE, 0)
         placement = self.placement()
         target = None if tf.executing_eagerly() else current_target(placement)
         announce = self._backward(_signal(EntryType.LOSS_SCALE, scale), target, placement.homes[0].replica)
@@ -222,9 +225,8 @@ class Tapper:
         unwanted = [PendingTap(item.spec, item.form, EntryType.UNWANTED) for item in items]
 
         def send(items: list[PendingTap]) -> Any:
-            if any(
-                item.value is None or item.transform for item in items
-            ):  # a transform belongs in the graph
+            # A transform belongs in the graph.
+            if any(item.value is None or item.transform for item in items):
                 payload = _payload(items)
                 return queue_ops.hand_over(lambda *t: payload._replace(tensors=list(t)), payload.tensors)
             return queue_ops.hand_over(as_now_asked, [item.value for item in items])

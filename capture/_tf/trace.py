@@ -1,4 +1,8 @@
-"""Where the taps being traced right now write to, and by what means."""
+"""What `capture` knows of a traced graph: where its taps write, and what they need of the host whenever it runs.
+
+Each write that is traced adds to the `Trace` of its graph and of those around it. A trace outlives its session, so
+`calls` reads it at each call, and `retracing` to learn whether it has the taps that a later session wants.
+"""
 
 from __future__ import annotations
 
@@ -24,10 +28,18 @@ from capture._tf.internals import ConcreteFunction, Graph, Tensor
 from capture._tf.queue import HostQueue, host_of
 from capture._tf.variables import Variable, outside_traces
 
+_eager: dict[tuple[Any, ...], Any] = {}
+_making = threading.Lock()
+_KEY = "trace"
+#: A mark of a trace that any session must trace again, even the one in which it was made.
+INCOMPLETE = object()
+_UNTAPPED = "it is in a graph that was built before the session opened. Build it inside the session."
+_untapped_datasets: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+
 
 @dataclass(frozen=True)
 class Target:
-    """One replica's, or on a TPU those of all cores."""
+    """Where the taps being traced write to: one replica's queue and buffer, or on a TPU those of all cores."""
 
     queues: tuple[HostQueue, ...]
     buffers: tuple[DeviceBuffer, ...]  # none outside XLA
@@ -82,10 +94,6 @@ def _full_name(device: str | None) -> str:
         return str(internals.new_handle(tf.float32, ()).device)
 
 
-_eager: dict[tuple[Any, ...], Any] = {}
-_making = threading.Lock()
-
-
 def _shared(kind: type[HostQueue | DeviceBuffer], replica: int, device: str) -> Any:
     """The one that all traces use for this replica on this device."""
     with _making, outside_traces(device):
@@ -97,12 +105,6 @@ def _shared(kind: type[HostQueue | DeviceBuffer], replica: int, device: str) -> 
         if key not in known or known[key].invalidated:
             known[key] = kind(replica)
         return known[key]
-
-
-_KEY = "trace"
-#: A mark of a trace that any session must trace again, even the one in which it was made.
-INCOMPLETE = object()
-_UNTAPPED = "it is in a graph that was built before the session opened. Build it inside the session."
 
 
 @dataclass(frozen=True)
@@ -294,6 +296,3 @@ def taps_in_earlier_datasets() -> set[str]:
     if _untapped_datasets:
         gc.collect()  # a dataset is in a cycle of references
     return set().union(*_untapped_datasets.values())
-
-
-_untapped_datasets: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()

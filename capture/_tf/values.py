@@ -1,4 +1,8 @@
-"""A tapped value as plain tensors."""
+"""What can be tapped, and how each kind of value becomes plain tensors.
+
+Tensors, variables, ragged and sparse tensors and indexed slices are checked here as a tap is reached. Later `payload`
+has them cut to their first examples, passed through the user's `transform`, and taken apart.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Variables and ops that the host uses between calls, eagerly or through a v1 Session."""
+"""The variables that queues and buffers are made of, and the ops by which the host uses them between calls.
+
+The host runs those eagerly, or through a v1 Session if they are in a v1 graph. `HostOp` hides the difference.
+"""
 
 from __future__ import annotations
 

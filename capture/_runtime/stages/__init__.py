@@ -17,7 +17,7 @@ from typing import ClassVar, NamedTuple
 from capture._core.options import Options
 from capture._core.record import Array, Block
 from capture._core.spec import CallbackGroup, TapSpec
-from capture._runtime.diagnostics import Diagnostics
+from capture._runtime.diagnostics import Diagnostics, Periodic
 from capture._runtime.notices import Notices
 from capture._runtime.numbering import ScalerEvent
 from capture._runtime.sampler import Sampler
@@ -72,6 +72,8 @@ class Stage:
     order: ClassVar[int]
     #: It holds records that the next drain may release, so there should be one soon.
     holding = False
+    #: Work of its own that it repeats while the session is open.
+    periodic: Periodic | None = None
 
     def __init__(self, context: StageContext) -> None:
         self.context = context
@@ -86,6 +88,8 @@ class Stage:
 
     def start(self) -> None:
         """As the session opens. `stop` is called even if this was cut short."""
+        if self.periodic is not None:
+            self.periodic.start()
 
     def process(self, drained: Drained) -> None:
         """In whichever thread drains, with the drain's lock held."""
@@ -95,6 +99,8 @@ class Stage:
 
     def stop(self, failed_at: StepId | None) -> None:
         """Before the last drain. `failed_at` is the latest training step, if an error ends the session."""
+        if self.periodic is not None:
+            self.periodic.stop()
 
     def closed(self) -> None:
         """Once the store has all that it will get, however the session ended."""

@@ -12,7 +12,6 @@ from capture._core.errors import CaptureWarning
 from capture._core.text import size_text
 from capture._runtime.diagnostics import Periodic
 from capture._runtime.stages import Drained, Stage, StageContext
-from capture._runtime.steps import StepId
 from capture._store.location import open_files
 from capture._store.size_limit import FOR_VALUES, bytes_that_stay
 
@@ -91,13 +90,7 @@ class SizeLimit(Stage):
     def __init__(self, context: StageContext) -> None:
         super().__init__(context)
         self._files = open_files(context.path, context.options.storage_options)
-        self._thread = Periodic("capture-size", _SIZE_SECONDS, self.finish, context.diagnostics)
-
-    def start(self) -> None:
-        self._thread.start()
-
-    def stop(self, failed_at: StepId | None) -> None:
-        self._thread.stop()
+        self.periodic = Periodic("capture-size", _SIZE_SECONDS, self.finish, context.diagnostics)
 
     def finish(self) -> None:
         limit = self.context.options.max_size or 0

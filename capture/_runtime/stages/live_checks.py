@@ -7,7 +7,6 @@ from collections import defaultdict
 from capture._core.errors import FindingError
 from capture._runtime.diagnostics import Periodic, listing
 from capture._runtime.stages import Stage, StageContext
-from capture._runtime.steps import StepId
 
 
 class LiveChecks(Stage):
@@ -23,13 +22,7 @@ class LiveChecks(Stage):
         super().__init__(context)
         options = context.options
         self._find = LiveCheck(context.path, options.checks, options.storage_options)
-        self._thread = Periodic("capture-check", options.flush_every, self.finish, context.diagnostics)
-
-    def start(self) -> None:
-        self._thread.start()
-
-    def stop(self, failed_at: StepId | None) -> None:
-        self._thread.stop()
+        self.periodic = Periodic("capture-check", options.flush_every, self.finish, context.diagnostics)
 
     def finish(self) -> None:
         by_rule = defaultdict(list)

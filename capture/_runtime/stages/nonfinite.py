@@ -1,7 +1,7 @@
-"""What loss scalers did in each step, from which follows whether a NaN or Inf in it is only an overflow.
+"""The NaN guard: flags the records that hold a NaN or Inf, and reports the first.
 
-A scaler skips any step whose gradients are not finite, whatever made them so. A lower scale helps only if the loss was
-finite, and only what was computed from the scaled loss can have overflowed.
+A loss scaler's overflow is no fault. But a scaler skips any step whose gradients are not finite, whatever made them so.
+A lower scale helps only if the loss was finite, and only what was computed from the scaled loss can have overflowed.
 """
 
 from __future__ import annotations
@@ -26,6 +26,8 @@ _REMEMBERED = 4096  # steps
 #: A worker, and a replica of it.
 _Replica = tuple[int, int]
 
+_COLUMNS = ["mode", "step", "worker", "replica", "seq", "nonfinite"]
+
 
 @dataclass
 class _Step:
@@ -37,6 +39,8 @@ class _Step:
 
 
 class LossScaling:
+    """What loss scalers did in each step."""
+
     def __init__(self) -> None:
         self._steps: dict[StepId, _Step] = {}
 
@@ -69,9 +73,6 @@ class LossScaling:
         found = self._steps.get(step)
         later = found is not None and seq >= found.scaled_from.get(replica, math.inf)
         return role.endswith("_grad") or (role in ("tap", "log") and later)
-
-
-_COLUMNS = ["mode", "step", "worker", "replica", "seq", "nonfinite"]
 
 
 class NonFiniteGuard(Stage):

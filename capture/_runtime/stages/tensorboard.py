@@ -5,7 +5,6 @@ from __future__ import annotations
 from capture._core.errors import CaptureWarning
 from capture._runtime.diagnostics import Periodic
 from capture._runtime.stages import Stage, StageContext
-from capture._runtime.steps import StepId
 
 
 class TensorBoard(Stage):
@@ -23,13 +22,7 @@ class TensorBoard(Stage):
         self._events = LiveEvents(
             context.path, context.attempt, str(options.tensorboard), options.storage_options
         )
-        self._thread = Periodic("capture-tensorboard", options.flush_every, self._write, context.diagnostics)
-
-    def start(self) -> None:
-        self._thread.start()
-
-    def stop(self, failed_at: StepId | None) -> None:
-        self._thread.stop()
+        self.periodic = Periodic("capture-tensorboard", options.flush_every, self._write, context.diagnostics)
 
     def closed(self) -> None:
         self._write(last=True)
