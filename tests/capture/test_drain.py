@@ -1,34 +1,60 @@
 """The training thread leaves the device and the store to the drain, and waits only when that is far behind."""
 
+import subprocess
+import sys
 import threading
-import time
+from pathlib import Path
 
 import numpy as np
+import private
 import pytest
 import tensorflow as tf
+from private import Drain, LocalTransport, QueueReader, as_array, replace
 from stored import column, values
 
 import capture
-from capture._tf import internals
-from capture._transport.local import LocalTransport
 
 
 @pytest.fixture
 def readers(monkeypatch):
     """The threads that bring tensors to the host."""
-    threads, as_array = set(), internals.as_array
-    monkeypatch.setattr(
-        internals, "as_array", lambda t: threads.add(threading.current_thread()) or as_array(t)
-    )
+    threads = set()
+    replace(monkeypatch, as_array=lambda t: threads.add(threading.current_thread()) or as_array(t))
     return threads
 
 
-@pytest.fixture
-def store_is_free(monkeypatch):
-    """While this is clear, whoever sends records waits."""
-    free, send = threading.Event(), LocalTransport.send
-    monkeypatch.setattr(LocalTransport, "send", lambda *args: free.wait(120) and send(*args))
-    return free
+class StalledStore:
+    """Keeps the drain in its first `send` until `free` is set, and tells when that has stopped training."""
+
+    def __init__(self, monkeypatch):
+        self.free, self._stalled, self._refused = threading.Event(), threading.Event(), threading.Event()
+        self._queues = set()
+        send, wait, set_gates = LocalTransport.send, Drain.wait, QueueReader.set_gates
+
+        def stalling(*args):
+            self._stalled.set()
+            self.free.wait()
+            send(*args)
+
+        def waiting(drain, attempt):
+            def noting(seconds):
+                stalled, succeeded = self._stalled.is_set(), attempt(seconds)
+                if stalled and not succeeded:
+                    self._refused.set()
+                return succeeded
+
+            wait(drain, noting)
+
+        monkeypatch.setattr(LocalTransport, "send", stalling)
+        monkeypatch.setattr(Drain, "wait", waiting)
+        monkeypatch.setattr(
+            QueueReader, "set_gates", lambda *args: self._queues.add(args[0]) or set_gates(*args)
+        )
+
+    def holds_training(self):
+        """Whether it waits for the drain, or its queue is full. Neither can end while the store is stalled."""
+        full = self._stalled.is_set() and any(queue.fullness() == 1 for queue in self._queues.copy())
+        return full or self._refused.is_set()
 
 
 @pytest.mark.parametrize("options", [{}, {"keep": "stats"}, {"flight": 30}, {"every": 2}], ids=str)
@@ -60,9 +86,9 @@ def test_several_steps_in_one_call_read_nothing_either(path, keras, jit, readers
 
 
 @pytest.mark.parametrize("way", ["eager", "graph", "xla", "graph of unknown size", "one long call"])
-def test_a_stalled_store_stops_training_only_at_a_bound(path, store_is_free, way):
+def test_a_stalled_store_stops_training_only_at_a_bound(path, monkeypatch, way):
     steps, rows = 150, 1024  # of 4 MiB
-    done = tf.Variable(0)
+    done, store = tf.Variable(0), StalledStore(monkeypatch)
 
     def step(x):
         capture.tap("x", x + tf.cast(done, tf.float32))
@@ -85,13 +111,12 @@ def test_a_stalled_store_stops_training_only_at_a_bound(path, store_is_free, way
     with capture.session(path, compression="lz4") as session:
         trainer = threading.Thread(target=train)
         trainer.start()
-        counts = [0, 0]
-        while trainer.is_alive() and (counts[-1] < 2 or counts[-1] != counts[-2]):
-            time.sleep(0.5)
-            counts.append(int(done))
-        store_is_free.set()
+        while trainer.is_alive() and not store.holds_training():
+            trainer.join(0.01)
+        stopped_at = int(done)
+        store.free.set()
         trainer.join()
-    assert 2 <= counts[-1] < steps
+    assert 2 <= stopped_at < steps
     assert [record.value[-1, -1] for record in capture.open(session.path).records("x")] == list(range(steps))
 
 
@@ -106,3 +131,13 @@ def test_asynchronous_execution(path, compiled):
     finally:
         tf.config.experimental.set_synchronous_execution(True)
     assert values(path, "x") == column(path, "x", "step") == list(range(20))
+
+
+def test_a_back_end_gets_its_arrays_numbered_and_stored_with_no_tensorflow(path):
+    script = Path(private.__file__).with_name("numpy_backend.py")
+    subprocess.run([sys.executable, script, path], check=True, env=private.environment())
+    run = capture.open(path)
+    assert column(path, "x", "step") == [0, 0, 2, 2, 4, 4]
+    assert column(path, "x", "call") == [0, 1] * 3
+    assert run["x"].values.tolist() == [[step, call] for step in (0, 2, 4) for call in (0, 1)]
+    assert run.complete

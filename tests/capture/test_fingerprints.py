@@ -7,12 +7,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tensorflow as tf
+from private import fingerprint, fingerprint_of_pieces, main
 from small_models import scale
 from stored import column, records
 
 import capture
-from capture._cli import main
-from capture._core.fingerprint import fingerprint, fingerprint_of_pieces
 
 RANDOM = np.random.default_rng(0)
 DTYPES = [

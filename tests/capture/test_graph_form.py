@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from graphs import with_callees
+from private import Tapes
 from stored import assert_same_bits, values
 from tensorflow.python.eager import context
 from tensorflow.python.framework import kernels
@@ -101,9 +102,7 @@ def test_the_device_gets_only_ops_that_a_gpu_has_and_waits_for_nothing_on_a_skip
 
 
 def test_each_value_crosses_to_the_host_once_as_it_is(path, monkeypatch):
-    monkeypatch.setattr(
-        "capture._tf.gradients.Tapes.any_loss_scaled", False
-    )  # as an earlier test may have set
+    monkeypatch.setattr(Tapes, "any_loss_scaled", False)  # as an earlier test may have set
     device, _, _ = placed(path, {})
     crossing = [node for node in device.node if node.op == "_Send"]
     by_name = {node.name: node for node in device.node}

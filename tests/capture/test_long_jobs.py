@@ -8,11 +8,10 @@ import types
 import numpy as np
 import pytest
 import tensorflow as tf
+from private import parse_options, replace
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import capture
-from capture._core.options import parse
-from capture._runtime.stages import disk_space
 
 
 def train(session, steps):
@@ -36,8 +35,7 @@ def test_a_disk_that_will_be_full_within_a_day_is_warned_of_once(
     path, monkeypatch, recwarn, free, options, warned
 ):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=free))
-    monkeypatch.setattr(disk_space, "WINDOW_SECONDS", 0)
-    monkeypatch.setattr(disk_space, "WINDOW_BYTES", 1)
+    replace(monkeypatch, RATE_SECONDS=0, RATE_BYTES=1)
     with capture.session(path, **options) as session:
         train(session, 6)
     messages = [str(one.message) for one in recwarn if one.category is capture.CaptureWarning]
@@ -129,7 +127,7 @@ def test_bad_options(path, options, words):
 
 @pytest.mark.parametrize("given", ["5e9", "5 GB", "5000000000 bytes", 5e9 + 0.25, np.float64(5e9)])
 def test_sizes_as_people_give_them(given):
-    assert parse({"max_size": given}).max_size == 5_000_000_000
+    assert parse_options({"max_size": given}).max_size == 5_000_000_000
 
 
 def test_durable_syncs(path, monkeypatch):

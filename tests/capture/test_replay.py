@@ -15,11 +15,10 @@ import pytest
 import tensorflow as tf
 import zarr
 from planted import BATCH, FAULTS, build, data, hand_written
+from private import LocalFiles, replace, replay_windows
 from stored import column, values
 
 import capture
-from capture._replay import keeper as stage
-from capture._store.files import LocalFiles
 
 FIT = {"batch_size": BATCH, "shuffle": False, "verbose": 0}
 SLOW = pytest.mark.slow
@@ -39,7 +38,7 @@ def fit_and_note(keras, model, x, y, *callbacks, **options):
 
 @pytest.mark.parametrize("jit", [False, pytest.param(True, marks=SLOW)])
 def test_a_step_is_the_same_bit_for_bit_and_training_is_unchanged(path, keras, jit, monkeypatch):
-    monkeypatch.setattr(stage, "MOST_STEPS", 8)
+    replace(monkeypatch, WINDOW_STEPS=8)
     x, y = data("healthy", steps=5)
     schedule = keras.callbacks.LearningRateScheduler(lambda epoch, _: 0.1 / (1 + epoch))
 
@@ -155,7 +154,7 @@ def test_a_result_is_at_fault_only_if_an_element_is_not_finite(path, dtype):
 
 
 def test_the_batches_that_are_held_are_bounded(path, monkeypatch):
-    monkeypatch.setattr(stage, "MOST_BYTES", 3000)
+    replace(monkeypatch, WINDOW_BYTES=3000)
     w = tf.Variable(0.0)
     step = tf.function(lambda x: w.assign_add(tf.reduce_sum(x)))
     with capture.session(path, replay=True) as session:
@@ -163,8 +162,7 @@ def test_the_batches_that_are_held_are_bounded(path, monkeypatch):
             with capture.step():
                 step(tf.ones(256))
             session.flush()
-        windows = session._recording.replay.windows
-        assert [len(window.steps) for window in windows] == [3, 2]
+        assert replay_windows(session) == [3, 2]
 
 
 @pytest.fixture(scope="module")

@@ -11,10 +11,10 @@ import numpy as np
 import psutil
 import pytest
 import tensorflow as tf
+from private import parse_options, replace
 from stored import column, records, values
 
 import capture
-from capture._core.options import parse
 
 
 def count_to(step, stop, start=0, **step_options):
@@ -241,7 +241,7 @@ def test_if_exists(path):
     [("64 MB", 64e6), ("64mib", 2**26), ("1.5 GiB", 1.5 * 2**30), ("4k", 4e3), (np.int32(2048), 2048)],
 )
 def test_sizes(text, size):
-    assert parse({"buffer": text}).buffer == size
+    assert parse_options({"buffer": text}).buffer == size
 
 
 @pytest.mark.parametrize(
@@ -286,7 +286,7 @@ def test_misplaced_sessions_and_steps(tmp_path, path):
 
 
 def test_too_many_names_are_refused(path, monkeypatch):
-    monkeypatch.setattr("capture._runtime.expected.MOST_TAPS", 3)
+    replace(monkeypatch, MOST_TAPS=3)
     with capture.session(path), pytest.raises(ValueError, match="'x3' is one more"):
         [capture.tap(f"x{n}", tf.constant(n)) for n in range(5)]
     assert capture.open(path).taps == ["x0", "x1", "x2"]

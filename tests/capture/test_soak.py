@@ -9,12 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tensorflow as tf
+from private import LocalTransport, Stage, Writer, blocks_of, replace
 
 import capture
-from capture._runtime import drain
-from capture._runtime.stages import Stage
-from capture._store.writer import Writer
-from capture._transport.local import LocalTransport
 
 
 def tap(name, x):
@@ -69,8 +66,8 @@ def faults(seed, rate):
             (LocalTransport, "send"),
         ]:
             patch.setattr(owner, name, failing(getattr(owner, name)))
-        for owner, name in [(drain, "blocks_of"), (Writer, "_add")]:
-            patch.setattr(owner, name, forgetful(failing(getattr(owner, name))))
+        replace(patch, blocks_of=forgetful(failing(blocks_of)))
+        patch.setattr(Writer, "_add", forgetful(failing(Writer._add)))
         yield
 
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from private import SIDE, STATS, bin_edges
 from stored import column, values
 
 import capture
-from capture._core import statistics as _statistics
 
 RNG = np.random.default_rng(0)
 NORMAL = RNG.normal(size=(300, 70))
@@ -89,7 +89,7 @@ def test_xla_is_given_a_few_reductions_for_many_taps_only_if_they_are_small(path
 
 
 def assert_statistics(path, arrays):
-    stats = capture.open(path).stats().set_index("name")[list(_statistics.STATS.names)]
+    stats = capture.open(path).stats().set_index("name")[list(STATS.names)]
     for name, array in arrays.items():
         row = stats.loc[f"t/{name}"].to_numpy(float)
         wanted = expected(array)
@@ -144,13 +144,13 @@ def test_histograms_and_statistics_of_sizes_that_depend_on_the_data(path, compil
         step(tf.constant(data))
         step(tf.constant(data))
     kept = data[(data != 2) & np.isfinite(data)]
-    lower, upper = _statistics.bin_edges()
+    lower, upper = bin_edges()
     inside = [
         (lo <= kept) & (kept < hi) & (kept > 0) if hi > 0 else (lo < kept) & (kept <= hi) & (kept < 0)
         for lo, hi in zip(lower, upper, strict=True)
     ]
     wanted = np.sum(inside, axis=1)
-    wanted[_statistics.SIDE] = 2
+    wanted[SIDE] = 2
     for name in "48":
         assert list(capture.open(path).stats(name)["count"]) == [75, 75]
         assert list(capture.open(path).histogram(name)["count"]) == list(2 * wanted)

@@ -1,4 +1,4 @@
-"""The private names that the tests of the data side need, so that moving one changes only this file.
+"""The private names that tests need, so that moving one changes only this file.
 
     from private import main, replace
     replace(monkeypatch, SEAL_COMMITS=2)
@@ -25,8 +25,17 @@ _NAMES = {
     "_analysis.read.sweep": "PROGRESS_DELAY=_DELAY",
     "_analysis.read.trend": "EMPTY HEAD of_records",
     "_cli": "main",
+    "_core.fingerprint": "fingerprint fingerprint_of_pieces",
+    "_core.options": "parse_options=parse",
     "_core.record": "NonFinite",
-    "_core.statistics": "STATS pool_statistics statistics STATISTICS_PIECE=_PIECE",
+    "_core.statistics": "SIDE STATS bin_edges pool_statistics statistics STATISTICS_PIECE=_PIECE",
+    "_hooks.upstream": "checked_names=_names_in",
+    "_replay.keeper": "WINDOW_BYTES=MOST_BYTES WINDOW_STEPS=MOST_STEPS",
+    "_runtime.drain": "Drain blocks_of",
+    "_runtime.expected": "MOST_TAPS",
+    "_runtime.notices": "Notices",
+    "_runtime.stages": "Stage",
+    "_runtime.stages.disk_space": "RATE_BYTES=WINDOW_BYTES RATE_SECONDS=WINDOW_SECONDS",
     "_store.arrays": "CHUNK_BYTES HELD_BYTES REMOTE_CHUNK_BYTES _WIDEST_ROW "
     "_MOST_CHUNKS _PINNED_BATCHES _SMALLEST_CHUNK _SMALLEST_VIEW",
     "_store.buckets": "_RESEND_PAUSES _RETRIES bucket_clock=time",
@@ -43,7 +52,9 @@ _NAMES = {
     "_strategies.ray_train": "_Outcomes _describe _exception_of require_gpus worker_strategy",
     "_strategies.replicas": "STRATEGY_FOLDERS=__path__ known_strategies=_discover",
     "_strategies.replicas.tpu": "place_on_tpu=place",
-    "_tf.internals": "tpu_handle",
+    "_tf.gradients": "Tapes",
+    "_tf.internals": "as_array tpu_handle",
+    "_tf.queue": "QueueReader",
     "_transport": "connect",
     "_transport.local": "LocalTransport QUEUED_BYTES",
 }
@@ -77,3 +88,8 @@ def replace(monkeypatch, **values):
     """
     for alias, value in values.items():
         (monkeypatch.setattr if monkeypatch else setattr)(*_home(alias), value)
+
+
+def replay_windows(session):
+    """For each copy of the state that an open session holds, the number of batches that it holds after it."""
+    return [len(window.steps) for window in session._recording.replay.windows]

@@ -13,13 +13,12 @@ from unittest import mock
 
 import tensorflow as tf
 import worker_jobs
+from private import Notices, replace
 
 import capture
 from capture import _strategies as strategies
 from capture._hooks.attributes import Hooks
 from capture._keras import internals, multi_worker
-from capture._replay import keeper as replay
-from capture._runtime.notices import Notices
 
 
 def failure(action):
@@ -76,11 +75,9 @@ def late_request(*args, request_steps=Notices.request_steps):
 def keep_a_step(strategy, path, steps, **options):
     """Only the last worker sees the NaN of step 3."""
     step, last = worker_jobs.sum_of_logs(strategy), strategy.num_replicas_in_sync - 1
+    replace(None, WINDOW_STEPS=2)  # so the step's window is an old one when the request comes
     with (
         mock.patch.object(Notices, "request_steps", late_request),
-        mock.patch.object(
-            replay, "MOST_STEPS", 2
-        ),  # so the step's window is an old one when the request comes
         contextlib.suppress(capture.NonFiniteError),
         capture.session(path, replay=True, **options),
     ):
