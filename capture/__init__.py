@@ -27,12 +27,12 @@ if TYPE_CHECKING:
     from capture._analysis.page.report import report
     from capture._analysis.read.run import Run, open
     from capture._core.sampling import log_spaced
+    from capture._keras.patch import patch
+    from capture._keras.peek import peek
+    from capture._keras.plan import layers
     from capture._keras.tap import tap
-    from capture._keras.watch.api import watch
+    from capture._keras.watch import watch
     from capture._launch import launch
-    from capture._probe.layers import layers
-    from capture._probe.patch import patch
-    from capture._probe.peek import peek
     from capture._replay.explain import explain
     from capture._replay.rerun import replay
     from capture._runtime.steps import step
@@ -46,14 +46,14 @@ _HOMES: dict[str, str] = {
     "session": "capture._session.session",
     "step": "capture._runtime.steps",
     "tap": "capture._keras.tap",
-    "watch": "capture._keras.watch.api",
+    "watch": "capture._keras.watch",
     "watch_ops": "capture._tf.op_watch",
     "tensors": "capture._tf.op_watch",
     "replay": "capture._replay.rerun",
     "explain": "capture._replay.explain",
-    "layers": "capture._probe.layers",
-    "patch": "capture._probe.patch",
-    "peek": "capture._probe.peek",
+    "layers": "capture._keras.plan",
+    "patch": "capture._keras.patch",
+    "peek": "capture._keras.peek",
     "launch": "capture._launch",
     "log_spaced": "capture._core.sampling",
     "Diff": "capture._analysis.diff",

@@ -25,6 +25,7 @@ from capture._core import options as _options
 from capture._core.text import size_text
 from capture._hooks.attributes import Hooks
 from capture._hooks.features import when_imported
+from capture._runtime import backend
 
 if TYPE_CHECKING:
     from capture._cli.arguments import Commands
@@ -221,8 +222,8 @@ def _explain(session: Session, recorder: StepKeeper | None, settings: dict[str, 
 
 def _watcher(settings: dict[str, Any]) -> Callable[[], object]:
     """Bad flags are refused here, before the session makes a run that would be in the way of the next try."""
-    from capture._keras.watch.api import watch_fitted
-    from capture._keras.watch.request import parse_request
+    from capture._keras.plan import parse_request
+    from capture._keras.watch import watch_fitted
 
     parse_request(settings.get("layers", "*"), settings.get("what", "output"), "", {})
     return lambda: watch_fitted(**settings)
@@ -232,7 +233,7 @@ def _once_tensorflow_is_imported(act: Callable[[], None], hooks: Hooks) -> None:
     """Scripts set TF_USE_LEGACY_KERAS, TF_CONFIG and the like before they import it, so we wait."""
     # These import each other. We act when the outermost is whole.
     ours = [home for home in capture._HOMES.values() if home.startswith("capture.")]
-    unfinished = {"tensorflow", "keras", "tf_keras", *ours}
+    unfinished = {"tensorflow", "keras", "tf_keras", backend.MODULE, *ours}
 
     def finished(name: str) -> None:
         unfinished.discard(name)

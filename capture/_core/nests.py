@@ -26,6 +26,14 @@ def _is_text(key: object) -> bool:
     return isinstance(key, int | float | None) or type(key).__str__ is not object.__str__
 
 
+def leaves(value: Nest) -> Iterator[Any]:
+    if isinstance(value, list | tuple | Mapping):
+        for child in value.values() if isinstance(value, Mapping) else value:
+            yield from leaves(child)
+    else:
+        yield value
+
+
 def named_leaves(name: str, value: Nest, seen: set[str] | None = None) -> Iterator[tuple[str, Any]]:
     """Each leaf with its tap name. A `None` inside a dict, list or tuple stands for nothing."""
     children = _children(value)

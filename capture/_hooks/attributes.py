@@ -7,11 +7,10 @@ each attribute has a stack of replacements, and taking one out of the middle reb
 from __future__ import annotations
 
 import functools
-import inspect
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from types import CellType
+from types import CellType, FunctionType
 from typing import Any, TypeVar
 
 from capture._hooks import upstream
@@ -42,13 +41,15 @@ class Hooks:
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
 
-    def replace(self, owner: Any, name: str, change: Callable[[Any], Any]) -> None:
-        """Sets `owner.name` to `change(its value)`. It must exist, since setting a name that nothing reads would fail
-        in silence."""
-        replacement = _Replacement(owner, name, change)
-        with _lock:
-            replacement.apply()
-            _stacks.setdefault((id(owner), name), []).append(replacement)
+    def replace(
+        self, owner: Any, name: str, change: Callable[[Any], Any], *, outermost: bool = False
+    ) -> None:
+        """Sets `owner.name` to `change(its value)`. An `outermost` change stays around those that come later.
+
+        The attribute must exist, since setting a name that nothing reads would fail in silence.
+        """
+        replacement = _Replacement(owner, name, change, outermost)
+        replacement.add()
         self._undo.append(replacement.remove)
 
     def set(self, owner: Any, name: str, value: object) -> None:
@@ -111,24 +112,29 @@ class _Replacement:
     owner: Any
     name: str
     change: Callable[[Any], Any]
+    outermost: bool
     below: Any = _INHERITED  # what the owner itself had
 
-    def apply(self) -> None:
-        self.below = vars(self.owner).get(self.name, _INHERITED)
-        self._put(self.change(self._value(self.below)))
+    def add(self) -> None:
+        with _lock:
+            stack = _stacks.get((id(self.owner), self.name), [])
+            place = next((n for n, other in enumerate(stack) if other.outermost), len(stack))
+            own = stack[place].below if stack[place:] else vars(self.owner).get(self.name, _INHERITED)
+            self._rebuild([*stack[:place], self, *stack[place:]], place, own)
 
     def remove(self) -> None:
-        key = id(self.owner), self.name
         with _lock:
-            stack = _stacks[key]
-            place = stack.index(self)
-            del stack[place]
-            value = self.below
-            for later in stack[place:]:
-                later.below, value = value, later.change(self._value(value))
-            self._put(value)  # once, so that no other thread finds the later ones missing
-            if not stack:
-                del _stacks[key]
+            stack = _stacks[id(self.owner), self.name]
+            self._rebuild([other for other in stack if other is not self], stack.index(self), self.below)
+
+    def _rebuild(self, stack: list[_Replacement], start: int, value: Any) -> None:
+        for one in stack[start:]:
+            one.below, value = value, one.change(self._value(value))
+        self._put(value)  # once, so that no other thread finds the later ones missing
+        if stack:
+            _stacks[id(self.owner), self.name] = stack
+        else:
+            del _stacks[id(self.owner), self.name]
 
     def _value(self, own: Any) -> Any:
         """The attribute as it is when the owner itself has `own`."""
@@ -139,10 +145,11 @@ class _Replacement:
             found = _inherited(type(owner), name, owner)
             return found.__get__(owner, type(owner)) if hasattr(type(found), "__get__") else found
         found = _inherited(owner, name, owner, skip=1) if own is _INHERITED else own
-        if not callable(found) or (found is own and inspect.isfunction(own)):
+        if not callable(found) or (found is own and type(own) is FunctionType):
             return found
 
-        # A base's method is looked up at each call, since its own hooks come and go. A `tf.function` must be bound.
+        # A base's method is looked up at each call, since its own hooks come and go. Any other kind of function,
+        # such as a `tf.function`, must be bound.
         @functools.wraps(found, updated=())
         def method(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
             bound = (

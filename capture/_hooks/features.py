@@ -29,7 +29,6 @@ class Feature(enum.Enum):
     MULTI_WORKER = enum.auto()
     WATCH = enum.auto()
     WATCH_OPTIMIZER = enum.auto()
-    WATCH_STATE = enum.auto()
     WATCH_BATCH = enum.auto()
     WATCH_ID = enum.auto()
     SCRIPT_LOOPS = enum.auto()
@@ -84,20 +83,21 @@ def when_imported(name: str, act: Callable[[], None], hooks: Hooks) -> None:
 
 class _Finder(importlib.abc.MetaPathFinder):
     def __init__(self, name: str, act: Callable[[], None]) -> None:
-        self._name, self._act = name, act
+        self.name, self.act = name, act
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        spec = importlib.machinery.PathFinder.find_spec(fullname, path) if fullname == self._name else None
+        spec = importlib.machinery.PathFinder.find_spec(fullname, path) if fullname == self.name else None
         if spec is not None and spec.loader is not None:
             loader: Any = spec.loader
 
             def exec_module(module: ModuleType) -> None:
                 del loader.exec_module
                 loader.exec_module(module)
-                if self in sys.meta_path:
-                    self._act()
+                for finder in sys.meta_path[::-1]:  # Python has asked only the first
+                    if isinstance(finder, _Finder) and finder.name == fullname and finder in sys.meta_path:
+                        finder.act()
 
             loader.exec_module = exec_module
         return spec

@@ -21,8 +21,8 @@ def require(names: Mapping[str, str]) -> None:
     """Raises unless each place has its names, which are separated by spaces.
 
     A place is a module, a class or a function, as in `"package.module:Class.method"`. A function has
-    the attributes, variables and inner functions that its code mentions. A class has its own attributes and what its
-    own methods mention, which takes in the attributes that they give an instance. A module has its attributes.
+    the attributes, variables and inner functions that its code mentions. A class has its attributes and what its
+    methods mention, which takes in the attributes that they give an instance. A module has its attributes.
     """
     for place, wanted in names.items():
         found = _names_in(place)
@@ -57,8 +57,12 @@ def _names_in(place: str) -> frozenset[str]:
         raise _changed(parent, name) from None
     if inspect.ismodule(found):
         return frozenset(vars(found))
-    members = vars(found) if isinstance(found, type) else {"": found}
-    return frozenset(members).union(*map(_mentioned_by, members.values()))
+    members = (
+        [item for base in found.__mro__ for item in vars(base).items()]
+        if isinstance(found, type)
+        else [("", found)]
+    )
+    return frozenset(name for own, member in members for name in (own, *_mentioned_by(member)))
 
 
 def _mentioned_by(member: object) -> Iterator[str]:
@@ -72,3 +76,5 @@ def _mentioned_in(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _mentioned_in(constant)
+        elif isinstance(constant, str) and constant.isidentifier():  # as for `getattr`
+            yield constant

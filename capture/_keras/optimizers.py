@@ -1,77 +1,158 @@
-"""Sees the gradients that a Keras optimizer gets, its loss scale, and the steps that it skips."""
+"""Sees the gradients that a Keras optimizer gets, its state, its loss scale, and the steps that it skips."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
-
-import tensorflow as tf
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 from capture._core.nests import Nest
 from capture._hooks.attributes import Original
-from capture._keras import internals
+from capture._keras import Optimizer, Variable, internals
 from capture._keras.internals import KerasFlavor
-from capture._keras.types import Loss, Optimizer
-from capture._keras.watch.thread_state import KerasState
-from capture._keras.watch.watchers import Watchers
-from capture._runtime.writes import EntryType
-from capture._tf import inlining
-from capture._tf import internals as tf_internals
-from capture._tf.tapping import Tapper
+from capture._runtime import backend
+from capture._runtime.backend import Recorder, Tensor
+
+#: Goes around an optimizer's step, given the optimizer, its gradients with their variables, and their loss scale.
+Applying = Callable[[Optimizer, list[tuple[Tensor, Variable]], Tensor | None], AbstractContextManager[object]]
 
 
-@dataclass(frozen=True)
+class _Thread(threading.local):
+    applying = False
+
+
 class Optimizers:
-    _state: KerasState
-    _watchers: Watchers
-    _tapper: Tapper
+    """A session's hooks on optimizers."""
 
-    def scale_loss(self, scale_loss: Original, optimizer: Optimizer, loss: Loss) -> Any:
-        scaled, scale = scale_loss(optimizer, loss), internals.loss_scale(optimizer)
-        return scaled if scale is None else self._tapper.follow_scale(scaled, scale)
+    def __init__(self, *, recorder: Recorder, applying: Applying) -> None:
+        self._recorder, self._applying, self._here = recorder, applying, _Thread()
+        #: The `id` of each optimizer whose loss scaler is at work. Under a strategy that calls it from new threads.
+        self._inner: set[int] = set()
 
-    def note_loss(self, scale_loss: Original, optimizer: Optimizer, loss: Loss) -> Any:
-        """A scaler skips a step for a NaN of the forward pass too, and only the loss tells that from an overflow."""
-        if isinstance(loss, tf.Tensor) and hasattr(optimizer, "inner_optimizer"):
-            with tf_internals.own_ops():
-                total = tf.reduce_sum(tf.cast(loss, tf.float32))
-            self._tapper.signal(EntryType.LOSS, total)
+    def scale_loss(self, scale_loss: Original, optimizer: Optimizer, loss: Tensor) -> Tensor:
         scaled = scale_loss(optimizer, loss)
-        if isinstance(scaled, tf.Tensor):
-            inlining.note_scaled(scaled, lambda: internals.loss_scale(optimizer))
-        return scaled
+        return self._recorder.scaled(
+            loss, scaled, lambda: loss_scale(optimizer), dynamic=_is_scaler(optimizer)
+        )
 
     def apply(
         self, flavor: KerasFlavor, apply: Original, optimizer: Optimizer, /, *args: Nest, **kwargs: Nest
-    ) -> Any:
+    ) -> Nest:
         """Around the outermost call that hands gradients to an optimizer."""
-        if self._state.applying or tf.distribute.in_cross_replica_context() or _inside_loss_scaler(optimizer):
+        if self._here.applying or id(optimizer) in self._inner or not self._recorder.in_replica():
             return apply(optimizer, *args, **kwargs)
-        gradients, variables, arguments = internals.split_gradients(flavor, args, kwargs)
+        gradients, variables, arguments = split_gradients(flavor, args, kwargs)
         args, kwargs = arguments(gradients)  # the caller's iterator is used up
+        inner, scale = _inner(optimizer), loss_scale(optimizer)
+        # Given only gradients, Keras 3 updates the variables that it was built for.
         pairs = list(
-            zip(gradients, internals.optimized(optimizer) if variables is None else variables, strict=False)
+            zip(gradients, inner._trainable_variables if variables is None else variables, strict=False)
         )
-
-        scale = internals.loss_scale(optimizer)
-        dynamic = hasattr(optimizer, "inner_optimizer")
-        if dynamic:
-            object.__setattr__(optimizer.inner_optimizer, "_capture_inner", True)
-        self._state.applying = True
+        if inner is not optimizer:
+            self._inner.add(id(inner))
+        self._here.applying = True
         try:
-            # tf-keras has taken the scale out already.
-            with self._watchers.applying(optimizer, pairs, None if flavor.is_legacy else scale):
+            with self._applying(
+                optimizer, pairs, None if flavor.is_legacy else scale
+            ):  # tf-keras's are unscaled
                 result = apply(optimizer, *args, **kwargs)
         finally:
-            self._state.applying = False
-            if dynamic:
-                vars(optimizer.inner_optimizer).pop("_capture_inner", None)
-        if dynamic:
+            self._here.applying = False
+            self._inner.discard(id(inner))
+        if inner is not optimizer:
             # At a scale of 1 or less the scale is not to blame, and the NaN is real.
-            self._tapper.signal(EntryType.SKIPPED, (internals.loss_scale(optimizer) < scale) & (scale > 1))
+            self._recorder.skipped((loss_scale(optimizer) < scale) & (scale > 1))
         return result
 
 
-def _inside_loss_scaler(optimizer: Optimizer) -> bool:
-    """Under a strategy, a loss scaler calls its inner optimizer from new threads."""
-    return "_capture_inner" in vars(optimizer)
+def _is_scaler(optimizer: Optimizer) -> bool:
+    return hasattr(optimizer, "inner_optimizer")
+
+
+def _inner(optimizer: Optimizer) -> Optimizer:
+    return optimizer.inner_optimizer if _is_scaler(optimizer) else optimizer
+
+
+def loss_scale(optimizer: Optimizer) -> Tensor:
+    """The scale that this optimizer puts on a loss now, or `None`."""
+    if hasattr(optimizer, "get_scaled_loss"):
+        return optimizer.loss_scale
+    if _is_scaler(optimizer):
+        return backend.current().as_tensor(
+            optimizer.dynamic_scale if optimizer.built else float(optimizer.initial_scale)
+        )
+    return getattr(optimizer, "loss_scale_factor", None)
+
+
+def split_gradients(
+    flavor: KerasFlavor, args: Sequence[Nest], kwargs: dict[str, Nest]
+) -> tuple[list[Tensor], list[Variable] | None, Callable[[Sequence[Tensor]], tuple[Nest, Nest]]]:
+    """The gradients and variables in a call of an optimizer, and what gives its arguments for any gradients."""
+    if flavor.is_legacy:
+        pairs = list(args[0] if args else kwargs.pop("grads_and_vars"))
+        variables = [variable for _, variable in pairs]
+        return (
+            [g for g, _ in pairs],
+            variables,
+            lambda new: ((list(zip(new, variables, strict=True)), *args[1:]), kwargs),
+        )
+    given = dict(zip(("grads", "trainable_variables"), args, strict=False)) | kwargs
+    named = None if given.get("trainable_variables") is None else list(given["trainable_variables"])
+    return list(given["grads"]), named, lambda new: ((new, named), {})
+
+
+def slots(optimizer: Optimizer, variables: Sequence[Variable]) -> list[dict[str, Variable]]:
+    """For each of these variables, as `Backend.variable` gives them, the optimizer's state for it by name."""
+    inner, keras = _inner(optimizer), internals.flavor("keras")
+    found: list[dict[str, Variable]] = [{} for _ in variables]
+    several = getattr(keras.api.optimizers, "MultiOptimizer", ()) if keras else ()  # older ones have none
+    if issubclass(type(inner), several):
+        for one in inner._inner_optimizers:  # each variable is given to one of them
+            found = [own | more for own, more in zip(found, slots(one, variables), strict=True)]
+    elif hasattr(inner, "get_slot_names"):  # tf-keras's legacy optimizers
+        for own, variable in zip(found, variables, strict=True):
+            for name in inner.get_slot_names():
+                with contextlib.suppress(KeyError):
+                    own[name] = inner.get_slot(variable, name)
+    else:
+        legacy = keras is None or not isinstance(inner, keras.optimizers[0][0])
+        found = _listed_slots(inner, variables, legacy=legacy)
+    return found
+
+
+def _listed_slots(
+    optimizer: Optimizer, variables: Sequence[Variable], *, legacy: bool
+) -> list[dict[str, Variable]]:
+    """Most optimizers have a list for each kind of slot, in the order of the variables that they were built for."""
+    unwrapped = backend.current().variable
+    weights = [] if legacy else optimizer._trainable_variables
+    places = optimizer._index_dict if legacy else {id(unwrapped(v)): place for place, v in enumerate(weights)}
+    state = {id(unwrapped(variable)) for variable in optimizer._variables}
+    lists = {name: each for name, each in vars(optimizer).items() if isinstance(each, list | dict)}
+    del lists["_variables"]
+    found: list[dict[str, Variable]] = [{} for _ in variables]
+    for own, variable in zip(found, variables, strict=True):
+        if (place := places.get(optimizer._var_key(variable) if legacy else id(variable))) is None:
+            continue
+        path = "" if legacy else weights[place].path
+        for attribute, each in lists.items():
+            slot = (
+                each.get(path)
+                if isinstance(each, dict)
+                else each[place]
+                if len(each) == len(places)
+                else None
+            )
+            if slot is None or id(unwrapped(slot)) not in state:
+                continue
+            if legacy:  # as in "Adam/m/dense/kernel:0"
+                name = slot.name.partition(f"/{variable._shared_name}")[0].rpartition("/")[2]
+            elif slot.name == weights[place].name:  # Adafactor's factors, which for a vector are dummies
+                if len(variable.shape) < 2:
+                    continue
+                name = attribute.lstrip("_")
+            else:  # as in "dense_kernel_momentum"
+                name = slot.name.removeprefix(f"{path.replace('/', '_')}_")
+            own[name] = slot
+    return found

@@ -1,4 +1,7 @@
-"""`capture.tap`."""
+"""`capture.tap`, and what every tap does with a value: names its leaves, and hands them to the back end.
+
+A tap on a symbolic tensor becomes a layer instead (`tap_layers`). `peek` and `patch` see a tap through `interception`.
+"""
 
 from __future__ import annotations
 
@@ -6,24 +9,20 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
-import tensorflow as tf
-
 from capture._core.nests import Nest, map_leaves, named_leaves, plain_container
 from capture._core.options import Keep, disabled
 from capture._core.record import Record
 from capture._core.sampling import Every
 from capture._core.spec import MOST_TAPS, CallbackGroup, TapSpec, Transform, parse_spec
 from capture._hooks.attributes import unconverted
-from capture._keras import backends, symbolic
-from capture._keras import internals as keras_internals
-from capture._runtime import active, interventions
-from capture._tf import values
-from capture._tf.internals import Tensor
-from capture._tf.tapping import TappedValue, Tapper
-from capture._tf.trace import note_left_out
+from capture._keras import interception, internals, tap_layers
+from capture._keras.tap_layers import TapLayers
+from capture._runtime import active, backend
+from capture._runtime.backend import TappedValue, Tensor
 
 _Value = TypeVar("_Value")
+#: The names of this process's taps so far, up to a limit, so that `patch` can tell a misspelt one.
+tap_names: set[str] = set()
 
 
 @unconverted
@@ -73,99 +72,66 @@ def tap(
         >>> [float(next(run.records(name)).value) for name in ("h", "h/grad")]
         [6.0, 12.0]
     """
-    if isinstance(name, str) and len(interventions.tap_names) < MOST_TAPS:
-        interventions.tap_names.add(name)
-    outside = interventions.current[:]
-    if backends.is_foreign(value):
-        if outside or active.get(Tapper) is not None:
-            backends.refuse_foreign(value, f"The tap {name!r}")
+    if isinstance(name, str) and len(tap_names) < MOST_TAPS:
+        tap_names.add(name)
+    in_session = active.get(TapLayers) is not None
+    if internals.is_foreign(value):
+        if in_session or any(one.is_active() for one in interception.interceptors):
+            internals.refuse_foreign(value, f"The tap {name!r}")
         return value
-    for one in outside:
-        value = one.before_tap(name, value, when)
-    if active.get(Tapper) is not None or not disabled():
+
+    def record(value: Nest) -> Nest:
+        if not in_session and disabled():
+            return value
         options = {"every": every, "keep": keep, "dims": dims, "grad": grad, "callback": callback}
         options |= {"examples": examples, "histogram": histogram, "allow_nonfinite": allow_nonfinite}
-        value = tap_spec(parse_spec(name, options | {"transform": transform}), value, when)
-    for one in outside[::-1]:
-        value = one.after_tap(name, value, grad)
-    return value
+        return tap_spec(parse_spec(name, options | {"transform": transform}), value, when)
+
+    result: _Value = interception.around_tap(name, value, when, grad, record)
+    return result
 
 
-def tap_spec(
-    spec: TapSpec,
-    value: Nest,
-    when: bool | Tensor | None = None,
-    *,
-    lenient: bool = False,
-    **leaf_options: Any,
-) -> Any:
-    """As `tap`. With `lenient`, for values that the user didn't choose, it passes over what it can't record."""
-    named = dict(named_leaves(spec.name, value))
-    if any(map(keras_internals.is_symbolic, (when, *named.values()))):
-        return value if lenient else _tap_symbolic(spec, value, named, when)
-    when = _condition(spec, when)
-    specs = {name: _with_role(spec.named(name), leaf) for name, leaf in named.items()}
-    if lenient:
-        named = {name: leaf for name, leaf in named.items() if values.is_recordable(leaf)}
-    else:
-        for name, leaf in named.items():
-            values.check(specs[name], leaf, alone=leaf is value)
+def tap_spec(spec: TapSpec, value: Nest, when: Any = None, *, lenient: bool = False, **how: Any) -> Nest:
+    """As `tap`. With `lenient`, for values that the user didn't choose, it passes over what it can't record.
 
-    tapper = active.get(Tapper)
-    if tapper is None:
-        for name in () if tf.executing_eagerly() else named:
-            note_left_out(name)
-        return value
-    callback_group = None
+    `how` has further fields of each `TappedValue`.
+    """
+    framework, named = backend.current(), dict(named_leaves(spec.name, value))
+    if internals.has_symbolic((when, *named.values())):
+        return value if lenient else _tap_symbolic(spec, value, when)
+    group = None
     if spec.callback is not None:
         outline = map_leaves(spec.name, value, lambda name, _: None, plain_container)
-        callback_group = CallbackGroup(
+        group = CallbackGroup(
             spec.name,
             spec.callback,
             lambda found: map_leaves(spec.name, outline, lambda name, _: found.get(name), plain_container),
         )
-    leaves = [
-        TappedValue(specs[name], keras_internals.unwrapped(leaf), optional=lenient, **leaf_options)
+    tapped = [
+        TappedValue(_with_role(spec.named(name), leaf), framework.variable(leaf), optional=lenient, **how)
         for name, leaf in named.items()
+        if not lenient or framework.is_tensor(leaf)
     ]
-    results = tapper.tap(leaves, when, callback_group)
-    changed = {
-        leaf.spec.name: keras_internals.carry_over(leaf.value, new)
-        for leaf, new in zip(leaves, results, strict=True)
-        if new is not leaf.value
-    }
-    return map_leaves(spec.name, value, changed.get) if changed else value
+    results = framework.tap(
+        tapped, framework.condition(spec.name, when), group, nested=spec.name not in named
+    )
+    changed = {one.spec.name: new for one, new in zip(tapped, results, strict=True) if new is not one.value}
+    return map_leaves(spec.name, value, lambda name, old: changed.get(name, old)) if changed else value
 
 
 def _with_role(spec: TapSpec, value: Nest) -> TapSpec:
     """A variable is known for what it is, whoever taps it."""
-    if spec.role != "tap" or not values.is_variable(value):
+    if spec.role != "tap" or not backend.current().is_variable(value):
         return spec
     return dataclasses.replace(spec, role="weight" if value.trainable else "non_trainable")
 
 
-def _tap_symbolic(spec: TapSpec, value: Nest, named: dict[str, Any], when: bool | Tensor | None) -> Any:
-    when = when if keras_internals.is_symbolic(when) else _condition(spec, when)
-    if spec.callback is not None or any(leaf is value for leaf in named.values()):
-        return symbolic.insert(spec, value, when)
+def _tap_symbolic(spec: TapSpec, value: Nest, when: Any) -> Nest:
+    internals.require("layers")
+    when = when if internals.has_symbolic(when) else backend.current().condition(spec.name, when)
+    if spec.callback is not None or spec.name in dict(named_leaves(spec.name, value)):
+        return tap_layers.insert(spec, value, when)
     # A layer for each, or using one of them would pull all the others into the model.
     return map_leaves(
         spec.name, value, lambda name, leaf: leaf if leaf is None else tap_spec(spec.named(name), leaf, when)
-    )
-
-
-def _condition(spec: TapSpec, when: bool | Tensor | None) -> Any:
-    """`when` as a Python bool, or as a scalar tensor of the graph being built."""
-    if when is None or isinstance(when, bool | np.bool_):
-        return when is None or bool(when)
-    if isinstance(when, tf.Tensor | np.ndarray) or values.is_variable(when):
-        tensor = tf.convert_to_tensor(when)
-        if tensor.dtype == tf.bool and tensor.shape.rank in (0, None):
-            return bool(tensor) if not tf.is_symbolic_tensor(tensor) else tensor
-        what = f"a {tensor.dtype.name} tensor of shape {tensor.shape}"
-    else:
-        what = repr(when)
-    raise TypeError(
-        f"`when` of the tap {spec.name!r} is {what}. Give a Python bool or a scalar bool tensor, such as "
-        "tf.reduce_any(condition)."
     )

@@ -7,7 +7,6 @@ that show a NaN after it. To replay a step, it gives a `Rerun` of the user's mod
 
 from __future__ import annotations
 
-import pkgutil
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
@@ -143,9 +142,3 @@ class Rerun(Protocol):
 
     def examples(self, share: Share) -> tuple[int, list[Array]]:
         """How many it has, and for each ragged or sparse tensor, the example of each of its values."""
-
-
-def rerun_of(target: object, example: Share, *, compiled: bool) -> Rerun:
-    """`compiled` tells whether XLA ran the job's step. A model's own setting may depend on this machine's devices."""
-    rerun: Rerun = pkgutil.resolve_name("capture._tf.rerun:Rerun")(target, example, compiled=compiled)
-    return rerun

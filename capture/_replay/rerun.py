@@ -22,8 +22,8 @@ from capture._core.errors import CaptureWarning
 from capture._core.nests import Nest
 from capture._core.record import Array
 from capture._core.sampling import whole
-from capture._replay.backend import Variable, rerun_of
-from capture._runtime import active
+from capture._replay.backend import Variable
+from capture._runtime import active, backend
 from capture._runtime.steps import Stepper
 from capture._runtime.steps import step as marked_step
 from capture._store.replay import VariableState, read_step
@@ -91,7 +91,7 @@ class Replay:
             raise ValueError(f"Step {number} of {files.path} was not kept. The kept steps are {list(steps)}.")
         self.kept = read_step(files, number, steps[number])
         self.step = self.kept.steps[-1]
-        self.rerun = rerun_of(target, self.step.shares[0], compiled=self.kept.compiled)
+        self.rerun = backend.current().rerun(target, self.step.shares[0], compiled=self.kept.compiled)
         #: The target's, in the order of the kept ones.
         self.variables = _matching(self.kept.state, self.rerun.variables)
         if self.rerun.replicas not in (1, len(self.step.shares)):

@@ -1,4 +1,4 @@
-"""`capture.session`."""
+"""`capture.session`: what the user holds. It chooses the back end, and has a `Recording` for as long as it is open."""
 
 from __future__ import annotations
 
@@ -6,18 +6,13 @@ import dataclasses
 import os
 import threading
 from collections.abc import Collection
-from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, TypedDict, Unpack
-
-import tensorflow as tf
 
 from capture._core.options import SessionOptions, disabled, parse
 from capture._core.sampling import Every
 from capture._hooks.attributes import Hooks
-from capture._hooks.features import when_imported
-from capture._keras import multi_worker
-from capture._runtime import active
+from capture._runtime import active, backend
 from capture._session.recording import Recording
 from capture._store.location import in_memory, open_files
 
@@ -85,7 +80,8 @@ class Session:
             raise RuntimeError(
                 "keep_step needs an open session that has been holding the batches. Open it with replay=True."
             )
-        return self._recording.replay.keep_latest()
+        kept: int | None = self._recording.replay.keep_latest()
+        return kept
 
     def sample(self, **options: Unpack[_Sampling]) -> None:
         """Changes `every`, `steps`, `modes` or `values_every` from the next call of the step on, with no retrace.
@@ -113,14 +109,14 @@ class Session:
     def __enter__(self) -> Session:
         if self._entered:
             raise RuntimeError("A session can be opened only once. Call capture.session again for another.")
-        if tf.inside_function():
+        framework = backend.current()
+        if framework.is_tracing():
             raise RuntimeError(
                 "capture.session is inside a tf.function. Put it around the call of that function."
             )
         self._entered = True
         if disabled():  # a program that needs these must also run when recording is turned off
-            for fix in (multi_worker.fix_build, multi_worker.fix_steps):
-                when_imported("keras", partial(fix, self._fixes), self._fixes)
+            framework.hook_disabled(self._fixes)
             return self
         with _opening:
             if (other := active.get(Recording)) is not None:
@@ -128,7 +124,7 @@ class Session:
                     f"A session is already recording to {other.transport.path}, and sessions "
                     "don't nest. Close it first, or choose among the taps with include= and exclude=."
                 )
-            recording = Recording(self._options)
+            recording = Recording(self._options, framework)
             try:
                 if in_memory(self._path):
                     self._memory = open_files(self._path)  # which lasts as long as this holds it

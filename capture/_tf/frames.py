@@ -7,6 +7,7 @@ nowhere. `tapping` and `calls` ask here, so that only the real runs give records
 from __future__ import annotations
 
 import enum
+import functools
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
@@ -44,12 +45,16 @@ def unrecorded(function: Callable[..., _Result], *args: object) -> _Result:
     return function(*args)
 
 
+def _idle_if(is_idle: Callable[[FrameType], bool], frame: FrameType) -> TraceContext:
+    return TraceContext.IDLE if is_idle(frame) else TraceContext.REAL
+
+
 class FrameClassifier:
     """Tells the context from the call stack: neither TensorFlow nor Keras says why it runs a layer."""
 
-    def __init__(self, other_test: Callable[[str, CodeType], FrameTest | None]) -> None:
+    def __init__(self, idle_test: Callable[[str, CodeType], Callable[[FrameType], bool] | None]) -> None:
         require("sessions")
-        self._other_test = other_test
+        self._idle_test = idle_test
         self._known: dict[int, tuple[CodeType, FrameTest | None]] = {}  # hashing a code object is slow
 
     def current(self) -> TraceContext:
@@ -68,8 +73,8 @@ class FrameClassifier:
 
     def _learn(self, frame: FrameType) -> tuple[CodeType, FrameTest | None]:
         code, place = frame.f_code, function_of(frame)
-        known = self._known[id(code)] = (
-            code,
-            _TESTS.get(place) or self._other_test(place[0], code),
-        )
+        test = _TESTS.get(place)
+        if test is None and (is_idle := self._idle_test(place[0], code)) is not None:
+            test = functools.partial(_idle_if, is_idle)
+        known = self._known[id(code)] = code, test
         return known

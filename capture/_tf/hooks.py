@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,19 +15,22 @@ from tensorflow.core.function.polymorphism import function_cache
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.checkpoint import checkpoint
 from tensorflow.python.client import session as v1_session
+from tensorflow.python.distribute import mirrored_run
 from tensorflow.python.distribute.coordinator import cluster_coordinator
-from tensorflow.python.eager import backprop, context, execute, record
+from tensorflow.python.eager import backprop, cancellation, context, execute, record
 from tensorflow.python.eager.polymorphic_function import (
     concrete_function,
     function_context,
     function_type_utils,
     polymorphic_function,
+    tracing_compilation,
 )
 from tensorflow.python.framework import auto_control_deps, op_callbacks
 from tensorflow.python.ops import gen_math_ops, gen_resource_variable_ops
 from tensorflow.python.saved_model import save_context
 
 from capture._hooks.attributes import Hooks, Original
+from capture._runtime import active
 from capture._tf.frames import TraceContext
 from capture._tf.internals import (
     Graph,
@@ -40,12 +44,14 @@ from capture._tf.internals import (
     without_op_callbacks,
 )
 
-#: These serve sessions and `capture.patch` together, which may end in any order.
+#: These serve sessions and comparisons of traces together, which may end in any order.
 _key_parts: list[Callable[[], Hashable]] = []
 _on_trace: list[Callable[[Any, Any, Any], None]] = []
 
 
-def hook_calls(hooks: Hooks, around: Callable[[Callable[..., Any], Any, list[Any], list[Any]], Any]) -> None:
+def hook_calls(
+    hooks: Hooks, around: Callable[[Original, Any, list[Any], list[Any]], Any], *, outermost: bool = False
+) -> None:
     """Sends each call of a traced function through `around(run, function, inputs, captures)`."""
 
     def hooked(original: Original) -> Original:
@@ -54,7 +60,7 @@ def hook_calls(hooks: Hooks, around: Callable[[Callable[..., Any], Any, list[Any
 
         return call_flat
 
-    hooks.replace(concrete_function.ConcreteFunction, "_call_flat", hooked)
+    hooks.replace(concrete_function.ConcreteFunction, "_call_flat", hooked, outermost=outermost)
 
 
 def hook_checkpoints(hooks: Hooks, around: Original) -> None:
@@ -147,7 +153,7 @@ def hook_trace_keys(
     hooks.wrap(function_cache.FunctionCache, "lookup", lookup)
 
 
-def trace_apart(hooks: Hooks, when: Callable[[], bool] = lambda: True) -> None:
+def trace_apart(hooks: Hooks, when: Callable[[], bool]) -> None:
     """Has every function traced afresh until `hooks` is restored. Then only the earlier traces remain."""
     token = object()
     _add_to_trace_keys(hooks, lambda: token if when() else None)
@@ -201,6 +207,40 @@ def _add_to_trace_keys(hooks: Hooks, part: Callable[[], Hashable]) -> None:
 def hook_new_traces(hooks: Hooks, traced: Callable[[Any], None]) -> None:
     """Calls `traced(concrete function)` for each trace that a `tf.function` keeps."""
     _after_each_trace(hooks, lambda _, function, key: traced(function))
+
+
+def hook_trace_starts(hooks: Hooks, starting: Callable[[Graph], None]) -> None:
+    """Calls `starting(graph)` before a `tf.function` is traced into it, unless that is one that `tf.data` has made."""
+
+    def create(
+        original: Original, function_type: object, type_context: object, graph: Graph, options: Any
+    ) -> Any:
+        if "_tf_data_function" not in (options.attributes or ()):
+            starting(graph)
+        return original(function_type, type_context, graph, options)
+
+    hooks.wrap(tracing_compilation, "_create_concrete_function", create)
+
+
+def hook_scheduled_functions(hooks: Hooks, choose: Callable[[Any], Any]) -> None:
+    """Has a `ClusterCoordinator` run `choose(concrete function)`, which is called in the thread that schedules."""
+    hooks.wrap(
+        cancellation.CancellationManager,
+        "get_cancelable_function",
+        lambda original, manager, function: original(manager, choose(function)),
+    )
+
+
+def hook_replica_threads(hooks: Hooks) -> None:
+    """Tells `active.threads` for which thread each of a `MirroredStrategy`'s works."""
+
+    def make(original: Original, thread: threading.Thread, /, *args: object, **kwargs: object) -> None:
+        original(thread, *args, **kwargs)
+        active.adopt(thread)
+
+    hooks.share(
+        "replica threads", lambda shared: shared.wrap(mirrored_run._MirroredReplicaThread, "__init__", make)
+    )
 
 
 def replace_in_exports(function: Any, replacement: Callable[[], Any]) -> None:
@@ -354,13 +394,24 @@ def hook_function_calls(hooks: Hooks, around: Original) -> None:
 
 
 def run_eagerly(hooks: Hooks) -> None:
-    """As `tf.config.run_functions_eagerly`, but a function still gets tensors for its arrays, as its trace would."""
+    """As `tf.config.run_functions_eagerly`, but only for this thread and its replicas.
+
+    A function still gets tensors for its arrays, as its trace would.
+    """
+    thread = threading.current_thread()
+
+    def is_eager(function: Any) -> bool:
+        # `vectorized_map` and `cond` make functions that work only as graphs.
+        needs_graph = str(getattr(function.python_function, "__module__", "")).startswith(
+            "tensorflow.python.ops."
+        )
+        return tf.executing_eagerly() and thread in active.threads() and not needs_graph
 
     def convert(value: object) -> object:
         return tf.convert_to_tensor(value) if isinstance(value, np.ndarray | np.generic) else value
 
     def call(original: Original, function: Any, /, *args: object, **kwargs: object) -> Any:
-        if tf.config.functions_run_eagerly() and tf.executing_eagerly():
+        if is_eager(function):
             if function.input_signature is not None:
                 bound = function_type_utils.canonicalize_function_inputs(
                     args, kwargs, function._function_type, function._default_values
@@ -377,8 +428,12 @@ def run_eagerly(hooks: Hooks) -> None:
         has_array = any(isinstance(leaf, np.ndarray | np.generic) for leaf in tf.nest.flatten(value))
         return tf.nest.map_structure(convert, value) if has_array else value
 
-    hooks.on_restore(functools.partial(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly()))
-    tf.config.run_functions_eagerly(True)
+    hook_replica_threads(hooks)
+    hooks.replace(
+        polymorphic_function.Function,
+        "_run_functions_eagerly",
+        lambda setting: property(lambda function: is_eager(function) or setting.fget(function)),
+    )
     hook_function_calls(hooks, call)
 
 

@@ -45,7 +45,7 @@ from tensorflow.python.ops import (
     script_ops,
     while_v2,
 )
-from tensorflow.python.saved_model import function_deserialization, nested_structure_coder
+from tensorflow.python.saved_model import function_deserialization, nested_structure_coder, save_context
 
 from capture._core.record import Array
 from capture._hooks import upstream
@@ -65,6 +65,7 @@ variadic_reduce = gen_xla_ops.xla_variadic_reduce_v2
 dynamic_update_slice = gen_xla_ops.xla_dynamic_update_slice
 stop_recording = record.stop_recording
 is_taping = record.could_possibly_record
+is_exporting = save_context.in_save_context
 resources_of = auto_control_deps_utils.get_read_write_resource_inputs
 RESOURCE_READS = auto_control_deps_utils.RESOURCE_READ_OPS
 #: How the types of the ops that write a variable begin.
@@ -81,6 +82,8 @@ default_graph = tf.compat.v1.get_default_graph
 
 #: The name scope of our ops. A user's layer or scope may well be called "capture".
 OWN_SCOPE = "capture.ops"
+#: In a graph's `notes`, the `capture.patch`es that it is traced with.
+PATCHES = "patches"
 
 _FUNCTIONS = "eager.polymorphic_function"
 #: By feature, places below `tensorflow.python` and the names that each must have.
@@ -335,7 +338,7 @@ def callees(graph: Graph) -> list[Graph]:
 
 def has_name_scope(graph: Graph, name: str) -> bool:
     """Whether a scope of this name was opened as it or its callees were traced, even if no op was made there."""
-    scope = re.compile(rf"(^|/){re.escape(name.lower())}(_\d+)?(/|$)")
+    scope = re.compile(rf"(^|/){re.escape(name.lower())}(/|$)")
     return any(scope.search(used) for one in [graph, *callees(graph)] for used in one._names_in_use)
 
 
@@ -584,16 +587,26 @@ def is_trace_of(concrete: ConcreteFunction, function: Function) -> bool:
     return any(concrete is other for other in traces_of(function))
 
 
+def add_trace(function: Function, concrete: ConcreteFunction) -> Callable[[], object]:
+    """Makes it one of the function's traces, which no call looks up. Returns what takes it out again."""
+    traces, key = function._function_cache._primary, (object(), concrete.function_type)
+    traces[key] = concrete
+    return lambda: traces.pop(key, None)
+
+
 def replace_trace(function: Function, old: ConcreteFunction, new: ConcreteFunction) -> None:
     traces = function._function_cache._primary
     traces.update({key: new for key, one in traces.items() if one is old})
+
+
+_CREATES_TRACE = inspect.unwrap(tracing_compilation._create_concrete_function).__code__
 
 
 def keep_functions() -> None:
     """Has each trace that `get_concrete_function` is making hold its `tf.function`, which the user may not keep."""
     graph = None
     for frame in _frames():
-        if frame.f_code is tracing_compilation._create_concrete_function.__code__:
+        if frame.f_code is _CREATES_TRACE:
             graph = frame.f_locals["func_graph"]
         elif frame.f_code is polymorphic_function.Function._get_concrete_function_garbage_collected.__code__:
             notes(graph)["function"] = frame.f_locals["self"]
@@ -632,12 +645,20 @@ def is_traced_for(purpose: Purpose) -> bool:
 
 
 def trace_again(
-    concrete: ConcreteFunction, function: Function, python_function: Callable[..., Any], purpose: Purpose
+    concrete: ConcreteFunction,
+    function: Function,
+    python_function: Callable[..., Any],
+    purpose: Purpose,
+    patches: tuple[object, ...] | None = None,
 ) -> Any:
-    """A concrete function of `python_function` that takes the inputs of `concrete`, which `function` traced."""
+    """A concrete function of `python_function` that takes the inputs of `concrete`, which `function` traced.
+
+    By default it has the same `capture.patch`es as that.
+    """
     options = function._clone(python_function)._generate_scoped_tracing_options(_refuse_variable, None)
     graph, status = func_graph.FuncGraph(options.name), ag_ctx.Status
     notes(graph)["purpose"] = purpose
+    notes(graph)[PATCHES] = notes(concrete.graph).get(PATCHES, ()) if patches is None else patches
     registered = set(ops._gradient_registry.list())
     with ag_ctx.ControlStatusCtx(status.ENABLED if options.autograph else status.DISABLED):
         new = tracing_compilation._create_concrete_function(
@@ -810,6 +831,12 @@ def calling_function() -> Function | None:
     frames = (frame for frame in _frames() if frame.f_code.co_name == "__call__")
     owners = (frame.f_locals.get("self") for frame in frames)
     return next((one for one in owners if isinstance(one, tf.types.experimental.PolymorphicFunction)), None)
+
+
+def as_users(function: Callable[..., Any]) -> Callable[..., Any]:
+    """AutoGraph stops at our hooks, and would have gone on into this."""
+    convert = tf.__internal__.autograph.tf_convert
+    return convert(function, ag_ctx.control_status_ctx(), convert_by_default=False)  # type: ignore[no-any-return]
 
 
 def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:

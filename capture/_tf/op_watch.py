@@ -27,13 +27,14 @@ from capture._hooks import features
 from capture._hooks.attributes import unconverted
 from capture._hooks.features import Feature
 from capture._runtime import active
+from capture._runtime.backend import TappedValue
 from capture._runtime.expected import ExpectedTaps, Progress
 from capture._tf import gradients, internals, pending, queue_ops, values
 from capture._tf.computation import Computation
 from capture._tf.inlining import Opened, forget_opened, opened_of, opening
 from capture._tf.internals import ConcreteFunction, Function, Graph, Operation, Purpose, Tensor
 from capture._tf.retracing import Retraces
-from capture._tf.tapping import TappedValue, Tapper
+from capture._tf.tapping import Tapper
 from capture._tf.trace import Trace, note, note_seen, trace_of
 
 if TYPE_CHECKING:

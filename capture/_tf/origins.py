@@ -21,9 +21,8 @@ import tensorflow as tf
 from capture._core.nests import Nest
 from capture._core.record import Array
 from capture._hooks.attributes import Original
+from capture._keras import Layer, structure
 from capture._keras import internals as keras_internals
-from capture._keras import modules
-from capture._keras.types import Layer
 from capture._replay.backend import Location, Origin, Origins
 from capture._tf import internals
 from capture._tf.internals import Tensor
@@ -229,7 +228,7 @@ def _locate(frames: Iterable[tuple[FrameType, int]]) -> tuple[Location, object]:
     for frame, line in itertools.takewhile(lambda pair: pair[0].f_code is not in_step.__code__, frames):
         module, name = internals.function_of(frame)
         package = module.partition(".")[0]
-        if name == "__call__" and modules.is_module(owner := frame.f_locals.get("self")):
+        if name == "__call__" and structure.is_module(owner := frame.f_locals.get("self")):
             layers += [] if any(owner is layer for layer in layers) else [owner]
         if package not in _LIBRARIES:
             source = source or (frame.f_code.co_filename, line)
@@ -245,7 +244,7 @@ def _locate(frames: Iterable[tuple[FrameType, int]]) -> tuple[Location, object]:
             owner = frame.f_locals.get("self")
             if name != "__call__":
                 phase = "update" if hasattr(owner, "apply_gradients") else phase
-            elif keras_internals.is_layer(owner) and not any(owner is layer for layer in layers):
+            elif structure.is_layer(owner) and not any(owner is layer for layer in layers):
                 layers.append(owner)
     return Location(phase, tuple(reversed(layers)), source), None
 

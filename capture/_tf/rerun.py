@@ -18,13 +18,12 @@ from google.protobuf import json_format
 from capture._core.nests import Nest
 from capture._core.record import Array
 from capture._hooks.attributes import Hooks, Original
-from capture._keras import backends, modules
+from capture._keras import Layer, Model, Optimizer, structure
 from capture._keras import internals as keras_internals
 from capture._keras.internals import KerasFlavor
-from capture._keras.types import Layer, Model, Optimizer
-from capture._keras.watch.plan import Plan
-from capture._keras.watch.request import parse_request
-from capture._keras.watch.watchers import Watchers
+from capture._keras.optimizers import split_gradients
+from capture._keras.plan import Plan, parse_request
+from capture._keras.watch import Watchers
 from capture._replay.backend import Origin, Origins
 from capture._runtime import active
 from capture._store.replay import Share
@@ -38,6 +37,7 @@ from capture._tf.hooks import (
     use_xla_gradients,
 )
 from capture._tf.internals import ConcreteFunction, Function
+from capture._tf.keras_retracing import owns
 from capture._tf.origins import Follower, in_step
 from capture._tf.snapshots import Variable, strategy_of, usage_of, variables_of
 
@@ -47,7 +47,7 @@ Arguments = tuple[tuple[Nest, ...], tuple[tuple[str, Nest], ...]]
 
 class Rerun:
     def __init__(self, target: Any, example: Share, *, compiled: bool) -> None:
-        backends.refuse_foreign(target, "A replay")
+        keras_internals.refuse_foreign(target, "A replay")
         internals.require("replay")
         self._model: Model | None = None
         self._compiled = compiled
@@ -57,7 +57,7 @@ class Rerun:
             self._python, self._settings = target.python_function, target
         elif keras_internals.flavor_of(target) is not None and hasattr(target, "train_step"):
             self._model, self._python, self._settings = target, self._keras_step, None
-            unrecorded(keras_internals.build_for_training, target, _arguments(example)[0][0])
+            unrecorded(_build_for_training, target, _arguments(example)[0][0])
         else:
             raise TypeError(
                 "`target` must be a compiled Keras model, or the tf.function that your loop calls inside "
@@ -81,7 +81,7 @@ class Rerun:
             hook_eager_ops(hooks, follower.after_op)
             hook_custom_gradients(hooks, follower.custom_gradient)
             hooks.wrap(tf.GradientTape, "gradient", follower.gradient)
-            keras_internals.show_whole_tracebacks(hooks)
+            _show_whole_tracebacks(hooks)
             try:
                 follower.found.in_results = follower.of(unrecorded(self._run, shares, True, follower.begin))
             except tf.errors.OpError as error:
@@ -93,15 +93,13 @@ class Rerun:
         """As `capture.watch` has it: below the model, or else below the outermost layer."""
         layers = origin.location.layers
         if origin.location.phase == "update":
-            layers = next(
-                (chain for chain in self._layers.values() if keras_internals.owns(chain[-1], variable)), ()
-            )
+            layers = next((chain for chain in self._layers.values() if owns(chain[-1], variable)), ())
         for root in (self._model, layers[0]) if layers else ():
             paths = {} if root is None else Plan(root, parse_request("*", "output", "", {})).paths
             if id(layers[-1]) in paths:
                 return paths[id(layers[-1])][0]
         inner = layers[1:] if layers and hasattr(layers[0], "train_step") else layers
-        return "/".join(modules.name_of(layer) for layer in inner) or None
+        return "/".join(structure.name_of(layer) for layer in inner) or None
 
     def examples(self, share: Share) -> tuple[int, list[Array]]:
         shapes, owners = [], []
@@ -165,7 +163,7 @@ class Rerun:
         assert model is not None
 
         def step(data: Nest) -> Nest:
-            own = functools.partial(keras_internals.train_step, model)
+            own = functools.partial(_train_step, model)
             return watchers.keras_step(model, own, data) if watchers else own(data)
 
         if self._compiled and not tf.executing_eagerly():
@@ -194,7 +192,7 @@ class Rerun:
             nonlocal applying
             if applying:
                 return original(optimizer, *args, **kwargs)
-            gradients, _, call = keras_internals.split_gradients(flavor, args, kwargs)
+            gradients, _, call = split_gradients(flavor, args, kwargs)
             total, applying = meet(gradients), True
             try:
                 args, kwargs = call(total)
@@ -282,3 +280,35 @@ def _combine(variable: Variable, start: Array, ends: list[Array]) -> Array:
         if variable.aggregation == "first" or all(np.array_equal(end, ends[0]) for end in ends):
             return ends[0]
         return np.asarray(np.mean(ends, axis=0), start.dtype)
+
+
+def _build_for_training(model: Model, data: Nest) -> None:
+    """What `fit` does before it traces the step."""
+    keras_internals.require("layers", "steps", "replay")
+    if keras_internals.is_legacy(model):
+        model._assert_compile_was_called()
+    else:
+        model._assert_compile_called("replay")
+        model._maybe_symbolic_build(data_batch=data)
+
+
+def _train_step(model: Model, data: Nest) -> Nest:
+    """As `fit` calls it. tf-keras runs AutoGraph on it, with the layers frozen as they were at `compile`."""
+    flavor = keras_internals.flavor_of(model)
+    if flavor is None or not flavor.is_legacy:
+        return model.train_step(data)
+    with flavor.private("engine.training_utils").RespectCompiledTrainableState(model):
+        return (model.train_step if tf.executing_eagerly() else internals.with_autograph(model.train_step))(
+            data
+        )
+
+
+def _show_whole_tracebacks(hooks: Hooks) -> None:
+    """Keras and TensorFlow otherwise take their own frames out."""
+    for switches in (
+        tf.debugging,
+        *(one.api.config for one in keras_internals.flavors() if not one.is_legacy),
+    ):
+        if switches.is_traceback_filtering_enabled():
+            switches.disable_traceback_filtering()
+            hooks.on_restore(switches.enable_traceback_filtering)

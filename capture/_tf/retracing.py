@@ -182,7 +182,7 @@ class Retraces:
                         return ChosenTrace(None, _for_session(before, after, after.missed))
                     if (kept := _kept_like(own, new)) is not None:
                         return ChosenTrace(kept, _for_session(trace_of(kept.graph), after, after.missed))
-                    if not _agree(own, new, function, expected):
+                    if not agree(own, new, function, expected):
                         continue
             except Exception as error:
                 failure = failure or error
@@ -261,7 +261,8 @@ def _kept_like(own: ConcreteFunction, new: ConcreteFunction) -> ConcreteFunction
     return next((one for one in _kept(own) if outline(one) == outline(new)), None)
 
 
-def _agree(own: ConcreteFunction, new: ConcreteFunction, function: Function, expected: Computation) -> bool:
+def agree(own: ConcreteFunction, new: ConcreteFunction, function: Function, expected: Computation) -> bool:
+    """Whether a second trace of the function computes what `own` does, which is `expected`."""
     if _same(own, new, expected):
         return True
     before, after = ((trace_of(one.graph) or Trace()).marks for one in (own, new))
@@ -303,7 +304,7 @@ def allow_export(own: ConcreteFunction) -> None:
         if (function := internals.function_behind(own)) is None:
             return own
         new = internals.trace_again(own, function, function.python_function, Purpose.COMPARISON)
-        if not _agree(own, new, function, computation_of(own)):
+        if not agree(own, new, function, computation_of(own)):
             raise ValueError(
                 f"The concrete function {own.graph.name!r} was traced with taps, which can't be exported, and Python "
                 "state that it reads has changed since. Export its tf.function, which is then traced as it is now."

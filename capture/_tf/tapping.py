@@ -17,6 +17,7 @@ from capture._core.spec import CallbackGroup, CaptureMode, TapSpec
 from capture._hooks import features
 from capture._hooks.features import Feature
 from capture._runtime import Runtime, active
+from capture._runtime.backend import TappedValue
 from capture._runtime.expected import Progress
 from capture._runtime.writes import EntryType, GradientLink
 from capture._tf import gradients, internals, pending, queue_ops, values
@@ -40,17 +41,6 @@ _VECTORIZED = (
     "it is inside tf.vectorized_map or a jacobian, which can't write to a buffer. "
     "Tap the result, or use tf.map_fn."
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class TappedValue:
-    """One tensor to tap."""
-
-    spec: TapSpec
-    value: Value
-    transform: Callable[[Value], Value] | None = None
-    gradient_only: bool = False
-    optional: bool = False  # no cause for complaint if it never gives a record
 
 
 class Tapper:

@@ -1,17 +1,15 @@
-"""One test for each use of TensorFlow's and Keras's private parts, to say which a new release has changed."""
+"""One test for each use of TensorFlow's private parts, to say which a new release has changed."""
 
 import ast
 import contextlib
 import inspect
 from pathlib import Path
 
-import numpy as np
 import pytest
 import tensorflow as tf
 
 import capture
 from capture._hooks.attributes import Hooks
-from capture._keras import internals as keras_internals
 from capture._tf import internals
 from capture._tf.frames import FrameClassifier, TraceContext
 from capture._tf.hooks import (
@@ -36,7 +34,7 @@ def hooks():
 
 @pytest.fixture
 def frames():
-    return FrameClassifier(keras_internals.frame_test)
+    return FrameClassifier(lambda module, code: None)
 
 
 def test_only_a_few_modules_import_private_parts():
@@ -206,74 +204,6 @@ def test_dispatch_has_the_methods_that_are_hooked(hooks):
     ]
 
 
-def test_each_line_has_its_places(keras):
-    flavor = keras_internals.flavor(keras.__name__)
-    assert issubclass(keras.Model, flavor.trainer)
-    assert isinstance(keras.Input((1,)), flavor.symbolic)
-    assert all(
-        name in vars(owner)
-        for owner, name in (
-            *flavor.optimizers,
-            *flavor.scaling_optimizers,
-            *flavor.loss_scalers,
-            flavor.rnn,
-            flavor.loss_reduction,
-        )
-    )
-
-
-def test_keras_passes_are_told_apart(keras, frames):
-    seen = []
-
-    class Cell(keras.layers.Layer):
-        state_size = 1
-
-        def call(self, x, states):
-            seen.append(frames.current())
-            return x, [x]
-
-    layer = keras.layers.RNN(Cell())
-    layer(keras.Input((2, 1)))
-    assert set(seen) <= {TraceContext.IDLE}
-    seen.clear()
-    layer(tf.ones([1, 2, 1]))
-    assert seen[-3:] == [TraceContext.IDLE, TraceContext.REAL, TraceContext.REAL]
-
-
-def test_layers_variables_and_builds(keras, hooks):
-    keras.mixed_precision.set_global_policy("mixed_float16")
-    built = []
-
-    def build(original, layer, *args):
-        built.extend([] if layer.built else [layer])
-        original(layer, *args)
-
-    hooks.wrap(*keras_internals.flavor(keras.__name__).build, build)
-    inputs, used, unused = keras.Input((2,)), keras.layers.BatchNormalization(), keras.layers.Dense(1)
-    model = keras.Model(inputs, used(inputs))
-    unused(inputs)
-    assert built == [used, unused]
-    assert keras_internals.sublayers(model)[1:] == [used]
-    assert set(keras_internals.layers_downstream(model)) >= {used, unused}
-    variables = [keras_internals.unwrapped(variable) for variable in keras_internals.own_variables(used)]
-    assert [(type(variable).__name__, variable.dtype) for variable in variables] == [
-        ("ResourceVariable", tf.float32)
-    ] * 4
-
-
-def test_a_mask_and_logits_are_carried_over(keras):
-    logits = tf.constant([[0.0, 200.0]])  # so far apart that only the logits give the true loss
-    probabilities = keras.activations.softmax(logits)
-    carried = keras_internals.carry_over(probabilities, tf.identity(probabilities))
-    assert keras.losses.sparse_categorical_crossentropy(tf.constant([0]), carried).numpy() == pytest.approx(
-        200
-    )
-
-    masked = keras.layers.Masking()(tf.constant([[[1.0], [0.0]]]))
-    pooled = keras.layers.GlobalAveragePooling1D()(keras_internals.carry_over(masked, tf.identity(masked)))
-    assert pooled.numpy().tolist() == [[1]]
-
-
 def test_op_callbacks_can_be_kept_out():
     tf.debugging.enable_check_numerics()
     try:
@@ -283,29 +213,3 @@ def test_op_callbacks_can_be_kept_out():
             tf.math.log(0.0)
     finally:
         tf.debugging.disable_check_numerics()
-
-
-def test_training_state(keras):
-    keras.mixed_precision.set_global_policy("mixed_float16")
-    model, loss = (
-        keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]),
-        keras.losses.MeanSquaredError(),
-    )
-    model.compile("sgd", loss, loss_weights=[3.0], steps_per_execution=5)
-    assert keras_internals.steps_per_call(model) == (5, False)
-    assert keras_internals.loss_scale(model.optimizer) == 2**15
-    assert keras_internals.loss_scale(keras.optimizers.SGD()) is None
-    model.evaluate(np.ones((1, 1)), np.ones((1, 1)), verbose=0)
-    assert keras_internals.compiled_losses(model) == [(loss, 3.0)]
-
-
-def test_fused_layers(keras):
-    lstm = keras.layers.LSTM(1)
-    with keras_internals.unfused(lstm):
-        assert getattr(lstm, "use_cudnn", None) is False or lstm._could_use_gpu_kernel is False
-    layers = keras.layers.MultiHeadAttention(1, 1), keras.layers.AdditiveAttention(), lstm
-    assert list(map(keras_internals.attention_method, layers)) == [
-        "_compute_attention",
-        "_apply_scores",
-        None,
-    ]

@@ -314,3 +314,13 @@ def test_a_resumed_fit_goes_on_from_the_restored_epoch(tmp_path, path, keras):
     assert found == [(n, n // 5, n % 5, int(n >= 10)) for n in range(0, 20, 3)]
     assert [(r.step, r.epoch) for r in records(path, "x", mode="eval")] == [(0, 0), (3, 3)]
     assert len(list(capture.open(path, attempt="all").records("x", step=12))) == 2
+
+
+def test_a_mask_and_logits_go_on_past_a_gradient_tap(path, keras):
+    logits = tf.constant([[0.0, 200.0]])  # so far apart that only the logits give the true loss
+    with pytest.warns(capture.CaptureWarning, match="no gradient flowed"), capture.session(path):
+        probabilities = capture.tap("p", keras.activations.softmax(logits), grad=True)
+        masked = capture.tap("m", keras.layers.Masking()(tf.constant([[[1.0], [0.0]]])), grad=True)
+    loss = keras.losses.sparse_categorical_crossentropy(tf.constant([0]), probabilities)
+    assert loss.numpy() == pytest.approx(200)
+    assert keras.layers.GlobalAveragePooling1D()(masked).numpy().tolist() == [[1]]

@@ -8,7 +8,7 @@ from small_models import scale
 from stored import column, values
 
 import capture
-from capture._keras.watch.api import watch_fitted
+from capture._keras.watch import watch_fitted
 
 
 def train(compiled, steps, bad, dtype=tf.float32):

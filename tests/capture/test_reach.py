@@ -12,7 +12,7 @@ from small_models import ONE, scale
 from stored import column, values
 
 import capture
-from capture._keras.watch.api import watch_fitted
+from capture._keras.watch import watch_fitted
 
 X = np.arange(10, dtype="float32")[:, None]
 

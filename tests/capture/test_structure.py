@@ -3,6 +3,7 @@
 import doctest
 import gc
 import inspect
+import subprocess
 import sys
 import typing
 
@@ -15,8 +16,6 @@ from small_models import scale
 from stored import values
 
 import capture
-from capture._hooks import features
-from capture._hooks.attributes import Hooks
 from capture._runtime import stages
 
 RECORDING = [
@@ -33,6 +32,58 @@ RECORDING = [
     "patch",
     "layers",
 ]
+HOOKED = """
+import gc, sys, types
+import keras, numpy as np, tensorflow as tf, tf_keras
+import capture
+
+def is_ours(value):
+    function = value.fget if type(value) is property else value
+    return type(function) is types.FunctionType and function.__globals__["__name__"].startswith("capture.")
+
+def hooked():
+    "The attributes of TensorFlow's and Keras's modules and classes, and of the models, that hold a function of ours."
+    libraries = ("tensorflow", "keras", "tf_keras")
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(libraries)]
+    classes = {id(one): one for module in modules for one in vars(module).values() if issubclass(type(one), type)}
+    owners = [*modules, *classes.values(), *models, *(layer for model in models for layer in model.layers)]
+    return {
+        (getattr(owner, "__name__", "instance"), name)
+        for owner in owners
+        for name, value in vars(owner).items()
+        if is_ours(value) or type(value).__module__.startswith("capture.")
+    }
+
+x, models = np.ones((1, 2, 1), "float32"), []
+for line in (keras, tf_keras):
+    models.append(line.Sequential([line.Input((2, 1)), line.layers.GRU(1), line.layers.Dense(1, name="d")]))
+    models[-1].compile("sgd", "mse", run_eagerly=True)
+losses, tapes = ("Loss", "__call__"), ("GradientTape", "gradient")
+finders = list(sys.meta_path)
+assert not hooked()
+
+with capture.session("memory://"):
+    empty = hooked()
+    capture.tap("x", tf.ones(1))
+    assert ("Layer", "__call__") in empty and hooked() == empty
+    capture.watch(models[0], "d")
+    assert not {losses, tapes, ("BaseOptimizer", "apply"), ("BaseSession", "_do_run")} & hooked()
+    for number, model in enumerate(models):
+        capture.watch(model, what=("batch", "id", "state", "weight_grad", "preactivation"), prefix=f"m{number}")
+        capture.watch(model, "d", what="output_grad", prefix=f"g{number}")
+        model.fit(x, x[:, 0], verbose=0)
+    assert {losses, tapes} <= hooked()
+assert not hooked()
+
+# These end in another order than they began in.
+session, patch = capture.session("memory://"), capture.patch(models[0], {"d/preactivation": abs})
+session.__enter__()
+patch.__enter__()
+session.__exit__(None, None, None)
+assert capture.peek(models[0], x, what="preactivation")["d/preactivation"] >= 0
+patch.__exit__(None, None, None)
+assert not hooked() and sys.meta_path == finders
+"""
 STAGE = """
 from dataclasses import replace
 from capture._runtime.stages import Stage
@@ -49,25 +100,10 @@ class Negate(Stage):
 """
 
 
-def test_only_what_a_feature_needs_is_patched(path, monkeypatch):
-    patched, original = [], Hooks.replace
-    monkeypatch.setattr(features, "lasting", {features.Feature.ALWAYS})  # as in a new process
-    monkeypatch.setattr(Hooks, "replace", lambda *call: patched.append(call[2]) or original(*call))
-    on_each_keras = ["make_train_function", "make_test_function", "make_predict_function", "fit", "__call__"]
-    savers = ["save_model", "save_weights_only", "save_weights_to_hdf5_group"]
-    with capture.session(path):
-        assert patched == [
-            *("_call_flat", "__enter__", "__exit__", "make_function_context", "add", "lookup"),
-            *("__enter__", "_push_tape", "save", "save"),
-            *(*on_each_keras, "apply", "scale_loss", "scale_loss", *savers, "_maybe_symbolic_build"),
-            *(*on_each_keras, *["apply_gradients"] * 2, *["get_scaled_loss"] * 2, *savers),
-        ]
-        patched.clear()
-        capture.tap("x", tf.ones(1))
-        assert not patched
-        capture.watch(model := scale(keras))
-        model(tf.ones((1, 1)))
-        assert sorted(patched) == ["_maybe_build", "_maybe_build", "call", "execute_on", "put"]
+def test_unused_features_hook_nothing_and_all_is_put_back(tmp_path):
+    """In a new process, since the hooks that a trace needs are in every later session."""
+    done = subprocess.run([sys.executable, "-c", HOOKED], cwd=tmp_path, text=True, capture_output=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_callback_list_gives_epochs_and_is_left_as_it_was(path, keras):

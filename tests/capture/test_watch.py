@@ -449,3 +449,19 @@ def test_grad_of_attention_scores(path, keras, kind):
         gradient()
     np.testing.assert_allclose(values(path, "a/attention/grad"), [expected], rtol=1e-5)
     np.testing.assert_allclose(values(path, "a/attention")[0].sum(-1), 1, rtol=1e-5)
+
+
+def test_weights_are_recorded_in_their_own_precision_from_the_call_that_builds_them(path, keras):
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    layer = keras.layers.BatchNormalization(name="norm")
+    with capture.session(path):
+        capture.watch(layer, what="weight")
+        layer(tf.constant([[1.0], [3.0]]), training=True)
+    run = capture.open(path)
+    found = {
+        name: (record.value.dtype, record.value.item()) for name in run.taps for record in run.records(name)
+    }
+    assert found == {
+        f"norm/{name}": (np.float32, value)
+        for name, value in {"gamma": 1, "beta": 0, "moving_mean": 0, "moving_variance": 1}.items()
+    }

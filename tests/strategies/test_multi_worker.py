@@ -56,7 +56,7 @@ def test_keras_3_still_needs_mending_outside_a_session(keras_3, place, symptom):
     _, results = keras_3
     assert symptom in results[0]["upstream"][place], (
         f"Keras no longer fails in {place} as it did. If it is mended, remove that replacement from "
-        "capture/_keras/multi_worker.py once the oldest Keras that we support has the fix."
+        "capture/_tf/multi_worker.py once the oldest Keras that we support has the fix."
     )
 
 

@@ -18,7 +18,8 @@ from private import Notices, replace
 import capture
 from capture import _strategies as strategies
 from capture._hooks.attributes import Hooks
-from capture._keras import internals, multi_worker
+from capture._keras import internals
+from capture._tf import multi_worker
 
 
 def failure(action):

@@ -16,20 +16,19 @@ from capture._core.nests import Nest
 from capture._hooks import features
 from capture._hooks.attributes import Hooks, Original
 from capture._hooks.features import Feature
-from capture._keras import internals
-from capture._keras.types import Model
+from capture._keras import Model, internals
 
 
 def fix_build(hooks: Hooks) -> None:
     """This much is needed before it is known whether any model is on several workers."""
     if (keras := internals.flavor("keras")) is not None:
-        _fix(hooks, keras.trainer, "_maybe_symbolic_build", _building_from_one_replica)
+        hooks.wrap(keras.trainer, "_maybe_symbolic_build", _building_from_one_replica)
 
 
 def fix_steps(hooks: Hooks) -> None:
     if (keras := internals.flavor("keras")) is not None:
-        _fix(hooks, sys.modules[keras.trainer.__module__], "reduce_per_replica", _averaging_across_replicas)
-        _fix(hooks, keras.trainer, "_make_function", _looping_in_python)
+        hooks.wrap(sys.modules[keras.trainer.__module__], "reduce_per_replica", _averaging_across_replicas)
+        hooks.wrap(keras.trainer, "_make_function", _looping_in_python)
 
 
 def notice(model: Model) -> None:
@@ -42,11 +41,6 @@ def spans_workers(strategy: tf.distribute.Strategy) -> bool:
     return isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy) and bool(
         strategy.num_replicas_in_sync > len(strategy.extended.worker_devices)
     )
-
-
-def _fix(hooks: Hooks, owner: object, name: str, around: Original) -> None:
-    if hasattr(owner, name):
-        hooks.wrap(owner, name, around)
 
 
 def _building_from_one_replica(

@@ -1,74 +1,48 @@
-"""Gives the steps of `fit`, `evaluate` and `predict` their numbers and epochs."""
+"""Gives the steps of `fit` their epochs, and after a restart, the numbers that they had before.
+
+A callback that goes before the user's notes the step numbers at each point from which Keras can start again: an epoch's
+end, and a backup. A later attempt looks up the point that Keras has restored.
+"""
 
 from __future__ import annotations
 
 import functools
 import inspect
-import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+from capture._core.nests import Nest, leaves
 from capture._core.record import ABSENT, MODES
 from capture._hooks.attributes import Hooks, Original
-from capture._keras import multi_worker
-from capture._keras.internals import KerasFlavor, backup_savers, updates_so_far
-from capture._keras.step_function import StepFunction
-from capture._keras.types import Model
-from capture._keras.watch.ids import add_ids
-from capture._keras.watch.watchers import Watchers
+from capture._keras import Model, internals
+from capture._keras.batch import add_ids
+from capture._keras.internals import Attribute, KerasFlavor
+from capture._keras.watch import Watchers
 from capture._runtime.notices import Notices
 from capture._runtime.steps import StepClock
 
 
-@dataclass(frozen=True)
-class StepFunctions:
-    """Wraps each step function that a model makes or uses in the session."""
-
-    _wrap: Callable[[Model, str], StepFunction]
-    _all: weakref.WeakSet[StepFunction] = field(default_factory=weakref.WeakSet)
-
-    def make(self, phase: str, make: Original, model: Model, force: bool = False) -> StepFunction:
-        current = getattr(model, f"{phase}_function")
-        if isinstance(current, StepFunction) and not force:
-            return current
-        multi_worker.notice(model)
-        make(model, force=force)
-        function = self._wrap(model, phase)
-        self._all.add(function)
-        return function
-
-    def restore(self) -> None:
-        for function in list(self._all):
-            function.restore()
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Epochs:
-    """Follows the epochs of `fit`, with a callback that it adds to the user's.
-
-    It notes the step numbers at each point from which Keras can start again: an epoch's end, and a backup.
-    """
-
-    _clock: StepClock
-    _watchers: Watchers
-    _notices: Notices
-    _is_chief: bool
+    clock: StepClock
+    watchers: Watchers
+    notices: Notices
+    is_chief: bool
     #: The run has earlier attempts, and `start_step` doesn't say where this one begins.
-    _resumed: bool
+    resumed: bool
 
     def fit(
         self, flavor: KerasFlavor, fit: Original, model: Model, *args: object, **kwargs: object
     ) -> object:
-        self._watchers.fitting(model)
+        self.watchers.fitting(model)
         call = inspect.signature(fit).bind(model, *args, **kwargs)
-        given, here, outer = call.arguments.get("callbacks"), self._clock.here, self._clock.here.epoch
-        backups = backup_savers(flavor, given)
+        given, here, outer = call.arguments.get("callbacks"), self.clock.here, self.clock.here.epoch
+        backups = _backup_savers(flavor, given)
         ours: Any = flavor.api.callbacks.LambdaCallback(
             on_epoch_begin=lambda epoch, _: self._begin(model if backups else None, int(epoch), ours.params),
             on_epoch_end=lambda epoch, _: self._mark(str(epoch + 1)),
             # Keras deletes the backup then, so a later `fit` is a new one.
-            on_train_end=lambda _: self._notices.forget_steps(_backup_name(0)) if backups else None,
+            on_train_end=lambda _: self.notices.forget_steps(_backup_name(0)) if backups else None,
         )
         with Hooks() as hooks:
             hooks.on_restore(lambda: setattr(here, "epoch", outer))
@@ -80,7 +54,7 @@ class Epochs:
                 hooks.set(given, "callbacks", [ours, *given.callbacks])
             else:
                 call.arguments["callbacks"] = [ours, given or []]
-            return add_ids(self._watchers.wants_ids, fit, *call.args, **call.kwargs)
+            return add_ids(self.watchers.wants_ids, fit, *call.args, **call.kwargs)
 
     def _back_up(self, model: Model, save: Original, /, *args: object, **kwargs: object) -> object:
         if updates := updates_so_far(model):
@@ -88,9 +62,9 @@ class Epochs:
         return save(*args, **kwargs)
 
     def _begin(self, backed_up: Model | None, epoch: int, params: dict[str, Any] | None) -> None:
-        clock = self._clock
+        clock = self.clock
         if clock.here.epoch == ABSENT:
-            if self._resumed and clock.train_step == ABSENT:
+            if self.resumed and clock.train_step == ABSENT:
                 self._go_back(backed_up, epoch, (params or {}).get("steps"))
             if backed_up is not None and not epoch and not updates_so_far(backed_up):
                 self._mark(_backup_name(0))  # a crash before the first backup starts from here
@@ -98,19 +72,38 @@ class Epochs:
 
     def _go_back(self, backed_up: Model | None, epoch: int, length: int | None) -> None:
         """Finds the step numbers of the point that Keras has restored, if it has restored any."""
-        first = self._notices.steps_at(str(epoch)) if epoch else None
+        first = self.notices.steps_at(str(epoch)) if epoch else None
         if backed_up is not None and ((updates := updates_so_far(backed_up)) or not epoch):
-            first = self._notices.steps_at(_backup_name(updates or 0)) or first
+            first = self.notices.steps_at(_backup_name(updates or 0)) or first
         if first is None and epoch and length:  # that attempt never got there, or was not recorded
             first = {"train": epoch * length}
         if first is not None:
-            self._clock.move_to(first)
+            self.clock.move_to(first)
 
     def _mark(self, name: str) -> None:
-        if self._is_chief:
-            self._notices.mark_steps(name, {mode: self._clock.next[mode] for mode in MODES})
+        if self.is_chief:
+            self.notices.mark_steps(name, {mode: self.clock.next[mode] for mode in MODES})
 
 
 def _backup_name(updates: int) -> str:
     """A backup may be made in the middle of an epoch. It holds the optimizer's count, which tells which one it is."""
     return f"update {updates}"
+
+
+def _backup_savers(flavor: KerasFlavor, callbacks: Nest) -> list[Attribute]:
+    """The method with which each `BackupAndRestore` among these callbacks saves."""
+    kinds = flavor.api.callbacks
+    given = callbacks.callbacks if isinstance(callbacks, kinds.CallbackList) else leaves(callbacks)
+    name = "_backup" if flavor.is_legacy else "_save_model"
+    return [(one, name) for one in given if isinstance(one, kinds.BackupAndRestore)]
+
+
+def updates_so_far(model: Model) -> int | None:
+    """The count of the model's optimizer, if it has one that is up to date. Reading it waits for the device."""
+    count = getattr(getattr(model, "optimizer", None), "iterations", None)
+    return None if count is None or has_coordinator(model) else int(count.numpy())
+
+
+def has_coordinator(model: Model) -> bool:
+    """Whether its steps run on a parameter server's workers, which only tf-keras can do."""
+    return internals.is_legacy(model) and model._cluster_coordinator is not None

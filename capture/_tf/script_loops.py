@@ -12,17 +12,16 @@ import contextlib
 import itertools
 import traceback
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 import tensorflow as tf
 
 from capture._core.nests import Nest
 from capture._hooks.attributes import Original
+from capture._keras import Layer
 from capture._keras import internals as keras_internals
-from capture._keras.types import Layer
-from capture._keras.watch.thread_state import KerasState
-from capture._keras.watch.watchers import Watchers
+from capture._keras.watch import Watchers
 from capture._runtime.expected import ExpectedTaps
 from capture._runtime.steps import Stepper, StepSpan
 from capture._tf import internals
@@ -60,12 +59,12 @@ class _Step:
     updated: bool = False  # an optimizer has run in it
 
 
-@dataclass
+@dataclass(kw_only=True)
 class ScriptLoops:
-    _state: KerasState
-    _watchers: Watchers
-    _stepper: Stepper
-    _expected: ExpectedTaps
+    in_keras_step: Callable[[], bool]
+    watchers: Watchers
+    stepper: Stepper
+    expected: ExpectedTaps
     _step: _Step | None = None  # the latest
     #: The `id` of each model that the script has called, under a tape or not.
     _models: set[int] = field(default_factory=set)
@@ -81,10 +80,9 @@ class ScriptLoops:
         return enter(tape)
 
     def layer(self, call: Original, layer: Layer, /, *args: Nest, **kwargs: Nest) -> Nest:
-        in_keras = self._state.weights_in_step is not None
-        if self._depth or in_keras or not hasattr(layer, "train_step"):
+        if self._depth or self.in_keras_step() or not hasattr(layer, "train_step"):
             return call(layer, *args, **kwargs)
-        if any(map(keras_internals.is_symbolic, tf.nest.flatten((args, kwargs)))):
+        if keras_internals.has_symbolic((args, kwargs)):
             return call(layer, *args, **kwargs)
         self._models.add(id(layer))
         if not internals.is_taping():
@@ -95,7 +93,7 @@ class ScriptLoops:
                 return call(layer, *args, **kwargs)
             finally:
                 self._untaped_depth -= 1
-        self._watchers.fitting(layer)
+        self.watchers.fitting(layer)
         if tf.executing_eagerly():
             self._under_tape(frozenset({_Trains(id(layer))}))
         else:
@@ -108,7 +106,7 @@ class ScriptLoops:
 
     def within_step(self, original: Original, /, *args: Nest, **kwargs: Nest) -> Nest:
         """Around each part of an eager step: the model, the loss, the backward pass and the optimizer."""
-        clock, step = self._stepper.clock, self._step
+        clock, step = self.stepper.clock, self._step
         resuming = tf.executing_eagerly() and clock.current() is None
         with clock.resumed(step.span) if step and resuming else contextlib.nullcontext():
             return original(*args, **kwargs)
@@ -117,8 +115,8 @@ class ScriptLoops:
         return self.within_step(call, *args, **kwargs) if internals.is_taping() else call(*args, **kwargs)
 
     def gradient(self, original: Original, /, *args: Nest, **kwargs: Nest) -> Nest:
-        if not self._watchers.all and not self._expected.any_offered:
-            self._stepper.diagnostics.warn(_NOTHING)
+        if not self.watchers.all and not self.expected.any_offered:
+            self.stepper.diagnostics.warn(_NOTHING)
         return self.within_step(original, *args, **kwargs)
 
     def apply(self, original: Original, /, *args: Nest, **kwargs: Nest) -> Nest:
@@ -131,10 +129,10 @@ class ScriptLoops:
     def function(
         self, run: Original, function: ConcreteFunction, inputs: list[Tensor], captures: list[Tensor]
     ) -> Nest:
-        trace, clock = trace_of(function.graph), self._stepper.clock
+        trace, clock = trace_of(function.graph), self.stepper.clock
         marks = set() if trace is None else trace.marks
         models = frozenset(mark for mark in marks if isinstance(mark, _Trains))
-        if internals.is_taping() and not self._depth and self._state.weights_in_step is None:
+        if internals.is_taping() and not self._depth and not self.in_keras_step():
             models |= self._now_under_tape(marks)
         if _APPLIES in marks and not models:
             return self.apply(run, function, inputs, captures)
@@ -148,9 +146,9 @@ class ScriptLoops:
         try:
             result = run(function, inputs, captures)
         except BaseException as error:
-            self._stepper.end(step.span, error)
+            self.stepper.end(step.span, error)
             raise
-        self._stepper.end(step.span, None)
+        self.stepper.end(step.span, None)
         return result
 
     def _now_under_tape(self, marks: set[object]) -> frozenset[_Trains]:
@@ -158,20 +156,20 @@ class ScriptLoops:
         called = sorted((mark for mark in marks if isinstance(mark, _Calls)), key=lambda mark: mark.order)
         models = [model for mark in called if (model := mark.model()) is not None]
         for model in models:
-            self._watchers.fitting(model)
+            self.watchers.fitting(model)
         trains = frozenset(_Trains(id(model)) for model in models)
         if trains and not tf.executing_eagerly():
             note(Trace(marks=set(trains)))
         return trains
 
     def _under_tape(self, models: frozenset[_Trains]) -> None:
-        if not self._in_pass and self._stepper.clock.current() is None:
+        if not self._in_pass and self.stepper.clock.current() is None:
             self._in_pass = True
-            self._stepper.end(self._begin_pass(self._tape_place, models).span, None)
+            self.stepper.end(self._begin_pass(self._tape_place, models).span, None)
 
     def _begin_pass(self, place: Hashable, models: frozenset[_Trains]) -> _Step:
         """Gives the step that the pass belongs to, which is then running."""
-        clock, step, key = self._stepper.clock, self._step, (place, models)
+        clock, step, key = self.stepper.clock, self._step, (place, models)
         if (
             step is None
             or clock.train_step != step.span.first  # `fit` or `capture.step` has come between

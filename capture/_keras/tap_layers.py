@@ -1,6 +1,7 @@
-"""A tap on a symbolic tensor is a stock identity layer whose name holds the tap's name and options.
+"""A tap on a symbolic tensor is a stock identity layer, whose name holds the tap's name and options.
 
-So the model saves, loads and clones with no custom object, and a session knows the tap again afterwards.
+So the model saves, loads and clones with no custom object. `interception` knows such a layer again by its name, and
+treats its call as a tap.
 """
 
 from __future__ import annotations
@@ -10,28 +11,64 @@ import functools
 import itertools
 import json
 import re
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-import tensorflow as tf
-
-from capture._core.nests import Nest
+from capture._core.nests import Nest, leaves
 from capture._core.sampling import log_spaced
 from capture._core.spec import TapSpec, parse_spec
-from capture._keras import internals
-from capture._keras.types import Layer
+from capture._hooks.attributes import Original
+from capture._keras import Layer, Model, internals
 from capture._runtime import active
+from capture._runtime.backend import Tensor
 from capture._runtime.expected import ExpectedTaps, Progress
-from capture._tf.internals import Tensor
 
 _NAME = re.compile(r"tap\.\d+\.([\w-]+)(?:\.([\w-]+))?", re.ASCII)
 _numbers = itertools.count()
 
 
+@dataclass(frozen=True, kw_only=True)
+class TapLayers:
+    """A session's part in them."""
+
+    #: Records a tap, given its spec, its value and its `when`.
+    record: Callable[[TapSpec, Nest, Any], Nest]
+    expected: ExpectedTaps
+    _searched: weakref.WeakValueDictionary[int, Model] = field(default_factory=weakref.WeakValueDictionary)
+
+    def expect(self, call: Original, model: Model, /, *args: Nest, **kwargs: Nest) -> Nest:
+        """Around a model's call. Keras drops a tap whose result reaches no output, and the session must say so."""
+        if id(model) not in self._searched:
+            self._searched[id(model)] = model
+            for spec, _ in filter(None, map(recognize, _layers_downstream(model))):
+                if spec.callback is None:
+                    self.expected.expect(spec.name, Progress.IN_MODEL)
+        return call(model, *args, **kwargs)
+
+
+def _layers_downstream(model: Model) -> Iterator[Layer]:
+    """Every layer that was applied to a functional model's inputs, whether or not it reaches an output."""
+    flavor = internals.flavor_of(model)
+    assert flavor is not None
+    functional = model._is_graph_network if flavor.is_legacy else isinstance(model, flavor.api.Function)
+    waiting = [tensor._keras_history[0] for tensor in (model.inputs if functional else ())]
+    seen = set(map(id, waiting))
+    while waiting:
+        for node in waiting.pop()._outbound_nodes:
+            layer = node.layer if flavor.is_legacy else node.operation
+            if id(layer) not in seen:
+                seen.add(id(layer))
+                waiting.append(layer)
+                yield layer
+
+
 def insert(spec: TapSpec, value: Nest, when: bool | Tensor | None) -> Any:
     """`value`, after a layer that taps it. `when` is a bool or a symbolic tensor."""
-    leaves = tf.nest.flatten(value)
-    flavor = internals.flavor_of(next(filter(internals.is_symbolic, [when, *leaves])))
-    if flavor is None or not (isinstance(when, bool) or internals.is_symbolic(when)):
+    tensors = list(leaves(value))
+    flavor = internals.flavor_of(next(filter(internals.has_symbolic, [when, *tensors])))
+    if flavor is None or not (isinstance(when, bool) or internals.has_symbolic(when)):
         raise TypeError(
             f"The tap {spec.name!r} is on a symbolic Keras tensor, so its `when` must be a Python bool or symbolic "
             "too."
@@ -52,8 +89,8 @@ def insert(spec: TapSpec, value: Nest, when: bool | Tensor | None) -> Any:
     )
 
     # Neither may cast the value to the global policy's dtype. Only `dtype` survives saving.
-    dtype = tf.as_dtype(leaves[0].dtype)
-    settings = {"name": name, "autocast": False, "dtype": dtype.name if dtype.is_floating else None}
+    dtype = getattr(tensors[0].dtype, "name", tensors[0].dtype)  # Keras 3's is text
+    settings = {"name": name, "autocast": False, "dtype": dtype if "float" in dtype else None}
     layer = (
         flavor.api.layers.Activation("linear", **settings)
         if flavor.is_legacy
@@ -61,7 +98,7 @@ def insert(spec: TapSpec, value: Nest, when: bool | Tensor | None) -> Any:
     )
     object.__setattr__(layer, "_capture_callback", spec.callback)
     object.__setattr__(layer, "_capture_transform", spec.transform)
-    if (expected := active.get(ExpectedTaps)) is not None and len(leaves) == 1 and leaves[0] is value:
+    if (expected := active.get(ExpectedTaps)) is not None and tensors[0] is value:
         expected.expect(spec.name, Progress.IN_MODEL)
     return layer(value) if isinstance(when, bool) else layer([value, when])[0]
 

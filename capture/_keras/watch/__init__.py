@@ -1,1 +1,0 @@
-"""Taps on a Keras model, with no edit to it."""

@@ -1,1 +1,0 @@
-"""Looks at a value in one call, and changes it in flight. Neither needs a session."""

@@ -1,0 +1,239 @@
+"""What `capture` needs of the framework that computes. `capture._tf` implements it for TensorFlow.
+
+`Backend` works with no session, since `tap`, `peek` and `patch` do. `Recorder` is a back end's part in one session.
+
+`_keras` decides what to record and under which name, by hooks that are the same on every back end: a layer's call, a
+loss's call, an optimizer's `apply` and `fit`. The back end hooks the step functions, whose form is its own, and tells
+the session's `Watchers` of each step. It hands what it has recorded to the `Drain`.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from collections.abc import Set as AbstractSet
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+
+if TYPE_CHECKING:
+    from capture._core.nests import Nest
+    from capture._core.record import Array, Ragged, Sparse
+    from capture._core.spec import CallbackGroup, TapSpec
+    from capture._hooks.attributes import Hooks, Original
+    from capture._hooks.features import Features
+    from capture._runtime import Runtime
+    from capture._runtime.steps import Stepper
+    from capture._store.replay import Share
+
+#: One of the back end's tensors, with or without a value yet.
+Tensor: TypeAlias = Any
+#: A compiled function, such as a `tf.function`.
+Function: TypeAlias = Any
+#: These are classes of `_keras` and `_replay`, which lie above this package.
+StepKeeper: TypeAlias = Any
+Rerun: TypeAlias = Any
+Watchers: TypeAlias = Any
+Patch: TypeAlias = Any
+
+#: The back end, by Keras's name for it, and the module that has its `BACKEND`. Only that imports the framework.
+NAME, MODULE = "tensorflow", "capture._tf.backend"
+
+
+@functools.cache
+def current() -> Backend:
+    found: Backend = importlib.import_module(MODULE).BACKEND
+    return found
+
+
+@dataclass(frozen=True)
+class TappedValue:
+    """One tensor or variable to tap."""
+
+    spec: TapSpec
+    value: Tensor
+    transform: Callable[[Tensor], Tensor] | None = None
+    gradient_only: bool = False
+    optional: bool = False  # no cause for complaint if it never gives a record
+
+
+class WeightedLoss(NamedTuple):
+    """What a Keras loss is about to reduce to one number."""
+
+    values: Tensor
+    sample_weight: Tensor | None
+    reduction: str
+    loss_weight: float | None = None
+
+
+class Backend(Protocol):
+    #: What a step raises when it finds no batch left.
+    end_of_data: type[Exception]
+
+    # Values
+
+    def is_tensor(self, value: object) -> bool:
+        """Whether it is a tensor or a variable that can be recorded."""
+
+    def is_variable(self, value: object) -> bool: ...
+
+    def variable(self, value: Any) -> Any:
+        """For any wrapper of a variable, the one object that stands for it in every step. Else `value`."""
+
+    def as_tensor(self, value: Any) -> Tensor:
+        """A variable's value at this point of the step, or a copy of an array or of numbers."""
+
+    def as_array(self, value: Tensor) -> Array | Ragged | Sparse: ...
+
+    def tap(
+        self, tapped: Sequence[TappedValue], when: bool | Tensor, group: CallbackGroup | None, *, nested: bool
+    ) -> list[Tensor]:
+        """Checks the values, records them if a session is open, and returns what to go on with in place of each.
+
+        They are `nested` if the user gave them in a dict, list or tuple.
+        """
+
+    def condition(self, name: str, when: object) -> bool | Tensor:
+        """A tap's `when`, checked, and as a Python bool if its value is known."""
+
+    def replace(self, name: str, value: Nest, change: Callable[[Nest], Nest]) -> Nest:
+        """`change(value)`, which is refused unless it has the value's structure, shapes and dtypes."""
+
+    def on_gradient(self, value: Tensor, visit: Callable[[Tensor], Tensor], *, changes: bool) -> Tensor:
+        """`value`, such that `visit(gradient)` flows back in place of its gradient."""
+
+    # What Keras computes in another way on each back end
+
+    def unscaled(self, gradient: Tensor, loss_scale: Tensor | None) -> Tensor: ...
+
+    def example_losses(self, losses: Sequence[WeightedLoss]) -> Tensor:
+        """The loss of each example over a model's outputs. Its mean is the total, or its sum if Keras sums them all."""
+
+    def rnn_with_states(self, rnn: Original, args: Nest, kwargs: Nest) -> tuple[Nest, list[Tensor]]:
+        """What Keras's `rnn(*args, **kwargs)` returns, and each state as `(example, time, ...)`."""
+
+    def softmaxes(self) -> list[tuple[object, str]]:
+        """The functions that Keras's softmax comes down to, each as a module and a name."""
+
+    # Models and functions that are not Keras's
+
+    def is_module(self, thing: object) -> bool: ...
+
+    def members(self, module: Any) -> list[Any]:
+        """All that a module's attributes hold, in order."""
+
+    def is_function(self, target: object) -> bool: ...
+
+    def owner_of(self, target: object, caller: str) -> object:
+        """The object of which it is a method, compiled or not, or `None`. It refuses one that has no Python code."""
+
+    # Tracing
+
+    def is_tracing(self) -> bool:
+        """Whether this thread is tracing a function, and not running it."""
+
+    def as_users(self, function: Original) -> Original:
+        """A function of the user's, to be called from a hook, such that it is traced as it would be with no hook."""
+
+    def no_gradient(self) -> AbstractContextManager[object]:
+        """Around computations of ours that no backward pass is to see."""
+
+    def unrecorded(self, function: Callable[[], Nest]) -> Nest:
+        """Calls it such that no tap in it records."""
+
+    def note_rewrite(self, redo: Callable[[], AbstractContextManager[object]]) -> None:
+        """Says that we have changed the ops that are being traced. Under `redo`, another trace gets the same ops."""
+
+    def run_eagerly(self, hooks: Hooks) -> None:
+        """Has the compiled functions that this thread calls run as Python."""
+
+    def apply_patch(self, hooks: Hooks, patch: Patch) -> None:
+        """Has this thread's calls of compiled functions run with the patch, and leaves their own traces unpatched."""
+
+    def is_patched(self, patch: Patch) -> bool:
+        """Whether the patch applies to the code that is now running or being traced."""
+
+    # Sessions
+
+    def identity(self) -> tuple[int, int, str | None]:
+        """This process's number among the workers, their count, and a name for the job if there is one."""
+
+    def in_strategy(self) -> bool:
+        """Whether this thread may be a replica's, which has no step of its own."""
+
+    def recorder(self, runtime: Runtime) -> Recorder: ...
+
+    def rerun(self, target: object, example: Share, *, compiled: bool) -> Rerun:
+        """The user's model or function, ready to run kept steps. `_replay/backend.py` has what that needs.
+
+        `compiled` tells whether XLA ran the job's step. A model's own setting may depend on this machine's devices.
+        """
+
+    def hook_disabled(self, hooks: Hooks) -> None:
+        """What a session does that a program may rely on under `CAPTURE_DISABLE` too."""
+
+
+class Recorder(Protocol):
+    def start(
+        self,
+        *,
+        hooks: Hooks,
+        features: Features,
+        stepper: Stepper,
+        watchers: Watchers,
+        keeper: StepKeeper | None,
+        around_checkpoint: Original,
+    ) -> None:
+        """Hooks the framework. There is a `keeper` in a session with `replay=`."""
+
+    def hook_keras(self, name: str) -> None:
+        """Hooks the step functions of the Keras of this name, once that has been imported."""
+
+    def join(self) -> None:
+        """Waits for the steps that have been scheduled and have yet to run."""
+
+    def close(self) -> None:
+        """Frees its memory on the devices, after the last drain."""
+
+    def finish(self, recorded: set[str]) -> None:
+        """After a clean end, tells `ExpectedTaps` of the taps that it knows to have been missed."""
+
+    # For watches
+
+    def add_watch(self, mark: object) -> None:
+        """Has functions traced again if they lack a new watch, for which `mark` stands."""
+
+    def wants_watches(self) -> bool:
+        """Whether the code that is now running or being traced is to get the watches' taps."""
+
+    def begin_model_call(self) -> None:
+        """An outermost layer is being called. Outside any step, that call stands for one."""
+
+    def once_a_step(self, names: frozenset[str], tap: Callable[[AbstractSet[str]], None]) -> None:
+        """Calls `tap` with those of these names that this replica's step has not tapped yet, if there are any."""
+
+    def keras_step(self) -> AbstractContextManager[object]:
+        """Around one replica's `train_step`, `test_step` or `predict_step`."""
+
+    def written_before(self, data: Nest) -> Nest:
+        """`data`, which can't be used until the taps so far are written, in case it makes the step fail."""
+
+    def set_origin(self, output: Nest, model: object | None) -> None:
+        """Notes the output of a watched model, or with `None`, that of a layer which is not watched."""
+
+    def origin_of(self, value: Nest) -> int | None:
+        """The `id` of the latest model whose output it was computed from, or `None` if that can't be told."""
+
+    # For optimizers
+
+    def in_replica(self) -> bool:
+        """Whether this is one replica's code, and not code that merges the replicas' gradients."""
+
+    def scaled(
+        self, loss: Tensor, scaled: Tensor, scale: Callable[[], Tensor | None], *, dynamic: bool
+    ) -> Tensor:
+        """Notes that an optimizer has scaled a loss, and returns what to go on with."""
+
+    def skipped(self, overflowed: Tensor) -> None:
+        """Notes whether a loss scaler has skipped its step for an overflow."""
