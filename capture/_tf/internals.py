@@ -45,7 +45,7 @@ from tensorflow.python.ops import (
     script_ops,
     while_v2,
 )
-from tensorflow.python.saved_model import function_deserialization, nested_structure_coder, save_context
+from tensorflow.python.saved_model import function_deserialization, load, nested_structure_coder, save_context
 
 from capture._core.record import Array
 from capture._hooks import upstream
@@ -106,6 +106,10 @@ _NAMES = {
         "saved_model.function_deserialization": "_call_concrete_function",
         "saved_model.load": "_WrapperFunction",
     },
+    "patch": {
+        "data.ops.structured_function:StructuredFunctionWrapper.__init__": "_tf_data_function",
+        f"{_FUNCTIONS}.polymorphic_function:Function._initialize_uninitialized_variables": "initialize_variables",
+    },
     "replay": {
         "ops.resource_variable_ops:BaseResourceVariable": "_handle",
         "distribute.values:DistributedValues": "_values",
@@ -120,7 +124,7 @@ _NAMES = {
 }
 
 
-def require(feature: Literal["sessions", "coordinators", "watch_ops", "replay", "explain"]) -> None:
+def require(feature: Literal["sessions", "coordinators", "watch_ops", "patch", "replay", "explain"]) -> None:
     """Raises, with TensorFlow's version, if it lacks a name that the feature looks for."""
     upstream.require({f"tensorflow.python.{place}": names for place, names in _NAMES[feature].items()})
 
@@ -895,6 +899,12 @@ def body_of(function: Function) -> Callable[..., Any]:
 
 def is_compiled(function: Function) -> bool:
     return bool(function._jit_compile)
+
+
+def is_loaded(function: object) -> bool:
+    """Whether it is a concrete function of a SavedModel, as its signatures are."""
+    require("watch_ops")
+    return isinstance(function, load._WrapperFunction)
 
 
 def in_loaded_function() -> bool:

@@ -48,7 +48,8 @@ def tensors(target: Any, /, *args: object, **kwargs: object) -> pd.DataFrame:
     """Lists the tensors of a graph by TensorFlow's own names for them, which `capture.watch_ops` takes.
 
     Args:
-        target: A `tf.function`, a concrete function, a module, a loaded SavedModel, a Keras model or a v1 graph.
+        target: A `tf.function`, a concrete function, a module, a loaded SavedModel or one of its signatures,
+            a Keras model or a v1 graph.
         *args: The arguments to trace it for. A Keras model that is given `x, y` is traced for its training step.
             For a v1 graph, the tensors and ops that you fetch.
         **kwargs: Further arguments of a `tf.function`.
@@ -77,6 +78,9 @@ def tensors(target: Any, /, *args: object, **kwargs: object) -> pd.DataFrame:
         # A copy, since TensorFlow would keep this trace, which may lack its taps, for the real calls.
         copy = internals.copy_function(target, _opening(target, None))
         graph, ends = copy.get_concrete_function(*args, **kwargs).graph, None
+    elif (function := _function_for_signature(target)) is not None:
+        graph = internals.trace_again(target, function, _opening(function, None), Purpose.COMPARISON).graph
+        ends = None
     elif isinstance(target, tf.types.experimental.ConcreteFunction):
         graph, ends = target.graph, None
     else:
@@ -89,7 +93,8 @@ def watch_ops(target: Any, names: Names, prefix: str = "", **tap_options: Unpack
     """Records the tensors of a graph whose names match, until the session ends.
 
     Args:
-        target: A `tf.function`, a loaded SavedModel or a v1 graph, or a Keras model for its own steps.
+        target: A `tf.function`, a loaded SavedModel or one of its signatures, a v1 graph, or a Keras model for its
+            own steps.
         names: A glob such as `"*/MatMul:0"`, a compiled regex, or a list of them. `capture.tensors` lists the names.
         prefix: Goes before each tap's name.
         **tap_options: `every`, `keep`, `dims`, `grad`, `callback`, `examples`, `histogram`,
@@ -106,7 +111,7 @@ def watch_ops(target: Any, names: Names, prefix: str = "", **tap_options: Unpack
         >>> int(next(capture.open("runs/ops").records("Add:0")).value)
         6
     """
-    target = _callable_in(target)
+    target = _function_for_signature(target) or _callable_in(target)
     spec = parse_spec("watch_ops", tap_options, "capture.watch_ops")
     if spec.grad and isinstance(target, tf.Graph | tf.compat.v1.Session):
         raise ValueError(
@@ -292,7 +297,7 @@ def _graph(target: Any) -> Any:
     if not isinstance(target, tf.Graph):
         raise TypeError(
             f"Expected a tf.function or a v1 graph, a Keras model or a loaded SavedModel, not a "
-            f"{type(target).__name__}. Wrap a plain function, or the call of a signature, in tf.function."
+            f"{type(target).__name__}. Wrap a plain function in tf.function."
         )
     return target
 
@@ -340,6 +345,24 @@ def _callable_in(target: Any) -> Any:
     """The function of a loaded SavedModel or of a module, if it has one that stands for it."""
     own = (getattr(target, name, None) for name in ("__call__", "serve"))
     return next((one for one in own if isinstance(one, tf.types.experimental.PolymorphicFunction)), target)
+
+
+def _function_for_signature(target: Any) -> Function | None:
+    """For a loaded signature, a `tf.function` that calls it and counts as having traced it, for `retracing`."""
+    if not internals.is_loaded(target):
+        return None
+    notes = internals.notes(target.graph)
+    if "function" not in notes:
+
+        def signature(*args: object, **kwargs: object) -> Any:
+            return target(*args, **kwargs)
+
+        notes["function"] = tf.function(signature, autograph=False)
+        internals.notes(notes["function"])["stateless"] = (
+            True  # it reads no state of Python's, so its traces agree
+        )
+        internals.add_trace(notes["function"], target)
+    return notes["function"]
 
 
 def _ancestors(ends: list[Any], stop: list[Any]) -> set[Any]:

@@ -73,6 +73,7 @@ def is_patched(patch: Patch) -> bool:
 
 
 def _install(hooks: Hooks) -> None:
+    internals.require("patch")
     hook_trace_starts(hooks, _begin_own_trace)
     hook_calls(hooks, _call, outermost=True)  # so that a session takes the patched trace for the user's
     hook_scheduled_functions(hooks, _choose)

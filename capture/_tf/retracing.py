@@ -263,7 +263,7 @@ def _kept_like(own: ConcreteFunction, new: ConcreteFunction) -> ConcreteFunction
 
 def agree(own: ConcreteFunction, new: ConcreteFunction, function: Function, expected: Computation) -> bool:
     """Whether a second trace of the function computes what `own` does, which is `expected`."""
-    if _same(own, new, expected):
+    if "stateless" in internals.notes(function) or _same(own, new, expected):
         return True
     before, after = ((trace_of(one.graph) or Trace()).marks for one in (own, new))
     if not any(isinstance(mark, Rewrite) for mark in before | after):

@@ -94,3 +94,28 @@ def test_a_gradient_has_no_loss_scale_in_it(path, keras):
         capture.watch_ops(step, "h:0", grad=True)
         assert list(map(float, step())) == [24 * 2**15, 24]
     assert values(path, "h:0/grad") == [12, 12]
+
+
+@pytest.mark.parametrize("caller", ["the user", "an earlier trace"])
+def test_a_loaded_signature_is_listed_and_watched_as_it_is(tmp_path, path, keras, caller):
+    dense = keras.layers.Dense(1, "relu", kernel_initializer="ones")
+    module, spec = tf.Module(), tf.TensorSpec([None, 2])
+    module.serve = tf.function(lambda x, less: dense(x - less), input_signature=[spec, tf.TensorSpec([])])
+    dense.build((None, 2))
+    module.weights = dense.weights
+    tf.saved_model.save(module, str(tmp_path / "saved"), module.serve)
+    loaded = tf.saved_model.load(str(tmp_path / "saved"))
+    signature, x = loaded.signatures["serving_default"], tf.constant([[1.0, 2.0], [-3.0, 1.0]])
+    call = signature if caller == "the user" else tf.function(lambda **given: signature(**given))
+    given = {"x": x + 1, "less": tf.constant(1.0)}
+    call(**given)
+
+    listed = capture.tensors(signature)
+    (name,) = listed["name"][listed["op"] == "MatMul"]
+    assert capture.tensors(signature, **given)["name"].equals(listed["name"])
+    with capture.session(path):
+        capture.watch_ops(signature, name)
+        (inside,) = call(**given).values()
+    (after,) = call(**given).values()
+    assert [record.value.tolist() for record in capture.open(path).records(name)] == [[[3], [-2]]]
+    assert inside.numpy().tolist() == after.numpy().tolist() == [[3], [0]]
