@@ -24,14 +24,14 @@ if TYPE_CHECKING:
     from capture._hooks.attributes import Hooks, Original
     from capture._hooks.features import Features
     from capture._runtime import Runtime
-    from capture._runtime.steps import Stepper
     from capture._store.replay import Share
 
 #: One of the back end's tensors, with or without a value yet.
 Tensor: TypeAlias = Any
 #: A compiled function, such as a `tf.function`.
 Function: TypeAlias = Any
-#: These are classes of `_keras` and `_replay`, which lie above this package.
+#: These are classes of `steps`, `_keras` and `_replay`, which import this module.
+Stepper: TypeAlias = Any
 StepKeeper: TypeAlias = Any
 Rerun: TypeAlias = Any
 Watchers: TypeAlias = Any

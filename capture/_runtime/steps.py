@@ -19,7 +19,7 @@ from capture._core.options import disabled
 from capture._core.record import ABSENT, MODES, Ledger
 from capture._core.sampling import as_mode, whole
 from capture._hooks.attributes import unconverted
-from capture._runtime import active
+from capture._runtime import active, backend
 from capture._runtime.diagnostics import Diagnostics
 
 _Arguments = ParamSpec("_Arguments")
@@ -155,10 +155,6 @@ class Stepper:
     diagnostics: Diagnostics
     #: Waits until all that has been written is drained, if each step is to be judged before the next begins.
     drain: Callable[[], None] | None
-    #: Whether this thread is tracing a function, and not running it.
-    is_tracing: Callable[[], bool]
-    #: What the back end raises when a step finds no batch left.
-    end_of_data: type[Exception]
 
     def end(self, steps: StepSpan, error: BaseException | None) -> None:
         """Ends what `clock.begin` began: one marked step, or else as many as its replicas report, if any does."""
@@ -167,7 +163,7 @@ class Stepper:
         count = max(steps.finished.values(), default=0)
         if error is None or isinstance(error, CaptureError):  # ours are raised after the step, which counts
             count = count or steps.planned
-        elif steps.began and not isinstance(error, (StopIteration, self.end_of_data)):
+        elif steps.began and not isinstance(error, (StopIteration, backend.current().end_of_data)):
             count = min(count + 1, steps.planned)  # the step that was cut short may have records
         self.clock.end(steps, 1 if steps.marked else count)
         if error is None:
@@ -217,7 +213,7 @@ class _Step:
     def __enter__(self) -> None:
         if (stepper := active.get(Stepper)) is None and disabled():
             return
-        if stepper is not None and stepper.is_tracing():
+        if backend.current().is_tracing():
             raise RuntimeError(
                 "capture.step is inside a tf.function, where it would run only once, while tracing. "
                 "Put it around the call of that function."

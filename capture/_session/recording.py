@@ -169,8 +169,6 @@ class Recording:
             clock=runtime.clock,
             diagnostics=self.diagnostics,
             drain=drain.run if drain.prompt else None,
-            is_tracing=self._backend.is_tracing,
-            end_of_data=self._backend.end_of_data,
         )
         batches = Batches(recorder=recorder, warn=self.diagnostics.warn)
         watchers = Watchers(runtime, hooks=hooks, recorder=recorder, batches=batches)

@@ -285,6 +285,11 @@ def test_misplaced_sessions_and_steps(tmp_path, path):
     assert not (tmp_path / "inner").exists()
 
 
+def test_a_step_inside_a_function_is_refused_with_no_session_too():
+    with pytest.raises(RuntimeError, match="around the call"):
+        tf.function(capture.step()(lambda: None))()
+
+
 def test_too_many_names_are_refused(path, monkeypatch):
     replace(monkeypatch, MOST_TAPS=3)
     with capture.session(path), pytest.raises(ValueError, match="'x3' is one more"):
