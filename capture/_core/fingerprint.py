@@ -1,4 +1,4 @@
-"""What a value's fingerprint is, computed with NumPy. `_tf.device.fingerprints` computes the same on the device.
+"""What a value's fingerprint is, computed with NumPy. `_tf/reductions.py` computes the same on the device.
 
 Each element's bits are a number, which is multiplied by an odd key for its place. The products are added modulo
 2**64. No order of addition changes that sum, so it is the same on every device.

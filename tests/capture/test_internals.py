@@ -7,12 +7,10 @@ from pathlib import Path
 
 import pytest
 import tensorflow as tf
-
-import capture
-from capture._hooks.attributes import Hooks
-from capture._tf import internals
-from capture._tf.frames import FrameClassifier, TraceContext
-from capture._tf.hooks import (
+from private import (
+    FrameClassifier,
+    Hooks,
+    TraceContext,
     cluster_coordinator,
     hook_calls,
     hook_dispatch,
@@ -22,6 +20,9 @@ from capture._tf.hooks import (
     hook_v1_runs,
     hook_xla_contexts,
 )
+from private import tf_internals as internals
+
+import capture
 
 ONE = tf.TensorSpec([])
 

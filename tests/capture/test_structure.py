@@ -1,7 +1,6 @@
-"""What a session hooks, how a stage is added, and what `help()` shows."""
+"""What a session hooks, and what `help()` shows."""
 
 import doctest
-import gc
 import inspect
 import subprocess
 import sys
@@ -13,10 +12,8 @@ import pytest
 import tensorflow as tf
 import tf_keras  # noqa: F401
 from small_models import scale
-from stored import values
 
 import capture
-from capture._runtime import stages
 
 RECORDING = [
     "session",
@@ -84,20 +81,6 @@ assert capture.peek(models[0], x, what="preactivation")["d/preactivation"] >= 0
 patch.__exit__(None, None, None)
 assert not hooked() and sys.meta_path == finders
 """
-STAGE = """
-from dataclasses import replace
-from capture._runtime.stages import Stage
-
-class Negate(Stage):
-    order = 25
-
-    @staticmethod
-    def is_needed(context):
-        return context.options.job == "negate"
-
-    def process(self, drained):
-        drained.blocks = [b._replace(block=replace(b.block, values=-b.block.values)) for b in drained.blocks]
-"""
 
 
 def test_unused_features_hook_nothing_and_all_is_put_back(tmp_path):
@@ -115,18 +98,6 @@ def test_a_callback_list_gives_epochs_and_is_left_as_it_was(path, keras):
         capture.watch(model)
         model.fit(np.ones((1, 1)), np.ones(1), None, 2, 0, callbacks)
     assert (capture.open(path).index()["epoch"].tolist(), callbacks.callbacks) == ([0, 1], before)
-
-
-def test_a_stage_is_one_new_file(path, tmp_path, monkeypatch):
-    (tmp_path / "negate.py").write_text(STAGE)
-    monkeypatch.setattr(stages, "__path__", [*stages.__path__, str(tmp_path)])
-    try:
-        with capture.session(path, job="negate"):
-            capture.tap("x", tf.constant(2))
-    finally:
-        del sys.modules[f"{stages.__name__}.negate"], stages.negate
-        gc.collect()
-    assert values(path, "x") == [-2]
 
 
 @pytest.mark.parametrize("name", [*RECORDING, "launch"])

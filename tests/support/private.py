@@ -29,12 +29,13 @@ _NAMES = {
     "_core.options": "parse_options=parse",
     "_core.record": "NonFinite",
     "_core.statistics": "SIDE STATS bin_edges pool_statistics statistics STATISTICS_PIECE=_PIECE",
+    "_hooks.attributes": "Hooks",
     "_hooks.upstream": "checked_names=_names_in",
     "_replay.keeper": "WINDOW_BYTES=MOST_BYTES WINDOW_STEPS=MOST_STEPS",
     "_runtime.drain": "Drain blocks_of",
     "_runtime.expected": "MOST_TAPS",
     "_runtime.notices": "Notices",
-    "_runtime.stages": "Stage",
+    "_runtime.stages": "Stage STAGE_FOLDERS=__path__",
     "_runtime.stages.disk_space": "RATE_BYTES=WINDOW_BYTES RATE_SECONDS=WINDOW_SECONDS",
     "_store.arrays": "CHUNK_BYTES HELD_BYTES REMOTE_CHUNK_BYTES _WIDEST_ROW "
     "_MOST_CHUNKS _PINNED_BATCHES _SMALLEST_CHUNK _SMALLEST_VIEW",
@@ -52,7 +53,11 @@ _NAMES = {
     "_strategies.ray_train": "_Outcomes _describe _exception_of require_gpus worker_strategy",
     "_strategies.replicas": "STRATEGY_FOLDERS=__path__ known_strategies=_discover",
     "_strategies.replicas.tpu": "place_on_tpu=place",
+    "_tf": "tf_internals=internals",
+    "_tf.frames": "FrameClassifier TraceContext",
     "_tf.gradients": "Tapes",
+    "_tf.hooks": "cluster_coordinator hook_calls hook_dispatch hook_tapes hook_trace_ends hook_trace_keys "
+    "hook_v1_runs hook_xla_contexts",
     "_tf.internals": "as_array tpu_handle",
     "_tf.queue": "QueueReader",
     "_transport": "connect",
@@ -73,7 +78,8 @@ def _home(alias):
 def __getattr__(alias):
     if alias not in _HOMES:
         raise AttributeError(alias)
-    return getattr(*_home(alias))
+    module, name = _home(alias)
+    return getattr(__import__(module.__name__, fromlist=[name]), name)  # which may be a submodule
 
 
 def environment():
