@@ -22,6 +22,7 @@ from capture._core.record import Ragged, Record, Sparse
 if TYPE_CHECKING:
     from capture._analysis.checks import check
     from capture._analysis.checks.rule import Finding
+    from capture._analysis.checks.verdict import Findings
     from capture._analysis.diff import Diff, Difference, diff
     from capture._analysis.export import export
     from capture._analysis.page.report import report
@@ -59,6 +60,7 @@ _HOMES: dict[str, str] = {
     "Diff": "capture._analysis.diff",
     "Difference": "capture._analysis.diff",
     "Finding": "capture._analysis.checks.rule",
+    "Findings": "capture._analysis.checks.verdict",
     "Run": "capture._analysis.read.run",
     "check": "capture._analysis.checks",
     "diff": "capture._analysis.diff",
@@ -77,6 +79,7 @@ __all__ = [
     "Difference",
     "Finding",
     "FindingError",
+    "Findings",
     "NonFiniteError",
     "Ragged",
     "Record",

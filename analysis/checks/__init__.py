@@ -1,6 +1,7 @@
 """`capture.check`: finds faults of training, in a finished run or again and again while one is written.
 
-This module turns what a user asks for into a list of rules, and applies them to the run's `History`.
+This module turns what a user asks for into a list of rules, and applies them to each model of the run's
+`History`. `verdict` puts their findings together.
 """
 
 from __future__ import annotations
@@ -10,14 +11,16 @@ import functools
 import importlib
 import pkgutil
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
 
 from capture._analysis.checks import rules as builtin
-from capture._analysis.checks.rule import Context, Finding, Rule
+from capture._analysis.checks import verdict
+from capture._analysis.checks.rule import Context, Finding, Rule, Suspect, UnjudgedError, contexts_of
+from capture._analysis.checks.verdict import Findings
 from capture._analysis.read.filters import listed
 from capture._analysis.read.history import History
 from capture._analysis.read.run import Run, RunLike, as_run
@@ -85,70 +88,87 @@ def _named(name: str) -> Rule:
 def _of_function(function: UserCheck) -> Rule:
     name = name_of(function)
 
-    def apply(context: Context) -> Iterator[Finding]:
+    def findings_of(context: Context) -> list[Finding]:
         result: object = function(context.history.run)
-        if result is None:
-            return
-        for finding in result if isinstance(result, Iterable) and not isinstance(result, str) else [result]:
+        several = isinstance(result, Iterable) and not isinstance(result, str)
+        found: list[Any] = [] if result is None else list(result) if several else [result]  # type: ignore[call-overload]
+        for finding in found:
             if not isinstance(finding, Finding):
                 raise TypeError(
                     f"The check {name} gave {finding!r}. Yield or return capture.Finding objects."
                 )
-            yield finding
+        return found
 
-    return Rule(name, apply)
+    def apply(context: Context) -> Iterator[Finding]:
+        """The function gets the whole run, once. Each finding goes to the model of its tap, or else to the first."""
+        first = context.contexts[0]
+        for finding in first.once(findings_of):
+            if next((one for one in context.contexts if finding.name in one.taps), first) is context:
+                yield finding
+
+    return Rule(name=name, function=apply)
 
 
-_PATIENCE = 20
+PATIENCE = 20
 
 
-def check(run: RunLike, checks: Checks = True, *, ignore: str | Iterable[str] = ()) -> list[Finding]:
-    """Looks for faults of training in a run, such as dead units or an exploding gradient.
+def check(run: RunLike, checks: Checks = True, *, ignore: str | Iterable[str] = ()) -> Findings:
+    """Tells whether training was healthy, and if not, the cause, its layer and the line to change.
 
     Args:
-        run: A run, or its path.
+        run: A run, or its path. `capture.watch(model, what="health")` records all that the rules need.
         checks: `True` for all built-in rules. Or a list of rule names, `"all"`, and functions that take the run and
             yield `Finding` objects.
         ignore: Findings to leave out, each as `"rule"` or `"rule:tap glob"`. The rule may be `*`, and a `*` in the
             glob also matches `/`.
 
     Returns:
-        The findings, the earliest first. The first is usually the cause of the rest.
+        A list of findings, with causes before what follows from them. It is a `capture.Findings`, which also has the
+        `verdict`, and prints as that.
 
     Example:
         >>> [(found.rule, found.name, found.step) for found in capture.check("runs/diverged")]
         [('non-finite', 'dense/output', 2)]
+        >>> capture.check("runs/diverged").verdict
+        'faulty'
         >>> capture.check("runs/diverged", ignore="non-finite:dense/*")
         []
     """
-    return check_with_gaps(run, checks, ignore)[0]
-
-
-def check_with_gaps(
-    run: RunLike, checks: Checks, ignore: str | Iterable[str]
-) -> tuple[list[Finding], list[str]]:
-    """The findings, and the names of the rules that had no taps to judge."""
     rules = choose(checks)
     ignored = ignorer(ignore, rules)
     history = History(as_run(run))
     history.update()
-    findings = in_order(finding for rule in rules for finding in apply(rule, history) if not ignored(finding))
-    return findings, without_taps(rules, history)
+    return judge(history, rules, ignored)
 
 
-def without_taps(rules: Iterable[Rule], history: History) -> list[str]:
-    context = Context(history, _PATIENCE)
-    with np.errstate(all="ignore"):
-        return [rule.name for rule in rules if rule.taps and not any(rule.taps(context))]
-
-
-def apply(rule: Rule, history: History, patience: int = _PATIENCE) -> list[Finding]:
-    with np.errstate(all="ignore"):
-        return list(rule.apply(Context(history, patience)))
-
-
-def in_order(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda found: (found.mode != "train", found.step is None, found.step or 0))
+def judge(
+    history: History,
+    rules: Sequence[Rule],
+    ignored: Callable[[Finding], bool] = lambda _: False,
+    *,
+    patience: int = PATIENCE,
+    on_error: Callable[[Rule, Exception], None] | None = None,
+) -> Findings:
+    """Applies the rules to each model. One that raises counts as unjudged, if `on_error` lets the error pass."""
+    parts, whole = [], not history.run._catalog.inventory.missing
+    for context in contexts_of(history, patience):
+        found: list[tuple[Rule, Suspect]] = []
+        judged, unjudged = [], {}
+        for rule in rules:
+            try:
+                with np.errstate(all="ignore"):
+                    if rule.applies(context):
+                        found += [(rule, one) for one in rule.apply(context) if not ignored(one.finding)]
+                        judged.append(rule.name)
+            except UnjudgedError as why:
+                unjudged[rule.name] = str(why)
+            except Exception as error:
+                if on_error is None:
+                    raise
+                on_error(rule, error)
+                unjudged[rule.name] = f"It failed: {error}"
+        parts.append((context.label, verdict.of_model(found, judged, unjudged, whole=whole)))
+    return verdict.of_run(parts)
 
 
 #: Longer than for a finished run: a warm-up or gradient accumulation looks like a stall until it ends.
@@ -170,7 +190,7 @@ class LiveCheck:
         self._path, self._storage_options = path, storage_options
         self._history: History | None = None
         self._checked_records = 0
-        self._reported: set[tuple[str, str]] = set()
+        self._reported: set[tuple[str, str | None, str | None]] = set()
 
     def __call__(self) -> list[Finding]:
         if self._history is None:
@@ -187,22 +207,23 @@ class LiveCheck:
         everything = history.records >= self._checked_records * (1 + _GROWTH)
         if everything:
             self._checked_records = history.records
+        rules = [rule for rule in self._rules if everything or self._is_due(rule)]
         new = []
-        for rule in [rule for rule in self._rules if everything or rule.urgent or rule.taps is None]:
-            try:
-                findings = apply(rule, history, _LIVE_PATIENCE)
-            except OSError:
-                continue  # the store may answer next time
-            except Exception as error:
-                # A mistake in one check must not end a week of training, or the other checks.
-                self._rules.remove(rule)
-                message = f"The check {rule.name} raised {error!r}, and will not run again in this session."
-                warnings.warn(message, CaptureWarning, stacklevel=2)
-                continue
-            if findings and rule.urgent:
-                self._rules.remove(rule)  # these report only the first of their kind
-            for finding in findings:
-                if (finding.rule, finding.name) not in self._reported:
-                    self._reported.add((finding.rule, finding.name))
-                    new.append(finding)
+        for finding in judge(history, rules, patience=_LIVE_PATIENCE, on_error=self._failed):
+            # An urgent rule reports only the first of its kind.
+            urgent = any(rule.urgent and rule.name == finding.rule for rule in rules)
+            if (key := (finding.rule, finding.model, None if urgent else finding.name)) not in self._reported:
+                self._reported.add(key)
+                new.append(finding)
         return new
+
+    def _is_due(self, rule: Rule) -> bool:
+        """Whether it runs at every call."""
+        return rule.taps is None or (rule.urgent and all(name != rule.name for name, *_ in self._reported))
+
+    def _failed(self, rule: Rule, error: Exception) -> None:
+        """A mistake in one check must not end a week of training, or the other checks."""
+        if not isinstance(error, OSError) and rule in self._rules:  # the store may answer next time
+            self._rules.remove(rule)
+            message = f"The check {rule.name} raised {error!r}, and will not run again in this session."
+            warnings.warn(message, CaptureWarning, stacklevel=2)

@@ -18,7 +18,7 @@ from capture._analysis.export.output import local_path, names_folder, replacing
 from capture._analysis.page import Document, packed, page, plots, records
 from capture._analysis.page.plots import LANES, distribution, history_of, sampled_steps, series
 from capture._analysis.page.records import SeriesKey, extents
-from capture._analysis.page.summary import findings, modes_of, summary
+from capture._analysis.page.summary import documents, findings, modes_of, summary
 from capture._analysis.read.filters import OneOf, parse
 from capture._analysis.read.history import POINTS, History
 from capture._analysis.read.roles import Role
@@ -68,8 +68,8 @@ def report(
         history.update()
         steps = asked_steps(history, wanted) if wanted else defaultdict(dict)
         found = findings(history, rules, ignored)
-        data = embedded(history, found, steps)
-        data["summary"] = summary(history, rules, found)  # last, since it names the damage that was met
+        data = embedded(history, documents(history, found), steps)
+        data["summary"] = summary(history, found)  # last, since it names the damage that was met
         temporary.write_text(page(data["summary"]["title"], data), "utf-8", errors="replace", newline="")
     for problem in sorted(set(history.unreadable.values())):
         warnings.warn(

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from capture._analysis.checks import apply, in_order, without_taps
+from capture._analysis.checks import judge
 from capture._analysis.checks.rule import Finding, Rule
+from capture._analysis.checks.verdict import Findings, as_json
 from capture._analysis.page import Document, plots
 from capture._analysis.read.columns import PASSES, label
 from capture._analysis.read.history import History
@@ -21,18 +21,25 @@ from capture._store.workers import patched_names
 _SPARK_POINTS = 24
 
 
-def findings(history: History, rules: Sequence[Rule], ignored: Callable[[Finding], bool]) -> list[Document]:
-    """Each with the address of the record that it `opens`. A rule that meets damage is noted in `history`."""
-    found: list[Finding] = []
-    for rule in rules:
-        try:
-            found += apply(rule, history)
-        except StoreError as error:
-            history.unreadable[f"the check {rule.name}"] = str(error)
-    return [_finding(history, finding) for finding in in_order(found) if not ignored(finding)]
+def findings(history: History, rules: Sequence[Rule], ignored: Callable[[Finding], bool]) -> Findings:
+    """A rule that meets damage is noted in `history`."""
+
+    def note(rule: Rule, error: Exception) -> None:
+        if not isinstance(error, StoreError):
+            raise error
+        history.unreadable[f"the check {rule.name}"] = str(error)
+
+    return judge(history, rules, ignored, on_error=note)
 
 
-def summary(history: History, rules: Sequence[Rule], found: list[Document]) -> Document:
+def documents(history: History, found: Findings) -> list[Document]:
+    """Each finding with the address of the record that it `opens`."""
+    return [
+        plain | _address(history, one) for one, plain in zip(found, as_json(found)["findings"], strict=True)
+    ]
+
+
+def summary(history: History, found: Findings) -> Document:
     run = history.run
     return {
         "title": run.path.rstrip("/").replace("\\", "/").rpartition("/")[2],
@@ -41,8 +48,8 @@ def summary(history: History, rules: Sequence[Rule], found: list[Document]) -> D
         "dropped": sorted(run.dropped.items()),
         "unreadable": sorted(history.unreadable.items()),
         "fingerprinted": history.only_fingerprinted(),
-        "findings": found,
-        "idleRules": without_taps(rules, history),
+        "findings": documents(history, found),
+        "idleRules": list(found.unjudged),
         "missing": run._catalog.inventory.missing_files(),
         "maps": list(plots.layer_maps(history)),
         "taps": [_tap(history, name) for name in history.taps],
@@ -53,7 +60,7 @@ def modes_of(history: History, name: str) -> list[str]:
     return [mode for mode in MODES if (name, mode) in history.trends]
 
 
-def _finding(history: History, finding: Finding) -> Document:
+def _address(history: History, finding: Finding) -> Document:
     name = label(finding.name, min(finding.backward, PASSES - 1))
     opens: Document = {
         "tap": name,
@@ -67,7 +74,7 @@ def _finding(history: History, finding: Finding) -> Document:
         # Its step is one of training, and its evidence is the validation that followed that step.
         for point in np.flatnonzero(passes["at"] == finding.step)[:1]:
             opens |= {"mode": "eval", "step": int(passes["first_step"][point])}
-    return dataclasses.asdict(finding) | {"name": name, "opens": opens}
+    return {"name": name, "opens": opens}
 
 
 def _tap(history: History, name: str) -> Document:

@@ -92,7 +92,7 @@ class Follower:
     def _snapshot(self, version: int, history: History, *, quiet: bool) -> Snapshot:
         history.update(quiet=quiet)
         found = findings(history, self._rules, self._ignored)
-        return Snapshot(version, history, summary(history, self._rules, found) | {"version": version})
+        return Snapshot(version, history, summary(history, found) | {"version": version})
 
 
 def _written(run: Run) -> tuple[object, ...]:

@@ -36,13 +36,16 @@ from capture._analysis.read.summaries import first_nonfinite, with_statistics
 from capture._analysis.read.sweep import ProgressBar, progress
 from capture._analysis.read.trend import EMPTY, Trend, of_records
 from capture._core.errors import CaptureWarning, StoreError
-from capture._core.record import ABSENT, MODES, Array, Record
+from capture._core.record import ABSENT, MODES, Record
 from capture._store.index import STATISTICS, codes
 
 POINTS = 512
+#: A first and a last step.
+Span = tuple[int, int]
 
 _KEYS = ("name", "mode", "step", "train_step", "seq", "replica", "backward")
 _COLUMNS = (*_KEYS, "nonfinite", "kind", *STATISTICS)
+_WITH_VALUES = (*SELECTION_COLUMNS, *STATISTICS)
 _ROWS_AT_ONCE = 500_000
 _TRAIN, _EVAL = MODES.index("train"), MODES.index("eval")
 
@@ -142,21 +145,52 @@ class History:
         frame = to_frame(self.run._catalog.table(query, columns), columns)
         return frame[(frame["role"] == "weight") & frame["fingerprint"].notna()].sort_values(["step", "seq"])
 
-    def exact(self, series: str, mode: str, first: int, last: int) -> Trend:
-        """The trend of some steps, with none merged."""
-        name, backward = self.sources[series]
-        where = self.where | {"mode": mode, "step": slice(first, last), "backward": self.passes_of(backward)}
-        table = with_statistics(self.run._select(name, where, *STATISTICS))
-        return next((EMPTY.plus(new, len(table)) for *_, new in _trends_of(table, 1, 1)), EMPTY)
+    def exact(self, mode: str, spans: Mapping[str, Span]) -> dict[str, Trend]:
+        """For each of these labels, the trend of a span of its steps, with none merged."""
+        found = dict.fromkeys(spans, EMPTY)
+        for backward in {self.sources[series][1] for series in spans}:
+            own = {
+                self.sources[one][0]: [span]
+                for one, span in spans.items()
+                if self.sources[one][1] == backward
+            }
+            table = with_statistics(self._select({"mode": mode, "backward": self.passes_of(backward)}, own))
+            for name, *_, new in _trends_of(table, 1, 1) if len(table) else ():
+                found[label(name, backward)] = EMPTY.plus(new, len(table))
+        return found
 
-    def arrays(self, name: str, mode: str, step: int) -> list[Array]:
-        """The dense values of one step."""
-        where: dict[str, Any] = self.where | {"mode": mode, "step": step}
-        records = self.run.records(name, **where)
-        return [record.value for record in records if isinstance(record.value, np.ndarray)]
+    def records_in(self, mode: str, spans: Mapping[str, Sequence[Span]]) -> Iterator[Record]:
+        """The records of each of these taps in its own spans of steps, tap by tap and then in order of step."""
+        selection = self._select({"mode": mode}, spans)
+        order = np.lexsort((numbers(selection.table, "step"), codes(selection.table["name"])[0]))
+        return selection.take(order).records()
 
-    def first_nonfinite(self) -> Record | None:
-        return first_nonfinite(self.run._catalog, skipped=False, filters=self._query.filters)
+    def first_nonfinite(self, names: Iterable[str]) -> Record | None:
+        catalog, filters = self.run._catalog, self._query.filters
+        return first_nonfinite(catalog, skipped=False, filters=filters, names=sorted(set(names)))
+
+    def _select(self, where: Mapping[str, Any], spans: Mapping[str, Sequence[Span]]) -> Selection:
+        """One pass over the index serves all these taps. A pass for each would take far longer."""
+        every = [span for own in spans.values() for span in own]
+        steps: object = (
+            slice(min(first for first, _ in every), max(last for _, last in every)) if every else []
+        )
+        query, columns = self.run._query(spans, {**self.where, **where, "step": steps}), _WITH_VALUES
+        most, tables = max(map(len, spans.values()), default=0), []
+        for table in self.run._catalog.scan(query, columns):
+            positions, names = codes(table["name"])
+            bounds = np.full((most, 2, len(names)), -1, np.int64)
+            for code, name in enumerate(names):
+                if own := spans.get(name):
+                    bounds[: len(own), :, code] = own
+            step, keep = numbers(table, "step"), np.zeros(len(table), bool)
+            for first, last in bounds:
+                keep |= (first[positions] <= step) & (step <= last[positions])
+            tables.append(table.filter(keep))
+        table = (
+            pa.concat_tables(tables).combine_chunks() if tables else self.run._catalog.table(query, columns)
+        )
+        return Selection(self.run._catalog.files, table)
 
     def _note_fingerprints(self, table: pa.Table) -> None:
         if table["zeros"].null_count:
@@ -177,7 +211,7 @@ class History:
         catalog = self.run._catalog
         # The index has no statistics of large stored values. Only then is it worth reading where values lie.
         known = catalog.has_all_statistics(self._query)
-        for table in catalog.scan(self._query, _COLUMNS if known else (*SELECTION_COLUMNS, *STATISTICS)):
+        for table in catalog.scan(self._query, _COLUMNS if known else _WITH_VALUES):
             for part in [table] if known else self._completed(Selection(catalog.files, table)):
                 bar.update(len(part))
                 yield part.select(_COLUMNS)

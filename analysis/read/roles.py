@@ -39,6 +39,8 @@ class Role(enum.Enum):
     GRADIENT = "gradient"
     WEIGHT_GRADIENT = "weight gradient"
     UPDATE = "update"
+    LEARNING_RATE = "learning rate"
+    SAMPLE = "sample"
     UNKNOWN = "tap"
 
 
@@ -66,6 +68,9 @@ _STORED = {
     "loss": Role.LOSS,
     "id": Role.BOOKKEEPING,
     "log": Role.BOOKKEEPING,
+    "learning_rate": Role.LEARNING_RATE,
+    "sample": Role.SAMPLE,
+    "mask": Role.BOOKKEEPING,
 }
 
 

@@ -35,6 +35,7 @@ from capture._analysis.read.summaries import (
     with_statistics,
 )
 from capture._analysis.read.tables import to_arrow, to_pandas, to_ray
+from capture._core.description import ModelDescription
 from capture._core.errors import StoreError
 from capture._core.record import Array, Record
 from capture._core.sampling import whole
@@ -45,7 +46,7 @@ from capture._store.location import open_files
 from capture._store.manifest import Inventory
 from capture._store.rendezvous import polls
 from capture._store.replay import Cause, kept_steps, read_cause, replayable_steps
-from capture._store.workers import patched_names
+from capture._store.workers import described_models, patched_names
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -203,6 +204,11 @@ class Run:
     def patched(self) -> list[str]:
         """The names whose values `capture.patch` changed while the run was recorded."""
         return patched_names(self._inventory.files)
+
+    @property
+    def models(self) -> list[ModelDescription]:
+        """What each watched model is: its `name`, `prefix`, `layers`, `losses` and `optimizers`."""
+        return described_models(self._inventory.files, self._catalog.only)
 
     @property
     def replayable(self) -> list[int]:

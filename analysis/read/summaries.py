@@ -145,13 +145,17 @@ def _groups(frame: pd.DataFrame, keys: Sequence[str]) -> tuple[Array, pd.DataFra
 
 
 def first_nonfinite(
-    catalog: Catalog, *, skipped: bool, filters: Mapping[str, Filter] | None = None
+    catalog: Catalog,
+    *,
+    skipped: bool,
+    filters: Mapping[str, Filter] | None = None,
+    names: Sequence[str] | None = None,
 ) -> Record | None:
-    """The record in which a NaN or Inf first appeared, in the order of computation."""
+    """The record in which a NaN or Inf first appeared, in the order of computation. `names` are sorted."""
     states = ("found", "skipped") if skipped else ("found",)
     # A run that has diverged flags every record, so keep only the first of each stream.
     firsts = []
-    for table in catalog.scan(Query(filters=filters or {}, nonfinite=states), ORDER_COLUMNS):
+    for table in catalog.scan(Query(names, filters or {}, nonfinite=states), ORDER_COLUMNS):
         stream = streams(table)
         order = np.lexsort((numbers(table, "seq"), stream))
         firsts.append(table.take(order[np.unique(stream[order], return_index=True)[1]]))
@@ -161,7 +165,7 @@ def first_nonfinite(
     first = table.slice(int(np.argmin(step_ranks(table))), 1).to_pylist()[0]
 
     step = parse_all({column: first[column] for column in ("attempt", "mode", "step")})
-    query = Query([first["name"]] if first["mode"] == "other" else None, step)
+    query = Query([first["name"]] if first["mode"] == "other" else names, step)
     selection = select(catalog, query, *STATISTICS)
     # Replicas run a step side by side, so the earliest is the one with the fewest records before it.
     stream, seq = streams(selection.table), numbers(selection.table, "seq")

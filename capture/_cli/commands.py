@@ -13,7 +13,6 @@ import itertools
 import shutil
 import sys
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -46,7 +45,7 @@ if TYPE_CHECKING:
     from capture._cli.arguments import Commands
     from capture._store.codec import Value
 
-_SHOWN_FINDINGS, _SHOWN_TAPS = 3, 20
+_SHOWN_TAPS = 20
 STANDARD_OUTPUT = "-"
 _RECORD_COLUMNS = ["name", "mode", "step", "replica", "call", "backward", *STATISTICS]
 
@@ -80,7 +79,7 @@ def add_commands(commands: Commands) -> None:
     arguments.add_ignore(parser)
     arguments.add_attempt(parser)
     parser.add_argument(
-        "--all", action="store_true", help=f"list more than {_SHOWN_FINDINGS} findings of a rule"
+        "--all", action="store_true", help="list every finding, and why a rule could not judge"
     )
 
     parser = arguments.add_command(commands, diff, json=True)
@@ -291,55 +290,29 @@ def _count(text: str) -> int:
 
 
 def check(options: argparse.Namespace) -> int:
-    """Look for faults of training. Exits with 1 if there are any, and with 2 if the run has no records."""
-    run = arguments.open_run(options)
-    from capture._analysis.checks import check_with_gaps
+    """Tell whether training was healthy, and if not, why.
 
-    findings, idle = check_with_gaps(run, options.checks or True, options.ignore)
-    notes = [
-        f"No taps to judge: {', '.join(idle)}." if idle else "Every rule had taps to judge.",
-        _dropped(run.dropped),
-        *[f"The run is not complete: {run._catalog.state}."] * (not run.complete),
-    ]
-    if not run.taps:
+    Exits with 1 if there is a finding, and with 2 if no rule could judge anything or files are missing.
+    """
+    run = arguments.open_run(options)
+    from capture._analysis.checks import verdict
+
+    findings = capture.check(run, options.checks or True, ignore=options.ignore)
+    notes = [_dropped(run.dropped), *[f"The run is not complete: {run._catalog.state}."] * (not run.complete)]
+    if not run.taps and not findings:
         complain(
             f"The run at {run.path} has no records, so nothing was checked. {' '.join(notes)} "
-            "Record it with a tap or with `capture.watch`."
+            'Record it with `capture run`, or with `capture.watch(model, what="health")`.'
         )
         return TROUBLE
+    missing = run._inventory.missing_files()
     if options.json:
-        print_json(
-            {
-                "findings": [dataclasses.asdict(finding) for finding in findings],
-                "taps": len(run.taps),
-                "rules_without_taps": idle,
-                "complete": run.complete,
-                "missing": run._inventory.missing_files(),
-                "dropped": run.dropped,
-            }
-        )
-        return FOUND if findings else OK
-    by_rule = defaultdict(list)
-    for finding in findings:
-        by_rule[finding.rule].append(finding)
-    for rule, found in by_rule.items():
-        say(rule)
-        shown = found if options.all else found[:_SHOWN_FINDINGS]
-        for finding in shown:
-            backward = f", backward {finding.backward}" if finding.backward else ""
-            paragraph(f"{finding.name}, {finding.mode} step {finding.step}{backward}: {finding.message}")
-        if len(shown) < len(found):
-            paragraph(f"... and {counted(len(found) - len(shown), 'more tap')}; --all lists them.")
-        for advice in dict.fromkeys(finding.advice for finding in shown):
-            paragraph(f"Try: {advice}")
-        say()
-    say(
-        f"{counted(len(findings), 'finding') if findings else 'No findings'} in "
-        f"{counted(len(run.taps), 'tap')}."
-    )
-    for note in notes:
-        say(note)
-    return FOUND if findings else OK
+        state = {"taps": len(run.taps), "complete": run.complete, "missing": missing, "dropped": run.dropped}
+        print_json(verdict.as_json(findings) | {"rules_without_taps": list(findings.unjudged)} | state)
+    else:
+        for line in [*verdict.lines(findings, everything=options.all), *notes]:
+            paragraph(line)
+    return TROUBLE if missing or not findings.judged else FOUND if findings else OK
 
 
 def _dropped(counts: Mapping[str, int]) -> str:

@@ -9,7 +9,7 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,13 +26,12 @@ def say(text: str = "") -> None:
     print(printable(text))
 
 
-def paragraph(text: str) -> None:
-    """Indented, and wrapped on a terminal. In a pipe it stays one line, for grep."""
-    width = min(shutil.get_terminal_size().columns, 110) if sys.stdout.isatty() else sys.maxsize
-    wrapper = textwrap.TextWrapper(
-        width, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False
-    )
-    print(wrapper.fill(printable(text)))
+def paragraph(text: str, file: TextIO | None = None) -> None:
+    """Wrapped on a terminal. In a pipe it stays one line, for grep."""
+    file = file or sys.stdout
+    width = min(shutil.get_terminal_size().columns, 110) if file.isatty() else sys.maxsize
+    wrapper = textwrap.TextWrapper(width, subsequent_indent="    ", break_on_hyphens=False)
+    print(wrapper.fill(printable(text)), file=file)
 
 
 def complain(problem: BaseException | str, kind: str = "error") -> None:

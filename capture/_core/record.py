@@ -42,6 +42,9 @@ TapRole = Literal[
     "loss",
     "id",  # of each example
     "log",  # what a step returns, other than a loss
+    "learning_rate",
+    "sample",  # some elements of a batch, or of what a loss was given or gave
+    "mask",  # Keras's, of a layer's input
 ]
 
 #: Stands for `None` in the `epoch` and `train_step` columns of `KEYS`.

@@ -5,6 +5,7 @@ Each worker stores its own part of a step, past its writer. Reading a step joins
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -172,6 +173,15 @@ def replayable_steps(files: Files, shows: Shows) -> list[int]:
         for step, keys in steps.items()
         if all(_survey(files, key, present) == (len(keys), []) for key in keys.values())
     ]
+
+
+def reason_of(files: Files, keys: Mapping[int, str]) -> Reason:
+    """Why a step was kept, given its parts. One that can't be read is left to `missing_files`."""
+    reasons: list[Reason] = ["asked"]
+    for key in keys.values():
+        with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+            reasons.append(max(reasons[-1], json.loads(files.read(key))["reason"], key=gravity))
+    return reasons[-1]
 
 
 def missing_files(files: Files) -> list[str]:

@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from capture._core import description
+from capture._core.description import ModelDescription
 from capture._core.record import Ledger
 from capture._store import layout
 from capture._store.files import Files
@@ -148,6 +150,22 @@ def patched_names(files: Files) -> list[str]:
     """What any worker's session saw `capture.patch` change."""
     notices = (_notice(files, *key) for key in _listed(files, "notices"))
     return sorted({name for notice in notices for name in notice.get("patched", ())})
+
+
+def described_models(files: Files, only: int | None) -> list[ModelDescription]:
+    """The watched models, each as the latest attempt that ran it saw it. With `only`, those of that attempt."""
+    models: dict[tuple[str, str], ModelDescription] = {}
+    for attempt, worker in _listed(files, "notices"):
+        if worker == 0 and only in (None, attempt):
+            try:
+                own = list(map(description.from_json, _notice(files, attempt, worker).get("models", ())))
+            except TypeError as error:
+                raise layout.damaged(files, f"notices/{attempt}-{worker}.json", str(error)) from None
+            # A restart in the same process gives a model another default name.
+            prefixes = {model.prefix for model in own}
+            models = {key: model for key, model in models.items() if model.prefix not in prefixes}
+            models |= {(model.prefix, model.name): model for model in own}
+    return list(models.values())
 
 
 def kept_parts(files: Files) -> list[str]:

@@ -12,7 +12,8 @@ import capture
 
 
 def public_callables():
-    for name in ("Diff", "Difference", "Finding", "Run", "check", "diff", "export", "open", "report", "seal"):
+    kinds = ("Diff", "Difference", "Finding", "Findings", "Run")
+    for name in (*kinds, "check", "diff", "export", "open", "report", "seal"):
         yield name, getattr(capture, name)
     for name, member in vars(capture.Run).items():
         if inspect.isfunction(member) and not name.startswith("_"):

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from capture._analysis.checks.rule import (
     ANY_MODE,
     Context,
-    Finding,
     Series,
+    Suspect,
     final_stretch,
     is_indicator,
     is_normalised,
+    needs,
     rule,
 )
+from capture._analysis.checks.rules import UNSTABLE
 from capture._analysis.read.roles import Role
 from capture._analysis.read.trend import Trend
 from capture._core.record import Array
@@ -23,7 +26,8 @@ from capture._core.record import Array
 _DEAD_UNITS = 0.75  # share of units that are zero for every example
 _DEAD_ELEMENTS = 0.99  # share of zeros, where the units can't be told apart
 _FEWEST_ROWS = 64  # a live unit may well be zero for fewer examples than this
-_MOST_STEPS_READ = 16
+#: The latest steps whose values are read, in rounds. Most taps are settled by the first.
+_ROUNDS = (slice(0, 1), slice(1, 4), slice(4, 16))
 
 _SATURATED = 0.9  # mean square, with the bounds moved to -1 and 1: tanh's slope is then 0.1 on average
 _FEWEST_RECORDS = 5
@@ -34,15 +38,20 @@ def activations(context: Context) -> list[Series]:
     return list(context.series(Role.ACTIVATION, Role.UNKNOWN, modes=ANY_MODE))
 
 
-@rule(taps=activations, order=70)
-def dead_units(context: Context) -> Iterator[Finding]:
+_LACKING = needs("outputs of layers")
+
+
+@rule(taps=activations, order=70, lacking=_LACKING, follows=(*UNSTABLE, "no-gradient", "dead-units"))
+def dead_units(context: Context) -> Iterator[Suspect]:
+    sparse = []
     for series in activations(context):
         stretch = final_stretch(series.trend, _is_mostly_zero)
         if stretch["records"].sum() < _FEWEST_RECORDS or is_normalised(stretch):
             continue
-        if series.role is Role.UNKNOWN and is_indicator(series.trend):
-            continue
-        if (alive := _alive(context, series, stretch)) is not None:
+        if series.role is not Role.UNKNOWN or not is_indicator(series.trend):
+            sparse.append((series, stretch))
+    for (series, _), alive in zip(sparse, _alive(context, sparse), strict=True):
+        if alive is not None:
             if np.mean(~alive) < _DEAD_UNITS:
                 continue
             holds = _is_mostly_zero
@@ -59,11 +68,11 @@ def dead_units(context: Context) -> Iterator[Finding]:
             "A unit that is always zero gets no gradient. Lower the learning rate, look for large "
             "negative biases, normalise the inputs, or use a leaky ReLU or GELU."
         )
-        yield series.finding(context.onset(series, holds), message, advice)
+        yield series.since(holds, message, advice)
 
 
-@rule(taps=activations, order=80)
-def saturated_units(context: Context) -> Iterator[Finding]:
+@rule(taps=activations, order=80, lacking=_LACKING, follows=(*UNSTABLE, "saturated-units"))
+def saturated_units(context: Context) -> Iterator[Suspect]:
     candidates = activations(context)
     last = [*candidates[-1:], *[series for series in candidates if not series.tap.is_loss][-1:]]
     for series in candidates:
@@ -86,7 +95,7 @@ def saturated_units(context: Context) -> Iterator[Finding]:
                 "Little gradient passes a saturated unit. Normalise the layer's inputs, shrink its "
                 "initialisation, or lower the learning rate."
             )
-            yield series.finding(context.onset(series, holds), message, advice)
+            yield series.since(holds, message, advice)
             break
 
 
@@ -100,20 +109,32 @@ def _is_nearly_all_zero(trend: Trend) -> Array:
     return nearly
 
 
-def _alive(context: Context, series: Series, stretch: Trend) -> Array | None:
-    """For each unit (the last axis), whether it has fired lately; `None` where too few values were kept."""
-    alive: Array | None = None
-    rows = 0
-    for step in stretch["kept_step"][~np.isnan(stretch["kept_step"])][::-1][:_MOST_STEPS_READ]:
-        for value in context.history.arrays(series.name, series.mode, int(step)):
-            if value.ndim < 2 or not value.size or (alive is not None and len(alive) != value.shape[-1]):
-                continue
-            fired = np.any(value.reshape(-1, value.shape[-1]) != 0, axis=0)
-            alive = fired if alive is None else alive | fired
-            rows += value.size // value.shape[-1]
-        if alive is not None and (np.mean(~alive) < _DEAD_UNITS or rows >= 16 * _FEWEST_ROWS):
-            return alive
-    return alive if rows >= _FEWEST_ROWS else None
+def _alive(context: Context, sparse: Sequence[tuple[Series, Trend]]) -> list[Array | None]:
+    """For each tap and each of its units (the last axis), whether it has fired lately.
+
+    `None` where too few values were kept.
+    """
+    alive: dict[str, Array] = {}
+    rows: dict[str, int] = defaultdict(int)
+
+    def is_settled(name: str) -> bool:
+        return name in alive and bool(np.mean(~alive[name]) < _DEAD_UNITS or rows[name] >= 16 * _FEWEST_ROWS)
+
+    for latest in _ROUNDS:
+        wanted = [
+            (series, stretch["kept_step"][~np.isnan(stretch["kept_step"])][::-1][latest])
+            for series, stretch in sparse
+            if not is_settled(series.name)
+        ]
+        for name, value in context.values(wanted):
+            if value.ndim > 1 and value.size and (name not in alive or len(alive[name]) == value.shape[-1]):
+                fired = np.any(value.reshape(-1, value.shape[-1]) != 0, axis=0)
+                alive[name] = alive.get(name, fired) | fired
+                rows[name] += value.size // value.shape[-1]
+    return [
+        alive[one.name] if is_settled(one.name) or rows[one.name] >= _FEWEST_ROWS else None
+        for one, _ in sparse
+    ]
 
 
 def _closeness(trend: Trend, low: int) -> Array:
@@ -131,7 +152,7 @@ def _is_squashed(context: Context, series: Series, stretch: Trend, low: int) -> 
         return False
     layer = series.name.rpartition("/")[0]
     if low == 0 and total.zero_share[0] > 0.25:
-        taps = context.history.taps
+        taps = context.taps
         if series.tap.stored_role is None:
             return any(f"{layer}/{part}" in taps for part in ("kernel", "preactivation"))
         parts = [tap for name, tap in taps.items() if layer and name.rpartition("/")[0] == layer]

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from capture._analysis.checks.rule import Context, Finding, Series, rule
+from capture._analysis.checks.rule import Context, Finding, Series, Suspect, needs, rule
+from capture._analysis.checks.rules import BLOCKED, SETUP, UNSTABLE
 from capture._analysis.read.roles import Role
 from capture._analysis.read.trend import Trend
 from capture._core.record import Array
@@ -44,9 +45,10 @@ def updated_kernels(context: Context) -> Iterator[tuple[Series, Series]]:
             yield weight, update
 
 
-@rule(taps=peer_groups, order=90)
-def vanishing_gradient(context: Context) -> Iterator[Finding]:
+@rule(taps=peer_groups, order=90, lacking=needs("gradients"), follows=(*BLOCKED, "vanishing-gradient"))
+def vanishing_gradient(context: Context) -> Iterator[Suspect]:
     """Judged against the other gradients, since all of them are small once a model has converged."""
+    context.require_long(context.series(*_KINDS))
     for group in peer_groups(context):
         peers = [series for series in group if context.is_long(series.trend)]
         if not peers:
@@ -75,10 +77,10 @@ def vanishing_gradient(context: Context) -> Iterator[Finding]:
                 "This layer hardly learns. Try ReLU or GELU in place of sigmoid and tanh, residual "
                 "connections, normalisation, or a larger initialisation."
             )
-            yield series.finding(context.onset(series, holds), message, advice)
+            yield series.since(holds, message, advice)
 
 
-@rule(taps=peer_groups, order=50, urgent=True)
+@rule(taps=peer_groups, order=50, lacking=needs("gradients"), follows=UNSTABLE, urgent=True)
 def exploding_gradient(context: Context) -> Iterator[Finding]:
     """One finding, for the earliest: an explosion reaches every layer within a few steps."""
     exploded: list[tuple[Series, int, float, float]] = []
@@ -91,13 +93,13 @@ def exploding_gradient(context: Context) -> Iterator[Finding]:
     if not exploded:
         return
     earliest = min(series.trend["until"][point] for series, point, _, _ in exploded)
+    firsts = [entry for entry in exploded if entry[0].trend["at"][entry[1]] <= earliest]
     found = []
-    for series, point, limit, start in exploded:
-        if series.trend["at"][point] <= earliest:
-            steps = context.steps_of(series, point)
-            steps = steps.part(steps["l2_max"] > limit)
-            if len(steps):
-                found.append((steps["first_step"][0], steps["seq"][0], steps["l2_max"][0], start, series))
+    for (series, _, limit, start), steps in zip(
+        firsts, context.steps_of([one[:2] for one in firsts]), strict=True
+    ):
+        if len(steps := steps.part(steps["l2_max"] > limit)):
+            found.append((steps["first_step"][0], steps["seq"][0], steps["l2_max"][0], start, series))
     if not found:
         return
     step, _, norm, start, series = min(found, key=lambda entry: entry[:2])
@@ -116,8 +118,15 @@ def exploding_gradient(context: Context) -> Iterator[Finding]:
     yield replace(finding, replica=int(worst["replica"]), call=int(worst["call"]))
 
 
-@rule(taps=updated_kernels, order=40)
+@rule(
+    taps=updated_kernels,
+    order=40,
+    lacking=needs("weights with their updates"),
+    names_cause=True,
+    follows=(*SETUP, "update-ratio"),
+)
 def update_ratio(context: Context) -> Iterator[Finding]:
+    context.require_long((update for _, update in updated_kernels(context)), times=0.5)
     ratios = []
     for weight, update in updated_kernels(context):
         trend = update.trend.part(update.trend.clean)
@@ -176,7 +185,13 @@ def at_start(context: Context) -> Iterator[Series]:
             yield series
 
 
-@rule(taps=at_start, order=10)
+@rule(
+    taps=at_start,
+    order=10,
+    lacking=needs("weights or outputs from the start of training"),
+    names_cause=True,
+    follows=("poor-initialization",),
+)
 def poor_initialization(context: Context) -> Iterator[Finding]:
     """Looks only at step 0: a run that starts later was restored, not initialised."""
     kernels = [series for series in at_start(context) if series.role is Role.WEIGHT]

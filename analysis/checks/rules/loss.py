@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from capture._analysis.checks.rule import Context, Finding, Series, rule
+from capture._analysis.checks.rule import Context, Finding, Series, UnjudgedError, needs, rule
+from capture._analysis.checks.rules import BLOCKED, NO_VALIDATION
 from capture._analysis.read.trend import Trend
 
 _LEAST_GAIN = 0.02
@@ -26,9 +27,16 @@ def validated_losses(context: Context) -> Iterator[tuple[Series, Series]]:
             yield series, validation
 
 
-@rule(taps=losses, order=120)
+@rule(
+    taps=losses,
+    order=120,
+    lacking=needs("loss"),
+    follows=(*BLOCKED, "vanishing-gradient", "all-zero", "unchanging", "no-signal"),
+    whole_run=True,
+)
 def stalled_loss(context: Context) -> Iterator[Finding]:
     """A loss that fell and then went flat is left alone: it can't be told from one that converged."""
+    context.require_long(losses(context), times=2.5)
     for series in losses(context):
         trend = series.trend
         if trend.clean.all() and len(trend) >= 12 and context.is_long(trend, times=2.5):
@@ -70,8 +78,18 @@ def _relapsed(series: Series, late: Trend) -> Finding | None:
     return series.finding(best["last_step"][-1], message, advice)
 
 
-@rule(taps=validated_losses, order=130)
+@rule(
+    taps=validated_losses,
+    order=130,
+    lacking=NO_VALIDATION,
+    follows=("eval-skew", "wrong-mode"),
+    whole_run=True,
+)
 def overfitting(context: Context) -> Iterator[Finding]:
+    if (most := max(np.sum(one.trend["placed"] > 0) for _, one in validated_losses(context))) <= _PASSES:
+        raise UnjudgedError(
+            f"It needs {_PASSES + 1} validation passes, and has {most}. Train for more epochs."
+        )
     for series, validation in validated_losses(context):
         passes = validation.trend.part(validation.trend.clean & (validation.trend["placed"] > 0))
         train = series.trend.part(series.trend.clean)

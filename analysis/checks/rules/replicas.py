@@ -8,8 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from capture._analysis.checks.rule import Context, Finding, Series, rule
-from capture._analysis.read.history import History
+from capture._analysis.checks.rule import Context, Finding, Series, UnjudgedError, needs, rule
 from capture._analysis.read.roles import Role
 from capture._analysis.read.trend import Trend
 
@@ -23,12 +22,10 @@ _DRIFT_ADVICE = (
 
 
 def replicated_weights(context: Context) -> list[Series]:
-    return list(context.series(Role.WEIGHT, modes=["train"])) if context.history.replicas > 1 else []
+    return list(context.series(Role.WEIGHT, modes=["train"]))
 
 
 def replicated_inputs(context: Context) -> list[Series]:
-    if context.history.replicas < 2:
-        return []
     # Later taps may differ by dropout alone, and a constant one is the same everywhere by right.
     layers = list(context.series(Role.INPUT, Role.PREACTIVATION, Role.ACTIVATION))
     varying = [series for series in layers if np.ptp(series.trend["l2_max"]) > 0]
@@ -36,21 +33,31 @@ def replicated_inputs(context: Context) -> list[Series]:
 
 
 def fingerprinted_weights(context: Context) -> list[str]:
-    return list(_latest_fingerprints(context.history).get("name", pd.Series()).unique())
+    return list(_latest_fingerprints(context).get("name", pd.Series()).unique())
 
 
-@rule(taps=lambda context: replicated_weights(context) or fingerprinted_weights(context), order=30)
+def is_replicated(context: Context) -> bool:
+    return context.history.replicas > 1
+
+
+@rule(
+    taps=lambda context: replicated_weights(context) or fingerprinted_weights(context),
+    order=30,
+    lacking=needs("weights"),
+    applies=is_replicated,
+    names_cause=True,
+)
 def replica_drift(context: Context) -> Iterator[Finding]:
     """One finding, for the first weight: what lets one weight drift does so for the rest."""
-    yield from list(_drift_of_fingerprints(context.history)) or _drift_of_statistics(context)
+    yield from list(_drift_of_fingerprints(context)) or _drift_of_statistics(context)
 
 
-def _drift_of_fingerprints(history: History) -> Iterator[Finding]:
-    if not len(latest := _latest_fingerprints(history)) or not len(
+def _drift_of_fingerprints(context: Context) -> Iterator[Finding]:
+    if not len(latest := _latest_fingerprints(context)) or not len(
         drifting := _unequal(latest)["name"].unique()
     ):
         return
-    step = _unequal(history.fingerprints([drifting[0]], None))["step"].iloc[0]
+    step = _unequal(context.history.fingerprints([drifting[0]], None))["step"].iloc[0]
     message = (
         "Its copies on the replicas part here, and their fingerprints still differ. "
         f"{len(drifting)} of {latest['name'].nunique()} weights differ."
@@ -58,10 +65,11 @@ def _drift_of_fingerprints(history: History) -> Iterator[Finding]:
     yield Finding("", drifting[0], int(step), message, _DRIFT_ADVICE, "train")
 
 
-def _latest_fingerprints(history: History) -> pd.DataFrame:
-    if history.replicas < 2 or not history.fingerprinted_steps:
+def _latest_fingerprints(context: Context) -> pd.DataFrame:
+    history = context.history
+    if not history.fingerprinted_steps:
         return pd.DataFrame()
-    return history.fingerprints(None, history.fingerprinted_steps)
+    return history.fingerprints(sorted(context.fingerprinted), history.fingerprinted_steps)
 
 
 def _unequal(fingerprints: pd.DataFrame) -> pd.DataFrame:
@@ -91,7 +99,7 @@ def _drift_of_statistics(context: Context) -> Iterator[Finding]:
 
     point = min(first_apart(series.trend), len(series.trend) - 1)
     step = series.trend["first_step"][point]
-    if point and (inside := first_apart(before := context.steps_of(series, point - 1))) < len(before):
+    if point and (inside := first_apart(before := context.steps_of([(series, point - 1)])[0])) < len(before):
         step = before["first_step"][inside]
     message = (
         f"Its copies on the replicas part here, and now differ by {gaps[series.name]:.2g} of their size. "
@@ -100,10 +108,11 @@ def _drift_of_statistics(context: Context) -> Iterator[Finding]:
     yield series.finding(step, message, _DRIFT_ADVICE)
 
 
-@rule(taps=replicated_inputs, order=20)
+@rule(taps=replicated_inputs, order=20, lacking=needs("inputs"), applies=is_replicated, names_cause=True)
 def duplicate_data(context: Context) -> Iterator[Finding]:
-    if not (inputs := replicated_inputs(context)):
-        return
+    inputs = replicated_inputs(context)
+    if (count := len(inputs[0].trend)) < _FEWEST_STEPS:
+        raise UnjudgedError(f"It needs {_FEWEST_STEPS} training steps, and has {count}. Train for longer.")
     steps = inputs[0].trend["first_step"]
     steps = np.unique(steps[np.linspace(0, len(steps) - 1, _STEPS_COMPARED).astype(int)]).astype(int)
     if identical := _identical_replicas(context, inputs, steps.tolist()):

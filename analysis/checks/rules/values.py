@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,29 +12,67 @@ from capture._analysis.checks.rule import (
     Context,
     Finding,
     Series,
+    Suspect,
     final_stretch,
     is_indicator,
+    is_zero,
+    needs,
     rule,
 )
+from capture._analysis.checks.rules import BLOCKED
 from capture._analysis.read.roles import GRADIENTS, Role
 from capture._analysis.read.summaries import nonfinite_rows
 from capture._analysis.read.trend import Trend
 from capture._core.record import Array
 from capture._core.statistics import elements, statistics
+from capture._store.replay import kept_steps, reason_of
 
 _ROWS_NAMED = 8
 
 
-@rule(taps=lambda context: context.series(modes=ANY_MODE), order=60, urgent=True)
+#: A NaN follows from another fault only where values grew first.
+_GROWTH = ("exploding-gradient",)
+
+
+def _owns(context: Context, step: int) -> bool:
+    """Whether a training step of the run is one of this model's. One that is nobody's goes to the first."""
+    owners = [one for one in context.contexts if one.steps and one.steps[0] <= step <= one.steps[1]]
+    return [*owners, *context.contexts][0] is context
+
+
+def _kept_fault(context: Context) -> int | None:
+    """The first step that replay kept for a NaN or Inf. It sees those with no tap."""
+    catalog = context.history.run._catalog
+    attempt = context.history.where.get("attempt")
+    kept = kept_steps(catalog.files, catalog.shows if attempt is None else lambda its, _: its == attempt)
+    faults = (
+        step for step, keys in kept.items() if reason_of(catalog.files, keys) in ("nonfinite", "skipped")
+    )
+    return next((step for step in faults if _owns(context, step)), None)
+
+
+@rule(
+    taps=lambda context: [*context.series(modes=ANY_MODE), *[True] * (context.once(_kept_fault) is not None)],
+    order=60,
+    lacking=needs("values or statistics"),
+    follows=(*_GROWTH, "cause"),
+    urgent=True,
+)
 def non_finite(context: Context) -> Iterator[Finding]:
     """Only the first NaN or Inf is a finding: it spreads, and the rest follow from it."""
-    history = context.history
+    history, kept = context.history, context.once(_kept_fault)
     faulty = {
         history.sources[series][0]
         for (series, _), trend in history.trends.items()
-        if not np.isnan(trend["faulty_step"]).all()
+        if series in context.taps and not np.isnan(trend["faulty_step"]).all()
     }
-    if not faulty or (record := history.first_nonfinite()) is None:
+    record = history.first_nonfinite(faulty) if faulty else None
+    if kept is not None and (record is None or (record.mode == "train" and kept < record.step)):
+        message = "This step left a NaN or Inf in its result or in a variable, and was kept."
+        advice = "To find the op, line and examples at fault, call capture.explain on the run and the model."
+        yield Finding("", "replay", kept, message, advice)
+        return
+    if record is None:
         return
     stats = record.stats or statistics(elements(record.value)[None])[0]
     message = (
@@ -67,7 +106,9 @@ def non_finite(context: Context) -> Iterator[Finding]:
 
 def meant_to_be_nonzero(context: Context) -> Iterator[Series]:
     """A weight that stays zero, and its update, are `unchanging`."""
-    return context.series(*set(Role) - {Role.WEIGHT, Role.UPDATE, Role.BOOKKEEPING})
+    return context.series(
+        *set(Role) - {Role.WEIGHT, Role.UPDATE, Role.BOOKKEEPING, Role.LEARNING_RATE, Role.SAMPLE}
+    )
 
 
 def meant_to_change(context: Context) -> Iterator[Series]:
@@ -77,10 +118,13 @@ def meant_to_change(context: Context) -> Iterator[Series]:
             yield series
 
 
-@rule(taps=meant_to_be_nonzero, order=100)
-def all_zero(context: Context) -> Iterator[Finding]:
+@rule(
+    taps=meant_to_be_nonzero, order=100, lacking=needs("outputs or gradients"), follows=(*BLOCKED, "all-zero")
+)
+def all_zero(context: Context) -> Iterator[Suspect]:
+    context.require_long(meant_to_be_nonzero(context))
     for series in meant_to_be_nonzero(context):
-        if not context.lasting(series, _is_zero):
+        if not context.lasting(series, is_zero):
             continue
         advice = (
             "Nothing flows back to here. Look for dead units, a layer of zeros, rounding, clipping or a "
@@ -89,13 +133,19 @@ def all_zero(context: Context) -> Iterator[Finding]:
             else "Look upstream for a product with zero, an empty mask, a cast to integers or an underflow."
         )
         message = f"Every element is zero from here to step {series.trend['last_step'][-1]:.0f}."
-        yield series.finding(context.onset(series, _is_zero), message, advice)
+        yield series.since(is_zero, message, advice)
 
 
-@rule(taps=meant_to_change, order=110)
-def unchanging(context: Context) -> Iterator[Finding]:
+@rule(
+    taps=meant_to_change,
+    order=110,
+    lacking=needs("weights, inputs or outputs"),
+    follows=(*BLOCKED, "vanishing-gradient", "all-zero", "unchanging"),
+)
+def unchanging(context: Context) -> Iterator[Suspect]:
+    context.require_long(meant_to_change(context))
+    still = []
     for series in meant_to_change(context):
-        weight = series.role is Role.WEIGHT
         last = series.trend.part(slice(-1, None))
 
         def holds(trend: Trend, last: Trend = last) -> Array:
@@ -106,8 +156,15 @@ def unchanging(context: Context) -> Iterator[Finding]:
                 )
             return same
 
-        stretch = context.lasting(series, holds)
-        if stretch is None or not (weight or _is_constant(context, series, stretch)):
+        if (stretch := context.lasting(series, holds)) is not None:
+            still.append((series, holds, stretch))
+    others = [(series, _ends(stretch)) for series, _, stretch in still if series.role is not Role.WEIGHT]
+    values = defaultdict(list)
+    for name, value in context.values(others):
+        values[name].append(value)
+    for series, holds, stretch in still:
+        weight = series.role is Role.WEIGHT
+        if not (weight or _is_constant(series, stretch, values[series.name])):
             continue
         advice = (
             "If it is not frozen on purpose, check that it is trainable, that the optimizer gets this "
@@ -117,30 +174,26 @@ def unchanging(context: Context) -> Iterator[Finding]:
             "the function was traced."
         )
         message = f"It stays the same from here to step {stretch['last_step'][-1]:.0f}."
-        yield series.finding(context.onset(series, holds), message, advice)
+        yield series.since(holds, message, advice)
 
 
-def _is_zero(trend: Trend) -> Array:
-    zero: Array = trend["zeros_min"] == 1
-    return zero
-
-
-def _is_constant(context: Context, series: Series, stretch: Trend) -> bool:
-    """Equal statistics don't prove equal values: one-hot codes and shuffled rows have them too."""
-    if len(final_stretch(stretch, _is_zero)):
-        return False
+def _ends(stretch: Trend) -> Array:
+    """The first two and the last two steps that have values."""
     kept = stretch["kept_step"][~np.isnan(stretch["kept_step"])]
-    if _is_positions(context, series, stretch, kept):
+    return np.unique([*kept[:2], *kept[-2:]])
+
+
+def _is_constant(series: Series, stretch: Trend, values: list[Array]) -> bool:
+    """Equal statistics don't prove equal values: one-hot codes and shuffled rows have them too."""
+    if len(final_stretch(stretch, is_zero)) or _is_positions(series, stretch, values):
         return False
-    if len(kept) < 2:
+    if len(_ends(stretch)) < 2:
         return stretch["min"][0] == stretch["max"][0] or not is_indicator(stretch)
     # In a live run, the first steps' values may have given way to `max_size` since.
-    read = (context.history.arrays(series.name, series.mode, int(step)) for step in {*kept[:2], *kept[-2:]})
-    found = [values[0] for values in read if values]
-    return len(found) > 1 and all(np.array_equal(found[0], other) for other in found[1:])
+    return len(values) > 1 and all(np.array_equal(values[0], other) for other in values[1:])
 
 
-def _is_positions(context: Context, series: Series, stretch: Trend, kept: Array) -> bool:
+def _is_positions(series: Series, stretch: Trend, values: list[Array]) -> bool:
     """Whether a layer's input counts up along one axis, as that of a position embedding does at every step."""
     if series.tap.stored_role != "input" or "int" not in series.tap.dtype:
         return False
@@ -149,7 +202,6 @@ def _is_positions(context: Context, series: Series, stretch: Trend, kept: Array)
     moments = [stretch["mean"][-1], stretch["std"][-1]]
     if length < 2 or not np.allclose(moments, [(low + high) / 2, np.sqrt((length**2 - 1) / 12)], rtol=1e-4):
         return False
-    values = context.history.arrays(series.name, series.mode, int(kept[-1])) if len(kept) else []
     if not values:
         return length in series.tap.shape
     return any(
@@ -158,16 +210,25 @@ def _is_positions(context: Context, series: Series, stretch: Trend, kept: Array)
     )
 
 
-@rule(taps=lambda _: [True], order=0)  # it needs no taps
-def cause(context: Context) -> Iterator[Finding]:
+def _is_explained(context: Context) -> bool:
     found = context.history.run.cause
-    if found is not None:
-        first, *details = found.message.partition(": ")[2].split("\n  ")
-        advice = "Call capture.replay to run the step eagerly, with a breakpoint there."
-        yield Finding(
-            "",
-            found.layer or found.op,
-            found.step,
-            " ".join([first, *(f"{one}." for one in details)]),
-            advice,
-        )
+    return found is not None and _owns(context, found.step)
+
+
+@rule(taps=lambda _: [True], order=55, applies=_is_explained, names_cause=True, follows=_GROWTH)
+def cause(context: Context) -> Iterator[Suspect]:
+    if (found := context.history.run.cause) is None:
+        return
+    first, *details = found.message.partition(": ")[2].split("\n  ")
+    code = details.pop(0).partition("  ")[2] if found.source and details else None
+    finding = Finding(
+        "",
+        found.layer or found.op,
+        found.step,
+        " ".join([first, *(f"{one}." for one in details)]),
+        "Call capture.replay to run the step eagerly, with a breakpoint there.",
+        layer=found.layer,
+        source=found.source,
+        code=code,
+    )
+    yield Suspect(finding, is_located=True)

@@ -40,7 +40,7 @@ function overview() {
   let cards = [];
 
   const drawFindings = whenChanged(() =>
-    replace(findings, el("div", { className: "cards" }, runCards()), RUN.idleRules.length > 0 && muted(`No taps to judge: ${RUN.idleRules.join(", ")}.`)),
+    replace(findings, el("div", { className: "cards" }, runCards()), RUN.idleRules.length > 0 && muted(`Not judged: ${RUN.idleRules.join(", ")}.`)),
   );
   const makeCards = whenChanged((hasMap, losses) => {
     cards = present([hasMap && mapCard(), losses.map((tap) => lossCard(tap, losses.length === 1))]);

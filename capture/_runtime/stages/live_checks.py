@@ -27,7 +27,8 @@ class LiveChecks(Stage):
     def finish(self) -> None:
         by_rule = defaultdict(list)
         for finding in self._find():
-            by_rule[finding.rule].append(finding)
+            if finding.cause is None:  # its cause has been reported, or is among these
+                by_rule[finding.rule].append(finding)
         for first, *others in by_rule.values():  # one fault often shows in dozens of taps
             error = FindingError(first, f" Also in {listing(one.name for one in others)}." if others else "")
             self.context.diagnostics.report((first.rule, first.name), error, self.context.options.on_finding)

@@ -89,30 +89,30 @@ def test_stats(cli):
 
 
 def test_check(cli):
-    summary, idle, dropped = cli("check", "good").splitlines()
-    assert (summary, dropped) == ("No findings in 3 taps.", "No records were dropped.")
-    assert idle == (
-        "No taps to judge: duplicate-data, replica-drift, update-ratio, exploding-gradient, "
-        "vanishing-gradient, stalled-loss, overfitting."
-    )
-    assert r"odd\x1b[2J\nname, train step 7" in cli("check", "bad", status=1)
+    verdict, gradients, loss, *_, dropped = cli("check", "good").splitlines()
+    assert verdict == "Unknown: no findings, but the loss and the gradients were not both judged."
+    assert "vanishing-gradient. The run has no gradients." in gradients
+    assert 'The run has no loss. Record it with what="health".' in loss
+    assert dropped == "No records were dropped."
+    assert r"non-finite in 'odd\x1b[2J\nname' at step 7" in cli("check", "bad", status=1)
     (finding,) = cli("check", "bad", "--json", status=1)["findings"]
     assert (finding["rule"], finding["name"], finding["step"]) == ("non-finite", ODD, 7)
     cli("check", "bad", "--ignore", "non-finite")
-    assert "Every rule had taps" in cli("check", "bad", "--checks", "all-zero,unchanging")
+    assert "Not judged" not in cli("check", "bad", "--checks", "all-zero,unchanging")
 
 
-def test_check_says_what_it_could_not_see(cli, runs, tmp_path):
+def test_check_says_what_it_could_not_see(cli, runs, tmp_path, capsys):
     with writing(tmp_path / "lossy") as run:
         run.transport.lose({"y": 2})
         run.flush()
         assert "2 records of y" in cli("check", tmp_path / "lossy", "--json", status=2)
         run.tap("x", np.nan)
     assert "not checked: 2 records of y" in cli("check", tmp_path / "lossy", status=1)
-    assert "overfitting" in cli("check", tmp_path / "lossy", "--json", status=1)["rules_without_taps"]
+    assert "overfitting" in cli("check", tmp_path / "lossy", "--json", status=1)["unjudged"]
 
     (shutil.copytree(runs / "good", tmp_path / "copy") / "workers/0-0.json").unlink()
-    assert "not complete: files are missing" in cli("check", tmp_path / "copy")
+    assert main(["check", str(tmp_path / "copy")]) == 2
+    assert "not complete: files are missing" in capsys.readouterr().out
     assert cli("ls", tmp_path / "copy", "--json")["missing"] == ["workers/0-0.json"]
     assert '"missing":["workers/0-0.json"]' in cli("report", tmp_path / "copy", "-o", "-")
 
@@ -221,7 +221,7 @@ def test_progress_shows_only_on_a_terminal(runs, capsys, monkeypatch, terminal):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     assert main(["check", str(runs / "good")]) == 0
     out, err = capsys.readouterr()
-    assert out.startswith("No findings in 3 taps.\n")
+    assert out.startswith("Unknown: no findings")
     assert "Reading" in err if terminal else not err
 
 
