@@ -7,6 +7,7 @@ each attribute has a stack of replacements, and taking one out of the middle reb
 from __future__ import annotations
 
 import functools
+import os
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -25,6 +26,11 @@ _lock = threading.RLock()
 _stacks: dict[tuple[int, str], list[_Replacement]] = {}
 #: By the key of `Hooks.share`, the number of those who asked and what they share.
 _shared: dict[Hashable, tuple[int, Hooks]] = {}
+
+if hasattr(
+    os, "register_at_fork"
+):  # a forked child undoes its parent's hooks, so no other thread may hold the lock
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def unconverted(function: _Function) -> _Function:
@@ -142,6 +148,8 @@ class _Replacement:
         if not isinstance(owner, type):
             if own is not _INHERITED:
                 return own
+            if name not in vars(owner) and hasattr(owner, name):  # the quick way, since a step may pay for it
+                return getattr(owner, name)
             found = _inherited(type(owner), name, owner)
             return found.__get__(owner, type(owner)) if hasattr(type(found), "__get__") else found
         found = _inherited(owner, name, owner, skip=1) if own is _INHERITED else own

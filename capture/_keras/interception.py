@@ -121,7 +121,7 @@ def hook_modules(hooks: Hooks, modules: Iterable[Layer]) -> None:
 
 def around_tap(name: str, value: Nest, when: Any, grad: bool, record: Callable[[Nest], Nest]) -> Nest:
     """Passes a tap's value through the interceptors, with the session's `record` as the last to look."""
-    present = [one for one in interceptors if one.is_active()]
+    present = [one for one in interceptors if one.is_active()] if interceptors else None
     if not present or internals.has_symbolic((value, when)):
         return record(value)
     for one in present:
@@ -153,7 +153,7 @@ def _module_call(kind: type, call: Original, module: Layer, /, *args: Nest, **kw
 
 
 def _intercept(layer: Layer, call: Original, /, *args: Nest, **kwargs: Nest) -> Nest:
-    present = [one for one in interceptors if one.is_active()]
+    present = [one for one in interceptors if one.is_active()] if interceptors else None
     layers = here.layers
     if not present or internals.has_symbolic((args, kwargs)):
         return call(*args, **kwargs)
@@ -175,8 +175,9 @@ def _visit_call(layer: Layer, run: Callable[[Nest], Nest], x: Nest, present: lis
     wanted: _Wanted = []
     for one in present:
         points = one.begin(layer, x)
-        x = _visit([(one, points)], "input", x)
-        wanted += [(one, points)] if points.what else []
+        if points.what:
+            wanted.append((one, points))
+            x = _visit(wanted[-1:], "input", x)
     with Hooks() as hooks:
         later = _hook_inside(hooks, layer, wanted)
         output = _visit(later, "output", run(x))

@@ -7,7 +7,6 @@ is first used, so a Keras that has renamed one is refused before anything is rec
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
 import sys
 import traceback
@@ -45,8 +44,6 @@ PRIVATE_NAMES: dict[str, dict[str, dict[str, str]]] = {
         "steps": {
             "keras:Model._make_function": "step_function",
             "keras.src.optimizers.base_optimizer:BaseOptimizer": "_trainable_variables",
-            "keras.src.saving.saving_lib": "",
-            "keras.src.legacy.saving.legacy_h5_format": "",
         },
         "batch": {
             "keras:Model": "_compile_loss",
@@ -83,8 +80,6 @@ PRIVATE_NAMES: dict[str, dict[str, dict[str, str]]] = {
         "steps": {
             "tf_keras:Model": "_steps_per_execution _cluster_coordinator",
             "tf_keras.src.mixed_precision.loss_scale_optimizer": "LossScaleOptimizer LossScaleOptimizerV3",
-            "tf_keras.src.saving.saving_lib": "",
-            "tf_keras.src.saving.legacy.hdf5_format": "",
         },
         "batch": {
             "tf_keras.src.engine.compile_utils:LossesContainer": "_built _losses _loss_weights",
@@ -121,7 +116,9 @@ class KerasFlavor:
             upstream.require(PRIVATE_NAMES[self.api.__name__].get(need, {}))
 
     def private(self, module: str) -> Any:
-        return importlib.import_module(f"{self.api.__name__}.src.{module}")
+        name = f"{self.api.__name__}.src.{module}"
+        upstream.require({name: ""})  # which imports it
+        return sys.modules[name]
 
     @functools.cached_property
     def trainer(self) -> Any:
@@ -214,13 +211,19 @@ def flavor(name: str) -> KerasFlavor | None:
     return _flavors[name]
 
 
-def flavors() -> list[KerasFlavor]:
-    return [found for found in map(flavor, FLAVORS) if found is not None]
+def flavors() -> tuple[KerasFlavor, ...]:
+    for name in FLAVORS:
+        if name not in _flavors and name in sys.modules:
+            flavor(name)
+    return tuple(_flavors.values())
 
 
 def flavor_of(thing: object) -> KerasFlavor | None:
     """The Keras of a layer or a symbolic tensor."""
-    return next((one for one in flavors() if isinstance(thing, (one.api.layers.Layer, one.symbolic))), None)
+    for one in flavors():
+        if isinstance(thing, (one.api.layers.Layer, one.symbolic)):
+            return one
+    return None
 
 
 def is_legacy(layer: object) -> bool:
@@ -234,8 +237,10 @@ def require(*needs: str) -> None:
 
 def has_symbolic(value: Nest) -> bool:
     """Whether it is or holds a tensor of a functional model that is being put together."""
-    # By name, since this runs for each tap and each call of a layer. tf-keras has several such classes.
-    return any(type(leaf).__name__.endswith("KerasTensor") for leaf in leaves(value))
+    # This runs for each tap and each call of a layer, so it asks no Keras for its classes.
+    if isinstance(value, (list, tuple, dict)):
+        return any(map(has_symbolic, value.values() if isinstance(value, dict) else value))
+    return type(value).__name__.endswith("KerasTensor")
 
 
 # Keras 3 on a back end that we don't have. Only what belongs to that Keras is refused: TensorFlow imports Keras
@@ -244,7 +249,7 @@ def has_symbolic(value: Nest) -> bool:
 
 def is_foreign(value: Nest) -> bool:
     """Whether it is, or holds, a layer, a layer's method, a variable or a tensor of that Keras."""
-    if (api := _foreign_keras()) is None:
+    if "keras" in _flavors or (api := _foreign_keras()) is None:
         return False
     kinds = api.layers.Layer, api.KerasTensor, api.Variable
     owners = (leaf.__self__ if inspect.ismethod(leaf) else leaf for leaf in leaves(value))

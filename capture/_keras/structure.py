@@ -19,7 +19,7 @@ def is_layer(thing: object) -> bool:
 
 def is_module(thing: object) -> bool:
     """Whether it is a module of the framework's own, such as one of Sonnet's. A tf-keras layer doesn't count."""
-    return internals.flavor_of(thing) is None and backend.current().is_module(thing)
+    return backend.current().is_module(thing) and internals.flavor_of(thing) is None
 
 
 def is_a(layer: Layer, *kinds: str) -> bool:

@@ -97,7 +97,7 @@ def tap_spec(spec: TapSpec, value: Nest, when: Any = None, *, lenient: bool = Fa
     `how` has further fields of each `TappedValue`.
     """
     framework, named = backend.current(), dict(named_leaves(spec.name, value))
-    if internals.has_symbolic((when, *named.values())):
+    if internals.has_symbolic(when) or any(map(internals.has_symbolic, named.values())):
         return value if lenient else _tap_symbolic(spec, value, when)
     group = None
     if spec.callback is not None:

@@ -282,6 +282,7 @@ class _TensorFlow:
                 f"{caller} can't reach inside a concrete function or a loaded SavedModel, which has only ops and no "
                 "Python code. Give the model or the tf.function itself, or use capture.tensors and capture.watch_ops."
             )
+        internals.require("methods")
         function = getattr(target, "python_function", target)
         weak = getattr(getattr(target, "__wrapped__", None), "__self__", None)  # as a `tf.function` holds it
         owners = getattr(function, "__self__", None), weak, getattr(weak, "target", None)

@@ -106,6 +106,7 @@ _NAMES = {
         "saved_model.function_deserialization": "_call_concrete_function",
         "saved_model.load": "_WrapperFunction",
     },
+    "methods": {f"{_FUNCTIONS}.tf_method_target:TfMethodTarget": "target"},
     "patch": {
         "data.ops.structured_function:StructuredFunctionWrapper.__init__": "_tf_data_function",
         f"{_FUNCTIONS}.polymorphic_function:Function._initialize_uninitialized_variables": "initialize_variables",
@@ -124,7 +125,9 @@ _NAMES = {
 }
 
 
-def require(feature: Literal["sessions", "coordinators", "watch_ops", "patch", "replay", "explain"]) -> None:
+def require(
+    feature: Literal["sessions", "coordinators", "watch_ops", "methods", "patch", "replay", "explain"],
+) -> None:
     """Raises, with TensorFlow's version, if it lacks a name that the feature looks for."""
     upstream.require({f"tensorflow.python.{place}": names for place, names in _NAMES[feature].items()})
 

@@ -54,6 +54,9 @@ class _Open:
     reached: weakref.WeakKeyDictionary[ConcreteFunction, bool] = field(
         default_factory=weakref.WeakKeyDictionary
     )
+    has_its_taps: weakref.WeakKeyDictionary[ConcreteFunction, bool] = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
     #: For an own trace and the circumstances of its call, what to run.
     chosen: dict[tuple[ConcreteFunction, Hashable], ConcreteFunction] = field(default_factory=dict)
 
@@ -120,7 +123,7 @@ def _choose(own: ConcreteFunction) -> ConcreteFunction:
     if not reaching:
         return own
     patches, chosen = tuple(one.patch for one in reaching), reaching[-1].chosen
-    owners = tuple(_has_its_taps(own, patch) and patch.owns_taps() for patch in patches)
+    owners = tuple(one.has_its_taps[own] and one.patch.owns_taps() for one in reaching)
     place = None if tf.executing_eagerly() else (internals.in_xla(), internals.purposes())
     key = own, (here, owners, place)
     if key not in chosen:
@@ -141,8 +144,9 @@ def _reaches(one: _Open, own: ConcreteFunction) -> bool:
         ):
             known = False
         else:
+            one.has_its_taps[own] = _has_its_taps(own, patch)
             # A module with no variable leaves no mark on a trace.
-            known = _has_its_taps(own, patch) or any(
+            known = one.has_its_taps[own] or any(
                 runs(own, layer) or (structure.is_module(layer) and not handles_below(layer))
                 for layer in ([patch.target, *patch.layers] if patch.layers else ())
             )

@@ -4,11 +4,11 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
+from private import watch_fitted
 from small_models import scale
 from stored import column, values
 
 import capture
-from capture._keras.watch import watch_fitted
 
 
 def train(compiled, steps, bad, dtype=tf.float32):

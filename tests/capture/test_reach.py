@@ -8,11 +8,11 @@ import keras as keras3
 import numpy as np
 import pytest
 import tensorflow as tf
+from private import watch_fitted
 from small_models import ONE, scale
 from stored import column, values
 
 import capture
-from capture._keras.watch import watch_fitted
 
 X = np.arange(10, dtype="float32")[:, None]
 

@@ -68,6 +68,11 @@ with capture.session(folder / "again", on_error="raise", include="compiled"):
             coordinator.schedule(function, three)
 assert coordinator.schedule(step, three).fetch() == 4500
 
+# A patch goes with what its thread schedules, though other threads run that.
+with capture.patch(plain, {"w": tf.negative}):
+    patched = coordinator.schedule(plain)
+assert coordinator.fetch([patched, coordinator.schedule(plain)]) == [-6, 6]
+
 
 class Model(keras.Model):
     def train_step(self, data):

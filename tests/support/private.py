@@ -31,6 +31,7 @@ _NAMES = {
     "_core.statistics": "SIDE STATS bin_edges pool_statistics statistics STATISTICS_PIECE=_PIECE",
     "_hooks.attributes": "Hooks",
     "_hooks.upstream": "checked_names=_names_in",
+    "_keras.watch": "watch_fitted",
     "_replay.keeper": "WINDOW_BYTES=MOST_BYTES WINDOW_STEPS=MOST_STEPS",
     "_runtime.drain": "Drain blocks_of",
     "_runtime.expected": "MOST_TAPS",
