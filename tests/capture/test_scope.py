@@ -233,3 +233,10 @@ def test_an_activity_regularizer_sees_the_changed_output(keras):
     )
     with capture.patch(layer, {"d/output": lambda y: 3 * y}):
         assert (layer(X), layer.losses) == (3, [3])
+
+
+def test_a_dataset_that_is_built_in_the_block_is_patched(keras):
+    model, rows = scale(keras, 2.0), tf.data.Dataset.from_tensors(X)
+    with capture.patch(model, {"d/output": tf.negative}):
+        inside = rows.map(lambda x: model(x))
+    assert np.ravel([*inside, *rows.map(lambda x: model(x))]).tolist() == [-2, 2]
