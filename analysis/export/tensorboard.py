@@ -156,7 +156,7 @@ class LiveEvents:
         self._path, self._storage_options, self._folder = path, storage_options, Path(folder)
         self._query = Query(filters=parse_all({"attempt": attempt}))
         # TensorBoard reads a folder's files in the order of their names.
-        self._name = f"out.tfevents.{time.time():.0f}.capture.{attempt}.{secrets.token_hex(3)}"
+        self._name = f"events.out.tfevents.{time.time():.0f}.capture.{attempt}.{secrets.token_hex(3)}"
         self._held: list[pa.Table] = []
         #: What has been written of the latest validation pass, which may only have paused.
         self._pass: list[pa.Table] = []

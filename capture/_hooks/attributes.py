@@ -27,9 +27,8 @@ _stacks: dict[tuple[int, str], list[_Replacement]] = {}
 #: By the key of `Hooks.share`, the number of those who asked and what they share.
 _shared: dict[Hashable, tuple[int, Hooks]] = {}
 
-if hasattr(
-    os, "register_at_fork"
-):  # a forked child undoes its parent's hooks, so no other thread may hold the lock
+# A forked child undoes its parent's hooks, so no other thread may hold the lock then.
+if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
