@@ -178,9 +178,17 @@ class KerasFlavor:
     @property
     def savers(self) -> list[Attribute]:
         """The functions that write Keras's own kinds of checkpoint, whichever call or callback asks for one."""
-        files = self.private("saving.saving_lib")
-        h5 = self.private("saving.legacy.hdf5_format" if self.is_legacy else "legacy.saving.legacy_h5_format")
+        files, h5 = self._formats()
         return [(files, "save_model"), (files, "save_weights_only"), (h5, "save_weights_to_hdf5_group")]
+
+    @property
+    def loaders(self) -> list[Attribute]:
+        files, h5 = self._formats()
+        return [(files, "load_model"), (files, "load_weights_only"), (h5, "load_weights_from_hdf5_group")]
+
+    def _formats(self) -> tuple[Any, Any]:
+        h5 = "saving.legacy.hdf5_format" if self.is_legacy else "legacy.saving.legacy_h5_format"
+        return self.private("saving.saving_lib"), self.private(h5)
 
     @functools.cached_property
     def idle_code(self) -> set[CodeType | None]:

@@ -32,6 +32,7 @@ Tensor: TypeAlias = Any
 Function: TypeAlias = Any
 #: These are classes of `steps`, `_keras` and `_replay`, which import this module.
 Stepper: TypeAlias = Any
+Checkpoints: TypeAlias = Any
 StepKeeper: TypeAlias = Any
 Rerun: TypeAlias = Any
 Watchers: TypeAlias = Any
@@ -183,7 +184,7 @@ class Recorder(Protocol):
         stepper: Stepper,
         watchers: Watchers,
         keeper: StepKeeper | None,
-        around_checkpoint: Original,
+        checkpoints: Checkpoints,
     ) -> None:
         """Hooks the framework. There is a `keeper` in a session with `replay=`."""
 

@@ -69,6 +69,7 @@ class StepClock:
         self.next = Counter({mode: earlier[mode] for mode in MODES if mode in earlier})
         self._first_step: int | None = None
         self._continues = True
+        self._restored: int | None = None
         #: The numbers that the last two training steps left out, as those of a loop that counts in tens do.
         self._skips = (0, 0)
         self.train_step = ABSENT
@@ -80,6 +81,10 @@ class StepClock:
         """Before the first training step, for a job that is known to start elsewhere than the last one ended."""
         dict.update(self.next, next_steps)
         self._continues = False
+
+    def note_restored(self, step: int) -> None:
+        """The job has restored a checkpoint from before that step. If it trains, it starts from the latest such."""
+        self._restored = max(step, self._restored or 0)
 
     def ledger(self) -> Ledger:
         """How far the job has got, with the steps that are running taken for ended."""
@@ -103,6 +108,13 @@ class StepClock:
     ) -> StepSpan:
         here = self.here
         with self._lock:
+            if (
+                self._restored is not None
+                and mode == "train"
+                and self._first_step is None
+                and self._continues
+            ):
+                self.move_to({"train": self._restored})
             first = self.next[mode] if number is None else number
             if mode == "train":
                 self._note_training(first, numbered=number is not None)

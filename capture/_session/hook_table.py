@@ -17,6 +17,7 @@ from capture._keras.optimizers import Optimizers
 from capture._keras.tap_layers import TapLayers
 from capture._keras.watch import Watchers
 from capture._runtime.backend import Recorder
+from capture._runtime.checkpoints import Checkpoints
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +30,7 @@ class KerasHooks:
     optimizers: Optimizers
     watchers: Watchers
     batches: Batches
-    around_checkpoint: Original
+    checkpoints: Checkpoints
 
     def install(self, name: str) -> None:
         """Once the Keras of this name has been imported."""
@@ -46,7 +47,8 @@ class KerasHooks:
             (Feature.ALWAYS, [(api.Model, "__call__")], self.tap_layers.expect),
             (Feature.ALWAYS, keras.scaling_optimizers, apply),
             (Feature.ALWAYS, keras.loss_scalers, self.optimizers.scale_loss),
-            (Feature.ALWAYS, keras.savers, self.around_checkpoint),
+            (Feature.ALWAYS, keras.savers, self.checkpoints.save),
+            (Feature.ALWAYS, keras.loaders, self.checkpoints.restore),
             (Feature.WATCH, [(api.layers.Layer, "_maybe_build")], self.watchers.build),
             (Feature.WATCH_OPTIMIZER, keras.optimizers, apply),
             (Feature.WATCH_BATCH, [(api.losses.Loss, "__call__")], self.batches.loss),

@@ -13,7 +13,7 @@ from functools import partial
 
 from capture._core.options import Options
 from capture._core.record import ABSENT
-from capture._hooks.attributes import Hooks, Original
+from capture._hooks.attributes import Hooks
 from capture._hooks.features import Features, when_imported
 from capture._keras import interception, internals
 from capture._keras.batch import Batches
@@ -25,6 +25,7 @@ from capture._keras.watch import Watchers
 from capture._replay.keeper import StepKeeper
 from capture._runtime import Runtime, active
 from capture._runtime.backend import Backend
+from capture._runtime.checkpoints import Checkpoints
 from capture._runtime.diagnostics import Diagnostics
 from capture._runtime.drain import Drain
 from capture._runtime.expected import ExpectedTaps
@@ -129,7 +130,7 @@ class Recording:
         with self.signals:  # or Ctrl-C could come between a hook and its undoing
             atexit.register(abort)
             self._hooks.on_restore(lambda: atexit.unregister(abort))
-            self._install(runtime, notices)
+            self._install(runtime, notices, workers)
             drain.start()
 
     def flush(self, *, everything: bool = True) -> None:
@@ -137,12 +138,6 @@ class Recording:
             with self.signals:
                 self.drain.flush(everything=everything)
                 self.transport.flush()
-
-    def _save_checkpoint(self, save: Original, /, *args: object, **kwargs: object) -> object:
-        """A job that restarts from a checkpoint doesn't repeat the steps before it, so they are stored first."""
-        if not self._backend.is_tracing():
-            self.flush(everything=self._options.flight is None)
-        return save(*args, **kwargs)
 
     def close(self, *, clean: bool) -> None:
         """Stores all that is left and undoes every hook, whichever of those steps fails."""
@@ -162,7 +157,7 @@ class Recording:
             for message in self.expected.silences(recorded, self.drain.unwanted):
                 self.diagnostics.warn(message)
 
-    def _install(self, runtime: Runtime, notices: Notices) -> None:
+    def _install(self, runtime: Runtime, notices: Notices, workers: int) -> None:
         """Makes the parts that the user's code reaches, and hooks Keras and the framework."""
         hooks, recorder, drain, features = self._hooks, self._recorder, self.drain, Features(self._hooks)
         stepper = Stepper(
@@ -180,6 +175,14 @@ class Recording:
             is_chief=runtime.worker == 0,
             resumed=bool(self.transport.attempt) and self._options.start_step is None,
         )
+        checkpoints = Checkpoints(
+            clock=runtime.clock,
+            notices=notices,
+            store_records=partial(self.flush, everything=self._options.flight is None),
+            store_notices=self.transport.flush,
+            worker=runtime.worker,
+            workers=workers,
+        )
         active.publish(hooks, stepper, watchers, tap_layers, self.expected, notices)
         notices.mark_patched([name for one in interception.interceptors for name in one.changes])
         in_children(self._leave, hooks)
@@ -192,7 +195,7 @@ class Recording:
             stepper=stepper,
             watchers=watchers,
             keeper=self.replay,
-            around_checkpoint=self._save_checkpoint,
+            checkpoints=checkpoints,
         )
         keras_hooks = KerasHooks(
             hooks=hooks,
@@ -203,7 +206,7 @@ class Recording:
             optimizers=Optimizers(recorder=recorder, applying=watchers.applying),
             watchers=watchers,
             batches=batches,
-            around_checkpoint=self._save_checkpoint,
+            checkpoints=checkpoints,
         )
         for name in internals.FLAVORS:
             when_imported(name, partial(keras_hooks.install, name), hooks)

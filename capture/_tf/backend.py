@@ -17,7 +17,7 @@ from capture import _strategies
 from capture._core.nests import Nest, leaves
 from capture._core.spec import CallbackGroup
 from capture._hooks import features as all_features
-from capture._hooks.attributes import Hooks, Original
+from capture._hooks.attributes import Hooks
 from capture._hooks.features import Feature, Features, when_imported
 from capture._keras import internals as keras_internals
 from capture._keras import structure
@@ -25,6 +25,7 @@ from capture._keras.watch import Watchers
 from capture._replay.keeper import StepKeeper
 from capture._runtime import Runtime, active
 from capture._runtime.backend import Backend, TappedValue
+from capture._runtime.checkpoints import Checkpoints
 from capture._runtime.steps import Stepper
 from capture._runtime.writes import EntryType
 from capture._tf import (
@@ -79,7 +80,7 @@ class _Recorder:
         stepper: Stepper,
         watchers: Watchers,
         keeper: StepKeeper | None,
-        around_checkpoint: Original,
+        checkpoints: Checkpoints,
     ) -> None:
         runtime, frames, retraces, calls, tapper = (
             self._runtime,
@@ -118,7 +119,10 @@ class _Recorder:
             (Feature.ALWAYS, partial(tf_hooks.hook_new_traces, hooks, allow_export)),
             (Feature.ALWAYS, partial(tf_hooks.hook_xla_contexts, hooks)),
             (Feature.ALWAYS, partial(tf_hooks.hook_tapes, hooks, gradients.watch_probe)),
-            (Feature.ALWAYS, partial(tf_hooks.hook_checkpoints, hooks, around_checkpoint)),
+            (
+                Feature.ALWAYS,
+                partial(tf_hooks.hook_checkpoints, hooks, checkpoints.save, checkpoints.restore),
+            ),
             (Feature.TRACED_TAPS, partial(tf_hooks.hook_dispatch, hooks, calls.scheduled, calls.running)),
             (Feature.V1_GRAPH, partial(tf_hooks.hook_v1_runs, hooks, calls.v1_run, ops.targets)),
             (Feature.GRADIENTS, partial(hooks.wrap, tf.GradientTape, "gradient", tapes.gradient)),

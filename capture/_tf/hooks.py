@@ -63,10 +63,11 @@ def hook_calls(
     hooks.replace(concrete_function.ConcreteFunction, "_call_flat", hooked, outermost=outermost)
 
 
-def hook_checkpoints(hooks: Hooks, around: Original) -> None:
-    """Goes around each writing of a checkpoint: by `tf.train.Checkpoint`, for a SavedModel, or by a v1 `Saver`."""
-    hooks.wrap(checkpoint.TrackableSaver, "save", around)
-    hooks.wrap(tf.compat.v1.train.Saver, "save", around)
+def hook_checkpoints(hooks: Hooks, save: Original, restore: Original) -> None:
+    """Goes around each writing and reading of a checkpoint: by `tf.train.Checkpoint`, a SavedModel or a v1 `Saver`."""
+    for saver in (checkpoint.TrackableSaver, tf.compat.v1.train.Saver):
+        hooks.wrap(saver, "save", save)
+        hooks.wrap(saver, "restore", restore)
 
 
 def hook_trace_ends(hooks: Hooks, finish: Callable[[Any], None]) -> None:

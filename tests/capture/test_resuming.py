@@ -125,6 +125,33 @@ def test_every_kind_of_checkpoint_waits_for_the_records_before_it(tmp_path, path
             assert values(path, "x") == list(range(number + 1))
 
 
+@pytest.mark.parametrize("name", ["a", "b.keras", "c.h5", "d.weights.h5"])
+def test_a_loop_with_no_numbers_goes_back_to_the_checkpoint_that_it_restores(tmp_path, path, keras, name):
+    model, file = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]), str(tmp_path / name)
+    checkpoint = tf.train.Checkpoint(step=tf.Variable(0))
+    save, restore = {
+        "a": (checkpoint.write, checkpoint.read),
+        "d.weights.h5": (model.save_weights, model.load_weights),
+    }.get(name, (model.save, keras.models.load_model))
+
+    def attempt(steps, saves=(), *, restores=True, mode="train"):
+        with capture.session(path, if_exists="resume"):
+            if restores:
+                restore(file)
+            for number in steps:
+                capture.step(mode=mode)(capture.tap)(mode, tf.constant(number))
+                if number in saves:
+                    save(file)
+
+    attempt(range(8), saves=[1, 4], restores=False)
+    attempt(range(2), mode="eval")  # a job that doesn't train replaces nothing
+    assert values(path, "train") == list(range(8))
+    attempt(range(5, 7))
+    attempt(range(7, 9), restores=False)
+    assert values(path, "train") == column(path, "train", "step") == list(range(9))
+    assert column(path, "train", "attempt") == [0] * 5 + [2] * 2 + [3] * 2
+
+
 KILLED = """
 import os, signal, sys, tensorflow as tf, capture
 folder, stride = sys.argv[1], 10
