@@ -1,7 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all lint benchmarks
+VERSIONS_PYTHON := 3.11
+CORE_NEEDS := dm-sonnet hypothesis pytest pytest-xdist scikit-learn
+CORE := $(patsubst %,tests/capture/test_%.py,internals tap gradients keras watch patch nonfinite replay explain resuming)
+
+.PHONY: demo test test-all test-versions lint benchmarks
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py runs
@@ -12,6 +16,15 @@ test: .venv/installed
 
 test-all: .venv/installed
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+# The core tests on each set of versions in tests/versions/. `make test-on-colab` runs one set.
+test-versions: test-on-oldest test-on-colab test-on-newest
+
+test-on-colab: VERSIONS_PYTHON := 3.13
+test-on-%: .venv/installed
+	$(BIN)/python -m uv venv --quiet --clear --python $(VERSIONS_PYTHON) .venvs/$*
+	$(BIN)/python -m uv pip install --quiet --python .venvs/$* --requirement tests/versions/$*.txt --editable . $(CORE_NEEDS)
+	.venvs/$*/bin/python -m pytest -n 2 --dist loadfile -m "not slow and not cluster" $(CORE)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
