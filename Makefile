@@ -36,7 +36,7 @@ lint: .venv/installed
 benchmarks: .venv/installed
 	for benchmark in $(filter-out %/accelerator.py,$(wildcard benchmarks/[a-z]*.py)); do $(BIN)/python $$benchmark || exit 1; done
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml capture/_core/native.c
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@

@@ -3,9 +3,9 @@
 FROM python:3.11-slim-bookworm
 
 # KubeRay's health probes call wget; Ray's autoscaler sets up the workers from the head's container,
-# with ssh and rsync.
+# with ssh and rsync. capture has one file of C.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends openssh-client procps rsync wget \
+    && apt-get install -y --no-install-recommends gcc libc6-dev openssh-client procps rsync wget \
     && rm -rf /var/lib/apt/lists/*
 
 # The CUDA libraries come as wheels, so a node needs only NVIDIA's driver. For CPUs, pass TENSORFLOW=tensorflow-cpu.

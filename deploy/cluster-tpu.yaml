@@ -1,5 +1,5 @@
 # A Ray cluster on Google Cloud: a head, and one TPU VM of 4 chips. Replace PROJECT, then from the repository's root:
-#   python -m build --wheel
+#   python -m build --sdist
 #   ray up deploy/cluster-tpu.yaml
 #   ray exec deploy/cluster-tpu.yaml 'python ~/train.py gs://BUCKET/runs/first --tpu-chips 4'
 cluster_name: capture-tpu
@@ -40,7 +40,7 @@ available_node_types:
           scopes: [https://www.googleapis.com/auth/cloud-platform]
 
 file_mounts:
-  ~/wheels: dist
+  ~/dist: dist
   ~/no-tensorflow.txt: deploy/no-tensorflow.txt
   ~/train.py: deploy/train.py
 
@@ -48,12 +48,12 @@ file_mounts:
 # `ray up` runs these again whenever a file has changed. None installs plain TensorFlow, whose files would replace
 # those of the TPU build.
 setup_commands:
-  - sudo apt-get update && sudo apt-get install -y python3-pip
+  - sudo apt-get update && sudo apt-get install -y gcc libc6-dev python3-pip
   - python3 -m pip install --user uv
   - test -d ~/env || python3 -m uv venv --python 3.11 ~/env
   - >-
     python3 -m uv pip install --python ~/env --excludes ~/no-tensorflow.txt --reinstall-package tf-capture
-    "$(ls -v ~/wheels/tf_capture-*.whl | tail -1)" 'ray[default,train]==2.61.0'
+    "$(ls -v ~/dist/tf_capture-*.tar.gz | tail -1)" 'ray[default,train]==2.61.0'
   - grep -q env/bin ~/.bashrc || echo 'export PATH=~/env/bin:$PATH' >> ~/.bashrc
 
 head_setup_commands:

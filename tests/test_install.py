@@ -37,7 +37,7 @@ def test_an_installed_copy_works(tmp_path, way):
     source, site = tmp_path / "source", tmp_path / "site"
     for name in ("capture", "strategies", "analysis"):
         shutil.copytree(
-            ROOT / name, source / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
+            ROOT / name, source / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__", "*.so")
         )
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)

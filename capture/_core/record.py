@@ -151,8 +151,8 @@ class Unstacked(list[Array]):
 class Block:
     """Records of one tap that share a dtype and a shape, so that no stage loops over records.
 
-    It has `values`, `stats` or `fingerprints`. Dense `values` is `Unstacked`, or else `(len(keys), *shape)`, and may
-    then be a read-only, strided view of a drained buffer in which each record is contiguous. For a `Sparse`,
+    It has `values`, `stats`, both, or `fingerprints`. Dense `values` is `Unstacked`, or else `(len(keys), *shape)`, and
+    may then be a read-only, strided view of a drained buffer in which each record is contiguous. For a `Sparse`,
     `shape` is its dense shape; for a `Ragged`, that of its flat values.
     """
 

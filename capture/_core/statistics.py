@@ -1,16 +1,18 @@
 """What the statistics and histograms of a record mean, and how those of several records combine.
 
-This is the definition, in NumPy. A back end computes the same on the device, and the readers compute it from stored
-values, so a tap reads the same whether it kept values or statistics.
+Values in the host's memory get theirs here, from one pass in `native.c`. A back end computes the same on an
+accelerator, so a tap reads the same wherever it ran, and whether it kept values or statistics.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+import ml_dtypes
 import numpy as np
 
+from capture._core import native
 from capture._core.record import Array, Block, Ragged, Sparse
 
 #: `count` is of all elements. `min`, `max`, `mean`, `std` (population) and `l2` are over the finite ones;
@@ -27,7 +29,9 @@ SIDE = HIGHEST - LOWEST
 #: Negative bins from the most negative up, then one for zero, then the positive ones.
 BINS = 2 * SIDE + 1
 
-_PIECE = 1 << 18  # elements widened to float64 at a time
+#: The dtypes that the pass reads as they are, each with its letter there.
+_KINDS = {np.dtype("f8"): "d", np.dtype("f4"): "f", np.dtype("f2"): "e", np.dtype(ml_dtypes.bfloat16): "E"}
+_PIECE = 1 << 18  # elements of any other dtype that are widened to float64 at a time
 
 
 def bin_edges() -> tuple[Array, Array]:
@@ -39,71 +43,58 @@ def bin_edges() -> tuple[Array, Array]:
 
 def statistics(values: Array) -> Array:
     """One `STATS` row for each record of `values`, which is `(records, *shape)`. Strings have only a count."""
-    if len(values) == 1 and 0 < values.size <= _PIECE and (row := _of_plain_record(values)) is not None:
-        return np.array([row], STATS)
-    out = np.zeros(len(values), STATS)
-    out["count"] = math.prod(values.shape[1:])
-    for name in ("min", "max", "mean", "std"):
-        out[name] = np.nan
-    if values.dtype == object or not values.size:
-        return out
-    if values[0].size > _PIECE:
-        return np.concatenate([statistics_of_pieces([value]) for value in values])
-    for rows, x in _pieces(values):
-        part = out[rows]
-        finite = np.isfinite(x)
-        count = np.count_nonzero(finite, axis=1)
-        part["zeros"] = np.count_nonzero(x == 0, axis=1)
-        part["nans"] = np.count_nonzero(np.isnan(x), axis=1)
-        part["infs"] = x.shape[1] - count - part["nans"]
-        where = True if finite.all() else finite
-        with np.errstate(all="ignore"):
-            low = np.min(x, axis=1, where=where, initial=np.inf)
-            high = np.max(x, axis=1, where=where, initial=-np.inf)
-            # Scaling by a power of two is exact, and keeps the squares of any float64 in range.
-            scale = np.ldexp(1.0, np.frexp(np.where(count, np.maximum(-low, high), 1))[1] - 1)
-            x /= scale[:, None]
-            mean = np.sum(x, axis=1, where=where) / count
-            x -= mean[:, None]
-            variance = np.sum(np.square(x, out=x), axis=1, where=where) / count
-            part["min"], part["max"] = np.where(count, low, np.nan), np.where(count, high, np.nan)
-            part["mean"], part["std"] = mean * scale, np.sqrt(variance) * scale
-            part["l2"] = np.where(count, np.sqrt((variance + mean**2) * count) * scale, 0)
-    return out
-
-
-def statistics_of_block(block: Block) -> Array:
-    """One `STATS` row for each record of a block that has values."""
-    return np.concatenate(list(map(statistics, stacks(block))))
-
-
-def stacks(block: Block) -> list[Array]:
-    """The `elements` of a block's records, in order, as arrays of shape `(records, ...)`."""
-    values = block.values
-    return [values] if isinstance(values, np.ndarray) else [elements(value)[None] for value in values or ()]
-
-
-def statistics_of_pieces(pieces: Iterable[Array]) -> Array:
-    """The one `STATS` row of a record whose elements come a few at a time."""
-    rows = np.concatenate([statistics(part) for piece in pieces for part in _parts(piece)])
-    pooled = pool_statistics({name: rows[name] for name in STATS.names or ()}, np.zeros(1, np.intp))
-    return np.array([tuple(pooled[name][0] for name in STATS.names or ())], STATS)
+    return scan_stacked(values)[0]
 
 
 def histograms(values: Array) -> Array:
     """The counts of each record's finite values in the `BINS` fixed bins."""
-    out = np.zeros((len(values), BINS), np.int64)
+    return scan_stacked(values, SIDE)[1]
+
+
+def statistics_of_block(block: Block) -> Array:
+    """One `STATS` row for each record of a block that has values."""
+    return scan_block(block)[0]
+
+
+def statistics_of_pieces(pieces: Iterable[Array]) -> Array:
+    """The one `STATS` row of a record whose elements come a few at a time."""
+    return _pooled([scan([piece])[0] for piece in pieces])
+
+
+def scan_block(block: Block, side: int = 0) -> tuple[Array, Array]:
+    """As `scan`, of the `elements` of a block's records."""
+    if isinstance(block.values, np.ndarray):
+        return scan_stacked(block.values, side)
+    return scan([elements(value) for value in block.values or ()], side)
+
+
+def scan(records: Sequence[Array], side: int = 0) -> tuple[Array, Array]:
+    """A `STATS` row for each array, and its histogram with `side` bins for each sign. With 0 it has no bins."""
+    if all(map(_is_readable, records)):
+        return _scan(list(records), 1, side)
+    return _joined([scan_stacked(record[None], side) for record in records])
+
+
+def scan_stacked(values: Array, side: int = 0) -> tuple[Array, Array]:
+    """As `scan`, of `(records, *shape)`."""
+    size = math.prod(values.shape[1:])
     if values.dtype == object or not values.size:
-        return out
-    if values[0].size > _PIECE:
-        return np.array([sum(histograms(part)[0] for part in _parts(value)) for value in values])
-    for rows, x in _pieces(values):
-        finite = np.isfinite(x)
-        x[~finite] = 0
-        octave = np.clip(np.frexp(x)[1] - LOWEST, 1, SIDE)
-        bins = SIDE + np.sign(x).astype(np.int64) * octave + BINS * np.arange(len(x))[:, None]
-        out[rows] = np.bincount(bins[finite], minlength=BINS * len(x)).reshape(len(x), BINS)
-    return out
+        stats, counts = _scan([np.zeros(0)] * len(values), 1, side)
+        stats["count"] = size
+        return stats, counts
+    if _is_readable(values):
+        return _scan([values], len(values), side)
+    if _is_readable(values[0, ...]) and values.ndim > 1 and values.flags.aligned:
+        return _scan(list(values), 1, side)
+    if size <= _PIECE:
+        starts = range(0, len(values), _PIECE // size)
+        pieces = (_widened(values[start : start + starts.step]) for start in starts)
+        return _joined([_scan([piece], len(piece), side) for piece in pieces])
+    found = []
+    for value in values:
+        rows, bins = zip(*(_scan([_widened(piece)], 1, side) for piece in _pieces(value)), strict=True)
+        found.append((_pooled(rows), np.sum(bins, axis=0)))
+    return _joined(found)
 
 
 def elements(value: Array | Ragged | Sparse) -> Array:
@@ -122,39 +113,38 @@ def elements(value: Array | Ragged | Sparse) -> Array:
     return value if isinstance(value, np.ndarray) else value.values
 
 
-def _of_plain_record(value: Array) -> tuple[float, ...] | None:
-    """The same numbers with fewer calls of NumPy, for one record that is finite and needs no scaling in float64."""
-    if value.dtype not in (np.float32, np.float16):
-        return None
+def _scan(arrays: list[Array], each: int, side: int) -> tuple[Array, Array]:
+    stats = np.empty(len(arrays) * each, STATS)
+    counts = np.zeros((len(stats), side and 2 * side + 1), np.int64)
+    native.fill(arrays, "".join([_KINDS[array.dtype] for array in arrays]), each, stats, counts, LOWEST, side)
+    return stats, counts
+
+
+def _is_readable(array: Array) -> bool:
+    flags = array.flags
+    return array.dtype in _KINDS and flags.c_contiguous and flags.aligned
+
+
+def _widened(array: Array) -> Array:
     with np.errstate(invalid="ignore"):
-        x = value.reshape(-1).astype(np.float64)
-    low, high = float(x.min()), float(x.max())
-    if not math.isfinite(high - low):
-        return None
-    zeros, mean = np.count_nonzero(x == 0), float(x.sum()) / len(x)
-    x -= mean
-    variance = float(np.square(x, out=x).sum()) / len(x)
-    l2 = math.sqrt((variance + mean * mean) * len(x))
-    return len(x), low, high, mean, math.sqrt(variance), l2, int(zeros), 0, 0
+        return np.array(np.abs(array.astype(complex)) if array.dtype.kind == "c" else array, float, order="C")
 
 
-def _parts(value: Array) -> Iterator[Array]:
-    """One record's elements, as if they were several small records."""
+def _pieces(value: Array) -> Iterator[Array]:
     flat = value.reshape(-1)
-    return (flat[None, start : start + _PIECE] for start in range(0, len(flat), _PIECE))
+    return (flat[start : start + _PIECE] for start in range(0, len(flat), _PIECE))
 
 
-def _pieces(values: Array) -> Iterator[tuple[slice, Array]]:
-    """Float64 copies of a few records at a time, one record to a row."""
-    size = math.prod(values.shape[1:])
-    stride = max(1, _PIECE // size)
-    for start in range(0, len(values), stride):
-        piece = values[start : start + stride].reshape(-1, size)
-        with np.errstate(invalid="ignore"):
-            wide = (
-                np.abs(piece.astype(np.complex128)) if piece.dtype.kind == "c" else piece.astype(np.float64)
-            )
-        yield slice(start, start + stride), wide
+def _joined(parts: Sequence[tuple[Array, Array]]) -> tuple[Array, Array]:
+    stats, counts = zip(*parts, strict=True)
+    return np.concatenate(stats), np.concatenate(counts)
+
+
+def _pooled(parts: Sequence[Array]) -> Array:
+    """One `STATS` row for all of these."""
+    rows = np.concatenate(parts)
+    pooled = pool_statistics({name: rows[name] for name in STATS.names or ()}, np.zeros(1, np.intp))
+    return np.array([tuple(pooled[name][0] for name in STATS.names or ())], STATS)
 
 
 #: The statistics that add up.

@@ -205,7 +205,8 @@ class Writer:
                 if used > room.values:
                     self.values_stopped = no_room(self._files.path, "values")
                 if self.values_stopped:
-                    block = replace(block, values=None, stats=statistics_of_block(block))
+                    stats = statistics_of_block(block) if block.stats is None else block.stats
+                    block = replace(block, values=None, stats=stats)
                     self._dropping[block.name] += len(block)
             fitting.append(block)
         return fitting
@@ -368,14 +369,16 @@ class Writer:
 def _with_statistics(block: Block) -> Block:
     """A value that may give way has its statistics in the index, as a small one always has."""
     values = block.values
-    if values is None or (
-        isinstance(values, np.ndarray) and values[:1].size <= SMALL and block.dtype != "string"
+    if (
+        values is None
+        or block.stats is not None
+        or (isinstance(values, np.ndarray) and values[:1].size <= SMALL and block.dtype != "string")
     ):
         return block
     return replace(block, stats=statistics_of_block(block))
 
 
-#: Records of up to this many elements get their statistics in the index. Readers compute the others'.
+#: Records that come with no statistics, as integers do, get them here if they have up to this many elements.
 SMALL = 256
 
 

@@ -28,7 +28,7 @@ _NAMES = {
     "_core.fingerprint": "fingerprint fingerprint_of_pieces",
     "_core.options": "parse_options=parse",
     "_core.record": "NonFinite",
-    "_core.statistics": "SIDE STATS bin_edges pool_statistics statistics STATISTICS_PIECE=_PIECE",
+    "_core.statistics": "SIDE STATS bin_edges histograms pool_statistics statistics STATISTICS_PIECE=_PIECE",
     "_hooks.attributes": "Hooks",
     "_hooks.upstream": "checked_names=_names_in",
     "_keras.watch": "watch_fitted",

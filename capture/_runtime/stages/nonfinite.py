@@ -1,5 +1,7 @@
 """The NaN guard: flags the records that hold a NaN or Inf, and reports the first.
 
+It learns that from their statistics. Those of a value stay with it, so neither the writer nor a reader scans it again.
+
 A loss scaler's overflow is no fault. But a scaler skips any step whose gradients are not finite, whatever made them so.
 A lower scale helps only if the loss was finite, and only what was computed from the scaled loss can have overflowed.
 """
@@ -9,14 +11,14 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from capture._core.errors import NonFiniteError
 from capture._core.options import Options
-from capture._core.record import MODES, Array, Block, NonFinite, Record, TapRole
-from capture._core.statistics import elements
+from capture._core.record import MODES, Block, NonFinite, Record, TapRole
+from capture._core.statistics import statistics_of_block
 from capture._runtime.numbering import ScalerEvent
 from capture._runtime.stages import Drained, Stage, StageContext, TapBlock
 from capture._runtime.steps import StepId
@@ -97,7 +99,7 @@ class NonFiniteGuard(Stage):
             self._scaling.note(replica, event)
         drained.overflowed = self._scaling.overflowed
         new, drained.blocks = drained.blocks, []
-        for one in new:
+        for one in map(_with_statistics, new):
             found = one.spec.replay is None and _flag(
                 one.block, one.spec.allow_nonfinite or self._allows(one.spec.name)
             )
@@ -137,37 +139,34 @@ class NonFiniteGuard(Stage):
         return faults
 
 
+def _with_statistics(one: TapBlock) -> TapBlock:
+    """If its values could hold a NaN."""
+    block = one.block
+    if (
+        block.values is None
+        or one.spec.replay is not None
+        or not ("float" in block.dtype or "complex" in block.dtype)
+    ):
+        return one
+    return one._replace(block=replace(block, stats=statistics_of_block(block)))
+
+
 def _flag(block: Block, allowed: bool) -> bool:
     """Fills in the block's `nonfinite` column, and returns whether any record is flagged as found."""
-    if block.fingerprints is not None:
+    if block.stats is None or not np.count_nonzero(bad := block.stats["nans"] + block.stats["infs"]):
         return False
-    if block.stats is not None:
-        bad = (block.stats["nans"] + block.stats["infs"]) > 0
-    elif isinstance(block.values, np.ndarray):
-        if _surely_finite(block.values):
-            return False
-        bad = _nonfinite(block.values).reshape(len(block), -1).any(axis=1)
-    else:
-        each = map(elements, block.values or ())
-        bad = np.array([not _surely_finite(values) and _nonfinite(values).any() for values in each])
-    block.keys["nonfinite"][bad] = NonFinite.ALLOWED if allowed else NonFinite.FOUND
-    return not allowed and bool(bad.any())
+    block.keys["nonfinite"][bad > 0] = NonFinite.ALLOWED if allowed else NonFinite.FOUND
+    return not allowed
 
 
 def _describe(record: Record, path: str, options: Options) -> NonFiniteError:
-    if record.stats is not None:
-        nans, infs, where = record.stats["nans"], record.stats["infs"], ""
-    else:
-        values = elements(record.value)
-        bad = _nonfinite(values)
+    assert record.stats is not None
+    nans, infs, where = record.stats["nans"], record.stats["infs"], ""
+    if isinstance(record.value, np.ndarray) and record.value.ndim:
         with np.errstate(invalid="ignore"):
-            nans = int(np.isnan(values).sum())
-        infs, where = int(bad.sum()) - nans, ""
-        if isinstance(record.value, np.ndarray) and bad.ndim:
-            rows = np.flatnonzero(bad.reshape(len(bad), -1).any(axis=1)).tolist()
-            where = f", in example rows {rows[:10]}" + (
-                f" and {len(rows) - 10} more" if len(rows) > 10 else ""
-            )
+            bad = ~np.isfinite(record.value)
+        rows = np.flatnonzero(bad.reshape(len(bad), -1).any(axis=1)).tolist()
+        where = f", in example rows {rows[:10]}" + (f" and {len(rows) - 10} more" if len(rows) > 10 else "")
     kept = f"The last {options.flight} steps are in {path}" if options.flight else f"It is in {path}"
     return NonFiniteError(
         f"The tap {record.name!r} holds {nans:.0f} NaN and {infs:.0f} Inf at {record.mode} step {record.step}, "
@@ -181,25 +180,3 @@ def how_to_explain(path: str, kept: bool) -> str:
     if kept:
         return f"To find the op, line and examples at fault, call capture.explain({path!r}, model)."
     return "To find the op, line and examples at fault, open the session with replay=True and call capture.explain."
-
-
-def _nonfinite(values: Array) -> Array:
-    with np.errstate(invalid="ignore"):
-        return ~np.isfinite(values)
-
-
-def _surely_finite(values: Array) -> bool:
-    """A quick test, for the usual case."""
-    if values.dtype.kind in "biuO" or not values.size:
-        return True
-    if values.dtype in (np.float32, np.float64):
-        # A NaN or Inf survives any sum, and `einsum` adds in one quick pass, with no warning of overflow.
-        return math.isfinite(np.einsum(values, range(values.ndim), ()))
-    if values.itemsize == 2:  # NumPy has no fast loops for halves, whose bits sort as their sizes do
-        return bool((values.view(np.uint16) & 0x7FFF).max() < _infinity_bits(values.dtype))
-    return False
-
-
-@functools.cache
-def _infinity_bits(dtype: np.dtype[np.generic]) -> int:
-    return int(np.array(np.inf, dtype).view(np.uint16))

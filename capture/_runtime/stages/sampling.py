@@ -10,7 +10,7 @@ import numpy as np
 from capture._core.fingerprint import fingerprint
 from capture._core.record import Block
 from capture._core.spec import CaptureMode
-from capture._core.statistics import histograms, stacks, statistics_of_block
+from capture._core.statistics import SIDE, scan_block
 from capture._runtime.stages import Drained, Stage, TapBlock
 
 
@@ -37,5 +37,5 @@ def _reduced(block: Block, form: CaptureMode) -> Block:
     if form.keep == "fingerprint":
         digests = [fingerprint(block.record(row, 0).value) for row in range(len(block))]
         return dataclasses.replace(block, values=None, fingerprints=np.array(digests, np.uint64))
-    counts = np.concatenate(list(map(histograms, stacks(block)))) if form.histogram else None
-    return dataclasses.replace(block, values=None, stats=statistics_of_block(block), histograms=counts)
+    stats, counts = scan_block(block, SIDE if form.histogram else 0)
+    return dataclasses.replace(block, values=None, stats=stats, histograms=counts if form.histogram else None)
