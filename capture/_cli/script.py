@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 import capture
 from capture._cli import arguments
-from capture._cli.printing import OK, TROUBLE, complain, counted, printable
+from capture._cli.printing import OK, TROUBLE, complain, counted, paragraph, printable
 from capture._core import options as _options
 from capture._core.text import size_text
 from capture._hooks.attributes import Hooks
@@ -62,7 +62,7 @@ _SESSION_FLAGS: dict[str, dict[str, Any]] = {
     "exclude": {**_GLOBS, "help": "leave out taps with these names"},
     "keep": {
         "choices": ("values", "stats", "fingerprint"),
-        "help": "keep values (the default), or only their statistics or a digest of their bits",
+        "help": "keep values, or only their statistics or a digest of their bits",
     },
     "values_every": {
         "type": _schedule,
@@ -82,9 +82,8 @@ _SESSION_FLAGS: dict[str, dict[str, Any]] = {
     "allow_nonfinite": {**_GLOBS, "help": "taps that hold NaN or Inf on purpose"},
     "flight": {**_COUNT, "help": "hold the last N steps, and write them only when something goes wrong"},
     "replay": {
-        "action": "store_const",
-        "const": True,
-        "help": "keep the first step that goes wrong, and explain it",
+        "action": argparse.BooleanOptionalAction,
+        "help": "keep the first step that goes wrong, and explain it; on unless --what or --keep is given",
     },
     "compression": {"choices": ("zstd", "lz4"), "help": "compress the stored values"},
     "max_size": {"metavar": "SIZE", "help": "past this size, such as 50GB, the oldest values give way"},
@@ -97,8 +96,8 @@ _WATCH_FLAGS: dict[str, dict[str, Any]] = {
     "layers": {**_GLOBS, "help": "paths of the layers to watch; all by default"},
     "what": {
         **_WORDS,
-        "help": "any of output (the default), input, preactivation, output_grad, weight, weight_grad, "
-        "update, slot, state, attention, batch, id and logs",
+        "help": "any of health (the default), output (the default with --keep), input, preactivation, "
+        "output_grad, weight, weight_grad, update, slot, state, attention, batch, id and logs",
     },
 }
 
@@ -121,7 +120,7 @@ def add_commands(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    """Run a script inside a session, and watch the models that it trains.
+    """Run a script, watch the models that it trains, and tell whether they train well.
 
     The script gets all arguments that follow its name, and its exit status is this command's.
     """
@@ -150,6 +149,12 @@ def _record(options: argparse.Namespace, argv: list[str], code: types.CodeType) 
     settings: dict[str, Any] = arguments.given(options, *_SESSION_FLAGS) | {
         "storage_options": arguments.storage_options(options)
     }
+    watched: dict[str, Any] = arguments.given(options, *_WATCH_FLAGS)
+    asked_for_replay = settings.get("replay", False)
+    if not (options.no_watch or options.what or options.keep):
+        watched["what"] = ["health"]
+        settings.setdefault("replay", True)
+    judges = "health" in watched.get("what", ()) and not options.no_watch
     with _refusing(options):
         _options.parse(settings)
     sys.argv = argv
@@ -162,20 +167,24 @@ def _record(options: argparse.Namespace, argv: list[str], code: types.CodeType) 
         def conclude(kind: type[BaseException] | None, *_: object) -> None:
             if opened:
                 if kind is not KeyboardInterrupt:
-                    _explain(session, recorder, settings)
+                    _explain(session, recorder, settings, quiet=judges)
+                if judges:
+                    _print_verdict(session, settings["storage_options"])
                 print_summary(session, settings["storage_options"])
 
         with _refusing(options):
-            watching = None if options.no_watch else _watcher(arguments.given(options, *_WATCH_FLAGS))
+            watching = None if options.no_watch else _watcher(watched)
             session = capture.session(options.output, **settings)
             stack.push(conclude)
             stack.enter_context(session)
             opened = not _options.disabled()
             recorder = session._recording and session._recording.replay
+            if session._recording and recorder and not asked_for_replay:  # an eager script is then no mistake
+                session._recording.expected.reporters.remove(recorder.silences)
             if watching is not None:
                 watching()
         if not _options.disabled():
-            timer = threading.Timer(_PATIENCE, _warn_if_empty, [session])
+            timer = threading.Timer(_PATIENCE, _warn_if_empty, [session, asked_for_replay])
             timer.daemon = True
             stack.callback(timer.cancel)
             timer.start()
@@ -189,9 +198,9 @@ def _record(options: argparse.Namespace, argv: list[str], code: types.CodeType) 
     return OK
 
 
-def _warn_if_empty(session: Session) -> None:
+def _warn_if_empty(session: Session, for_replay: bool) -> None:
     recording = session._recording
-    if recording is not None and recording.replay is None and not recording.expected.any_offered:
+    if recording is not None and not for_replay and not recording.expected.any_offered:
         complain(
             f"Nothing has been recorded in {_PATIENCE:.0f} s, because no Keras model has been trained and no tap "
             "reached. For other code, add capture.watch or capture.tap to the script.",
@@ -199,8 +208,11 @@ def _warn_if_empty(session: Session) -> None:
         )
 
 
-def _explain(session: Session, recorder: StepKeeper | None, settings: dict[str, Any]) -> None:
-    """Once the session has closed. Whatever goes wrong here, the script's own result stands."""
+def _explain(session: Session, recorder: StepKeeper | None, settings: dict[str, Any], *, quiet: bool) -> None:
+    """Once the session has closed. Whatever goes wrong here, the script's own result stands.
+
+    It is `quiet` if a verdict follows, which has the cause.
+    """
     if recorder is None or recorder.fault is None:
         return
     from capture._store.location import open_files
@@ -217,7 +229,24 @@ def _explain(session: Session, recorder: StepKeeper | None, settings: dict[str, 
         complain(f"Step {recorder.fault} could not be explained: {error}", "warning")
     else:
         said = cause or f"No bad value reached the loss or a variable in step {recorder.fault}."
-        print("capture:", *map(printable, str(said).splitlines()), sep="\n", file=sys.stderr)
+        if not quiet:
+            print("capture:", *map(printable, str(said).splitlines()), sep="\n", file=sys.stderr)
+
+
+def _print_verdict(session: Session, storage_options: Mapping[str, Any] | None) -> None:
+    """Whatever goes wrong here, the script's own result stands."""
+    from capture._analysis.checks import verdict
+
+    try:
+        run = capture.open(str(session.path), storage_options=storage_options)
+        lines = list(verdict.lines(capture.check(run))) if run.taps or run.models else []
+    except Exception as error:
+        complain(f"The run could not be checked: {error}", "warning")
+        return
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()  # so that the verdict comes last where both streams go to one file
+    for line in lines:
+        paragraph(line, sys.stderr)
 
 
 def _watcher(settings: dict[str, Any]) -> Callable[[], object]:

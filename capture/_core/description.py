@@ -58,10 +58,12 @@ class LayerDescription:
 
 @dataclass(frozen=True)
 class LossDescription:
-    name: str  # Keras's, or that of the user's function or class
+    name: str  # of its function or class. Empty for one that is written as plain ops
+    is_stock: bool = False  # it is Keras's own, so its name tells what it computes
     #: The start of the names of the taps that sample its arguments, less the model's prefix.
     sample: str | None = None
     from_logits: bool | None = None
+    ignored: int | None = None  # the label that it leaves out
     layer: str | None = None  # whose output it judges
     line: Line | None = None
     target_shape: Shape | None = None
@@ -74,7 +76,6 @@ class LossDescription:
 class OptimizerDescription:
     type: str
     settings: Mapping[str, float] = field(default_factory=dict)
-    schedule: str | None = None
     line: Line | None = None
 
 

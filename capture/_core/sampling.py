@@ -10,7 +10,7 @@ import enum
 import math
 import operator
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from capture._core.record import MODES
@@ -28,7 +28,22 @@ class _LogSpaced:
         return f"log_spaced({self.per_decade})"
 
 
-Every = int | _LogSpaced
+@dataclass(frozen=True)
+class Thinning:
+    """The schedule of `what="health"`: each of the first steps, and then the square numbers.
+
+    A million steps thus have a thousand records, and the latest is never far behind. It counts from the first step of
+    each mode that it is asked about, since a script's second model begins where the first ended.
+    """
+
+    owner: str  # tells one model's count from another's
+
+    def __contains__(self, step: int) -> bool:
+        return step < FIRST_STEPS or math.isqrt(step) ** 2 == step
+
+
+FIRST_STEPS = 32
+Every = int | _LogSpaced | Thinning
 
 
 def log_spaced(per_decade: int = 10) -> Every:
@@ -111,6 +126,8 @@ class Sampling:
     modes: frozenset[str] = frozenset(MODES)
     values_every: Every | None = None
     replay: bool = False
+    #: By schedule and mode, the step from which it counts.
+    starts: dict[tuple[Thinning, str], int] = field(default_factory=dict, compare=False)
 
     def allows(self, rule: SamplingRule, mode: str, step: int) -> bool:
         if rule.schedule is Schedule.REPLAY:
@@ -120,7 +137,10 @@ class Sampling:
         schedule = rule.schedule
         if schedule is Schedule.SAMPLE:
             return self.wants_values(step)
-        due = _picks(rule.every or self.every, step)
+        every, start = rule.every or self.every, 0
+        if isinstance(every, Thinning):
+            start = self.starts[every, mode] = min(step, self.starts.get((every, mode), step))
+        due = _picks(every, step - start)
         if schedule is Schedule.STATS:
             return due and not self.wants_values(step)
         return due or (schedule is Schedule.EITHER and self.wants_values(step))

@@ -53,7 +53,7 @@ class TapSpec:
     @property
     def stored_role(self) -> TapRole:
         """A function of a weight is no weight, so the rules for weights must not judge it."""
-        if self.transform is None:
+        if self.transform is None or self.role == "sample":
             return self.role
         return "tap_grad" if self.role.endswith("_grad") else "tap"
 

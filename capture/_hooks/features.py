@@ -30,6 +30,7 @@ class Feature(enum.Enum):
     WATCH = enum.auto()
     WATCH_OPTIMIZER = enum.auto()
     WATCH_BATCH = enum.auto()
+    WATCH_HEALTH = enum.auto()
     WATCH_ID = enum.auto()
     SCRIPT_LOOPS = enum.auto()
 

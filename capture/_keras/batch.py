@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from capture._core.nests import Nest, leaves
+from capture._core.nests import Nest, leaves, map_leaves, plain_container
 from capture._core.record import TapRole
 from capture._hooks.attributes import Original
 from capture._keras import Loss, Model, interception, internals, structure
@@ -122,7 +122,7 @@ class Batches:
     ) -> Nest:
         """Around `Loss.__call__`."""
         here = self._here
-        if not here.batches or here.reduced is not None or _in_metric.get() or _wraps_losses(loss):
+        if not here.batches or here.reduced is not None or not is_own_loss(loss):
             return call(loss, y_true, y_pred, sample_weight)
         reduced = here.reduced = []
         try:
@@ -163,6 +163,25 @@ class Batches:
         return of_steps + by_hand
 
 
+def as_tensors(argument: Nest) -> Nest:
+    """An argument of a layer or a loss, with a tensor for each array in it. A list of numbers is one array."""
+    framework = backend.current()
+
+    def converted(array: object) -> object:
+        with contextlib.suppress(TypeError, ValueError):  # a layer of the user's may take any object
+            return framework.as_tensor(array)
+        return array
+
+    def of_leaf(_: str, leaf: object) -> object:
+        return converted(leaf) if hasattr(leaf, "__array__") and not framework.is_tensor(leaf) else leaf
+
+    if isinstance(argument, list | tuple | int | float):
+        numbers = list(leaves(argument))
+        if numbers and all(isinstance(leaf, int | float) for leaf in numbers):
+            return converted(argument)
+    return map_leaves("", argument, of_leaf, plain_container)
+
+
 def unpack(data: Nest) -> tuple[Nest, Nest, Nest]:
     """`x`, `y` and `sample_weight`, as Keras reads them from a step's data."""
     x, y, sample_weight, *_ = (*data, None, None) if isinstance(data, tuple | list) else (data, None, None)
@@ -184,10 +203,11 @@ def compiled_losses(model: Model) -> list[tuple[Loss, float | None]]:
     ]
 
 
-def _wraps_losses(loss: Loss) -> bool:
-    """Keras 3 wraps the compiled losses in one more, which is no loss of its own."""
+def is_own_loss(loss: Loss) -> bool:
+    """Not one that a metric runs, nor the one in which Keras 3 wraps the compiled losses."""
     keras = internals.flavor("keras")
-    return keras is not None and isinstance(loss, keras.private("trainers.compile_utils").CompileLoss)
+    wraps = keras is not None and isinstance(loss, keras.private("trainers.compile_utils").CompileLoss)
+    return not wraps and not _in_metric.get()
 
 
 def _overrides_call(loss: Loss) -> bool:

@@ -34,7 +34,7 @@ class Epochs:
     def fit(
         self, flavor: KerasFlavor, fit: Original, model: Model, *args: object, **kwargs: object
     ) -> object:
-        self.watchers.fitting(model)
+        self.watchers.fit_begins(model, self.clock.next["train"])
         call = inspect.signature(fit).bind(model, *args, **kwargs)
         given, here, outer = call.arguments.get("callbacks"), self.clock.here, self.clock.here.epoch
         backups = _backup_savers(flavor, given)

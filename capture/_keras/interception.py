@@ -69,6 +69,9 @@ class Interceptor:
     def end(self, layer: Layer, output: Nest) -> None:
         """As a layer's call returns."""
 
+    def called(self, layer: Layer, args: Nest, kwargs: Nest, output: Nest) -> None:
+        """After that, with all its arguments as the caller gave them."""
+
 
 class _Thread(threading.local):
     def __init__(self) -> None:
@@ -163,7 +166,10 @@ def _intercept(layer: Layer, call: Original, /, *args: Nest, **kwargs: Nest) -> 
 
     layers.append(layer)
     try:
-        return _visit_call(layer, run, args[0] if args else next(iter(kwargs.values()), None), present)
+        output = _visit_call(layer, run, args[0] if args else next(iter(kwargs.values()), None), present)
+        for one in present:
+            one.called(layer, args, kwargs, output)
+        return output
     finally:
         layers.pop()
 

@@ -49,6 +49,7 @@ PRIVATE_NAMES: dict[str, dict[str, dict[str, str]]] = {
             "keras:Model": "_compile_loss",
             "keras.src.trainers.compile_utils:CompileLoss": "_flat_losses loss_weights",
             "keras.src.losses.loss:reduce_values": "sample_weight",
+            "keras.src.losses.losses:LossFunctionWrapper": "fn _fn_kwargs",
         },
         "slot": {"keras:optimizers.Optimizer": "_variables"},
         "attention": {
@@ -84,7 +85,9 @@ PRIVATE_NAMES: dict[str, dict[str, dict[str, str]]] = {
         "batch": {
             "tf_keras.src.engine.compile_utils:LossesContainer": "_built _losses _loss_weights",
             "tf_keras.src.utils.losses_utils": "reduce_weighted_loss",
+            "tf_keras.src.losses:LossFunctionWrapper": "fn _fn_kwargs",
         },
+        "health": {"tf_keras:optimizers.legacy.Optimizer": "_decayed_lr"},
         "slot": {"tf_keras:optimizers.Optimizer": "_variables _index_dict _var_key"},
         "attention": {
             "tf_keras:layers.MultiHeadAttention": "_compute_attention",
@@ -241,6 +244,18 @@ def is_legacy(layer: object) -> bool:
 def require(*needs: str) -> None:
     for one in flavors():
         one.require(*needs)
+
+
+def mask_of(value: Nest) -> Any:
+    """The first mask that Keras has put on one of these tensors, or `None`."""
+    keras, tensors = flavor("keras"), [leaf for leaf in leaves(value) if hasattr(leaf, "shape")]
+    # Keras 3 keeps those of tensors that can have no attribute in a table. tf-keras sets the same attribute.
+    get = (
+        keras.private("backend.common.masking").get_keras_mask
+        if keras
+        else lambda x: getattr(x, "_keras_mask", None)
+    )
+    return next((mask for mask in map(get, tensors) if mask is not None), None)
 
 
 def has_symbolic(value: Nest) -> bool:

@@ -1,4 +1,4 @@
-"""Sees the gradients that a Keras optimizer gets, its state, its loss scale, and the steps that it skips."""
+"""Sees the gradients that a Keras optimizer gets, its state, its rate, its loss scale, and the steps that it skips."""
 
 from __future__ import annotations
 
@@ -25,16 +25,21 @@ class _Thread(threading.local):
 class Optimizers:
     """A session's hooks on optimizers."""
 
-    def __init__(self, *, recorder: Recorder, applying: Applying) -> None:
+    def __init__(
+        self, *, recorder: Recorder, applying: Applying, on_scaled: Callable[[Tensor, Tensor], None]
+    ) -> None:
+        self._on_scaled = on_scaled
         self._recorder, self._applying, self._here = recorder, applying, _Thread()
         #: The `id` of each optimizer whose loss scaler is at work. Under a strategy that calls it from new threads.
         self._inner: set[int] = set()
 
     def scale_loss(self, scale_loss: Original, optimizer: Optimizer, loss: Tensor) -> Tensor:
         scaled = scale_loss(optimizer, loss)
-        return self._recorder.scaled(
+        scaled = self._recorder.scaled(
             loss, scaled, lambda: loss_scale(optimizer), dynamic=_is_scaler(optimizer)
         )
+        self._on_scaled(loss, scaled)
+        return scaled
 
     def apply(
         self, flavor: KerasFlavor, apply: Original, optimizer: Optimizer, /, *args: Nest, **kwargs: Nest
@@ -44,13 +49,13 @@ class Optimizers:
             return apply(optimizer, *args, **kwargs)
         gradients, variables, arguments = split_gradients(flavor, args, kwargs)
         args, kwargs = arguments(gradients)  # the caller's iterator is used up
-        inner, scale = _inner(optimizer), loss_scale(optimizer)
+        own, scale = inner(optimizer), loss_scale(optimizer)
         # Given only gradients, Keras 3 updates the variables that it was built for.
         pairs = list(
-            zip(gradients, inner._trainable_variables if variables is None else variables, strict=False)
+            zip(gradients, own._trainable_variables if variables is None else variables, strict=False)
         )
-        if inner is not optimizer:
-            self._inner.add(id(inner))
+        if own is not optimizer:
+            self._inner.add(id(own))
         self._here.applying = True
         try:
             with self._applying(
@@ -59,8 +64,8 @@ class Optimizers:
                 result = apply(optimizer, *args, **kwargs)
         finally:
             self._here.applying = False
-            self._inner.discard(id(inner))
-        if inner is not optimizer:
+            self._inner.discard(id(own))
+        if own is not optimizer:
             # At a scale of 1 or less the scale is not to blame, and the NaN is real.
             self._recorder.skipped((loss_scale(optimizer) < scale) & (scale > 1))
         return result
@@ -70,7 +75,7 @@ def _is_scaler(optimizer: Optimizer) -> bool:
     return hasattr(optimizer, "inner_optimizer")
 
 
-def _inner(optimizer: Optimizer) -> Optimizer:
+def inner(optimizer: Optimizer) -> Optimizer:
     return optimizer.inner_optimizer if _is_scaler(optimizer) else optimizer
 
 
@@ -83,6 +88,24 @@ def loss_scale(optimizer: Optimizer) -> Tensor:
             optimizer.dynamic_scale if optimizer.built else float(optimizer.initial_scale)
         )
     return getattr(optimizer, "loss_scale_factor", None)
+
+
+def learning_rate(optimizer: Optimizer, *, applied: bool) -> Tensor | None:
+    """That of a step, if this is the moment to read it: before the optimizer has `applied` the step, or after."""
+    actual, legacy = inner(optimizer), internals.flavor("tf_keras")
+    if legacy and isinstance(actual, legacy.api.optimizers.legacy.Optimizer):
+        return None if applied else actual._decayed_lr("float32")
+    # tf-keras works out a schedule's rate as it applies the step. Keras 3 does so for the step that is next.
+    late = legacy is not None and isinstance(actual, legacy.api.optimizers.Optimizer)
+    if applied != late or _is_several(actual):
+        return None
+    return backend.current().as_tensor(actual.learning_rate)
+
+
+def _is_several(optimizer: Optimizer) -> bool:
+    """Older releases of Keras have no such optimizer."""
+    keras = internals.flavor("keras")
+    return issubclass(type(optimizer), getattr(keras.api.optimizers, "MultiOptimizer", ()) if keras else ())
 
 
 def split_gradients(
@@ -104,20 +127,19 @@ def split_gradients(
 
 def slots(optimizer: Optimizer, variables: Sequence[Variable]) -> list[dict[str, Variable]]:
     """For each of these variables, as `Backend.variable` gives them, the optimizer's state for it by name."""
-    inner, keras = _inner(optimizer), internals.flavor("keras")
+    actual, keras = inner(optimizer), internals.flavor("keras")
     found: list[dict[str, Variable]] = [{} for _ in variables]
-    several = getattr(keras.api.optimizers, "MultiOptimizer", ()) if keras else ()  # older ones have none
-    if issubclass(type(inner), several):
-        for one in inner._inner_optimizers:  # each variable is given to one of them
+    if _is_several(actual):
+        for one in actual._inner_optimizers:  # each variable is given to one of them
             found = [own | more for own, more in zip(found, slots(one, variables), strict=True)]
-    elif hasattr(inner, "get_slot_names"):  # tf-keras's legacy optimizers
+    elif hasattr(actual, "get_slot_names"):  # tf-keras's legacy optimizers
         for own, variable in zip(found, variables, strict=True):
-            for name in inner.get_slot_names():
+            for name in actual.get_slot_names():
                 with contextlib.suppress(KeyError):
-                    own[name] = inner.get_slot(variable, name)
+                    own[name] = actual.get_slot(variable, name)
     else:
-        legacy = keras is None or not isinstance(inner, keras.optimizers[0][0])
-        found = _listed_slots(inner, variables, legacy=legacy)
+        legacy = keras is None or not isinstance(actual, keras.optimizers[0][0])
+        found = _listed_slots(actual, variables, legacy=legacy)
     return found
 
 

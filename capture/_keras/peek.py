@@ -13,9 +13,9 @@ from capture._core.record import Array, Ragged, Sparse, TapRole
 from capture._core.text import nearest
 from capture._hooks.attributes import Hooks
 from capture._keras import Layer, Model, interception, internals, structure
+from capture._keras.batch import as_tensors
 from capture._keras.interception import Interceptor
 from capture._keras.plan import Planned, parse_request
-from capture._keras.watch import as_tensors
 from capture._runtime import active, backend
 from capture._runtime.backend import Function
 

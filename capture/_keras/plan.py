@@ -17,7 +17,7 @@ from capture._core.options import Selector, selectors
 from capture._core.spec import TapSpec, parse_spec
 from capture._core.text import nearest
 from capture._hooks.attributes import Hooks
-from capture._keras import Layer, Model, interception, internals, structure, tap_layers
+from capture._keras import Layer, Model, Variable, interception, internals, structure, tap_layers
 from capture._keras.attention import has_scores
 from capture._keras.interception import NO_POINTS, UNFUSED, Interceptor, Points
 from capture._runtime import backend
@@ -44,7 +44,7 @@ _GRADIENTS = {
 #: Each with the start of its taps' names.
 OF_STEPS = {"batch": "batch", "id": "batch/id", "logs": "logs"}
 
-WHAT = (*OF_LAYERS, *OF_STEPS)
+WHAT = (*OF_LAYERS, *OF_STEPS, "health")
 _NEEDS = {"preactivation": "an activation", "state": "recurrent states", "attention": "attention scores"}
 
 
@@ -78,6 +78,12 @@ def parse_request(layers: Any, what: Any, prefix: Any, tap_options: Mapping[str,
             )
         kinds.append("id")
     spec = parse_spec("watch", options, "capture.watch")
+    if set(kinds) == {"health"}:
+        for option in ("grad", "transform", "dims", "callback", "examples"):
+            if getattr(spec, option):
+                raise ValueError(
+                    f'what="health" records what the rules need, so it takes no `{option}`. Use that in another watch.'
+                )
     if spec.grad:
         if not any(kind in _GRADIENTS or kind in _GRADIENTS.values() for kind in kinds):
             raise ValueError(
@@ -220,12 +226,10 @@ class Plan:
 
     def _pick_variables(self, selector: str, layer: Layer, path: str) -> None:
         wanted = self._request.what & set(OF_WEIGHTS)
-        names: Counter[str] = Counter()
         trained = {
             id(backend.current().variable(variable)) for variable in structure.trainable_variables(layer)
         }
-        for variable in map(backend.current().variable, structure.own_variables(layer) if wanted else ()):
-            short = _unique(variable.name.rpartition("/")[2].partition(":")[0], names)
+        for short, variable in named_variables(layer) if wanted else ():
             name, *_ = self.variables.setdefault(
                 id(variable), (f"{self._request.prefix}{path}{short}", variable, id(variable) in trained)
             )
@@ -233,6 +237,13 @@ class Plan:
                 self.stems[selector, what].add(
                     name + {"weight": "", "weight_grad": "/grad", "update": "/update", "slot": "/slot"}[what]
                 )
+
+
+def named_variables(layer: Layer) -> Iterator[tuple[str, Variable]]:
+    """The layer's own, as `Backend.variable` gives them, each with the end of its tap's name."""
+    names: Counter[str] = Counter()
+    for variable in map(backend.current().variable, structure.own_variables(layer)):
+        yield _unique(variable.name.rpartition("/")[2].partition(":")[0], names), variable
 
 
 def _unique(name: str, taken: Counter[str]) -> str:

@@ -29,8 +29,15 @@ def is_a(layer: Layer, *kinds: str) -> bool:
     )
 
 
-def is_stock(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] in internals.FLAVORS
+def is_stock(kind: object) -> bool:
+    """Whether a class or a function is Keras's own."""
+    return str(getattr(kind, "__module__", "")).partition(".")[0] in internals.FLAVORS
+
+
+def is_stock_loss(loss: object) -> bool:
+    """Keras wraps a function of the user's in a class of its own."""
+    function = vars(loss).get("fn")
+    return is_stock(type(loss)) and (function is None or is_stock(function))
 
 
 def is_built(layer: Layer) -> bool:

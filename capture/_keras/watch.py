@@ -8,24 +8,29 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from typing import Any, Unpack
 
-from capture._core.nests import Nest, leaves, map_leaves, named_leaves, plain_container
+from capture._core.nests import Nest, map_leaves, named_leaves
 from capture._core.options import disabled
 from capture._core.record import TapRole
 from capture._core.spec import TapOptions
 from capture._hooks import features
 from capture._hooks.attributes import Hooks, Original
 from capture._hooks.features import Feature
-from capture._keras import Layer, Model, Optimizer, Variable, interception, optimizers, structure
-from capture._keras.batch import Batches, split_ids, unpack
+from capture._keras import Layer, Model, Optimizer, Variable, interception, internals, optimizers, structure
+from capture._keras.batch import Batches, as_tensors, split_ids, unpack
+from capture._keras.description import Describer
+from capture._keras.health import Health, Losses, as_statistics
 from capture._keras.interception import NO_POINTS, Interceptor, Points
+from capture._keras.lines import Lines
 from capture._keras.plan import Planned, Request, parse_request
 from capture._keras.tap import tap_spec
 from capture._runtime import Runtime, active, backend
 from capture._runtime.backend import Recorder, Tensor
+from capture._runtime.notices import Notices
 
 #: What each `what` needs beyond `Feature.WATCH`.
 _FEATURES = {
@@ -34,6 +39,7 @@ _FEATURES = {
     "slot": Feature.WATCH_OPTIMIZER,
     "batch": Feature.WATCH_BATCH,
     "id": Feature.WATCH_ID,
+    "health": Feature.WATCH_HEALTH,
 }
 _NEEDS = {
     "id": "`fit`, `evaluate` or `predict` to be given arrays, or else ids= for a dataset,",
@@ -63,7 +69,8 @@ def watch(
         layers: A glob or compiled regex on a layer's path (the layer names below `model`, joined by `/`), a
             layer, a layer class, a function of a layer, or a list of them.
         what: Any of `"input"`, `"output"`, `"preactivation"`, `"output_grad"`, `"weight"`, `"weight_grad"`,
-            `"update"`, `"slot"`, `"state"`, `"attention"`, `"batch"`, `"id"` and `"logs"`.
+            `"update"`, `"slot"`, `"state"`, `"attention"`, `"batch"`, `"id"` and `"logs"`. And `"health"`, which is
+            all that `capture.check` needs, and is cheap enough for any job.
         prefix: Goes before each tap's name, to tell apart models whose layer names clash.
         **tap_options: `when`, `every`, `keep`, `dims`, `grad`, `callback`, `examples`, `histogram`,
             `allow_nonfinite` and `transform`, as for `capture.tap`. `grad` adds the gradient of each input,
@@ -113,6 +120,9 @@ class Watcher(Planned):
         batches: Batches,
     ) -> None:
         super().__init__(model, request, hooks, warn)
+        #: The first watch of a model tells the describer of the calls. Only a health watch has a `Health`.
+        self.describer: Describer | None = None
+        self.health: Health | None = None
         self._recorder, self._batches = recorder, batches
         self.needs_real_scores = (
             request.options.grad
@@ -129,7 +139,30 @@ class Watcher(Planned):
             self.tap_weights()
         if layer is self.model and "batch" in self.request.what:
             self._batches.called(self.mark, self.model, self._tap_batch, x)
+        if layer is self.model and self.describer:
+            self.describer.model_called(x)
+        if layer is self.model and self.health:
+            self.health.model_called(as_tensors(x))
+        if self.health and id(layer) in self.plan.paths:
+            self.health.layer_begins(self.plan.paths[id(layer)][0], layer, x)
         return points
+
+    def called(self, layer: Layer, args: Nest, kwargs: Nest, output: Nest) -> None:
+        if id(layer) in self.plan.paths:
+            path = self.plan.paths[id(layer)][0]
+            if self.describer:
+                self.describer.called(path, layer, args, kwargs, output)
+            if self.health:
+                self.health.layer_called(path, (args, kwargs), output)
+        if layer is self.model and self.describer:
+            self.describer.model_returned(output)
+            self.describe()
+        if layer is self.model and self.health:
+            self.health.model_returned()
+
+    def describe(self) -> None:
+        if self.describer:
+            self.describer.store(self.plan)
 
     def visit(self, name: str, value: Nest, role: TapRole) -> Nest:
         what = self.request.what
@@ -204,11 +237,18 @@ class Watcher(Planned):
         ours = [
             (*known[key][:2], gradient) for gradient, key in given if key in known and gradient is not None
         ]
+        if self.describer and ours:
+            self.describer.applied(
+                optimizer, [(gradient, framework.variable(one)) for gradient, one in pairs]
+            )
+            self.describe()
         with framework.no_gradient():
             for name, _, gradient in ours if "weight_grad" in what else ():
                 self.tap(f"{name}/grad", framework.unscaled(gradient, loss_scale), "weight_grad")
             before = [(name, v, framework.as_tensor(v)) for name, v, _ in ours if "update" in what]
-        yield
+        trained = {id(variable) for _, variable, _ in ours}
+        with self.health.applying(optimizer, trained) if self.health and ours else contextlib.nullcontext():
+            yield
         with framework.no_gradient():
             for name, variable, old in before:
                 self.tap(f"{name}/update", variable, "update", transform=lambda new, old=old: new - old)
@@ -226,8 +266,12 @@ class Watcher(Planned):
 class Watchers(Interceptor):
     """As an interceptor, it does what is due once for each outermost call."""
 
-    def __init__(self, runtime: Runtime, *, hooks: Hooks, recorder: Recorder, batches: Batches) -> None:
-        self._hooks, self._recorder, self._batches = hooks, recorder, batches
+    def __init__(
+        self, runtime: Runtime, *, hooks: Hooks, recorder: Recorder, batches: Batches, notices: Notices
+    ) -> None:
+        self._hooks, self._recorder, self._batches, self._notices = hooks, recorder, batches, notices
+        self.lines, self.losses = Lines(), Losses(recorder)
+        self._describers: dict[tuple[int, str], Describer] = {}
         self._sampler, self._expected, self._warn = (
             runtime.sampler,
             runtime.expected,
@@ -240,6 +284,25 @@ class Watchers(Interceptor):
 
     def add(self, model: Model, request: Request) -> None:
         structure.require_model(model, "capture.watch")
+        if others := request.what - {"health"}:
+            self._add(model, dataclasses.replace(request, what=others))
+        if "health" in request.what:
+            if any(one.health and one.model is model for one in self.all):
+                return
+            # What another watch records of this model is enough for the rules.
+            same = (
+                one.request for one in self.all if (one.model, one.request.prefix) == (model, request.prefix)
+            )
+            statistics = as_statistics(request)
+            what = statistics.what.difference(*(one.what for one in same))
+            _need_hooks(request)
+            if watcher := self._add(model, dataclasses.replace(statistics, what=what)):
+                watcher.health = Health(
+                    statistics, self._describers[id(model), request.prefix], self._recorder
+                )
+                self.losses.healths.append(watcher.health)
+
+    def _add(self, model: Model, request: Request) -> Watcher | None:
         watcher = Watcher(
             model, request, hooks=self._hooks, warn=self._warn, recorder=self._recorder, batches=self._batches
         )
@@ -256,13 +319,18 @@ class Watchers(Interceptor):
             self._warn(
                 f"{stem!r} is being watched already, so {structure.name_of(model)!r} gets no second watch."
             )
-            return
+            return None
         _need_hooks(request)
+        if (key := (id(model), request.prefix)) not in self._describers:
+            store = functools.partial(self._notices.describe, len(self._describers))
+            watcher.describer = Describer(model, request.prefix, lines=self.lines, store=store)
+            self._describers[key] = watcher.describer
         if not self.all:
             interception.add(self._hooks, self)
         self.all.append(watcher)
         watcher.start()
         self._recorder.add_watch(watcher.mark)
+        return watcher
 
     def add_for_fitted(self, request: Request) -> None:
         self._for_fitted.append(request)
@@ -276,6 +344,19 @@ class Watchers(Interceptor):
             self._fitted.append(model)
             for request in self._for_fitted:
                 self.add(model, dataclasses.replace(request, prefix=prefix, lenient=True))
+
+    def fit_begins(self, model: Model, step: int) -> None:
+        self.fitting(model)
+        for watcher in self.all:
+            if watcher.model is model and watcher.describer:
+                watcher.describer.fitting(step)
+                watcher.describe()
+
+    def differentiated(self, loss: Nest, sources: Nest) -> None:
+        """Before a backward pass."""
+        self.losses.differentiated(loss, sources)
+        for watcher in self.all:
+            watcher.describe()
 
     def wants_ids(self, model: Model) -> bool:
         """Whether its arrays are to be given row numbers."""
@@ -298,16 +379,20 @@ class Watchers(Interceptor):
         if len(interception.here.layers) == 1:
             self._batches.layer_gave(output)
 
-    def keras_step(
-        self, model: Model, step: Callable[[Nest], Nest], data: Nest, *, has_logs: bool = True
-    ) -> Nest:
+    def keras_step(self, model: Model, step: Callable[[Nest], Nest], data: Nest, *, mode: str) -> Nest:
         """Runs one replica's `train_step`, `test_step` or `predict_step`, as a function from its data to its logs."""
         (data, rows), own = split_ids(data), [watcher for watcher in self.all if watcher.model is model]
-        with self._recorder.keras_step(), self._batches.keras_step():
+        with self._recorder.keras_step(), self._batches.keras_step(), self.losses.keras_step(model, mode):
             for watcher in own:
                 data = watcher.begin_step(data, rows)
-            logs = step(data)
-        for watcher in own if isinstance(logs, Mapping) and has_logs else ():
+                if watcher.describer and mode == "train":
+                    watcher.describer.training(getattr(model, "optimizer", None))
+            try:
+                logs = step(data)
+            finally:  # the description may tell why it failed
+                for watcher in own:
+                    watcher.describe()
+        for watcher in own if isinstance(logs, Mapping) and mode != "predict" else ():
             watcher.tap_logs(logs)
         return logs
 
@@ -340,6 +425,8 @@ class Watchers(Interceptor):
             f"{name.rpartition('/output/')[0]}/output/grad" for name in recorded if name.endswith("/grad")
         }
         for watcher in self.all:
+            if watcher.health:  # the verdict says what it lacks
+                continue
             for (selector, what), stems in watcher.plan.stems.items():
                 named = any(map(self._expected.knows, stems))  # then each tap speaks for itself
                 if not named and not stems & starts and any(map(self._sampler.wants, stems)):
@@ -351,31 +438,14 @@ class Watchers(Interceptor):
 
 
 def _need_hooks(request: Request) -> None:
+    what = request.what | ({"update", "batch"} if "health" in request.what else set())
+    internals.require(*what)
     for feature in (
         Feature.WATCH,
         Feature.TRACED_TAPS,
-        *map(_FEATURES.__getitem__, request.what & _FEATURES.keys()),
+        *(_FEATURES[kind] for kind in _FEATURES if kind in what),
     ):
         features.need(feature)
-
-
-def as_tensors(argument: Nest) -> Nest:
-    """An argument of a layer or a loss, with a tensor for each array in it. A list of numbers is one array."""
-    framework = backend.current()
-
-    def converted(array: object) -> object:
-        with contextlib.suppress(TypeError, ValueError):  # a layer of the user's may take any object
-            return framework.as_tensor(array)
-        return array
-
-    def of_leaf(_: str, leaf: object) -> object:
-        return converted(leaf) if hasattr(leaf, "__array__") and not framework.is_tensor(leaf) else leaf
-
-    if isinstance(argument, list | tuple | int | float):
-        numbers = list(leaves(argument))
-        if numbers and all(isinstance(leaf, int | float) for leaf in numbers):
-            return converted(argument)
-    return map_leaves("", argument, of_leaf, plain_container)
 
 
 def _with_replaced(argument: Nest, tensors: Nest, tapped: Nest) -> Any:

@@ -4,7 +4,8 @@
 
 `_keras` decides what to record and under which name, by hooks that are the same on every back end: a layer's call, a
 loss's call, an optimizer's `apply` and `fit`. The back end hooks the step functions, whose form is its own, and tells
-the session's `Watchers` of each step. It hands what it has recorded to the `Drain`.
+the session's `Watchers` of each step and of each loss that is differentiated.
+It hands what it has recorded to the `Drain`.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 if TYPE_CHECKING:
+    from capture._core.description import Shape
     from capture._core.nests import Nest
     from capture._core.record import Array, Ragged, Sparse
     from capture._core.spec import CallbackGroup, TapSpec
@@ -68,6 +70,21 @@ class WeightedLoss(NamedTuple):
     loss_weight: float | None = None
 
 
+class Comparison(NamedTuple):
+    """The op of a loss at which a model's output meets a tensor that was not computed from it."""
+
+    output: Tensor
+    target: Tensor
+    #: The layer's output, if `output` has its very values.
+    origin: Tensor | None
+    #: Keras's name for the loss, if the op is a crossentropy of logits.
+    loss: str | None
+    #: The shape of its result, if it broadcasts the two against each other.
+    broadcast: Shape | None
+    #: The files and lines that led to it, innermost first.
+    places: Sequence[tuple[str, int]]
+
+
 class Backend(Protocol):
     #: What a step raises when it finds no batch left.
     end_of_data: type[Exception]
@@ -78,6 +95,9 @@ class Backend(Protocol):
         """Whether it is a tensor or a variable that can be recorded."""
 
     def is_variable(self, value: object) -> bool: ...
+
+    def dense_shape(self, value: object) -> Shape | None:
+        """The shape of a plain tensor of real numbers whose rank is known. For anything else, `None`."""
 
     def variable(self, value: Any) -> Any:
         """For any wrapper of a variable, the one object that stands for it in every step. Else `value`."""
@@ -108,6 +128,12 @@ class Backend(Protocol):
 
     def unscaled(self, gradient: Tensor, loss_scale: Tensor | None) -> Tensor: ...
 
+    def sample(self, value: Tensor, width: int, rows: int, columns: int) -> Tensor:
+        """In float32, some rows and columns from all over the value, taken as rows of this width."""
+
+    def projections(self, values: Sequence[Tensor], examples: int) -> Tensor:
+        """For each of the first examples, two fixed weighted sums of all its elements, which tell it from others."""
+
     def example_losses(self, losses: Sequence[WeightedLoss]) -> Tensor:
         """The loss of each example over a model's outputs. Its mean is the total, or its sum if Keras sums them all."""
 
@@ -134,8 +160,14 @@ class Backend(Protocol):
     def is_tracing(self) -> bool:
         """Whether this thread is tracing a function, and not running it."""
 
+    def is_taping(self) -> bool:
+        """Whether what this thread computes now may be differentiated."""
+
     def as_users(self, function: Original) -> Original:
         """A function of the user's, to be called from a hook, such that it is traced as it would be with no hook."""
+
+    def is_generated(self, file: str) -> bool:
+        """Whether the framework wrote this file of code, as it does when it converts a function of the user's."""
 
     def no_gradient(self) -> AbstractContextManager[object]:
         """Around computations of ours that no backward pass is to see."""
@@ -225,6 +257,14 @@ class Recorder(Protocol):
 
     def origin_of(self, value: Nest) -> int | None:
         """The `id` of the latest model whose output it was computed from, or `None` if that can't be told."""
+
+    def follow_ops(self) -> None:
+        """Has this thread's eager ops noted from now on, which `comparison_in` needs."""
+
+    def stop_following_ops(self) -> None: ...
+
+    def comparison_in(self, loss: Tensor, is_output: Callable[[Tensor], bool]) -> Comparison | None:
+        """How a loss was computed from a model's output, or `None` if that can't be told."""
 
     # For optimizers
 

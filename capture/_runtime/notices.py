@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from capture._core.description import ModelDescription, to_json
 from capture._core.options import Options
 from capture._runtime.diagnostics import Diagnostics, Periodic
 from capture._transport.protocol import Transport
@@ -33,6 +34,7 @@ class Notices:
         #: How long a worker that is still running may take to look at its steps.
         self._lag = min(options.flush_every / 2, options.stall_timeout)
         self._own: dict[str, Any] = {"epochs": transport.earlier_notice.get("epochs", {})}
+        self._models: dict[int, dict[str, Any]] = {}
         self._lock = threading.Lock()
         self._closing_since: float | None = None
         self._listener = Periodic("capture-listen", _LISTEN_SECONDS, self._look, diagnostics)
@@ -74,6 +76,11 @@ class Notices:
         """Notes that `capture.patch` has changed these values while the run was recorded."""
         if not set(names) <= set(known := self._own.get("patched", ())):
             self._post(patched=sorted({*known, *names}))
+
+    def describe(self, place: int, model: ModelDescription) -> None:
+        """Stores what the session's watched model at this place is."""
+        self._models[place] = to_json(model)
+        self._post(models=[described for _, described in sorted(self._models.copy().items())])
 
     def mark_steps(self, point: str, next_steps: Mapping[str, int]) -> None:
         """Notes each mode's step at a point that a later attempt may start from, such as an epoch's number."""

@@ -42,8 +42,13 @@ class KerasHooks:
         interception.hook_layers(self.hooks, keras)
         api, trainer, apply = keras.api, keras.trainer, partial(self.optimizers.apply, keras)
         with_ids = partial(batch.add_ids, self.watchers.wants_ids)
+        lines = self.watchers.lines
+        self.hooks.replace(api.layers.Layer, "__init__", partial(lines.noting, only_direct=False))
+        for kind in (api.losses.Loss, *(kind for kind, _ in keras.optimizers)):
+            self.hooks.replace(kind, "__init__", partial(lines.noting, only_direct=True))
         table: list[tuple[Feature, list[internals.Attribute], Original]] = [
             (Feature.ALWAYS, [(trainer, "fit")], partial(self.epochs.fit, keras)),
+            (Feature.ALWAYS, [(trainer, "compile")], lines.compile),
             (Feature.ALWAYS, [(api.Model, "__call__")], self.tap_layers.expect),
             (Feature.ALWAYS, keras.scaling_optimizers, apply),
             (Feature.ALWAYS, keras.loss_scalers, self.optimizers.scale_loss),
@@ -54,6 +59,7 @@ class KerasHooks:
             (Feature.WATCH_BATCH, [(api.losses.Loss, "__call__")], self.batches.loss),
             (Feature.WATCH_BATCH, [(api.metrics.Metric, "__getattribute__")], batch.attribute_of_metric),
             (Feature.WATCH_BATCH, [keras.loss_reduction], partial(self.batches.reduce, keras)),
+            (Feature.WATCH_HEALTH, [(api.losses.Loss, "__call__")], self.watchers.losses.call),
             (Feature.WATCH_ID, [(trainer, "evaluate"), (trainer, "predict")], with_ids),
             (
                 Feature.WATCH_ID,

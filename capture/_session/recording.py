@@ -166,7 +166,7 @@ class Recording:
             drain=drain.run if drain.prompt else None,
         )
         batches = Batches(recorder=recorder, warn=self.diagnostics.warn)
-        watchers = Watchers(runtime, hooks=hooks, recorder=recorder, batches=batches)
+        watchers = Watchers(runtime, hooks=hooks, recorder=recorder, batches=batches, notices=notices)
         tap_layers = TapLayers(record=tap_spec, expected=self.expected)
         epochs = Epochs(
             clock=runtime.clock,
@@ -203,7 +203,9 @@ class Recording:
             recorder=recorder,
             epochs=epochs,
             tap_layers=tap_layers,
-            optimizers=Optimizers(recorder=recorder, applying=watchers.applying),
+            optimizers=Optimizers(
+                recorder=recorder, applying=watchers.applying, on_scaled=watchers.losses.scaled
+            ),
             watchers=watchers,
             batches=batches,
             checkpoints=checkpoints,

@@ -24,11 +24,12 @@ from capture._keras import structure
 from capture._keras.watch import Watchers
 from capture._replay.keeper import StepKeeper
 from capture._runtime import Runtime, active
-from capture._runtime.backend import Backend, TappedValue
+from capture._runtime.backend import Backend, Comparison, TappedValue
 from capture._runtime.checkpoints import Checkpoints
 from capture._runtime.steps import Stepper
 from capture._runtime.writes import EntryType
 from capture._tf import (
+    comparisons,
     gradients,
     inlining,
     internals,
@@ -70,6 +71,7 @@ class _Recorder:
         self._calls = Calls(runtime, frames=frames, retraces=self._retraces)
         self._tapper = Tapper(runtime, placement=placement, frames=frames, calls=self._calls)
         self._weights = keras_watches.OnceAStep(placement=placement, frames=frames, clock=runtime.clock)
+        self._eager_ops = comparisons.EagerOps()
         self._earlier_datasets = taps_in_earlier_datasets()
 
     def start(
@@ -111,6 +113,8 @@ class _Recorder:
         host = HostCallbacks(partial(calls.hand, None, 0), runtime.drain.run, calls.reservations.before_run)
         active.publish(hooks, tapper, ops, host)
 
+        differentiate = partial(gradients.announce_loss, watchers.differentiated)
+        hooks.on_restore(self._eager_ops.stop)
         table: list[tuple[Feature, Callable[[], None]]] = [
             # These must be in place before a function's first tap is reached.
             (Feature.ALWAYS, partial(tf_hooks.hook_calls, hooks, calls.function)),
@@ -126,6 +130,7 @@ class _Recorder:
             (Feature.TRACED_TAPS, partial(tf_hooks.hook_dispatch, hooks, calls.scheduled, calls.running)),
             (Feature.V1_GRAPH, partial(tf_hooks.hook_v1_runs, hooks, calls.v1_run, ops.targets)),
             (Feature.GRADIENTS, partial(hooks.wrap, tf.GradientTape, "gradient", tapes.gradient)),
+            (Feature.WATCH_HEALTH, partial(hooks.wrap, tf.GradientTape, "gradient", differentiate)),
             (Feature.SCRIPT_LOOPS, partial(tf_hooks.hook_calls, hooks, loops.function)),
             (Feature.SCRIPT_LOOPS, partial(hooks.wrap, tf.GradientTape, "gradient", loops.gradient)),
             (Feature.SCRIPT_LOOPS, partial(hooks.wrap, tf.GradientTape, "__enter__", loops.tape)),
@@ -202,6 +207,15 @@ class _Recorder:
     def origin_of(self, value: Nest) -> int | None:
         return keras_watches.origin_of(value)
 
+    def follow_ops(self) -> None:
+        self._eager_ops.follow()
+
+    def stop_following_ops(self) -> None:
+        self._eager_ops.stop()
+
+    def comparison_in(self, loss: Tensor, is_output: Callable[[Tensor], bool]) -> Comparison | None:
+        return comparisons.comparison_in(loss, is_output, self._eager_ops)
+
     def in_replica(self) -> bool:
         return not tf.distribute.in_cross_replica_context()
 
@@ -228,6 +242,10 @@ class _TensorFlow:
 
     is_tensor = staticmethod(values.is_recordable)
     is_variable = staticmethod(values.is_variable)
+    dense_shape = staticmethod(keras_values.dense_shape)
+    sample = staticmethod(keras_values.sample)
+    projections = staticmethod(keras_values.projections)
+    is_taping = staticmethod(internals.is_taping)
     variable = staticmethod(keras_values.unwrapped)
     as_tensor = staticmethod(keras_values.as_tensor)
     as_array = staticmethod(keras_values.as_array)
@@ -264,6 +282,9 @@ class _TensorFlow:
 
     def softmaxes(self) -> list[tuple[object, str]]:
         return [(module, "softmax") for module in {tf.nn, tf.compat.v2.nn}]  # tf-keras uses the second
+
+    def is_generated(self, file: str) -> bool:
+        return "__autograph_generated_file" in file
 
     def is_module(self, thing: object) -> bool:
         return isinstance(thing, tf.Module)

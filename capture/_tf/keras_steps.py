@@ -161,7 +161,7 @@ class StepFunction:
 
         traced = self._replay is not None and not tf.executing_eagerly()
         own = functools.partial(trace_step, session.tapper, run) if traced else run
-        result = session.watchers.keras_step(model, own, data, has_logs=self._phase != "predict")
+        result = session.watchers.keras_step(model, own, data, mode=PHASES[self._phase])
         if not tf.executing_eagerly():
             note(Trace(marks=set(session.retraces.marks)))
         if self._several:

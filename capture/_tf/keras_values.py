@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from capture._core.description import Shape
 from capture._core.nests import Nest
 from capture._core.record import Array, Ragged, Sparse
 from capture._keras import internals as keras_internals
@@ -129,6 +130,45 @@ def _checked(name: str, old: Nest, new: Nest) -> Nest:
     return (
         carry_over(old, tf.identity(new), logits=False) if masked else new
     )  # it may be a tensor of the user's
+
+
+# Samples for what="health". Their shapes follow from the value's, so a device never waits for them.
+
+
+def dense_shape(value: object) -> Shape | None:
+    if not isinstance(value, tf.Tensor) or value.shape.rank is None:
+        return None
+    real = value.dtype.is_floating or value.dtype.is_integer or value.dtype.is_bool
+    return tuple(value.shape.as_list()) if real else None
+
+
+def sample(value: Tensor, width: int, rows: int, columns: int) -> Tensor:
+    matrix = tf.reshape(value, [-1, width])
+    count = tf.shape(matrix)[0]
+    places, stride = tf.range(tf.minimum(count, rows)), tf.maximum(count // rows, 1)
+    # With a fixed stride, each row could be the first token or the corner of an image.
+    matrix = tf.cast(tf.gather(matrix, places * stride + places * 7919 % stride), tf.float32)
+    return matrix if columns == width else tf.gather(matrix, np.arange(columns) * width // columns, axis=1)
+
+
+def projections(parts: Sequence[Tensor], examples: int) -> Tensor:
+    sums = []
+    for number, part in enumerate(parts):
+        first = tf.cast(part[:examples], tf.float32)
+        rows = tf.reshape(first, [tf.shape(first)[0], tf.reduce_prod(tf.shape(first)[1:])])
+        places = tf.range(1.0, tf.cast(tf.shape(rows)[1], tf.float32) + 1)
+        # No product of matrices, which a GPU or TPU rounds to fewer bits.
+        sums.append(
+            tf.stack([tf.reduce_sum(rows * tf.sin(places * (turn + number)), 1) for turn in _TURNS], 1)
+        )
+    # An input that has no axis of examples has another length, and adds nothing that tells them apart.
+    size = tf.shape(sums[0])[0]
+    return functools.reduce(
+        tf.add, (tf.pad(one[:size], [[0, tf.maximum(size - tf.shape(one)[0], 0)], [0, 0]]) for one in sums)
+    )
+
+
+_TURNS = (1.0, math.sqrt(5))
 
 
 # The loss of each example

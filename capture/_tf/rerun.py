@@ -164,7 +164,7 @@ class Rerun:
 
         def step(data: Nest) -> Nest:
             own = functools.partial(_train_step, model)
-            return watchers.keras_step(model, own, data) if watchers else own(data)
+            return watchers.keras_step(model, own, data, mode="train") if watchers else own(data)
 
         if self._compiled and not tf.executing_eagerly():
             step = tf.function(step, jit_compile=True, autograph=False)

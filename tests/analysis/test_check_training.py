@@ -189,8 +189,15 @@ FAULTS = {
 }
 
 
+CAUSES = (
+    *("output-mismatch", "broadcast-loss", "input-scale", "no-signal", "no-gradient", "wrong-mode"),
+    *("eval-skew", "data-leak", "mask-dropped", "loss-spike"),
+)
+
+
 def test_every_rule_has_a_faulty_model():
-    assert set(FAULTS.values()) == built_in().keys() - {"cause"}  # test_explain.py has that one
+    elsewhere = {"cause", *CAUSES}  # in test_explain.py and test_causes.py
+    assert set(FAULTS.values()) == built_in().keys() - elsewhere
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -41,7 +41,7 @@ def activations(context: Context) -> list[Series]:
 _LACKING = needs("outputs of layers")
 
 
-@rule(taps=activations, order=70, lacking=_LACKING, follows=(*UNSTABLE, "no-gradient", "dead-units"))
+@rule(taps=activations, order=70, lacking=_LACKING, follows=(*UNSTABLE, "dead-units"))
 def dead_units(context: Context) -> Iterator[Suspect]:
     sparse = []
     for series in activations(context):

@@ -1,13 +1,25 @@
-"""Rules for the loss."""
+"""Rules for the course of the loss, and what other rules need to know of it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from capture._analysis.checks.rule import Context, Finding, Series, UnjudgedError, needs, rule
-from capture._analysis.checks.rules import BLOCKED, NO_VALIDATION
+from capture._analysis.checks import samples
+from capture._analysis.checks.rule import (
+    Context,
+    Finding,
+    Series,
+    Suspect,
+    UnjudgedError,
+    located,
+    needs,
+    rule,
+)
+from capture._analysis.checks.rules import BLOCKED, NO_VALIDATION, SETUP
+from capture._analysis.read.roles import Role
 from capture._analysis.read.trend import Trend
 
 _LEAST_GAIN = 0.02
@@ -17,8 +29,53 @@ _RISE = 0.1  # of the best validation loss
 _PASSES = 3  # validation passes that must all be that much worse
 
 
+_CONVERGED = 0.05  # of the first loss
+_GAP = 2.0  # validation loss over training loss
+
+_NO_GAIN, _MOST_GAIN = 0.03, 0.15  # over a constant prediction: as estimated, and at most
+_STILL = 0.01  # the spread of outputs that are constant, over that of the targets
+
+_COURSE = 32  # points, from which the recent course is told
+_SPIKE = 5.0  # times the highest that the course has been above its median
+_SPIKE_SHARE = 0.25  # of the first loss
+_SPIKE_GROWTH = 10.0  # over all that came before
+
+
 def losses(context: Context) -> Iterator[Series]:
-    return (series for series in context.series() if series.tap.is_loss)
+    """That of a health watch stands for those that other watches record of the same model."""
+    every = [series for series in context.series() if series.tap.is_loss]
+    own = [series for series in every if series.name.startswith(f"{context.prefix}health/loss")]
+    return iter(own or every)
+
+
+def has_converged(context: Context) -> bool:
+    """Whether so little of the loss is left that gradients and updates may well have died away."""
+    if (error := samples.final_error(context)) is not None:
+        return error < _CONVERGED
+    trends = [series.trend for series in losses(context) if series.trend.clean.all()]
+    ends = [(_level(trend.part(slice(0, 3))), _level(trend.part(slice(-5, None)))) for trend in trends]
+    return bool(ends) and all(0 <= last < _CONVERGED * first for first, last in ends)
+
+
+def validation_gap(context: Context) -> str | None:
+    """A sentence, if the latest validation loss is far above the training loss."""
+    for series, validation in validated_losses(context):
+        latest, first = _level(validation.trend.part(slice(-1, None))), _level(series.trend.part(slice(0, 3)))
+        train = _around(series.trend, validation.trend["until"][-1])
+        if latest > _GAP * train > 0 and latest - train > _RISE * first:
+            return f" The validation loss is {latest:.3g}, and the training loss {train:.3g}."
+    return None
+
+
+def _require_own_loss(context: Context) -> None:
+    """In a GAN each loss is raised by the training for the other, so neither need fall."""
+    model, steps = context.model, context.steps
+    others = [one.steps for one in context.contexts if one is not context and one.steps and any(losses(one))]
+    in_turns = model and steps and not model.fits and any(a < steps[1] and steps[0] < b for a, b in others)
+    if in_turns or f"{context.prefix}health/loss_1" in context.taps:
+        raise UnjudgedError(
+            "It is trained in turns with another loss, as in a GAN, so its own need not fall."
+        )
 
 
 def validated_losses(context: Context) -> Iterator[tuple[Series, Series]]:
@@ -37,12 +94,126 @@ def validated_losses(context: Context) -> Iterator[tuple[Series, Series]]:
 def stalled_loss(context: Context) -> Iterator[Finding]:
     """A loss that fell and then went flat is left alone: it can't be told from one that converged."""
     context.require_long(losses(context), times=2.5)
+    _require_own_loss(context)
+    # A model that was good when the run began has nowhere to go.
+    if (error := samples.final_error(context)) is not None and error < 1 - 3 * _MOST_GAIN:
+        return
     for series in losses(context):
         trend = series.trend
         if trend.clean.all() and len(trend) >= 12 and context.is_long(trend, times=2.5):
             late = trend.part(slice(-(len(trend) // 4), None))
             if finding := _relapsed(series, late) or _never_fell(series, late):
                 yield finding
+
+
+@rule(
+    taps=samples.compared,
+    order=115,
+    lacking=needs("targets and outputs of a Keras loss, or of one that subtracts them"),
+    names_cause=True,
+    follows=(*BLOCKED, "vanishing-gradient", "all-zero", "unchanging"),
+    whole_run=True,
+)
+def no_signal(context: Context) -> Iterator[Suspect]:
+    if not (series := next(losses(context), None)):
+        raise UnjudgedError(needs("loss"))
+    context.require_long([series], times=2.5)
+    _require_own_loss(context)
+    trend, quarter = series.trend, max(len(series.trend) // 4, 1)
+    before, late = trend.part(slice(-2 * quarter, -quarter)), trend.part(slice(-quarter, None))
+    if not trend.clean.all() or _is_above(before, late, _noise(late)):
+        return
+    for one in samples.compared(context):
+        spread, own = one.targets.std(axis=0).mean(), one.outputs[one.late].std(axis=0).mean()
+        if (error := one.error(one.late)) is not None:
+            if error.relative < 1 - _NO_GAIN or error.relative - 2 * error.doubt < 1 - _MOST_GAIN:
+                continue
+            message = (
+                f"The loss has settled at {error.own:.3g} on the sampled examples, and a constant prediction gets "
+                f"{error.constant:.3g}."
+            )
+        elif one.name is None and own < _STILL * min(spread, 1):
+            message = (
+                f"The loss has settled, and the outputs vary by only {own:.2g} from one example to the next."
+            )
+        else:
+            continue
+        advice = (
+            "Check that each target belongs to its input, as after a shuffle. If so, try to overfit one batch: a "
+            "model that can't needs more layers, an activation between them, or another learning rate."
+        )
+        yield Suspect(located(one.finding(message, advice), one.layer, one.loss.line), is_located=True)
+
+
+@rule(
+    taps=lambda context: [*losses(context), *context.series(Role.WEIGHT_GRADIENT)],
+    order=48,
+    lacking=needs("loss or gradients"),
+    names_cause=True,
+    follows=(*SETUP, "update-ratio"),
+)
+def loss_spike(context: Context) -> Iterator[Finding]:
+    """One finding, for the first."""
+    gradients = [one for one in context.series(Role.WEIGHT_GRADIENT) if not one.tap.is_bias]
+    context.require_long([*losses(context), *gradients], times=1.5)
+    if any(losses(context)):
+        _require_own_loss(context)
+    found = [one for series in losses(context) for one in _spikes(context, series)]
+    found = found or [one for series in gradients for one in _gradient_spikes(context, series, gradients)]
+    yield from sorted(found, key=lambda finding: finding.step or 0)[:1]
+
+
+_SPIKE_ADVICE = "Look at that step's batch. If it is sound, lower the learning rate or set global_clipnorm."
+
+
+def _begins_fit(context: Context, trend: Trend, point: int) -> bool:
+    """Another call of `fit` may bring other data or another loss."""
+    fits = context.model.fits if context.model else ()
+    return any(
+        trend["first_step"][point] - context.patience < step <= trend["last_step"][point] for step in fits
+    )
+
+
+def _spikes(context: Context, series: Series) -> Iterator[Finding]:
+    trend = series.trend.part(series.trend.clean)
+    levels, peaks = trend["mean_sum"] / trend["records"], trend["mean_max"]
+    for point in (np.flatnonzero(peaks[1:] > peaks[:-1]) + 1).tolist():
+        if not context.is_long(trend.part(slice(0, point))) or _begins_fit(context, trend, point):
+            continue
+        recent = slice(max(point - _COURSE, 0), point)
+        usual, highest = float(np.median(levels[recent])), peaks[recent].max()
+        limit = usual + max(_SPIKE * (highest - usual), _SPIKE_SHARE * abs(levels[:3].mean()))
+        if peaks[point] <= limit:
+            continue
+        # One hard batch is no fault. It is one if it sets training back, or is unlike any before it.
+        after = levels[point + 1 : point + 6]
+        if (len(after) and np.median(after) > max(highest, (usual + limit) / 2)) or peaks[
+            point
+        ] > _SPIKE_GROWTH * np.abs(peaks[:point]).max():
+            steps = context.steps_of([(replace(series, trend=trend), point)])[0]
+            step = steps["first_step"][np.argmax(steps["mean_max"] > limit)]
+            message = f"The loss jumps to {peaks[point]:.3g}. It had been about {usual:.3g}, and at most {highest:.3g}."
+            yield series.finding(step, message, _SPIKE_ADVICE)
+            return
+
+
+def _gradient_spikes(context: Context, series: Series, every: list[Series]) -> Iterator[Finding]:
+    """Against all gradients, since a small one may well grow as the model learns."""
+    trend = series.trend.part(series.trend.clean)
+    norms = trend["l2_max"]
+    for point in (np.flatnonzero(norms[1:] > _SPIKE_GROWTH * np.maximum.accumulate(norms)[:-1]) + 1).tolist():
+        if context.is_long(trend.part(slice(0, point))) and not _begins_fit(context, trend, point):
+            highest = max(
+                np.nanmax(one.trend["l2_max"][one.trend["until"] < trend["at"][point]], initial=0)
+                for one in every
+            )
+            if norms[point] > _SPIKE_GROWTH * highest > 0:
+                steps = context.steps_of([(replace(series, trend=trend), point)])[0]
+                message = (
+                    f"Its gradient's norm jumps to {norms[point]:.3g}. None had been above {highest:.3g}."
+                )
+                yield series.finding(steps["first_step"][np.argmax(steps["l2_max"])], message, _SPIKE_ADVICE)
+                return
 
 
 def _never_fell(series: Series, late: Trend) -> Finding | None:

@@ -20,6 +20,7 @@ from capture._analysis.checks.rule import (
     rule,
 )
 from capture._analysis.checks.rules import BLOCKED
+from capture._analysis.checks.rules.loss import has_converged
 from capture._analysis.read.roles import GRADIENTS, Role
 from capture._analysis.read.summaries import nonfinite_rows
 from capture._analysis.read.trend import Trend
@@ -114,8 +115,35 @@ def meant_to_be_nonzero(context: Context) -> Iterator[Series]:
 def meant_to_change(context: Context) -> Iterator[Series]:
     learns = any(context.series(*GRADIENTS, Role.UPDATE))
     for series in context.series(Role.WEIGHT, Role.INPUT, Role.ACTIVATION, Role.UNKNOWN):
-        if series.role is not Role.WEIGHT or series.mode != "other" or learns:
+        if (series.role is not Role.WEIGHT or series.mode != "other" or learns) and _may_vary(
+            context, series
+        ):
             yield series
+
+
+def _may_vary(context: Context, series: Series) -> bool:
+    """Not what is frozen, nor what a layer with nothing to train makes of a batch that may be the only one."""
+    if context.model is None or series.role is Role.UNKNOWN:
+        return True
+    layer = context.model.layer_of(series.name)
+    if series.role is Role.INPUT:
+        return context.once(_has_several_batches)
+    # An optimizer that was never given a weight is the matter of `no-gradient`.
+    seen = any(weight.has_gradient is not None for one in context.model.layers for weight in one.weights)
+    trained = [
+        context.prefix + weight.name
+        for weight in (layer.weights if layer else ())
+        if weight.trainable and (weight.has_gradient or not seen)
+    ]
+    return series.name in trained or layer is None if series.role is Role.WEIGHT else bool(trained)
+
+
+def _has_several_batches(context: Context) -> bool:
+    """Whether an epoch has several steps. In full-batch training the one batch repeats by right."""
+    series = next(context.series(Role.INPUT))
+    steps = [int(step) for step in series.trend["first_step"][:4]]
+    records = context.history.stats([series.name], series.mode, steps).drop_duplicates("step")
+    return bool(records["epoch"].dropna().duplicated().any())
 
 
 @rule(
@@ -124,7 +152,7 @@ def meant_to_change(context: Context) -> Iterator[Series]:
 def all_zero(context: Context) -> Iterator[Suspect]:
     context.require_long(meant_to_be_nonzero(context))
     for series in meant_to_be_nonzero(context):
-        if not context.lasting(series, is_zero):
+        if not context.lasting(series, is_zero) or context.once(has_converged):
             continue
         advice = (
             "Nothing flows back to here. Look for dead units, a layer of zeros, rounding, clipping or a "
@@ -145,7 +173,7 @@ def all_zero(context: Context) -> Iterator[Suspect]:
 def unchanging(context: Context) -> Iterator[Suspect]:
     context.require_long(meant_to_change(context))
     still = []
-    for series in meant_to_change(context):
+    for series in () if context.once(has_converged) else meant_to_change(context):
         last = series.trend.part(slice(-1, None))
 
         def holds(trend: Trend, last: Trend = last) -> Array:

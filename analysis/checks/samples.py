@@ -1,0 +1,177 @@
+"""What `what="health"` sampled of a model's data, read back for the rules.
+
+The main thing is a `Compared`: rows of the targets and outputs that one loss was given. From those it tells how well
+the model has learned, as its loss over the loss of the best constant prediction.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from capture._analysis.checks.rule import LEARNING, Context, Finding
+from capture._core.description import LayerDescription, LossDescription
+from capture._core.record import Array, Record
+
+_MOST_RECORDS = 1024  # of one tap. Of more, only those of the first and the latest steps are read
+_LATE_STEPS = 3  # the fewest that stand for the end of training
+_TINY = 1e-7  # Keras's epsilon
+
+BINARY = ("binary_crossentropy", "binary_focal_crossentropy")
+CATEGORICAL = ("categorical_crossentropy", "categorical_focal_crossentropy")
+SPARSE = ("sparse_categorical_crossentropy",)
+CROSSENTROPIES = (*BINARY, *CATEGORICAL, *SPARSE)
+_SQUARED = ("mean_squared_error", "huber", "log_cosh")
+#: Those that are least where the output equals the target.
+DISTANCES = (
+    *_SQUARED,
+    "mean_absolute_error",
+    "mean_absolute_percentage_error",
+    "mean_squared_logarithmic_error",
+    "poisson",
+)
+
+
+def records(context: Context, name: str, modes: tuple[str, ...] = LEARNING) -> list[Record]:
+    """Those of one of the model's samples, in order of step. `name` lacks the model's prefix."""
+    if (series := context.find(context.prefix + name, modes)) is None:
+        return []
+    trend = series.trend
+    spans = [(int(trend["first_step"].min()), int(trend["last_step"].max()))]
+    if trend["records"].sum() > _MOST_RECORDS:
+        kept = trend["kept_step"][~np.isnan(trend["kept_step"])]
+        spans = [(int(step), int(step)) for step in np.unique([*kept[:32], *kept[-128:]])]
+    found = context.history.records_in(series.mode, {series.name: spans})
+    return [one for one in found if isinstance(one.value, np.ndarray) and one.value.ndim == 2]
+
+
+def rows(found: list[Record]) -> Array:
+    """Their rows as one matrix. An eager model may get rows of several widths, and then the first one counts."""
+    if not found:
+        return np.empty((0, 1))
+    return np.concatenate(
+        [one.value for one in found if one.value.shape[1] == found[0].value.shape[1]], dtype=float
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Compared:
+    loss: LossDescription
+    layer: LayerDescription | None  # that gave the outputs
+    tap: str
+    mode: str
+    #: A row of each for each example, or for each of its tokens or pixels. A row with a NaN or Inf is left out.
+    targets: Array
+    outputs: Array
+    steps: Array
+
+    @property
+    def name(self) -> str | None:
+        """That of the loss, if it tells what the loss computes. One of plain ops subtracts the two."""
+        return self.loss.name if self.loss.is_stock else None if self.loss.name else "mean_squared_error"
+
+    @functools.cached_property
+    def late(self) -> Array:
+        """Whether each row is of the last quarter of training."""
+        steps = np.unique(self.steps)
+        late: Array = self.steps >= min(steps[-_LATE_STEPS:][0], steps[-1] - (steps[-1] - steps[0]) / 4)
+        return late
+
+    def finding(self, message: str, advice: str) -> Finding:
+        return Finding("", self.tap, int(self.steps[0]), message, advice, self.mode)
+
+    def error(self, chosen: Array) -> Error | None:
+        """That of these rows, or `None` if the loss is not known or the targets are all alike."""
+        if (measure := self._measure()) is None:
+            return None
+        of_rows, outputs, constant = measure
+        own, baseline = of_rows(outputs)[chosen], of_rows(constant)[chosen]
+        if not len(own) or not np.isfinite(own.sum() + baseline.sum()) or baseline.mean() < _TINY * 10:
+            return None
+        doubt = np.std(own - baseline) / np.sqrt(len(own)) / baseline.mean()
+        return Error(float(own.mean()), float(baseline.mean()), float(doubt))
+
+    def _measure(self) -> tuple[Callable[[Array], Array], Array, Array] | None:
+        """The loss of each row as a function of the outputs, the outputs as it takes them, and the best constant."""
+        name, targets, outputs = self.name, self.targets, self.outputs
+        if name in SPARSE and targets.shape[1] == 1:
+            targets = (targets == np.arange(outputs.shape[1])).astype(float)
+        if targets.shape != outputs.shape or not np.ptp(targets, axis=0).any():
+            return None
+        mean = targets.mean(axis=0, keepdims=True)
+        if name in CROSSENTROPIES:
+            logits = self.loss.from_logits and (outputs.min() < 0 or outputs.max() > 1)
+            if name in BINARY:
+                outputs = 1 / (1 + np.exp(-outputs)) if logits else outputs
+                return (
+                    lambda p: -(targets * _log(p) + (1 - targets) * _log(1 - p)).mean(axis=1),
+                    outputs,
+                    mean,
+                )
+            outputs = np.exp(outputs - outputs.max(axis=1, keepdims=True)) if logits else outputs
+            return lambda p: -(targets * _log(p / p.sum(axis=1, keepdims=True))).sum(axis=1), outputs, mean
+        if name in ("mean_absolute_error", "mean_absolute_percentage_error"):
+            return (
+                lambda p: np.abs(targets - p).mean(axis=1),
+                outputs,
+                np.median(targets, axis=0, keepdims=True),
+            )
+        return (lambda p: np.square(targets - p).mean(axis=1), outputs, mean) if name in DISTANCES else None
+
+
+@dataclass(frozen=True)
+class Error:
+    own: float
+    constant: float  # of the best constant prediction
+    doubt: float  # the standard error of `relative`
+
+    @property
+    def relative(self) -> float:
+        return self.own / self.constant
+
+
+def _log(p: Array) -> Array:
+    logarithm: Array = np.log(np.clip(p, _TINY, 1))
+    return logarithm
+
+
+def compared(context: Context) -> list[Compared]:
+    """For each loss of the model whose arguments were sampled in training."""
+    return context.once(_compared)
+
+
+def _compared(context: Context) -> list[Compared]:
+    found, model = [], context.model
+    for loss in model.losses if model else ():
+        targets, outputs = (
+            {(one.step, one.replica, one.call): one for one in records(context, f"{loss.sample}/{part}")}
+            for part in ("targets", "outputs")
+        )
+        pairs = [(targets[key], output) for key, output in outputs.items() if key in targets]
+        pairs = [(a, b) for a, b in pairs if len(a.value) == len(b.value)]
+        widths = [(a.value.shape[1], b.value.shape[1]) for a, b in pairs]
+        if not (pairs := [pair for pair, own in zip(pairs, widths, strict=True) if own == widths[0]]):
+            continue
+        y, predicted = rows([a for a, _ in pairs]), rows([b for _, b in pairs])
+        steps = np.concatenate([np.full(len(a.value), a.step) for a, _ in pairs])
+        if (finite := np.isfinite(y).all(axis=1) & np.isfinite(predicted).all(axis=1)).any():
+            first = pairs[0][1]
+            layer = last_layer(context, loss)
+            found.append(
+                Compared(loss, layer, first.name, first.mode, y[finite], predicted[finite], steps[finite])
+            )
+    return found
+
+
+def last_layer(context: Context, loss: LossDescription) -> LayerDescription | None:
+    """The one whose output the loss judges, with nothing in between."""
+    return context.model.by_path.get(loss.layer or "") if context.model else None
+
+
+def final_error(context: Context) -> float | None:
+    """The model's loss at the end of training over that of a constant prediction, by the worst of its losses."""
+    errors = [error.relative for one in compared(context) if (error := one.error(one.late))]
+    return max(errors, default=None)
