@@ -25,7 +25,7 @@ from capture._runtime.writes import Part, Shape, WriteLayout
 from capture._tf import internals
 from capture._tf.internals import Tensor
 from capture._tf.values import likely_size
-from capture._tf.variables import HostOp, V1Session, Variable, outside_traces
+from capture._tf.variables import FixedVariable, HostOp, V1Session, Variable, outside_traces
 
 #: The last axis of each array, which is the width of a TPU's tiles. A write takes whole rows.
 ROW = 128
@@ -56,10 +56,10 @@ MISSES = len(StorageType)
 class BufferArray:
     """The rows of one storage type. A write that doesn't fit is aimed at the last of them, which are spare."""
 
-    def __init__(self, storage: StorageType) -> None:
-        self.rows = Variable(tf.as_dtype(storage.dtype), (None, ROW))
+    def __init__(self, rows: Variable, spare: Variable) -> None:
+        self.rows = rows
         #: Has no elements. Its length is that of the spare rows, which XLA must know as it compiles.
-        self.spare = Variable(tf.float32, (None, 0))
+        self.spare = spare
 
     def allocate(self, session: V1Session | None, capacity: int, spare: int) -> None:
         self.rows.allocate(session, [capacity + spare, ROW])
@@ -72,24 +72,24 @@ class DeviceBuffer:
     def __init__(self, replica: int) -> None:
         self.replica = replica
         self.graph = None if tf.executing_eagerly() else internals.default_graph()
-        self.cursor = Variable(tf.uint32, (None,))
+        self.cursor = self._variable(tf.uint32, (None,), (ROW,))
         #: Counts the recorded runs of compiled code. Each header has it, and it is advanced outside XLA.
-        self.stamp = Variable(tf.uint32, (1,))
+        self.stamp = self._variable(tf.uint32, (1,), (1,))
         #: Empty, and so no part of the program, but in a dry run. It then counts the rows that the writes need.
-        self.needs = Variable(tf.int64, (None, 2))
+        self.needs = self._variable(tf.int64, (None, 2), (0, 2))
         self.arrays: dict[StorageType, BufferArray] = {}
         #: For each rule, a vector of length 1 if the step is recorded, and else 0. XLA compiles for each shape.
         self.gates: dict[SamplingRule, Variable] = {}
         self.device: str = self.cursor.handle.device
+        #: Its device has no kernels of its own, so even a branch on it is compiled.
+        self.compiles_every_op = tf.DeviceSpec.from_string(self.device).device_type.startswith(
+            ("TPU", "XLA_")
+        )
         #: XLA has freed its memory, and any use of it would crash the process.
         self.invalidated = False
         # Kept on the device, since a copy to a GPU waits for the GPU.
         one = tf.identity(tf.constant([1], tf.uint32))
         self.advance_stamp = HostOp(functools.partial(internals.assign_add, self.stamp.handle, one))
-        if self.graph is None:
-            self.cursor.allocate(None, [ROW])
-            self.stamp.allocate(None, [1])
-            self.needs.allocate(None, [0, 2])
 
     @property
     def handles(self) -> list[Tensor]:
@@ -98,19 +98,16 @@ class DeviceBuffer:
     def gate(self, rule: SamplingRule) -> Variable:
         if rule not in self.gates:
             with outside_traces(self.device):
-                gate = Variable(tf.float32, (None,))
-                if self.graph is None:
-                    gate.allocate(None, [0])
+                gate = self._variable(tf.float32, (None,), (0,))
                 self.gates.setdefault(rule, gate)  # threads may trace at the same time
         return self.gates[rule]
 
     def array(self, storage: StorageType) -> BufferArray:
         if storage not in self.arrays:
             with outside_traces(self.device):
-                array = BufferArray(storage)
-                if self.graph is None:
-                    array.allocate(None, 0, 1)
-                self.arrays.setdefault(storage, array)
+                rows = self._variable(tf.as_dtype(storage.dtype), (None, ROW), (1, ROW))
+                spare = self._variable(tf.float32, (None, 0), (1, 0))
+                self.arrays.setdefault(storage, BufferArray(rows, spare))
         return self.arrays[storage]
 
     def invalidate(self) -> None:
@@ -119,7 +116,7 @@ class DeviceBuffer:
 
     def duplicate(self, device: str) -> DeviceBuffer:
         with outside_traces(device):
-            return DeviceBuffer(self.replica)
+            return type(self)(self.replica)
 
     def replacements(self, duplicate: DeviceBuffer) -> dict[int, Tensor]:
         """The duplicate's handles, by the `id` of those they replace in a call."""
@@ -133,6 +130,31 @@ class DeviceBuffer:
     def _variables(self, rules: list[SamplingRule], storages: list[StorageType]) -> list[Variable]:
         both = [variable for array in map(self.array, storages) for variable in (array.rows, array.spare)]
         return [self.cursor, self.stamp, self.needs, *map(self.gate, rules), *both]
+
+    def _variable(self, dtype: tf.DType, shape: tuple[int | None, ...], idle: tuple[int, ...]) -> Variable:
+        """`idle` is its shape while no session uses it."""
+        variable = Variable(dtype, shape)
+        if self.graph is None:
+            variable.allocate(None, idle)
+        return variable
+
+
+class ReplicatedBuffer(DeviceBuffer):
+    """That of a TPU core, which one trace reaches by a handle that stands for those of all cores.
+
+    TensorFlow's rewrite for TPUs takes such a variable for a scalar unless its handles have one full shape. So the
+    handles that a trace captures keep their idle shapes, and a session's calls pass others. It has no gates, since
+    `buffer_ops` gives the cores one from the host.
+    """
+
+    def current_handles(self) -> dict[int, Tensor]:
+        """By the `id` of those that they replace in a call."""
+        return {id(one.handle): one.current for one in self._variables([], list(self.arrays))}
+
+    def _variable(self, dtype: tf.DType, shape: tuple[int | None, ...], idle: tuple[int, ...]) -> Variable:
+        variable = FixedVariable(dtype, shape, idle)
+        variable.allocate(None, idle)
+        return variable
 
 
 # Where the tensors of a write lie in a buffer, and their way there and back, bit for bit.

@@ -33,7 +33,7 @@ from capture._tf.buffer import (
 from capture._tf.internals import ConcreteFunction, Graph, Tensor
 from capture._tf.payload import PendingTap, lay_out
 from capture._tf.queue import TICK, HostQueue
-from capture._tf.shapes import shape_vectors
+from capture._tf.shapes import HOST_GATE, shape_vectors
 from capture._tf.sizing import size_arguments
 from capture._tf.trace import (
     BufferUsage,
@@ -59,7 +59,7 @@ def write(
 ) -> tuple[Tensor, Trace]:
     """Returns a tensor that awaits the write, and what it needs of the host."""
     layouts: list[BufferLayout] = []
-    gate = target.read(lambda buffer: buffer.gate(rule))
+    gate = _host_gate(target, rule) if target.replicated else target.read(lambda buffer: buffer.gate(rule))
     done = internals.compile_unless_empty(gate, lambda: layouts.append(_append(target, items, reduced)))
     tokens = any(item.token is not None for item in items)  # which need a new stamp for each call
     usage = BufferUsage({rule}, Counter(_demands(layouts[0])), None if tokens else Counter([rule]))
@@ -76,6 +76,13 @@ def prepare_gradient(target: Target, dtype: tf.DType) -> None:
     for storage in (storage_type(np.dtype(dtype.as_numpy_dtype)), StorageType.UINT32, StorageType.INT64):
         for choose in _array(storage):
             target.handle(choose)
+
+
+def _host_gate(target: Target, rule: SamplingRule) -> Tensor:
+    """The gate of all a TPU's cores. Unlike a variable of theirs, an input may change its shape from step to step."""
+    queue = target.queues[0]
+    with internals.outside_tpu_region(), internals.own_ops(), queue_ops.on_host(target, queue):
+        return tf.fill(tf.cast(queue_ops.is_open(queue, [rule]), tf.int32)[None], 0.0, HOST_GATE)
 
 
 def _append(target: Target, items: Sequence[PendingTap], reduced: bool) -> BufferLayout:
@@ -193,12 +200,12 @@ def is_deferred() -> bool:
     return internals.in_xla() or (forward is not None and own_trace(forward).epilogue is not None)
 
 
-def follow_call(epilogue: Epilogue, call: CompiledCall | None = None) -> list[Tensor]:
+def follow_call(epilogue: Epilogue, calls: Sequence[CompiledCall]) -> list[Tensor]:
     """After the op that calls a compiled function. Returns tensors that await what is traced here."""
     if is_deferred():
         defer(epilogue)
         return []
-    return _trace_epilogue(epilogue, None if call is None else call.number)
+    return _trace_epilogue(epilogue, calls)
 
 
 def follow_region(graph: Graph) -> list[Tensor]:
@@ -218,12 +225,12 @@ def tick(target: Target) -> None:
         _trace_epilogue(Epilogue(ticks=[target]))
 
 
-def _trace_epilogue(epilogue: Epilogue, call: int | None = None) -> list[Tensor]:
-    done = []
+def _trace_epilogue(epilogue: Epilogue, calls: Sequence[CompiledCall] = ()) -> list[Tensor]:
+    done, numbers = [], {call.buffer: call.number for call in calls}
     with internals.own_ops():
         for target, rules in epilogue.rules.items():
             for queue, buffer in zip(target.queues, target.buffers, strict=True):
-                done += _mark(target, queue, Marker(WriteGroup(()), (), buffer, call), rules)
+                done += _mark(target, queue, Marker(WriteGroup(()), (), buffer, numbers.get(buffer)), rules)
         for target in epilogue.ticks:
             for queue in target.queues:
                 _tick(target, queue)
@@ -253,11 +260,14 @@ def _tick(target: Target, queue: HostQueue) -> None:
     """Also gives the gates of the replica's buffers their shapes for the next step."""
     note(Trace(queues={queue: set()}, ticks=True))
     for buffer, usage in own_trace(internals.default_graph()).buffers.items():
-        for rule in usage.rules if buffer.replica == queue.replica else ():
+        for rule in usage.rules if buffer.replica == queue.replica and not target.replicated else ():
             with queue_ops.on_host(target, queue):
                 now, following = (queue_ops.is_open(queue, [rule], offset=offset) for offset in (0, 1))
                 changes, length = tf.not_equal(now, following), tf.cast(following, tf.int32)[None]
-            on_device_if(target, buffer, changes, functools.partial(_reshape_gate, buffer, rule, length))
+            if buffer.compiles_every_op:
+                _replace_gate(target, queue, buffer.gate(rule), length)
+            else:
+                on_device_if(target, buffer, changes, functools.partial(_reshape_gate, buffer, rule, length))
     with queue_ops.on_host(target, queue):
         queue_ops.advance(queue, TICK)
 
@@ -265,6 +275,14 @@ def _tick(target: Target, queue: HostQueue) -> None:
 def _reshape_gate(buffer: DeviceBuffer, rule: SamplingRule, length: Tensor) -> None:
     gate = buffer.gate(rule)
     internals.assign(internals.reachable(gate.handle), tf.raw_ops.Empty(shape=length, dtype=gate.dtype))
+
+
+def _replace_gate(target: Target, queue: HostQueue, gate: Variable, length: Tensor) -> None:
+    """Compiled code may not change a variable's shape, so the host makes the value and a plain op assigns it."""
+    with queue_ops.on_host(target, queue):
+        value = tf.fill(length, 0.0)
+    with tf.device(None), tf.device(gate.handle.device):
+        internals.never_compile(internals.assign(internals.reachable(gate.handle), value))
 
 
 def on_device_if(
@@ -282,30 +300,35 @@ def on_device_if(
 # on at once. For any other it calls Python, where `calls.Reservations` sizes the buffer.
 
 
-def precede_call(function: ConcreteFunction, trace: Trace, tensors: Sequence[Tensor]) -> CompiledCall | None:
+def precede_call(function: ConcreteFunction, trace: Trace, tensors: Sequence[Tensor]) -> list[CompiledCall]:
     """Notes the trace of a function that is about to be called with these arguments and captures.
 
-    Where Python can't be called, as on a TPU or a parameter server's worker, the host sizes the buffer beforehand.
+    Returns a call for each buffer that gets a prologue. Where Python can't be called, as on a TPU or a parameter
+    server's worker, the host sizes the buffer beforehand.
     """
     targets = list(trace.epilogue.rules) if trace.epilogue else []
-    if len(targets) != 1 or not _can_call_python(targets[0]):
+    if not targets or not all(map(_can_call_python, targets)):
         note(trace)
-        return None
-    (target,), (buffer,) = targets, targets[0].buffers
-    usage = trace.buffers[buffer]
+        return []
     given = tuple(None if tf.is_symbolic_tensor(tensor) else tensor for tensor in tensors)
-    call = CompiledCall(next(_numbers), function, given, buffer, usage.demands)
-    sized_apart = {buffer: BufferUsage(usage.rules, Counter(), usage.writes)}
-    note(dataclasses.replace(trace, buffers=trace.buffers | sized_apart, calls=Counter([(call, 0)])))
+    usages = {target.buffers[0]: trace.buffers[target.buffers[0]] for target in targets}
+    calls = [
+        CompiledCall(next(_numbers), function, given, one, usage.demands) for one, usage in usages.items()
+    ]
+    sized_apart = {one: BufferUsage(usage.rules, Counter(), usage.writes) for one, usage in usages.items()}
+    made = Counter((call, 0) for call in calls)
+    note(dataclasses.replace(trace, buffers=trace.buffers | sized_apart, calls=made))
     with internals.own_ops():
-        _ask_for_room(target, call, usage, tensors)
-    return call
+        for call in calls:
+            target = next(target for target in targets if target.buffers[0] is call.buffer)
+            _ask_for_room(target, call, usages[call.buffer], tensors)
+    return calls
 
 
 def _can_call_python(target: Target) -> bool:
     queue, graph = target.queues[0], internals.default_graph()
     local = queue.graph is None and internals.is_local(queue.device)
-    elsewhere = target.replicated or target.dispatched or is_deferred()
+    elsewhere = target.replicated or target.dispatched or target.buffers[0].compiles_every_op or is_deferred()
     return local and not elsewhere and internals.keeps_writes_in_order(graph)
 
 

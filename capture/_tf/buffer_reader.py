@@ -38,7 +38,7 @@ from capture._tf.buffer import (
     whole_rows,
 )
 from capture._tf.internals import Tensor
-from capture._tf.sizing import DRAIN_ROWS, ArraySize, Needs, RowsNeeded, add_needs, size_for
+from capture._tf.sizing import DRAIN_ROWS, ArraySize, BufferSize, Needs, RowsNeeded, add_needs, size_for
 from capture._tf.variables import V1Session
 
 _ALL = 1 << 30  # rows
@@ -75,6 +75,11 @@ class _Extents:
     def __init__(self, layout: BufferLayout, numbers: Array, sizes: dict[StorageType, ArraySize]) -> None:
         remaining = iter(numbers.tolist())
         self.shapes: list[Shape] = [part.read_shape(remaining) for part in layout.parts]
+        pairs = zip(layout.parts, self.shapes, strict=True)
+        #: The longest of the first axes that the trace doesn't know.
+        self.batch = max(
+            (shape[0] for part, shape in pairs if shape and not (part.shape or [0])[0]), default=0
+        )
         #: For each run, its first row and the row after its last. A run that is too large takes none.
         self.ranges: list[tuple[int, float]] = []
         #: The rows by which each head moves, and those that were needed.
@@ -177,6 +182,11 @@ class BufferFill:
     def stamp(self) -> int:
         """The runs of compiled code before this one are whole in what has been fetched."""
         return -1 if self._contents is None else self._contents.stamp
+
+    @property
+    def batch(self) -> int:
+        """The longest first axis that the trace doesn't know, among the writes that have been read."""
+        return max((extents.batch for extents in self._extents.values()), default=0)
 
     def fetch(self, *, peek: object | None = None) -> bool:
         """Brings an ended fill to the host, or with `peek` any. Returns whether it is up to date.
@@ -300,6 +310,14 @@ class BufferReader:
     def written(self) -> bool:
         return bool(self._used)
 
+    @property
+    def has_arrays(self) -> bool:
+        return any(size.capacity for size in self._sizes.values())
+
+    @property
+    def size(self) -> BufferSize:
+        return BufferSize(self._sizes, len(self._zeros))
+
     def set_gates(self, plans: Mapping[SamplingRule, tuple[bool, ...]]) -> None:
         for rule, plan in plans.items():
             if self._gates.get(rule) != plan[0] and rule in self.resource.gates:
@@ -316,9 +334,13 @@ class BufferReader:
     def fits(self, needs: Needs, steps: int, layouts: int) -> bool:
         """Whether a call of this many recorded steps has room, and needs no array to be larger."""
         if self._fitting != (needs, steps, layouts):
-            if self._sizes_for(needs, steps) != self._sizes or len(self._zeros) < MISSES + 2 * layouts:
+            if self.size_for(needs, steps, layouts) != self.size:
                 return False
             self._fitting = (needs, steps, layouts)
+        return self.has_room(needs, steps)
+
+    def has_room(self, needs: Needs, steps: int) -> bool:
+        """Whether emptying it would gain such a call nothing."""
         for storage, need in needs.items():
             used, rows = self._used.get(storage, 0), need.rows * steps
             capacity = self._sizes[storage].capacity
@@ -344,27 +366,35 @@ class BufferReader:
         """Whether the present fill is worth handing over."""
         return self._full or time.monotonic() - self._handed_over > _OLDEST_SECONDS
 
-    def hand_over(self) -> BufferFill:
-        """Ends the present fill, which keeps the arrays. The caller has taken `room` for it."""
+    def hand_over(self, *, shrink: bool = False) -> BufferFill:
+        """Ends the present fill, which keeps the arrays. The caller has taken `room` for it.
+
+        With `shrink` the buffer gets no arrays in their place, so the next call sizes it afresh.
+        """
         with self._lock:
             ended = self.fill
             ended.end(self._snapshot(reuse="CPU" in self.resource.device), self.room.release)
-            self._begin_fill(self._sizes)
+            self._begin_fill(dict.fromkeys(self._sizes, ArraySize(0, 1)) if shrink else self._sizes)
         self._handed_over = time.monotonic()
         return ended
 
-    def start_over(self, needs: Needs, steps: int, layouts: int) -> None:
-        """Empties the buffer, and gives it the size for such a call. All that it holds must have been drained."""
+    def size_for(self, needs: Needs, steps: int, layouts: int) -> BufferSize:
+        """Its size, or the one that it must grow to for a call of this many recorded steps."""
+        sizes = dict.fromkeys(self.resource.arrays, ArraySize(0, 1)) | self._sizes
+        for storage, need in needs.items():
+            sizes[storage] = size_for(storage, need, steps, sizes[storage], self._limit)
+        cursor = len(self._zeros)
+        return BufferSize(sizes, cursor if cursor >= MISSES + 2 * layouts else ROW * (8 + 8 * layouts // ROW))
+
+    def start_over(self, size: BufferSize) -> None:
+        """Empties the buffer, and gives it this size. All that it holds must have been handed over or drained."""
         with self._lock:
-            if len(self._zeros) < MISSES + 2 * layouts:
-                self._zeros = np.zeros(ROW * (8 + 8 * layouts // ROW), np.uint32)
+            if len(self._zeros) != size.cursor:
+                self._zeros = np.zeros(size.cursor, np.uint32)
                 if self._session is None:  # kept on the device, since a copy to a GPU waits for the GPU
                     with tf.device(self.resource.device):
                         self._zeros = tf.identity(self._zeros)
-            sizes = self._sizes_for(needs, steps)
-            if sizes != self._sizes:
-                self._fitting = None
-            self._begin_fill(sizes)
+            self._begin_fill(size.arrays)
 
     def release(self) -> None:
         """Frees the arrays and shuts the gates, so that the traces that use it record nothing from now on."""
@@ -374,13 +404,9 @@ class BufferReader:
             for array in self.resource.arrays.values():
                 array.allocate(self._session, 0, 1)
 
-    def _sizes_for(self, needs: Needs, steps: int) -> dict[StorageType, ArraySize]:
-        sizes = dict.fromkeys(self.resource.arrays, ArraySize(0, 1)) | self._sizes
-        for storage, need in needs.items():
-            sizes[storage] = size_for(storage, need, steps, sizes[storage], self._limit)
-        return sizes
-
     def _begin_fill(self, sizes: dict[StorageType, ArraySize]) -> None:
+        if sizes != self._sizes:
+            self._fitting = None
         for storage, size in sizes.items():
             array = self.resource.arrays[storage]
             if size != self._sizes.get(storage):

@@ -30,14 +30,25 @@ from capture._runtime.sampler import GatePlans, shut
 from capture._runtime.steps import StepSpan
 from capture._runtime.writes import WriteGroup, WriteLayout
 from capture._tf import internals, pending
-from capture._tf.buffer import DeviceBuffer
+from capture._tf.buffer import DeviceBuffer, ReplicatedBuffer
 from capture._tf.buffer_reader import BufferReader
 from capture._tf.frames import FrameClassifier, TraceContext
 from capture._tf.internals import ConcreteFunction, Tensor
 from capture._tf.queue import HostQueue, QueueReader
 from capture._tf.readback import BufferShare, Call
 from capture._tf.retracing import Retraces
-from capture._tf.sizing import Estimate, Needs, SizeArguments, bytes_of, dry_run, size_arguments, total_needs
+from capture._tf.sizing import (
+    Estimate,
+    Needs,
+    SizeArguments,
+    alike,
+    bytes_of,
+    communicates,
+    dry_run,
+    largest_needs,
+    size_arguments,
+    total_needs,
+)
 from capture._tf.trace import CompiledCall, Trace, trace_of
 from capture._tf.variables import V1Session
 
@@ -157,21 +168,41 @@ class Reservations:
     """
 
     _drain: Drain
-    #: The running calls whose graphs may ask for room, by id, each with what is known of its buffers.
-    running: dict[int, tuple[Call, dict[DeviceBuffer, TraceNeeds], int]] = field(default_factory=dict)
+    #: The running calls whose graphs may ask for room, by id, each with what is known of its trace.
+    running: dict[int, tuple[Call, _Seen]] = field(default_factory=dict)
 
     def make_room(self, reader: BufferReader, needs: Needs, steps: int, layouts: int) -> None:
         if not reader.fits(needs, steps, layouts):
             self.hand_over(reader)
-            reader.start_over(needs, steps, layouts)
+            reader.start_over(reader.size_for(needs, steps, layouts))
+
+    def keep_alike(self, seen: _Seen, readers: Mapping[Any, Any], calls: Sequence[Call]) -> None:
+        """Gives the buffers of replicas that run in step one size, just before their call.
+
+        A TPU has one program for all its cores. On GPUs, a program's first collective waits for the first run of each
+        other replica's program, and XLA aborts if one replica has compiled again and the others have not.
+        """
+        own: list[BufferReader] = [readers[buffer] for buffer in seen.needs]
+        shares = {share.reader: share for call in calls for share in call.buffers.values()}
+        wanted = []
+        for reader, known in zip(own, seen.needs.values(), strict=True):
+            runs = [estimate.needs for estimate, _ in known.calls.values() if reader in shares]
+            wanted.append(reader.size_for(largest_needs(runs), 1, seen.layouts) if runs else reader.size)
+        for reader, size in zip(own, alike(wanted), strict=True):
+            if size != reader.size:
+                self.hand_over(reader)
+                reader.start_over(size)
+                if share := shares.get(reader):
+                    share.fill = reader.fill
+                    reader.count(share.reserved, share.steps)
 
     def before_run(self, number: int, running: Tensor, key: Tensor, tensors: Sequence[Tensor]) -> None:
         """A prologue's request, in the middle of its call. `tensors` are those of the `CompiledCall` that it lacks."""
         if (found := self.running.get(int(running.numpy()[0]))) is None:
             return  # the session doesn't see that call, and counts its records as lost
-        call, by_buffer, layouts = found
+        call, seen = found
         compiled: CompiledCall = next(one for one, _ in call.trace.calls if one.number == number)
-        known, share = by_buffer[compiled.buffer], call.buffers[compiled.buffer]
+        known, share = seen.needs[compiled.buffer], call.buffers[compiled.buffer]
         self.after_run(share)
         rest = iter(tensors)
         given = [next(rest) if tensor is None else tensor for tensor in compiled.tensors]
@@ -179,9 +210,11 @@ class Reservations:
         needs = estimate.cover(given, functools.partial(dry_run, compiled.function, given, compiled.buffer))
         if (word := int(key.numpy()[0])) not in known.keys:
             known.keys = (*known.keys[1 - _MOST_KEYS :], word)
-        if not reader.fits(needs, 1, layouts):
+        # Replicas that run in step grow here only for new shapes, for which they all compile again anyway.
+        size = reader.size_for(estimate.foreseen if seen.in_step else needs, 1, seen.layouts)
+        if size != reader.size or not reader.has_room(needs, 1):
             self._hand_over(reader, urgently=True)
-            reader.start_over(needs, 1, layouts)
+            reader.start_over(size)
             share.later.append(reader.fill)
         reader.count(needs, 1)
         for queue in call.queues:  # this run may have taken the room that was reserved for the call's others
@@ -200,13 +233,13 @@ class Reservations:
             with tf.device(share.reader.resource.device):
                 estimate.learn(share.reader.recount(), 1)
 
-    def hand_over(self, reader: BufferReader) -> None:
+    def hand_over(self, reader: BufferReader, *, shrink: bool = False) -> None:
         if reader.written:
-            self._hand_over(reader, urgently=False)
+            self._hand_over(reader, urgently=False, shrink=shrink)
 
-    def _hand_over(self, reader: BufferReader, *, urgently: bool) -> None:
+    def _hand_over(self, reader: BufferReader, *, urgently: bool, shrink: bool = False) -> None:
         self._drain.wait(lambda seconds: reader.room.acquire(timeout=seconds))
-        self._drain.fetch_soon(reader.hand_over().fetch, urgently=urgently)
+        self._drain.fetch_soon(reader.hand_over(shrink=shrink).fetch, urgently=urgently)
 
 
 class CallSite(enum.Enum):
@@ -254,6 +287,7 @@ class _Seen:
     replicas: list[_Replica]
     needs: dict[DeviceBuffer, TraceNeeds]
     runs_dry: bool  # it is compiled, and the host calls it
+    in_step: bool  # it has several buffers, and their programs wait for each other
     names: set[str]  # of all that it reaches
     layouts: int  # above the largest id
     missed: dict[str, str]
@@ -322,6 +356,9 @@ class Calls:
                         replacements = resource.replacements(reader.resource)
                         captures = [replacements.get(id(capture), capture) for capture in captures]
                 call = functools.partial(run, function, inputs, captures)
+                if cores := [one for one in trace.buffers if isinstance(one, ReplicatedBuffer)]:
+                    buffers = [readers[core].resource for core in cores]
+                    call = functools.partial(_with_current_handles, run, function, inputs, captures, buffers)
                 result = self._run(
                     trace,
                     readers,
@@ -415,6 +452,8 @@ class Calls:
                 with stream.numbering.lock if steps is None else _NO_LOCK:
                     if call := self._prepare(trace, seen, replica, stream, readers, steps, arguments, place):
                         calls.append(call)
+            if seen.in_step:
+                self.reservations.keep_alike(seen, readers, calls)
             result = run()
             if calls and (seen.is_async or place is CallSite.REMOTE):
                 internals.wait_for_calls()
@@ -450,6 +489,7 @@ class Calls:
             list(replicas.values()),
             {buffer: TraceNeeds.of(trace, buffer, compiled) for buffer in trace.buffers},
             compiled is not None,
+            function is not None and len(trace.buffers) > 1 and _run_in_step(trace, function),
             {entry.spec.name for layout in trace.layouts for entry in layout.group.entries},
             1 + max((layout.id for layout in trace.layouts), default=0),
             {name: cause for name, cause in trace.missed.items() if self._sampler.wants(name)},
@@ -519,7 +559,7 @@ class Calls:
             reader = readers[buffer]
             reader.set_gates(plans)
             # The program for steps that record nothing is compiled for the arrays' shapes too, so they are set at once.
-            if due or reader not in seen.needs[buffer].sized:
+            if due or reader not in seen.needs[buffer].sized or not reader.has_arrays:
                 share, keys = self._prepare_buffer(trace, buffer, reader, plans, seen, arguments, place)
                 if share is not None:
                     shares[buffer], reserved = share, reserved + keys
@@ -538,7 +578,7 @@ class Calls:
         if trace.calls:
             for reader in queues:
                 reader.set_reserved(reserved)
-            self.reservations.running[call_id] = call, seen.needs, seen.layouts
+            self.reservations.running[call_id] = call, seen
         stream.events.append(call)
         return call
 
@@ -566,14 +606,15 @@ class Calls:
         elif not reader.fits(needs, room, seen.layouts):
             with self._drain.lock:  # all that earlier runs wrote has been drained
                 if self._v1_runs == 1 or not reader.written:  # or another thread's run may be writing
-                    reader.start_over(needs, room, seen.layouts)
+                    reader.start_over(reader.size_for(needs, room, seen.layouts))
         if not recorded:
             return None, ()
         reader.count(needs, recorded)
         writes = None
         if trace.epilogue is not None and usage.writes is not None:
             writes = sum([count for rule, count in usage.writes.items() if plans[rule][0]])
-        return BufferShare(reader, reader.fill, known.own, recorded, writes, known.calls, known.own), keys
+        share = BufferShare(reader, reader.fill, known.own, recorded, needs, writes, known.calls, known.own)
+        return share, keys
 
     def _after_error(
         self, error: tf.errors.OpError, trace: Trace, readers: Mapping[Any, Any], place: CallSite
@@ -595,10 +636,14 @@ class Calls:
         # Remote workers and v1 Sessions can vanish, so nothing is left on them.
         at_once = trace.callbacks or place is not CallSite.LOCAL or (drain.prompt and steps is None)
         shares: list[BufferShare] = []
+        shrink = False
         try:
             for call in calls:
                 shares += call.buffers.values()
                 self.reservations.running.pop(call.id, None)
+            for share in shares:  # a guess with no batch to go by may be many times too large
+                if not share.estimate.trusted and share.estimate.blind:
+                    shrink |= bytes_of(share.reserved) > _MOST_RESERVED_BYTES
             for share in shares if outcome is Outcome.RETURNED and trace.epilogue is not None else ():
                 if share.writes is None:
                     share.reader.advance_stamp()
@@ -616,7 +661,7 @@ class Calls:
             share.estimate.trusted = True
         for share in shares if due and place is not CallSite.V1_SESSION else ():
             if not share.reader.resource.invalidated:
-                self.reservations.hand_over(share.reader)
+                self.reservations.hand_over(share.reader, shrink=shrink)
         if at_once:
             drain.run(force=place is not CallSite.REMOTE)
         elif unmeasured:
@@ -637,6 +682,22 @@ class Calls:
             for target in trace.epilogue.ticks:
                 for queue in target.queues:
                     steps.finish(queue.replica, 1)
+
+
+def _run_in_step(trace: Trace, function: ConcreteFunction) -> bool:
+    return any(isinstance(buffer, ReplicatedBuffer) for buffer in trace.buffers) or communicates(function)
+
+
+def _with_current_handles(
+    run: Callable[..., Any],
+    function: ConcreteFunction,
+    inputs: list[Tensor],
+    captures: list[Tensor],
+    buffers: Sequence[ReplicatedBuffer],
+) -> Any:
+    """Calls it once the buffers have their sizes for the call, which decide their handles."""
+    current = {key: handle for buffer in buffers for key, handle in buffer.current_handles().items()}
+    return run(function, inputs, [current.get(id(capture), capture) for capture in captures])
 
 
 def _no_dry_run() -> Array | None:

@@ -13,6 +13,7 @@ import inspect
 import itertools
 import re
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
@@ -23,7 +24,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.core.function import trace_type
 from tensorflow.python.autograph.core import ag_ctx
-from tensorflow.python.distribute import cross_device_ops, distribute_utils, tpu_util
+from tensorflow.python.distribute import cross_device_ops, distribute_utils, mirrored_run, tpu_util
 from tensorflow.python.distribute import values as distribute_values
 from tensorflow.python.eager import context, execute, record
 from tensorflow.python.eager.polymorphic_function import (
@@ -222,6 +223,31 @@ def compiled_region() -> tuple[Graph, bool]:
             if not nested and control_flow_util.GetContainingXLAContext(region.outer_context) is None:
                 return graph, True
     return outermost(default_graph()), False
+
+
+def compiles_replicas_together() -> bool:
+    """Whether this is the thread of one of several replicas whose `strategy.run` is itself being compiled.
+
+    TensorFlow also makes such a program of `strategy.run(f)` if `f` is compiled, unless all replicas are on GPUs.
+    """
+    thread = threading.current_thread()
+    if not isinstance(thread, mirrored_run._MirroredReplicaThread):
+        return False
+    if len(thread.devices) == 1 or not is_function(thread.graph):
+        return False
+    own = thread.graph._get_control_flow_context()
+    own = own.outer_context if hasattr(own, "_capture_for_call") else own
+    around = control_flow_util.GraphOrParentsInXlaContext(thread.graph.outer_graph)
+    return bool(around or control_flow_util.GetContainingXLAContext(own))
+
+
+@contextlib.contextmanager
+def outside_tpu_region() -> Iterator[None]:
+    """For ops that the host runs before the TPU program that is being traced. All cores get their results."""
+    region, graph = tpu_util.enclosing_tpu_context_and_graph()
+    with graph.as_default(), tf.control_dependencies(None):  # which puts the context back afterwards
+        graph._set_control_flow_context(region.outer_context)
+        yield
 
 
 @contextlib.contextmanager
@@ -490,6 +516,11 @@ def always_run(op: tf.Operation) -> None:
     """Keeps an op that has no effect and no user in its function."""
     op._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
     op.graph.control_outputs.append(op)
+
+
+def never_compile(op: tf.Operation) -> None:
+    """Keeps it out of the clusters that TensorFlow compiles unasked."""
+    op._set_attr("_XlaCompile", tf.compat.v1.AttrValue(b=False))
 
 
 def _with_attributes(result: Tensor, **attributes: bool) -> Tensor:

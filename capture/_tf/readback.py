@@ -45,6 +45,7 @@ class BufferShare:
     fill: BufferFill
     estimate: Estimate
     steps: int  # that it records
+    reserved: Needs  # for each of them
     writes: int | None  # if they are known beforehand; else they end where the stamp changes
     #: Of each `CompiledCall`, by its number.
     calls: Mapping[int, tuple[Estimate, int]]
@@ -123,7 +124,7 @@ class Call(Event):
                 self._take(share, share.reader.next_stamp, 0, reading, share.writes)
             elif direct:
                 self._read_run(share, 0, reading, running=False)
-            share.estimate.learn(share.needs, share.steps)
+            share.estimate.learn(share.needs, share.steps, share.fill.batch)
         if outcome is Outcome.FAILED:
             reading.lost[_CUT_SHORT] += self.unread()
         elif returned and not self.expected <= self.written:

@@ -18,6 +18,8 @@ from capture._tf.internals import Tensor
 _DATA_SHAPED = ("Where", "Unique", "DynamicPartition", "NonMaxSuppression", "ListDiff", "XlaSetDynamic")
 _CALLS = ("If", "Case", "While", "PartitionedCall", "TPUReplicatedInput")  # what they hold is not looked into
 OF_SHAPE = {"Const", "Shape", "ShapeN", "Size", "Rank", "VariableShape"}
+#: The name of the op that makes a TPU's gate, in a scope of its own.
+HOST_GATE = "gate"
 #: Integer arguments of ops that are elements, and never sizes.
 _ELEMENTS = {
     *("x", "y", "a", "b", "t", "e", "input", "tensor", "value", "values", "params", "data", "updates"),
@@ -46,7 +48,15 @@ def _shape_rule(tensor: Tensor) -> bool | Iterable[Tensor]:
         return [outer]
     if any(_search(given, _value_rule) for given in size_inputs(op)):
         return True
-    return [given for given in op.inputs if given.dtype != tf.resource]
+    inputs = [given for given in op.inputs if given.dtype != tf.resource]
+    return [given for given in inputs if not _is_gate(given)] if op.type.endswith(_CALLS) else inputs
+
+
+def _is_gate(tensor: Tensor) -> bool:
+    """A loop or a branch that has a tap takes it as an input, but no shape of the user's depends on it."""
+    while tensor.op.type == "Placeholder" and tf.is_symbolic_tensor(outer := internals.captured_by(tensor)):
+        tensor = outer
+    return internals.is_own(tensor.op) and tensor.op.name.endswith(f"/{HOST_GATE}")
 
 
 def size_inputs(op: tf.Operation) -> list[Tensor]:

@@ -24,7 +24,7 @@ from capture._tf import internals
 from capture._tf.buffer import ROW, DeviceBuffer, StorageType, whole_rows
 from capture._tf.internals import ConcreteFunction, Graph, Tensor
 from capture._tf.shapes import OF_SHAPE, depends_on_data, size_inputs
-from capture._tf.trace import Demand
+from capture._tf.trace import Demand, own_trace
 from capture._tf.variables import Variable
 
 #: Among the places of a graph's inputs, stands for a variable, a random number or a shape that depends on the data.
@@ -147,6 +147,31 @@ class ArraySize(NamedTuple):
     spare: int = 0
 
 
+class BufferSize(NamedTuple):
+    """All of a buffer's shapes that XLA compiles for, but the gates'."""
+
+    arrays: dict[StorageType, ArraySize]
+    cursor: int
+
+
+def alike(sizes: Sequence[BufferSize]) -> list[BufferSize]:
+    """Sizes that are at least these, and the same for each array that the buffers share. Either all change or none."""
+    most: dict[StorageType, ArraySize] = {}
+    for storage, size in (pair for one in sizes for pair in one.arrays.items()):
+        most[storage] = ArraySize(*map(max, size, most.get(storage, size)))
+    cursor = max(size.cursor for size in sizes)
+    if all(size.cursor == cursor and size.arrays.items() <= most.items() for size in sizes):
+        return list(sizes)
+    log = most[StorageType.LOG]
+    most[StorageType.LOG] = log._replace(capacity=log.capacity + 1)
+    return [BufferSize({storage: most[storage] for storage in size.arrays}, cursor) for size in sizes]
+
+
+def communicates(function: ConcreteFunction) -> bool:
+    """Whether it has an op that waits for another device."""
+    return any(op.startswith(_COMMUNICATING + _COMMUNICATING_IN_XLA) for op in internals.op_types(function))
+
+
 def rows_in(nbytes: int, storage: StorageType) -> int:
     return nbytes // (ROW * storage.dtype.itemsize)
 
@@ -177,6 +202,11 @@ class Estimate:
         #: It has needed no guess, or a call has been measured since the first.
         self.trusted, self._guessed = True, False
         self.needs: Needs = _guess(self._demands, ()) if self.exact else {}
+        #: The part of them that the arguments foretold. Unlike what the drain learns, it changes at no chance moment.
+        self.foreseen = self.needs
+        #: It has had to guess the size of a batch that no argument shows, and no record has told that yet.
+        self.blind = False
+        self._batch = _GUESS
         #: The shapes, and the values of `_arguments`, that `needs` is enough for.
         self._covered: tuple[tuple[Any, Any], ...] = ()
         self._lock = threading.Lock()
@@ -191,33 +221,42 @@ class Estimate:
             counted = dry_run()
             if counted is None:
                 self.trusted, self._guessed = self.trusted and self._guessed, True
-                self._raise_to(_guess(self._demands, shapes))
+                self.blind = self.blind or (not self._covered and not any(shapes))
+                self._foresee(_guess(self._demands, shapes if any(shapes) else [(self._batch,)]))
             else:
                 # A dry run takes each branch that its data chooses, and another run may take the other.
                 branches = _guess([pair for pair in self._demands if pair[0].in_branch], shapes)
                 rows = zip(StorageType, counted.tolist(), strict=True)
                 found = {s: RowsNeeded(row[0], row[1], not self.depends_on_data) for s, row in rows if row[0]}
-                self._raise_to(total_needs([found, branches]))
+                self._foresee(total_needs([found, branches]))
             # A new tuple, since other threads may be reading it.
             self._covered = ((shapes, values), *self._covered[:_REMEMBERED])
         return self.needs
 
-    def learn(self, written: Needs, steps: int) -> None:
-        """Takes what this many steps wrote, or would have with room."""
-        if not self.exact:
-            self._raise_to(
-                {s: RowsNeeded(-(-need.rows // steps), need.largest) for s, need in written.items()}
-            )
-
-    def _raise_to(self, least: Needs) -> None:
+    def learn(self, written: Needs, steps: int, batch: int = 0) -> None:
+        """Takes what this many steps wrote, or would have with room, and the longest unknown first axis in it."""
+        if self.exact:
+            return
         with self._lock:
-            both = dict(self.needs)
-            for storage, need in least.items():
-                rows, largest, exact = both.get(storage, need)
-                both[storage] = RowsNeeded(
-                    max(rows, need.rows), max(largest, need.largest), exact and need.exact
-                )
-            self.needs = both
+            if self.blind and batch:
+                # Guessed again, since taps that these steps didn't record need room too.
+                self.blind, self._batch = False, min(batch, _GUESS)
+                self.needs = self.foreseen = _guess(self._demands, [(self._batch,)])
+            each = {s: RowsNeeded(-(-need.rows // steps), need.largest) for s, need in written.items()}
+            self.needs = largest_needs([self.needs, each])
+
+    def _foresee(self, least: Needs) -> None:
+        with self._lock:
+            self.needs, self.foreseen = (largest_needs([own, least]) for own in (self.needs, self.foreseen))
+
+
+def largest_needs(parts: Iterable[Needs]) -> Needs:
+    """What suffices for any one of several runs."""
+    needs: Needs = {}
+    for storage, need in (pair for part in parts for pair in part.items()):
+        rows, largest, exact = needs.get(storage, need)
+        needs[storage] = RowsNeeded(max(rows, need.rows), max(largest, need.largest), exact and need.exact)
+    return needs
 
 
 def total_needs(parts: Iterable[Needs]) -> Needs:
@@ -309,11 +348,15 @@ class _DryRun:
 
     @classmethod
     def of(cls, function: ConcreteFunction, buffer: DeviceBuffer) -> _DryRun | None:
-        graph, duplicate = function.graph, buffer.duplicate(buffer.device)
-        for rule in list(buffer.gates):
-            duplicate.gate(rule).allocate(None, [1])
-        duplicate.needs.assign(None, np.zeros((len(StorageType), 2), np.int64))
-        duplicates = {id(ours.handle): theirs for ours, theirs in buffer.pairs(duplicate)}
+        graph = function.graph
+        duplicates: dict[int, Variable] = {}
+        for one in own_trace(graph).buffers:  # a program may have several replicas in it
+            duplicate = one.duplicate(one.device)
+            for rule in list(one.gates):
+                duplicate.gate(rule).allocate(None, [1])
+            duplicates |= {id(ours.handle): theirs for ours, theirs in one.pairs(duplicate)}
+        counter = duplicates[id(buffer.needs.handle)]
+        counter.assign(None, np.zeros((len(StorageType), 2), np.int64))
         ours = {
             id(inner): duplicates[id(outer)] for outer, inner in graph.captures if id(outer) in duplicates
         }
@@ -323,11 +366,8 @@ class _DryRun:
             for place, inner in enumerate(graph.inputs)
             if inner.dtype == tf.resource
         }
-        needs = [place for place, variable in scratch.items() if variable is duplicate.needs]
-        communicates = any(
-            op.startswith(_COMMUNICATING + _COMMUNICATING_IN_XLA) for op in internals.op_types(function)
-        )
-        if communicates or not needs or any(one is None for one in held.values()):
+        needs = [place for place, variable in scratch.items() if variable is counter]
+        if communicates(function) or not needs or any(one is None for one in held.values()):
             return None
 
         def count(*tensors: Tensor) -> Tensor:

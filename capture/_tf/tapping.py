@@ -37,6 +37,7 @@ _POSTPONED = (
     "it is under XLA in a function that a coordinator ran without the session seeing it being scheduled."
 )
 _CONDITION = "it is in the condition of a loop, where XLA allows no write. Tap it in the loop's body."
+_TPU_V1 = "it is on a TPU in a v1 graph, whose variables can't be resized. Run the step in a tf.function."
 _VECTORIZED = (
     "it is inside tf.vectorized_map or a jacobian, which can't write to a buffer. "
     "Tap the result, or use tf.map_fn."
@@ -82,6 +83,9 @@ class Tapper:
             # XLA can't reach a buffer on another machine, and only a session gives each worker its own. So the
             # user's trace, which must run after the session too, gets no taps, and a second trace does.
             note(Trace(missed={item.spec.name: _POSTPONED for item in items.values()}, marks={INCOMPLETE}))
+            return results
+        if placement.replicated and not tf.compat.v1.executing_eagerly_outside_functions():
+            note(Trace(missed={item.spec.name: _TPU_V1 for item in items.values()}))
             return results
         target = None if eager else current_target(placement)
         forward = [] if kind is TraceContext.RECOMPUTED else list(items.values())

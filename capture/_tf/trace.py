@@ -23,7 +23,7 @@ from capture._hooks import features
 from capture._hooks.features import Feature
 from capture._runtime.writes import Entry, WriteLayout
 from capture._tf import internals
-from capture._tf.buffer import DeviceBuffer, StorageType
+from capture._tf.buffer import DeviceBuffer, ReplicatedBuffer, StorageType
 from capture._tf.internals import ConcreteFunction, Graph, Tensor
 from capture._tf.queue import HostQueue, host_of
 from capture._tf.variables import Variable, outside_traces
@@ -81,8 +81,11 @@ def current_target(placement: Any) -> Target:
     known: dict[Any, Target] = internals.notes(internals.default_graph()).setdefault("targets", {})
     if (placement, compiled) not in known:
         homes = [(home.replica, _full_name(home.device)) for home in placement.homes]
+        if internals.compiles_replicas_together():  # in a program that reaches only the default device
+            homes = [(replica, _full_name("")) for replica, _ in homes]
         queues = tuple(_shared(HostQueue, replica, host_of(device)) for replica, device in homes)
-        buffers = tuple(_shared(DeviceBuffer, *home) for home in homes) if compiled else ()
+        kind = ReplicatedBuffer if placement.replicated else DeviceBuffer
+        buffers = tuple(_shared(kind, *home) for home in homes) if compiled else ()
         known[placement, compiled] = Target(
             queues, buffers, homes[0][1], placement.replicated, placement.dispatched
         )

@@ -47,12 +47,15 @@ class Variable:
 
     def __init__(self, dtype: tf.DType, shape: tuple[int | None, ...]) -> None:
         self.dtype, self.shape = dtype, shape
-        self.handle = handle = internals.new_handle(dtype, shape)
-        self.assign = HostOp(functools.partial(internals.assign, handle), dtype)
-        self.read = HostOp(functools.partial(internals.read, handle, dtype))
+        #: The one that traces capture.
+        self.handle = internals.new_handle(dtype, shape)
+        #: The one that holds its value, which only a `FixedVariable` ever changes.
+        self.current = self.handle
+        self.assign = HostOp(self._assign, dtype)
+        self.read = HostOp(self._read)
         #: Gives it a new shape, and whatever its new memory held. That copies nothing and starts no kernel.
-        self.allocate = HostOp(functools.partial(_allocate, handle, dtype), tf.int32)
-        self._read_rows = HostOp(lambda rows: _first_rows(internals.read(handle, dtype), rows), tf.int32)
+        self.allocate = HostOp(self._allocate, tf.int32)
+        self._read_rows = HostOp(lambda rows: _first_rows(self._read(), rows), tf.int32)
 
     def snapshot(
         self, session: V1Session | None, unused: Callable[[Tensor], object] | None = None
@@ -81,13 +84,42 @@ class Variable:
         value.set_shape(self.shape)
         return value
 
+    def _read(self) -> Tensor:
+        return internals.read(self.current, self.dtype)
 
-def _allocate(handle: Tensor, dtype: tf.DType, shape: Any) -> Any:
-    # A GPU has no `Empty` of these types.
-    same_size = {tf.uint16: tf.float16, tf.uint32: tf.float32}.get(dtype, dtype)
-    with tf.device(handle.device), internals.without_op_callbacks():
-        empty = tf.raw_ops.Empty(shape=shape, dtype=same_size)
-        return internals.assign(handle, empty if same_size == dtype else tf.bitcast(empty, dtype))
+    def _assign(self, value: Tensor | Array | list[int]) -> Any:
+        # With no device in scope, an array would become a tensor on the first GPU, and cross back with a wait.
+        with tf.device(self.handle.device):
+            return internals.assign(self.current, value)
+
+    def _allocate(self, shape: Any) -> Any:
+        # A GPU has no `Empty` of these types.
+        same_size = {tf.uint16: tf.float16, tf.uint32: tf.float32}.get(self.dtype, self.dtype)
+        with tf.device(self.handle.device), internals.without_op_callbacks():
+            empty = tf.raw_ops.Empty(shape=shape, dtype=same_size)
+            return self._assign(empty if same_size == self.dtype else tf.bitcast(empty, self.dtype))
+
+
+class FixedVariable(Variable):
+    """One whose handle has a full shape, as `TPUStrategy` needs of each handle that it replicates.
+
+    A value of another shape gets a new handle, which a call must pass in place of the captured one. TensorFlow reads
+    the shapes from the handles at each call, and keeps a program for each set of them.
+    """
+
+    def __init__(self, dtype: tf.DType, shape: tuple[int | None, ...], first: tuple[int, ...]) -> None:
+        super().__init__(dtype, shape)
+        self.handle = self.current = internals.new_handle(dtype, first)
+        self._first = self._present = first
+
+    def _assign(self, value: Tensor | Array | list[int]) -> Any:
+        if (shape := tuple(np.shape(value))) != self._present:
+            with tf.device(self.handle.device):
+                self.current = (
+                    self.handle if shape == self._first else internals.new_handle(self.dtype, shape)
+                )
+            self._present = shape
+        return super()._assign(value)
 
 
 def _first_rows(value: Tensor, rows: Any) -> Tensor:

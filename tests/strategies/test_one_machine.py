@@ -1,3 +1,5 @@
+import contextlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -99,9 +101,9 @@ def test_fit_and_predict(path, keras, strategy, steps_per_execution):
 def test_each_buffer_is_on_its_replicas_device_and_the_queues_are_on_the_host(path):
     strategy = STRATEGIES["mirrored"]()
     compiled = tf.function(lambda: capture.tap("x", tf.ones(2)), jit_compile=True)
-    step = tf.function(lambda: strategy.run(compiled))
+    step = tf.function(lambda: strategy.run(lambda: compiled()))
     with pytest.warns(capture.CaptureWarning, match="never ran"), capture.session(path):
-        traced = step.get_concrete_function()  # XLA can't run on these devices
+        traced = step.get_concrete_function()
     devices = {tensor.device for tensor in traced.captured_inputs}
     assert devices == {*strategy.extended.worker_devices, "/job:localhost/replica:0/task:0/device:CPU:0"}
 
@@ -112,3 +114,67 @@ def test_xla_on_a_device_that_is_not_the_first(path):
         w = tf.Variable(2.0)
         strategy.run(tf.function(lambda: capture.tap("x", w * 3), jit_compile=True))
     assert values(path, "x") == [6]
+
+
+@pytest.mark.parametrize("way", ["by the host", "by a graph"])
+def test_a_compiled_function_that_is_given_to_run_records_on_each_replica(path, way):
+    """Off GPUs, TensorFlow makes one program of all the replicas."""
+    strategy = STRATEGIES["mirrored"]()
+
+    @tf.function(jit_compile=True)
+    def replica(turns):
+        own = tf.distribute.get_replica_context().replica_id_in_sync_group
+        for turn in tf.range(turns):
+            capture.tap("x", tf.fill([8192], 1000 * own + turn))
+
+    def step(turns):
+        strategy.run(replica, (turns,))
+
+    step = tf.function(step) if way == "by a graph" else step
+    with capture.session(path):
+        for turns in (2, 900):
+            capture.step()(step)(tf.constant(turns))
+    for own in range(3):
+        assert [value[-1] - 1000 * own for value in values(path, "x", replica=own)] == [0, 1, *range(900)]
+
+
+def test_replicas_with_a_collective_compile_again_together_or_not_at_all(path, mirrored):
+    """On GPUs, one that compiles alone waits at its collective until XLA aborts."""
+
+    @tf.function(jit_compile=True)
+    def loop(length):
+        for turn in tf.range(length[0, 0]):
+            capture.tap("x", tf.fill([8192], turn))
+
+    @tf.function
+    def step(lengths):
+        def replica(length):
+            loop(length)
+            return tf.distribute.get_replica_context().all_reduce("SUM", tf.cast(length, tf.float32))
+
+        return mirrored.run(replica, (lengths,))
+
+    def sizes():
+        """Of what each replica's program is given, which are the shapes that it is compiled for."""
+        handles = [
+            one for one in step.get_concrete_function(lengths).captured_inputs if one.dtype == tf.resource
+        ]
+        found = {}
+        for handle in handles:
+            with contextlib.suppress(tf.errors.OpError), tf.device(handle.device):
+                found.setdefault(handle.device, []).append(
+                    tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.uint32).shape
+                )
+        return list(found.values())
+
+    seen = []
+    with pytest.warns(capture.CaptureWarning, match="buffer was full"), capture.session(path):
+        for long in (3, 3, 1000, 1000):
+            lengths = mirrored.experimental_distribute_values_from_function(
+                lambda it, long=long: tf.constant([[long if it.replica_id_in_sync_group else 3]])
+            )
+            capture.step()(step)(lengths)
+            seen.append(sizes())
+    assert all(first == second for first, second in seen)
+    assert seen[0] != seen[-1]
+    assert [value[0] for value in values(path, "x", step=3)] == [*range(3), *range(1000)]

@@ -53,14 +53,16 @@ _NAMES = {
     "_strategies": "identity placement",
     "_strategies.ray_train": "_Outcomes _describe _exception_of require_gpus worker_strategy",
     "_strategies.replicas": "STRATEGY_FOLDERS=__path__ known_strategies=_discover",
-    "_strategies.replicas.tpu": "place_on_tpu=place",
     "_tf": "tf_internals=internals",
+    "_tf.buffer": "DeviceBuffer StorageType",
+    "_tf.buffer_reader": "BufferReader",
     "_tf.frames": "FrameClassifier TraceContext",
     "_tf.gradients": "Tapes",
     "_tf.hooks": "cluster_coordinator hook_calls hook_dispatch hook_tapes hook_trace_ends hook_trace_keys "
     "hook_v1_runs hook_xla_contexts",
-    "_tf.internals": "as_array tpu_handle",
+    "_tf.internals": "as_array",
     "_tf.queue": "QueueReader",
+    "_tf.sizing": "RowsNeeded",
     "_transport": "connect",
     "_transport.local": "LocalTransport QUEUED_BYTES",
 }
