@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from capture._launch import launch
     from capture._replay.explain import explain
     from capture._replay.rerun import replay
+    from capture._replay.what_if import what_if
     from capture._runtime.steps import step
     from capture._session.session import Session, session
     from capture._store.replay import Cause
@@ -52,6 +53,7 @@ _HOMES: dict[str, str] = {
     "tensors": "capture._tf.op_watch",
     "replay": "capture._replay.rerun",
     "explain": "capture._replay.explain",
+    "what_if": "capture._replay.what_if",
     "layers": "capture._keras.plan",
     "patch": "capture._keras.patch",
     "peek": "capture._keras.peek",
@@ -108,6 +110,7 @@ __all__ = [
     "tensors",
     "watch",
     "watch_ops",
+    "what_if",
 ]
 
 

@@ -45,7 +45,7 @@ from capture._store.index import STATISTICS
 from capture._store.location import open_files
 from capture._store.manifest import Inventory
 from capture._store.rendezvous import polls
-from capture._store.replay import Cause, kept_steps, read_cause, replayable_steps
+from capture._store.replay import Cause, Kind, kept_steps, read_cause, replayable_steps
 from capture._store.workers import described_models, patched_names
 
 if TYPE_CHECKING:
@@ -221,8 +221,11 @@ class Run:
         files = self._inventory.files
         if (cause := read_cause(files)) is None:
             return None
-        replaced = kept_steps(files).keys() - kept_steps(files, self._catalog.shows).keys()
-        return None if cause.step in replaced else cause
+        # It is of the first step that was kept at or after its own.
+        kept = [
+            step for step in kept_steps(files, kind=cause.mode) if cause.mode == "eval" or step >= cause.step
+        ]
+        return cause if not kept or kept[0] in kept_steps(files, self._catalog.shows, cause.mode) else None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -679,13 +682,13 @@ def as_run(run: RunLike, storage_options: Mapping[str, Any] | None = None) -> Ru
     return run if isinstance(run, Run) else open(run, storage_options=storage_options)
 
 
-def kept_steps_of(run: RunLike) -> tuple[Files, dict[int, dict[int, str]], list[int]]:
+def kept_steps_of(run: RunLike, kind: Kind = "train") -> tuple[Files, dict[int, dict[int, str]], list[int]]:
     """The run's files, all its kept steps, and those of them that no later attempt has replaced."""
     catalog = as_run(run)._catalog
-    shown = kept_steps(catalog.files, catalog.shows)
+    shown = kept_steps(catalog.files, catalog.shows, kind)
     return (
         catalog.files,
-        shown if catalog.only is not None else kept_steps(catalog.files) | shown,
+        shown if catalog.only is not None else kept_steps(catalog.files, kind=kind) | shown,
         list(shown),
     )
 

@@ -213,7 +213,7 @@ def _explain(session: Session, recorder: StepKeeper | None, settings: dict[str, 
 
     It is `quiet` if a verdict follows, which has the cause.
     """
-    if recorder is None or recorder.fault is None:
+    if recorder is None or (target := recorder.to_explain()) is None:
         return
     from capture._store.location import open_files
     from capture._store.replay import write_cause
@@ -222,13 +222,13 @@ def _explain(session: Session, recorder: StepKeeper | None, settings: dict[str, 
         run = capture.open(str(session.path), storage_options=settings["storage_options"])
         if recorder.context.workers > 1:
             raise ValueError("its job has several workers. Call capture.explain in one process.")
-        cause = capture.explain(run, recorder.target, recorder.fault)
+        cause = capture.explain(run, target)
         if cause is not None:
             write_cause(open_files(run.path, settings["storage_options"]), cause)
     except Exception as error:
-        complain(f"Step {recorder.fault} could not be explained: {error}", "warning")
+        complain(f"The step that went wrong could not be explained: {error}", "warning")
     else:
-        said = cause or f"No bad value reached the loss or a variable in step {recorder.fault}."
+        said = cause or "No bad value reached the loss or a variable in the step that was kept."
         if not quiet:
             print("capture:", *map(printable, str(said).splitlines()), sep="\n", file=sys.stderr)
 

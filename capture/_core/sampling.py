@@ -131,7 +131,7 @@ class Sampling:
 
     def allows(self, rule: SamplingRule, mode: str, step: int) -> bool:
         if rule.schedule is Schedule.REPLAY:
-            return self.replay and mode == "train"
+            return self.replay and mode in ("train", "eval")
         if mode not in self.modes or (self.steps is not None and step not in self.steps):
             return False
         schedule = rule.schedule

@@ -258,6 +258,11 @@ def mask_of(value: Nest) -> Any:
     return next((mask for mask in map(get, tensors) if mask is not None), None)
 
 
+def learning_rate_of(optimizer: Any) -> Any:
+    """Its variable or its schedule. Keras's own property gives only a schedule's present value."""
+    return optimizer.learning_rate if hasattr(optimizer, "get_slot_names") else optimizer._learning_rate
+
+
 def has_symbolic(value: Nest) -> bool:
     """Whether it is or holds a tensor of a functional model that is being put together."""
     # This runs for each tap and each call of a layer, so it asks no Keras for its classes.

@@ -1,13 +1,14 @@
 """What replay needs of a back end: to reach a step's variables, to bring its batch to the host, and to run it again.
 
 In a job, the back end describes each function that trains as a `TracedStep`, and tells the `StepKeeper` before it
-calls one. It also writes two kinds of hidden tap, which leave the device as any tap does: the step's batch, and sums
-that show a NaN after it. To replay a step, it gives a `Rerun` of the user's model or function.
+calls one. It also writes hidden taps, which leave the device as any tap does: the step's batch, its loss, and sums that
+show a NaN after it. To replay a step, it gives a `Rerun` of the user's model or function.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
@@ -24,6 +25,7 @@ class Variable(Protocol):
 
     name: str
     size: int
+    trainable: bool
     #: How the replicas' changes add up.
     aggregation: Literal["sum", "mean", "first"]
     #: Each replica has a value of its own.
@@ -48,7 +50,9 @@ class TracedStep:
     #: The same for the traces of one function.
     identity: Hashable
     variables: Sequence[Variable]
-    loss_scales: set[int]  # their indexes
+    #: The indexes of those that it writes, and of the loss scales.
+    written: set[int]
+    loss_scales: set[int]
     #: The types of its ops whose results can't be had again.
     unreproducible: list[str]
     compiled: bool  # by XLA
@@ -70,9 +74,15 @@ class Sums:
     #: By their keys.
     written: tuple[int, ...]
     used: frozenset[int]
+    #: For each result, the keys of the dicts around it.
+    results: tuple[str, ...]
 
     def spec(self) -> TapSpec:
         return TapSpec(f"{HIDDEN}sums", watch=(0,), replay=self)
+
+
+#: The hidden tap of a loss that a step differentiates.
+LOSS = TapSpec(f"{HIDDEN}loss", watch=(0,), replay="loss")
 
 
 def batch_specs(structure: str, count: int) -> list[TapSpec]:
@@ -99,13 +109,15 @@ class Origin:
     op: str
     location: Location
     inputs: Sequence[Array]
-    #: Where the op's result is bad, or `None` if that has no axis of examples.
-    bad: Array | None
+    #: No example had a part in the op's inputs.
+    of_state: bool
     kind: str  # "NaN", "Inf", or the message of the error that the op raised
-    replica: int
     #: It is an Inf that no op of the step made, as in a mask, which is to blame only if nothing else is.
     given: bool = False
     variable: int | None = None  # the key of the variable that the op read or wrote
+    key: str = ""  # of the input that held the value
+    #: The op of the backward pass that first took up this value of the forward pass.
+    leak: Location | None = None
 
     def blame(self) -> tuple[bool, int]:
         """Of several origins, the one for which this is least is the cause."""
@@ -116,13 +128,19 @@ class Origin:
 class Origins:
     """Those of the bad values in one step, by what they reached."""
 
-    everywhere: list[Origin] = field(default_factory=list)
     in_losses: list[Origin] = field(default_factory=list)
     in_gradients: list[Origin] = field(default_factory=list)
-    in_results: list[Origin] = field(default_factory=list)
+    in_results: list[tuple[str, Origin]] = field(default_factory=list)  # each with its key
     #: For the key of each variable, the origin of the bad values that it now holds.
     in_variables: dict[int, Origin] = field(default_factory=dict)
     raised: Origin | None = None
+    #: For the `id` of each layer, in the order in which they ran, the largest magnitude that it computed.
+    largest: dict[int, tuple[Location, float]] = field(default_factory=dict)
+
+
+class Measured(NamedTuple):
+    loss: float
+    gradient_norm: float
 
 
 class Rerun(Protocol):
@@ -137,8 +155,17 @@ class Rerun(Protocol):
     def follow(self, shares: Sequence[Share]) -> Origins:
         """Runs a step op by op, unrecorded, and follows each NaN and Inf in it."""
 
-    def layer_of(self, origin: Origin, variable: int | None) -> str | None:
-        """The path of the layer that an origin from `follow` is in. An update is in the layer of its variable."""
+    def measure(self, shares: Sequence[Share]) -> Measured:
+        """Runs a step unrecorded, and compiled if it can be."""
 
-    def examples(self, share: Share) -> tuple[int, list[Array]]:
-        """How many it has, and for each ragged or sparse tensor, the example of each of its values."""
+    def layer_of(self, location: Location, variable: int | None) -> str | None:
+        """The path of the layer of a location from `follow`. An update is in the layer of its variable."""
+
+    def size(self, share: Share) -> int:
+        """How many examples it has."""
+
+    def select(self, shares: Sequence[Share], rows: Sequence[Sequence[int]]) -> list[Share]:
+        """A share for each list of rows, which count through all of `shares`. Raises `ValueError` if they don't mix."""
+
+    def learning_rate(self, value: float) -> AbstractContextManager[Container[int]]:
+        """In the block, the step's optimizers use this one. It gives the keys of the variables that hold it."""

@@ -6,11 +6,13 @@ reaches the loss, a result or a variable can be the cause. A step that doesn't g
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import math
 import os
 import warnings
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -18,6 +20,8 @@ from capture._core.errors import CaptureWarning, ReplayError
 from capture._core.record import Array
 from capture._core.statistics import statistics
 from capture._replay.backend import Origin, Origins
+from capture._replay.examples import TooManyRuns, Trials, in_words
+from capture._replay.explain_spike import explain_spike
 from capture._replay.rerun import Replay
 from capture._store.replay import Cause
 
@@ -26,17 +30,20 @@ if TYPE_CHECKING:
 
 _FAULTS = ("raised", "nonfinite", "skipped")
 _PHASES = {"forward": "the forward pass", "backward": "the backward pass", "update": "the update"}
-_MOST_EXAMPLES = 8  # in a message
+_MOST_RUNS = 128  # to establish the examples, each op by op
 
 
 def explain(run: Run | str | os.PathLike[str], target: object, step: int | None = None) -> Cause | None:
     """Finds the op, layer, line and examples that made a kept step's first NaN or Inf, or that made it raise.
 
+    For a loss spike, it finds whether the batch or an earlier update is to blame, and the examples and the layer.
+
     Args:
         run: A run that was recorded with `replay=`, or its path.
         target: The compiled Keras model, or the `tf.function` that your loop called inside `capture.step()`. It is
             left as it was found.
-        step: One of `run.replayable`. By default, the first.
+        step: One of `run.replayable`. By default, the step at fault: a NaN in training, else one in validation, else
+            the first spike.
 
     Returns:
         A `Cause`, or `None` if no bad value reaches the loss or a variable.
@@ -56,21 +63,21 @@ def explain(run: Run | str | os.PathLike[str], target: object, step: int | None 
         (1, 'Log', [1])
     """
     replay = Replay(run, target, step)
-    before = [variable.read() for variable in replay.variables]
+    before = replay.read()
     try:
-        return _explain(replay)
+        return explain_spike(replay) if replay.kept.reason == "spike" else _explain(replay)
     finally:
         replay.write(before)
 
 
 def _explain(replay: Replay) -> Cause | None:
-    kept, step, doubt = replay.kept, replay.step, replay.run_earlier_steps()
+    kept, step, doubt = replay.kept, replay.step, replay.run_earlier_steps(replay.step)
+    replay.assign(step)
+    trials = Trials(replay, lambda shares: _harmful(replay, replay.rerun.follow(shares)), _MOST_RUNS)
     origins = replay.rerun.follow(step.shares)
     if doubt and origins.raised is None and not _does_same_harm(replay, origins):
         raise ReplayError(f"Step {step.number} does not reproduce, so no cause can be named: {doubt}")
-    reached = [origins.raised] if origins.raised else origins.in_results
-    reached = [*reached, *origins.in_losses, *origins.in_variables.values()]
-    reached += origins.in_gradients if kept.reason == "skipped" else []
+    reached = _harmful(replay, origins)
     if not reached:
         if kept.reason in _FAULTS:
             why = doubt or "the same state and batch give no bad value here. The device or the code differs."
@@ -84,11 +91,12 @@ def _explain(replay: Replay) -> Cause | None:
     first = min(reached, key=Origin.blame)
     key = first.variable or next((key for key, its in origins.in_variables.items() if its is first), None)
     pairs = zip(kept.state, replay.variables, strict=True)
+    layer = replay.rerun.layer_of(first.location, key)
     return _cause(
-        step.number,
-        first,
-        _examples(replay, first, origins),
-        layer=replay.rerun.layer_of(first, key),
+        replay,
+        replace(first, leak=None) if origins.in_losses else first,
+        _examples(trials, first),
+        layer=layer,
         variable=next((state.name for state, variable in pairs if key in variable.keys), None),
         note=doubt and f"The replay did the same harm as the job's step, but was not exact: {doubt}",
     )
@@ -101,25 +109,40 @@ def _does_same_harm(replay: Replay, origins: Origins) -> bool:
     return same and (replay.kept.reason in _FAULTS or not origins.in_losses)
 
 
-def _examples(replay: Replay, first: Origin, origins: Origins) -> list[int]:
-    """The rows of the global batch at which `first` is bad, or the same op on another replica."""
-    on_each = {first.replica: first}
-    for origin in origins.everywhere:
-        if (origin.op, origin.location) == (first.op, first.location):
-            on_each.setdefault(origin.replica, origin)
-    sizes, owners = zip(*map(replay.rerun.examples, replay.step.shares), strict=True)
-    return sorted(
-        {sum(sizes[:n]) + row for n, one in on_each.items() for row in _rows(one, sizes[n], owners[n])}
-    )
+def _harmful(replay: Replay, origins: Origins) -> list[Origin]:
+    """The origins of the bad values that reached what training goes on from, or if there are none, a result."""
+    totals = {key for variable in replay.variables if variable.aggregation == "sum" for key in variable.keys}
+    grave = [*filter(None, [origins.raised]), *origins.in_losses]
+    grave += [origin for key, origin in origins.in_variables.items() if key not in totals]
+    grave += origins.in_gradients if replay.kept.reason == "skipped" else []
+    results = [origin for key, origin in origins.in_results if key not in replay.kept.allowed]
+    return grave or results or ([] if replay.kept.allowed else list(origins.in_variables.values()))
+
+
+def _examples(trials: Trials[list[Origin]], cause: Origin) -> list[int]:
+    def has_cause(origins: list[Origin]) -> bool:
+        return any(
+            (one.op, one.location, one.key) == (cause.op, cause.location, cause.key) for one in origins
+        )
+
+    if cause.of_state or cause.location.phase == "update":
+        return []
+    with contextlib.suppress(TooManyRuns):
+        if trials.find_stand_ins(lambda origins: not origins) is not None:
+            found = [row for row, origins in trials.search(bool).items() if has_cause(origins)]
+            if found and not has_cause(trials.without(found)):
+                return found
+    return []
 
 
 def _cause(
-    step: int, origin: Origin, examples: list[int], *, layer: str | None, variable: str | None, note: str
+    replay: Replay, origin: Origin, examples: list[int], *, layer: str | None, variable: str | None, note: str
 ) -> Cause:
     """`variable` names what the op read or reached."""
     location = origin.location
     if location.phase == "input":
-        text = f"The batch holds {'a' if origin.kind == 'NaN' else 'an'} {origin.kind}"
+        holder = f"The input {origin.key!r}" if origin.key else "The batch"
+        text = f"{holder} holds {'a' if origin.kind == 'NaN' else 'an'} {origin.kind}"
     else:
         if origin.kind not in ("NaN", "Inf"):
             text = f"{origin.op} failed"
@@ -129,32 +152,28 @@ def _cause(
             text = f"{origin.op} made the first {origin.kind}"
         text += f", in {_PHASES[location.phase]}" + (f" of the layer {layer!r}" if layer else "")
         text += f", for the variable {variable!r}" if variable and location.phase == "update" else ""
-    if examples:
-        more = f" and {len(examples) - _MOST_EXAMPLES} more" if len(examples) > _MOST_EXAMPLES else ""
-        text += (
-            f", for example{'s' * (len(examples) > 1)} {', '.join(map(str, examples[:_MOST_EXAMPLES]))}{more}"
+    step, ids = replay.step.number, replay.ids(examples)
+    mode: Literal["train", "eval"] = "eval" if replay.kept.kind == "eval" else "train"
+    text += f", for {in_words(examples, ids)}" if examples else ""
+    lines = [f"{'Eval step' if mode == 'eval' else 'Step'} {step}: {text}."]
+    place = location.source or (origin.leak.source if origin.leak else None)
+    lines += [_line(place)] if place else []
+    if origin.leak is not None:
+        elsewhere = origin.leak.source not in (None, place)
+        lines.append(
+            f"It doesn't reach the loss. It leaks through the backward pass{' of the line below' * elsewhere}, where "
+            "even a gradient of 0 times it gives NaN. Replace it before that op, and not after."
         )
-    lines = [f"Step {step}: {text}."]
-    if location.source is not None:
-        file, line = location.source
-        lines.append(f"{os.path.basename(file)}:{line}  {linecache.getline(file, line).strip()}")
+        lines += [_line(origin.leak.source)] if origin.leak.source and elsewhere else []
     lines += [] if origin.kind in ("NaN", "Inf") else [origin.kind]
     lines += [f"input {index}: {_describe(array)}" for index, array in enumerate(origin.inputs[:4])]
-    source = location.source and ":".join(map(str, location.source))
-    return Cause(
-        step, origin.op, location.phase, layer, source, examples, "\n  ".join([*lines, *filter(None, [note])])
-    )
+    source = place and ":".join(map(str, place))
+    message = "\n  ".join([*lines, *filter(None, [note])])
+    return Cause(step, origin.op, location.phase, layer, source, examples, message, ids, mode)
 
 
-def _rows(origin: Origin, size: int, owners: list[Array]) -> list[int]:
-    """A first axis that is a multiple of the batch has each example's tokens or pixels in turn."""
-    bad = origin.bad
-    if bad is None or not bad.ndim or not size or origin.location.phase == "update":
-        return []
-    for rows in owners:
-        if len(bad) == len(rows) != size:
-            return rows[bad.reshape(len(bad), -1).any(axis=1)].tolist()  # type: ignore[no-any-return]
-    return [] if len(bad) % size else np.flatnonzero(bad.reshape(size, -1).any(axis=1)).tolist()
+def _line(place: tuple[str, int]) -> str:
+    return f"{os.path.basename(place[0])}:{place[1]}  {linecache.getline(*place).strip()}"
 
 
 def _describe(array: Array) -> str:

@@ -7,30 +7,43 @@ went as it did in the job. `explain` begins in the same way.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import os
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Container, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from capture._analysis.read.run import kept_steps_of
+from capture._analysis.read.run import as_run, kept_steps_of
 from capture._core.errors import CaptureWarning
 from capture._core.nests import Nest
 from capture._core.record import Array
 from capture._core.sampling import whole
-from capture._replay.backend import Variable
+from capture._replay.backend import Rerun, Variable
 from capture._runtime import active, backend
 from capture._runtime.steps import Stepper
 from capture._runtime.steps import step as marked_step
-from capture._store.replay import VariableState, read_step
+from capture._store.files import Files
+from capture._store.replay import (
+    Kind,
+    StepInputs,
+    VariableState,
+    gravity,
+    read_later_steps,
+    read_step,
+    reason_of,
+    step_numbers,
+)
 
 if TYPE_CHECKING:
     from capture._analysis.read.run import Run
 
+#: The values of each variable, in the order of the kept ones.
+State = Sequence[Sequence[Array]]
 _DRIFT = 0.01  # of a variable's norm, by which its sum may differ from the job's
 _NOISE = 1e-5  # and by this much, since the gradient of a bias before a normalization is nothing but rounding
 
@@ -50,7 +63,7 @@ def replay(
         run: A run that was recorded with `replay=`, or its path.
         target: The compiled Keras model, or the `tf.function` that your loop called inside `capture.step()`. It is
             left in the state that the step leaves.
-        step: One of `run.replayable`. By default, the first.
+        step: One of `run.replayable`. By default, the step at fault, or else the first.
         eager: Run it eagerly, so that `print` and `breakpoint()` see real values. Otherwise it is compiled as it was
             in the job.
 
@@ -68,30 +81,30 @@ def replay(
         111.0
     """
     ready = Replay(run, target, step)
-    if doubt := ready.run_earlier_steps():
+    doubt = ready.run_earlier_steps(ready.step)
+    ready.assign(ready.step)
+    if doubt:
         warnings.warn(f"Step {ready.step.number} may not go as it did in the job: {doubt}", CaptureWarning, 2)
     stepper = active.get(Stepper)
     marking = stepper is not None and stepper.clock.here.steps is None
-    with marked_step(ready.step.number) if marking else contextlib.nullcontext():
+    with marked_step(ready.step.number, ready.kept.kind) if marking else contextlib.nullcontext():
         return ready.rerun.run(ready.step.shares, eager=eager, recorded=True)
 
 
 class Replay:
     """A kept step, and a target that fits it."""
 
-    def __init__(self, run: Run | str | os.PathLike[str], target: object, step: int | None) -> None:
-        files, steps, shown = kept_steps_of(run)
-        if not steps:
-            raise ValueError(
-                f"{files.path} has no step to replay. Record with replay=True, which keeps the first step that goes "
-                "wrong, or with replay=[numbers]."
-            )
-        number = min(shown or steps) if step is None else whole("step", step, least=0)
-        if number not in steps:
-            raise ValueError(f"Step {number} of {files.path} was not kept. The kept steps are {list(steps)}.")
-        self.kept = read_step(files, number, steps[number])
+    def __init__(
+        self, run: Run | str | os.PathLike[str], target: object, step: int | None, *, or_earlier: bool = False
+    ) -> None:
+        """With `or_earlier`, `step` may be one of those that are stored with a kept step."""
+        self._run = as_run(run)
+        self._files, kind, number, self._keys = _choose(self._run, step, or_earlier)
+        self.kept = read_step(self._files, number, self._keys, kind)
         self.step = self.kept.steps[-1]
-        self.rerun = backend.current().rerun(target, self.step.shares[0], compiled=self.kept.compiled)
+        self.rerun: Rerun = backend.current().rerun(
+            target, self.step.shares[0], compiled=self.kept.compiled, trains=kind == "train"
+        )
         #: The target's, in the order of the kept ones.
         self.variables = _matching(self.kept.state, self.rerun.variables)
         if self.rerun.replicas not in (1, len(self.step.shares)):
@@ -100,21 +113,45 @@ class Replay:
                 "no strategy."
             )
 
-    def write(self, state: Sequence[Sequence[Array]]) -> None:
+    def later(self) -> list[StepInputs]:
+        return read_later_steps(self._files, self._keys)
+
+    def ids(self, rows: Sequence[int]) -> list[Any]:
+        """Of these examples of the kept step, if those of its whole batch were recorded."""
+        count = sum(map(self.rerun.size, self.step.shares))
+        for name in self._run.taps if rows else ():
+            if f"/{name}".endswith("/batch/id"):
+                mode: Any = self.kept.kind
+                values = [
+                    record.value for record in self._run.records(name, step=self.step.number, mode=mode)
+                ]
+                if all(np.ndim(value) for value in values):
+                    ids = [one for value in values for one in np.asarray(value).tolist()]
+                    if len(ids) == count:
+                        return [os.fsdecode(ids[n]) if isinstance(ids[n], bytes) else ids[n] for n in rows]
+        return []
+
+    def read(self) -> State:
+        return [variable.read() for variable in self.variables]
+
+    def write(self, state: State) -> None:
         for variable, values in zip(self.variables, state, strict=True):
             variable.write(values)
 
-    def run_earlier_steps(self) -> str:
-        """Puts the target in the state that the kept step began in. Returns why that may not be the job's, if so."""
-        kept, drifted = self.kept, None
-        self.write([variable.values for variable in kept.state])
-        for step in kept.steps:
-            if step is self.step:
-                drifted = self._drifted()
-            for index, values in step.assigned.items():
+    def assign(self, step: StepInputs, fixed: Container[int] = ()) -> None:
+        """Does what other code did just before that step, though not to the variables with the keys `fixed`."""
+        for index, values in step.assigned.items():
+            if self.variables[index].keys[0] not in fixed:
                 self.variables[index].write(values)
-            if step is not self.step:
-                self.rerun.run(step.shares, eager=False, recorded=False)
+
+    def run_earlier_steps(self, until: StepInputs) -> str:
+        """Puts the target in the state that the steps before that one left. Returns why that may not be the job's."""
+        kept = self.kept
+        self.write([variable.values for variable in kept.state])
+        for step in itertools.takewhile(lambda step: step is not until, kept.steps):
+            self.assign(step)
+            self.rerun.run(step.shares, eager=False, recorded=False)
+        drifted = self._drifted() if until is self.step else None
         if kept.unreproducible:
             return f"it has {' and '.join(kept.unreproducible)}, whose results can't be had again."
         if drifted is not None:
@@ -135,6 +172,38 @@ class Replay:
                 if not abs(found - expected) <= _DRIFT * size + 1e-4 * abs(expected) + _NOISE:
                     return self.kept.state[index].name
         return None
+
+
+def _choose(run: Run, step: int | None, or_earlier: bool) -> tuple[Files, Kind, int, dict[int, str]]:
+    """The run's files, and the kind, the number and the parts of the kept step that is meant."""
+    files, steps, shown = kept_steps_of(run)
+    _, validations, shown_validations = kept_steps_of(run, "eval")
+    if not steps and not validations:
+        raise ValueError(
+            f"{files.path} has no step to replay. Record with replay=True, which keeps the first step that goes "
+            "wrong, or with replay=[numbers]."
+        )
+    if step is None:
+        reasons = {number: reason_of(files, steps[number]) for number in shown or steps}
+        faults = [number for number, reason in reasons.items() if gravity(reason) > gravity("spike")]
+        spikes = [number for number, reason in reasons.items() if reason == "spike"]
+        if (shown_validations and not faults) or not steps:
+            number = min(shown_validations or validations)
+            return files, "eval", number, _first_worker(validations[number])
+        step = min(faults or spikes or reasons)
+    step = whole("step", step, least=0)
+    for number, keys in steps.items():
+        if number == step or (or_earlier and step not in steps and step in step_numbers(files, keys)):
+            return files, "train", number, keys
+    for number, keys in validations.items():
+        if step_numbers(files, _first_worker(keys))[-1] == step:
+            return files, "eval", number, _first_worker(keys)
+    raise ValueError(f"Step {step} of {files.path} was not kept. The kept steps are {list(steps)}.")
+
+
+def _first_worker(keys: dict[int, str]) -> dict[int, str]:
+    """Each worker's step of validation stands alone."""
+    return {0: keys[min(keys)]}
 
 
 #: A variable's name, shape and dtype.

@@ -197,7 +197,7 @@ class Backend(Protocol):
 
     def recorder(self, runtime: Runtime) -> Recorder: ...
 
-    def rerun(self, target: object, example: Share, *, compiled: bool) -> Rerun:
+    def rerun(self, target: object, example: Share, *, compiled: bool, trains: bool) -> Rerun:
         """The user's model or function, ready to run kept steps. `_replay/backend.py` has what that needs.
 
         `compiled` tells whether XLA ran the job's step. A model's own setting may depend on this machine's devices.

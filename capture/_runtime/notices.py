@@ -30,6 +30,7 @@ class Notices:
         #: have kept for replay, each with the time at which that was first heard.
         self.alarms: set[tuple[str, int]] = set()
         self.requests: dict[int, float] = {}
+        self.spikes: set[int] = set()  # among those
         self._transport, self._peers = transport, workers - 1
         #: How long a worker that is still running may take to look at its steps.
         self._lag = min(options.flush_every / 2, options.stall_timeout)
@@ -64,9 +65,9 @@ class Notices:
             self._post(closing=True)
         return self._closing_since
 
-    def request_steps(self, steps: list[int]) -> None:
-        """Has the other workers store their shares of the steps that this one has kept for replay."""
-        self._post(replay=steps)
+    def request_steps(self, steps: list[int], spikes: list[int]) -> None:
+        """Has the other workers store their shares of the steps that this one has kept, some of them as spikes."""
+        self._post(replay=steps, spikes=spikes)
 
     def mark_kept(self, part: str) -> None:
         """Lists the file of a kept step once it is written, so that a reader notices if it goes missing."""
@@ -97,6 +98,7 @@ class Notices:
         """Returns how many of the others are closing. What it has heard is replaced whole, for other threads."""
         notices, now = self._transport.notices(), time.monotonic()
         self.alarms = self.alarms | {tuple(notice["alarm"]) for notice in notices if "alarm" in notice}
+        self.spikes = self.spikes | {step for notice in notices for step in notice.get("spikes", ())}
         self.requests = {step: now for notice in notices for step in notice.get("replay", ())} | self.requests
         return sum("closing" in notice for notice in notices)
 

@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -22,23 +23,28 @@ from capture._store import codec, layout, workers
 from capture._store.files import Files
 
 #: Why a step was kept, the gravest last. `"skipped"`: a loss scaler has skipped steps until its scale was 1.
-Reason = Literal["asked", "tap", "skipped", "nonfinite", "raised"]
+Reason = Literal["asked", "spike", "tap", "skipped", "nonfinite", "raised"]
 gravity = get_args(Reason).index
+#: What a part holds: a training step, a validation step, or the training steps that came after a spike.
+Kind = Literal["train", "eval", "later"]
 
 
 @dataclass(frozen=True)
 class Cause:
-    """The op that made a step's first bad value that reached the loss or a variable.
+    """What made a step's first bad value that reached the loss or a variable, or what made a loss spike.
 
     Args:
-        step: The step's number.
-        op: The op's type, such as `"SqrtGrad"`. `"Input"` if the batch already held the value.
-        phase: `"input"`, `"forward"`, `"backward"` or `"update"`.
-        layer: The layer's path, or `None` outside any layer.
+        step: The step's number. If an earlier update made a spike, that update's.
+        op: The op's type, such as `"SqrtGrad"`. `"Input"` if the batch already held the value, and `None` for a spike.
+        phase: `"input"`, `"forward"`, `"backward"` or `"update"`. A spike has the first or the last.
+        layer: The layer's path, or `None` outside any layer. For a spike, the first whose values leave their usual
+            range.
         source: The `file:line` of your code. For a gradient, that of its forward op. `None` where only Keras's own
             code ran.
-        examples: The rows of the global batch that are affected. Empty if the value has no axis of examples.
+        examples: The rows of the global batch that are to blame. Empty if experiments on the batch establish none.
         message: All of that in words, with the op's inputs described.
+        ids: Those examples' values of `batch/id`, where that was recorded.
+        mode: `"train"`, or `"eval"` for a step of validation.
 
     Example:
         >>> print(capture.Cause(3, "Log", "forward", None, None, [0], "Step 3: Log made the first NaN."))
@@ -46,12 +52,14 @@ class Cause:
     """
 
     step: int
-    op: str
+    op: str | None
     phase: Literal["input", "forward", "backward", "update"]
     layer: str | None
     source: str | None
     examples: list[int]
     message: str
+    ids: list[Any] = field(default_factory=list)
+    mode: Literal["train", "eval"] = "train"
 
     def __str__(self) -> str:
         return self.message
@@ -78,22 +86,31 @@ class StepInputs:
     shares: list[Share]
     #: By index, the variables that other code changed just before the step, as it does a learning rate.
     assigned: dict[int, list[Array]] = field(default_factory=dict)
+    #: The sum of all that the step differentiated by its variables, with no loss scale.
+    loss: float | None = None
 
 
 @dataclass
 class KeptStep:
     """An earlier state, and the inputs of each step from there to the kept one."""
 
+    #: The training step. For one of validation, the training step before it.
+    number: int
+    kind: Kind
     state: list[VariableState]
     steps: list[StepInputs]
     reason: Reason
     #: The types of its ops whose results can't be had again.
-    unreproducible: list[str]
+    unreproducible: list[str] = field(default_factory=list)
     #: XLA ran it.
-    compiled: bool
+    compiled: bool = False
     #: By index, the sum of each variable that the step writes, before and after it. Either may be empty.
-    sums_before: dict[int, float]
-    sums_after: dict[int, float]
+    sums_before: dict[int, float] = field(default_factory=dict)
+    sums_after: dict[int, float] = field(default_factory=dict)
+    #: The keys of its results that are not finite on purpose.
+    allowed: list[str] = field(default_factory=list)
+    #: Before a spike.
+    usual_loss: float = math.nan
 
     @property
     def nbytes(self) -> int:
@@ -105,7 +122,10 @@ class KeptStep:
 
 _FOLDER, _CAUSE = "replay", "replay/cause.json"
 #: One worker's part is written last, so it names only arrays that are whole.
-_PART = re.compile(r"(?P<run>[0-9a-f]+)-(?P<attempt>\d+)-(?P<step>\d+)-w(?P<worker>\d+)\.json", re.ASCII)
+_PART = re.compile(
+    r"(?P<run>[0-9a-f]+)-(?P<attempt>\d+)-(?P<step>\d+)(?:-(?P<kind>eval|later))?-w(?P<worker>\d+)\.json",
+    re.ASCII,
+)
 
 Json = dict[str, Any]
 #: Whether an attempt's training step is one that a reader shows.
@@ -119,7 +139,8 @@ def write_step(
 
     The part's `state` may be empty, if another worker stores that.
     """
-    name = f"{_run(files)}-{attempt}-{kept.steps[-1].number}-w{worker}"
+    kind = "" if kept.kind == "train" else f"-{kept.kind}"
+    name = f"{_run(files)}-{attempt}-{kept.number}{kind}-w{worker}"
     numbers = itertools.count()
 
     def write(arrays: list[Array]) -> list[Json]:
@@ -136,6 +157,9 @@ def write_step(
         "reason": kept.reason,
         "unreproducible": kept.unreproducible,
         "compiled": kept.compiled,
+        "allowed": kept.allowed,
+        # Losses and sums are text, since JSON has no NaN.
+        "usual_loss": repr(kept.usual_loss),
         "state": [variable._replace(values=write(variable.values))._asdict() for variable in kept.state],  # type: ignore[arg-type]
         "steps": [
             {
@@ -144,10 +168,10 @@ def write_step(
                     {"structure": json.loads(s.structure), "tensors": write(s.tensors)} for s in step.shares
                 ],
                 "assigned": {index: write(values) for index, values in step.assigned.items()},
+                "loss": None if step.loss is None else repr(step.loss),
             }
             for step in kept.steps
         ],
-        # As text, since JSON has no NaN.
         "sums": [
             {index: repr(total) for index, total in sums.items()}
             for sums in (kept.sums_before, kept.sums_after)
@@ -157,11 +181,14 @@ def write_step(
     return f"{name}.json"
 
 
-def kept_steps(files: Files, shows: Shows = lambda attempt, step: True) -> dict[int, dict[int, str]]:
+def kept_steps(
+    files: Files, shows: Shows = lambda attempt, step: True, kind: Kind = "train"
+) -> dict[int, dict[int, str]]:
     """For each kept step, the files of its workers' parts, from the latest attempt that kept it. Some may be gone."""
     attempts = dict[tuple[int, int], dict[int, str]]()
     for key, match in _parts(files).items():
-        attempts.setdefault((int(match["step"]), int(match["attempt"])), {})[int(match["worker"])] = key
+        if (match["kind"] or "train") == kind:
+            attempts.setdefault((int(match["step"]), int(match["attempt"])), {})[int(match["worker"])] = key
     return {step: attempts[step, attempt] for step, attempt in sorted(attempts) if shows(attempt, step)}
 
 
@@ -216,8 +243,29 @@ def _survey(files: Files, key: str, present: set[str]) -> tuple[int, list[str]]:
         return 0, [key]
 
 
-def read_step(files: Files, step: int, keys: Mapping[int, str]) -> KeptStep:
+def read_step(files: Files, step: int, keys: Mapping[int, str], kind: Kind = "train") -> KeptStep:
     """The parts of all workers as one, from the latest state that any of them stored."""
+    with _reading(files, keys) as parts:
+        return _joined(files, step, kind, parts)
+
+
+def step_numbers(files: Files, keys: Mapping[int, str]) -> list[int]:
+    """Of the steps that are stored with a kept one, which is the last. No array is read."""
+    with _reading(files, keys) as parts:
+        return _common_numbers(parts)
+
+
+def read_later_steps(files: Files, keys: Mapping[int, str]) -> list[StepInputs]:
+    """Those after the spike with these parts, as far as all workers stored them."""
+    later = {worker: key.replace(f"-w{worker}.", f"-later-w{worker}.") for worker, key in keys.items()}
+    if not set(later.values()) <= _parts(files).keys():
+        return []
+    with _reading(files, later) as parts:
+        return _steps(files, parts, parts[min(parts)], _common_numbers(parts))
+
+
+@contextlib.contextmanager
+def _reading(files: Files, keys: Mapping[int, str]) -> Iterator[dict[int, Json]]:
     parts = {}
     for worker, key in sorted(keys.items()):
         try:
@@ -225,11 +273,15 @@ def read_step(files: Files, step: int, keys: Mapping[int, str]) -> KeptStep:
         except FileNotFoundError:
             raise layout.damaged(files, key, "it is missing") from None
     try:
-        return _joined(files, step, parts)
+        yield parts
     except (KeyError, TypeError, ValueError, IndexError) as error:
         raise layout.damaged(
             files, min(keys.values()), f"it doesn't describe a kept step ({error!r})"
         ) from None
+
+
+def _common_numbers(parts: dict[int, Json]) -> list[int]:
+    return sorted(set.intersection(*({one["number"] for one in part["steps"]} for part in parts.values())))
 
 
 def write_cause(files: Files, cause: Cause) -> None:
@@ -245,10 +297,7 @@ def read_cause(files: Files) -> Cause | None:
         raise layout.damaged(files, _CAUSE, str(error)) from None
 
 
-def _joined(files: Files, step: int, parts: dict[int, Json]) -> KeptStep:
-    def read(arrays: list[Json]) -> list[Array]:
-        return [_read_array(files, array) for array in arrays]
-
+def _joined(files: Files, step: int, kind: Kind, parts: dict[int, Json]) -> KeptStep:
     gravest = max(parts.values(), key=lambda part: gravity(part["reason"]))
     if missing := sorted(set(range(gravest["workers"])) - parts.keys()):
         raise StoreError(
@@ -258,24 +307,39 @@ def _joined(files: Files, step: int, parts: dict[int, Json]) -> KeptStep:
     latest = max(
         (part for part in parts.values() if part["state"]), key=lambda part: part["steps"][0]["number"]
     )
-    by_worker = [{one["number"]: one for one in part["steps"]} for part in parts.values()]
-    steps = [
-        StepInputs(
-            one["number"],
-            [
-                Share(json.dumps(share["structure"]), read(share["tensors"]))
-                for own in by_worker
-                for share in own[one["number"]]["shares"]
-            ],
-            {int(index): read(values) for index, values in one["assigned"].items()},
-        )
-        for one in latest["steps"]
+    steps = _steps(files, parts, latest, [one["number"] for one in latest["steps"]])
+    state = [
+        VariableState(one["name"], one["aggregation"], _read_arrays(files, one["values"]))
+        for one in latest["state"]
     ]
-    state = [VariableState(one["name"], one["aggregation"], read(one["values"])) for one in latest["state"]]
     before, after = ({int(index): float(total) for index, total in sums.items()} for sums in gravest["sums"])
-    return KeptStep(
-        state, steps, gravest["reason"], gravest["unreproducible"], gravest["compiled"], before, after
-    )
+    how = gravest["reason"], gravest["unreproducible"], gravest["compiled"]
+    # Format 2 has neither of these, and no losses.
+    usual = sum(float(part.get("usual_loss", "nan")) for part in parts.values())
+    return KeptStep(step, kind, state, steps, *how, before, after, gravest.get("allowed", []), usual)
+
+
+def _steps(files: Files, parts: dict[int, Json], lead: Json, numbers: list[int]) -> list[StepInputs]:
+    """Each with the shares of all workers, and with what was assigned on the worker of `lead`."""
+    *by_worker, leads = ({one["number"]: one for one in part["steps"]} for part in [*parts.values(), lead])
+    steps = []
+    for number in numbers:
+        each = [own[number] for own in by_worker]
+        shares = [
+            Share(json.dumps(share["structure"]), _read_arrays(files, share["tensors"]))
+            for one in each
+            for share in one["shares"]
+        ]
+        assigned = {
+            int(index): _read_arrays(files, values) for index, values in leads[number]["assigned"].items()
+        }
+        loss = sum(float(one["loss"]) for one in each) if all(one.get("loss") for one in each) else None
+        steps.append(StepInputs(number, shares, assigned, loss))
+    return steps
+
+
+def _read_arrays(files: Files, arrays: list[Json]) -> list[Array]:
+    return [_read_array(files, array) for array in arrays]
 
 
 def _run(files: Files) -> str:

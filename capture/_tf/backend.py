@@ -35,6 +35,7 @@ from capture._tf import (
     internals,
     keras_values,
     keras_watches,
+    losses,
     multi_worker,
     patching,
     values,
@@ -95,7 +96,6 @@ class _Recorder:
         ops = OpWatches(tapper, retraces, runtime.expected)
         retraces.common = EarlierTraces(watchers=watchers, op_watches=ops, warn=runtime.diagnostics.warn)
         self._functions = StepFunctions(
-            options=runtime.options,
             stepper=stepper,
             retraces=retraces,
             watchers=watchers,
@@ -140,12 +140,15 @@ class _Recorder:
                 runtime,
                 keeper=keeper,
                 frames=frames,
+                placement=tapper.placement,
                 calls=calls,
                 retraces=retraces,
                 is_loss_scale=is_loss_scale,
             )
             table.append((Feature.ALWAYS, partial(tf_hooks.hook_calls, hooks, snapshots.call)))
             table.append((Feature.ALWAYS, partial(tf_hooks.hook_variable_writes, hooks, snapshots.write)))
+            find_loss = partial(losses.gradient, snapshots.tap_loss)
+            table.append((Feature.ALWAYS, partial(hooks.wrap, tf.GradientTape, "gradient", find_loss)))
         for row in table:
             features.when(*row)
         hooks.on_restore(self._functions.restore)
@@ -230,8 +233,8 @@ class _Recorder:
         if isinstance(scaled, tf.Tensor):
             inlining.note_scaled(scaled, scale)
         if Feature.GRADIENTS in all_features.lasting and (found := scale()) is not None:
-            return self._tapper.follow_scale(scaled, found)
-        return scaled
+            scaled = self._tapper.follow_scale(scaled, found)
+        return losses.note_scaled(loss, scaled)
 
     def skipped(self, overflowed: Tensor) -> None:
         self._tapper.signal(EntryType.SKIPPED, overflowed)

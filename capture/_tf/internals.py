@@ -119,7 +119,6 @@ _NAMES = {
     "explain": {
         "eager.backprop:_gradient_function": "attr_tuple",
         "eager.imperative_grad": "imperative_grad",
-        "distribute.mirrored_run:_MirroredReplicaThread": "run replica_id",
         "ops.gen_array_ops:gather_v2": "indices",
         "ops.gen_nn_ops:sparse_softmax_cross_entropy_with_logits": "features labels",
     },
@@ -892,18 +891,6 @@ def failed_op(error: tf.errors.OpError, frames: Sequence[FrameType]) -> tuple[st
             tensors = {name: t for name, t in given if isinstance(t, tf.Tensor) and t.dtype != tf.resource}
             return named[1] if named else "", tensors
     return named[1] if named else "Assert", {}
-
-
-def replica_of(frames: Iterable[FrameType]) -> int | None:
-    """The replica of a `MirroredStrategy` whose thread these frames are of."""
-    place = ("tensorflow.python.distribute.mirrored_run", "run")
-    return next((frame.f_locals["self"].replica_id for frame in frames if function_of(frame) == place), None)
-
-
-def index_limit(error: tf.errors.OpError) -> int | None:
-    """The number of rows that a failed gather had to choose from."""
-    limit = re.search(r"is not in \[0, (\d+)\)", error.message)
-    return int(limit[1]) if limit else None
 
 
 def plain_message(error: tf.errors.OpError) -> str:

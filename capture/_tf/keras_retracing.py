@@ -18,7 +18,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from capture._core.options import Options
 from capture._hooks.attributes import Hooks
 from capture._keras import Layer, Model, Variable, structure, tap_layers
 from capture._keras import internals as keras_internals
@@ -35,12 +34,12 @@ from capture._tf.retracing import Retraces, why_not_again
 class StepTaps:
     """The `TapSource` of one model's step function."""
 
-    options: Options
     retraces: Retraces
     watchers: Watchers
     op_watches: OpWatches
     model: weakref.ref[Model]
     trains: bool
+    is_kept: bool  # by `replay=`
 
     def is_lacking(self, function: ConcreteFunction, marks: AbstractSet[object]) -> bool:
         layers = structure.nested_layers(self.model())
@@ -50,9 +49,7 @@ class StepTaps:
             return True
         if not marks.isdisjoint(self.retraces.marks):  # it was traced in this session
             return False
-        return (self.trains and self.options.replay is not False) or (
-            not marks and any(map(tap_layers.recognize, layers))
-        )
+        return self.is_kept or (not marks and any(map(tap_layers.recognize, layers)))
 
     def body(self, function: Function) -> Callable[..., Any]:
         return function.python_function  # type: ignore[no-any-return]

@@ -18,7 +18,6 @@ from typing import Any
 import tensorflow as tf
 
 from capture._core.nests import Nest
-from capture._core.options import Options
 from capture._hooks import features
 from capture._hooks.attributes import Hooks, Original, unconverted
 from capture._hooks.features import Feature
@@ -44,7 +43,6 @@ PHASES = {"train": "train", "test": "eval", "predict": "predict"}
 class StepFunctions:
     """Wraps each step function that a model makes or uses in the session."""
 
-    options: Options
     stepper: Stepper
     retraces: Retraces
     watchers: Watchers
@@ -55,6 +53,8 @@ class StepFunctions:
 
     def make(self, phase: str, make: Original, model: Model, force: bool = False) -> StepFunction:
         current = getattr(model, f"{phase}_function")
+        if self.replay is not None and phase == "train":
+            self.replay.begin_fit()
         if isinstance(current, StepFunction) and not force:
             return current
         multi_worker.notice(model)
@@ -73,7 +73,7 @@ class StepFunction:
 
     def __init__(self, session: StepFunctions, model: Model, phase: str) -> None:
         self._session: StepFunctions | None = session
-        self._replay = session.replay if phase == "train" and not has_coordinator(model) else None
+        self._replay = session.replay if phase != "predict" and not has_coordinator(model) else None
         self._model, self._phase = weakref.ref(model), phase
         #: The model's own. It keeps its traces, those that it makes in the session too.
         self._function = getattr(model, f"{phase}_function")
@@ -82,12 +82,12 @@ class StepFunction:
         self._several = steps_per_call(model) != (1, False)
         self._counts = False  # whether its traces are known to count their steps
         self._taps = StepTaps(
-            options=session.options,
             retraces=session.retraces,
             watchers=session.watchers,
             op_watches=session.op_watches,
             model=weakref.ref(model),
             trains=phase == "train",
+            is_kept=self._replay is not None,
         )
         self._hooks = Hooks()
         if has_coordinator(model):

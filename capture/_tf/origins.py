@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
@@ -24,8 +25,10 @@ from capture._hooks.attributes import Original
 from capture._keras import Layer, structure
 from capture._keras import internals as keras_internals
 from capture._replay.backend import Location, Origin, Origins
+from capture._store.replay import Share
 from capture._tf import internals
 from capture._tf.internals import Tensor
+from capture._tf.shares import decode, keyed
 from capture._tf.snapshots import is_number, numbers_in
 
 _ORIGIN, _OF_WEIGHTS = "_capture_origin", "_capture_of_weights"
@@ -34,8 +37,7 @@ _LIBRARIES |= {"wrapt", "contextlib", "threading", "functools", "optree", "numpy
 
 
 class Follower:
-    def __init__(self, batches: list[Sequence[Array]]) -> None:
-        """Takes the tensors of each replica's share."""
+    def __init__(self, shares: Sequence[Share]) -> None:
         internals.require("explain")
         self.replica = 0  # where the shares are run in turn
         self.found = Origins()
@@ -45,12 +47,12 @@ class Follower:
         self._forward: dict[int, tuple[object, Location, bool]] = {}
         self._by_content: dict[tuple[object, ...], Origin] = {}
         self._after_backward: set[int] = set()  # replicas
-        for replica, arrays in enumerate(batches):
-            for array in arrays:
-                if (bad := _bad(array)) is not None:
-                    origin = Origin(-1, "Input", Location("input"), [array], bad, _kind(array), replica)
+        for share in shares:
+            keys = [key for key, spec in keyed(decode(share.structure)) if isinstance(spec, tf.TensorSpec)]
+            for key, array in zip(keys, share.tensors, strict=True):
+                if _is_bad(array):
+                    origin = Origin(-1, "Input", Location("input"), [array], False, _kind(array), key=key)
                     self._by_content.setdefault(_content(array), origin)
-                    self.found.everywhere.append(origin)
 
     def of(self, value: Nest) -> list[Origin]:
         """Those of the bad tensors in a nest."""
@@ -79,18 +81,28 @@ class Follower:
             self._after_write(op, given, location)
         for tensor in filter(lambda t: is_number(t.dtype), outputs):
             array = internals.as_array(tensor)
-            if (bad := _bad(array)) is None:
+            if not _is_bad(array):
+                if location.phase == "forward" and location.layers and not of_weights:
+                    self._note_largest(location, array)
                 continue
             origin = self.found.in_variables.get(handles[0]) if handles else self._passed_on(op, given, array)
             if origin is None:
-                origin = self._new(op, location, given, None if of_weights else bad, _kind(array))
+                origin = self._new(op, location, given, of_weights, _kind(array))
                 held = bool(handles) or op in ("_EagerConst", "Const")
                 origin = replace(
                     origin, given=held and origin.kind == "Inf", variable=next(iter(handles), None)
                 )
+            elif location.phase == "backward" and origin.location.phase != "backward" and not origin.leak:
+                origin = replace(origin, leak=location)
             setattr(tensor, _ORIGIN, origin)
             if op != "_EagerConst":
                 self._by_content[_content(array)] = origin
+
+    def _note_largest(self, location: Location, array: Array) -> None:
+        layer = location.layers[-1]
+        if array.ndim and array.size and not hasattr(layer, "train_step"):
+            _, largest = self.found.largest.get(id(layer), (None, 0.0))
+            self.found.largest[id(layer)] = location, max(largest, float(np.abs(array).max()))
 
     def gradient(
         self, original: Original, tape: tf.GradientTape, target: Nest, *args: Nest, **kwargs: Nest
@@ -111,19 +123,13 @@ class Follower:
     def of_error(self, error: tf.errors.OpError) -> Origin:
         frames = list(traceback.walk_tb(error.__traceback__))[::-1]
         op, arguments = internals.failed_op(error, [frame for frame, _ in frames])
-        arrays = {name: internals.as_array(value) for name, value in arguments.items()}
+        inputs = [internals.as_array(value) for value in arguments.values()]
         if earlier := self.of(list(arguments.values())):  # as when `check_numerics` raises
             return earlier[0]
-        inputs, bad = list(arrays.values()), None
-        if "labels" in arrays and "features" in arrays:
-            bad = (arrays["labels"] < 0) | (arrays["labels"] >= arrays["features"].shape[-1])
-        elif op in ("GatherV2", "ResourceGather") and (limit := internals.index_limit(error)) is not None:
-            bad = (arrays["indices"] < 0) | (arrays["indices"] >= limit)
         kind = internals.plain_message(error)
-        # By now the tapes have stopped, and the replica's thread has ended.
+        # By now the tapes have stopped.
         location = self._locate(frames, running=False)[0]
-        replica = internals.replica_of(frame for frame, _ in frames)
-        return Origin(next(self._order), op, location, inputs, bad, kind, replica or self.replica)
+        return Origin(next(self._order), op, location, inputs, False, kind)
 
     def _locate(
         self, frames: Iterable[tuple[FrameType, int]], *, running: bool = True
@@ -152,9 +158,9 @@ class Follower:
             with internals.without_op_callbacks(), internals.stop_recording():
                 array = np.array(internals.read(handle, spec.dtype))
             earlier = self.found.in_variables.pop(id(handle), None)
-            if _bad(array) is not None:
+            if _is_bad(array):
                 origin = self._passed_on(op, inputs, array) or self._new(
-                    op, location, inputs, None, _kind(array)
+                    op, location, inputs, True, _kind(array)
                 )
                 if earlier and op != "AssignVariableOp" and earlier.order < origin.order:
                     origin = earlier
@@ -165,12 +171,14 @@ class Follower:
         if not is_number(tensor.dtype) or hasattr(tensor, _ORIGIN):
             return getattr(tensor, _ORIGIN, None)
         array = internals.as_array(tensor)
-        if (bad := _bad(array)) is None:
+        if not _is_bad(array):
             return None
         if (known := self._by_content.get(_content(array))) is not None:
             return known
         location = self._locate(traceback.walk_stack(sys._getframe(1)))[0]
-        return replace(self._new("Const", location, [tensor], bad, _kind(array)), given=_kind(array) == "Inf")
+        return replace(
+            self._new("Const", location, [tensor], False, _kind(array)), given=_kind(array) == "Inf"
+        )
 
     def _passed_on(self, op: str, inputs: list[Tensor], result: Array) -> Origin | None:
         """The origin of the inputs that explain a bad result, or `None` if the op itself is to blame."""
@@ -187,23 +195,11 @@ class Follower:
             # An Inf in a mask, or -Inf before a softmax, is harmless until an op makes a NaN of it.
             harmless = all(o.given or (op.endswith("Softmax") and not np.isposinf(a).any()) for o, a in found)
             found = with_nan or ([] if harmless else found)
-        first = min((o for o, _ in found), key=Origin.blame, default=None)
-        if (
-            op in ("Select", "SelectV2")
-            and first
-            and first.bad is not None
-            and first.bad.shape == result.shape
-        ):
-            taken = first.bad & ~np.isfinite(result)  # an example that is left out does no harm
-            return replace(first, bad=taken) if taken.any() else first
-        return first
+        return min((o for o, _ in found), key=Origin.blame, default=None)
 
-    def _new(self, op: str, location: Location, inputs: list[Tensor], bad: Array | None, kind: str) -> Origin:
+    def _new(self, op: str, location: Location, inputs: list[Tensor], of_state: bool, kind: str) -> Origin:
         arrays = [np.array(internals.as_array(t)) for t in inputs if t.dtype not in (tf.resource, tf.variant)]
-        self.found.everywhere.append(
-            Origin(next(self._order), op, location, arrays, bad, kind, self._replica())
-        )
-        return self.found.everywhere[-1]
+        return Origin(next(self._order), op, location, arrays, of_state, kind)
 
     def _replica(self) -> int:
         context = tf.distribute.get_replica_context() if tf.distribute.has_strategy() else None
@@ -224,29 +220,38 @@ def _locate(frames: Iterable[tuple[FrameType, int]]) -> tuple[Location, object]:
     """
     phase: Literal["forward", "backward", "update"] = "forward"
     layers: list[Layer] = []
-    source, forward = None, None
+    places: list[tuple[str, int]] = []
+    forward = None
     for frame, line in itertools.takewhile(lambda pair: pair[0].f_code is not in_step.__code__, frames):
         module, name = internals.function_of(frame)
         package = module.partition(".")[0]
         if name == "__call__" and structure.is_module(owner := frame.f_locals.get("self")):
             layers += [] if any(owner is layer for layer in layers) else [owner]
         if package not in _LIBRARIES:
-            source = source or (frame.f_code.co_filename, line)
+            places.append((frame.f_code.co_filename, line))
         elif frame.f_code is _in_backward.__code__ and forward is None:
             outer: Location = frame.f_locals["forward"]
-            return Location("backward", (*outer.layers, *reversed(layers)), source or outer.source), None
+            return Location(
+                "backward", (*outer.layers, *reversed(layers)), _users(places) or outer.source
+            ), None
         elif (module, name) == internals.GRADIENT_FRAME:
             forward = frame.f_locals["attr_tuple"]
         elif (module, name) == internals.BACKWARD_FRAME:
             # The rest of the stack leads only to `tape.gradient`.
-            return Location("backward", tuple(reversed(layers)), source), forward
+            return Location("backward", tuple(reversed(layers)), _users(places)), forward
         elif package in keras_internals.FLAVORS and name in ("__call__", "apply", "apply_gradients"):
             owner = frame.f_locals.get("self")
             if name != "__call__":
                 phase = "update" if hasattr(owner, "apply_gradients") else phase
             elif structure.is_layer(owner) and not any(owner is layer for layer in layers):
                 layers.append(owner)
-    return Location(phase, tuple(reversed(layers)), source), None
+    return Location(phase, tuple(reversed(layers)), _users(places)), None
+
+
+def _users(places: list[tuple[str, int]]) -> tuple[str, int] | None:
+    """The innermost that is in no installed package, unless the user's own code is installed too."""
+    own = (place for place in places if not re.search(r"[/\\](site|dist)-packages[/\\]", place[0]))
+    return next(own, places[-1] if places else None)
 
 
 def _in_backward(forward: Location, backward: Original, *gradients: Nest) -> Nest:
@@ -259,12 +264,9 @@ def _as_tensor(value: object) -> Tensor:
         return tf.convert_to_tensor(value)
 
 
-def _bad(array: Array) -> Array | None:
-    if array.dtype.kind in "biuOSU":
-        return None
+def _is_bad(array: Array) -> bool:
     with np.errstate(invalid="ignore"):
-        bad = np.asarray(~np.isfinite(array))
-    return bad if bad.any() else None
+        return array.dtype.kind not in "biuOSU" and not np.isfinite(array).all()
 
 
 def _kind(array: Array) -> str:

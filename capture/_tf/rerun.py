@@ -6,15 +6,18 @@ target's strategy if that has as many, and else on one replica, a share at a tim
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from google.protobuf import json_format
 
+from capture._core.errors import ReplayError
 from capture._core.nests import Nest
 from capture._core.record import Array
 from capture._hooks.attributes import Hooks, Original
@@ -24,10 +27,10 @@ from capture._keras.internals import KerasFlavor
 from capture._keras.optimizers import split_gradients
 from capture._keras.plan import Plan, parse_request
 from capture._keras.watch import Watchers
-from capture._replay.backend import Origin, Origins
-from capture._runtime import active
+from capture._replay.backend import Location, Measured, Origins
+from capture._runtime import active, backend
 from capture._store.replay import Share
-from capture._tf import internals
+from capture._tf import internals, losses
 from capture._tf.frames import unrecorded
 from capture._tf.hooks import (
     hook_custom_gradients,
@@ -36,28 +39,36 @@ from capture._tf.hooks import (
     run_eagerly,
     use_xla_gradients,
 )
-from capture._tf.internals import ConcreteFunction, Function
+from capture._tf.internals import ConcreteFunction, Function, Tensor
 from capture._tf.keras_retracing import owns
 from capture._tf.origins import Follower, in_step
+from capture._tf.shares import Arguments, arguments, decode, keyed, select, size
 from capture._tf.snapshots import Variable, strategy_of, usage_of, variables_of
 
-#: The positional arguments of a step, and its keywords with their names.
-Arguments = tuple[tuple[Nest, ...], tuple[tuple[str, Nest], ...]]
+#: Ops that read or change state which is no variable, and so is not kept.
+_OTHER_STATE = {
+    "an iterator": ("IteratorGetNext", "MultiDeviceIteratorGetNext"),
+    "a queue": ("QueueDequeue",),
+}
 
 
 class Rerun:
-    def __init__(self, target: Any, example: Share, *, compiled: bool) -> None:
+    def __init__(self, target: Any, example: Share, *, compiled: bool, trains: bool) -> None:
         keras_internals.refuse_foreign(target, "A replay")
         internals.require("replay")
         self._model: Model | None = None
-        self._compiled = compiled
+        self._compiled, self._trains, self._example = compiled, trains, example
+        #: For `measure`, the sums over the replicas of the loss and of the square of the gradient's norm.
+        self._totals: list[Variable] = []
+        #: Whether the step's tape is in a function that has been traced before, where only an eager run sees it.
+        self._measures_eagerly = True
         #: For each layer that `follow` has seen run, the layers down to it.
         self._layers: dict[int, tuple[Layer, ...]] = {}
         if isinstance(target, tf.types.experimental.PolymorphicFunction):
             self._python, self._settings = target.python_function, target
         elif keras_internals.flavor_of(target) is not None and hasattr(target, "train_step"):
             self._model, self._python, self._settings = target, self._keras_step, None
-            unrecorded(_build_for_training, target, _arguments(example)[0][0])
+            unrecorded(_build_for_training, target, arguments(example)[0][0])
         else:
             raise TypeError(
                 "`target` must be a compiled Keras model, or the tf.function that your loop calls inside "
@@ -65,6 +76,7 @@ class Rerun:
             )
         self._function = self._new_function()
         traced = unrecorded(self._trace, example)  # which also builds the optimizer and the metrics
+        _refuse_other_state(traced)
         self.variables = variables_of(traced, usage_of(traced.graph.get_operations()).used)
         self._strategy = strategy_of(one.variable for one in self.variables)
         self.replicas: int = self._strategy.num_replicas_in_sync
@@ -76,23 +88,83 @@ class Rerun:
         return self._run(shares, eager)
 
     def follow(self, shares: Sequence[Share]) -> Origins:
-        follower = Follower([share.tensors for share in shares])
+        follower = Follower(shares)
         with Hooks() as hooks:
             hook_eager_ops(hooks, follower.after_op)
             hook_custom_gradients(hooks, follower.custom_gradient)
             hooks.wrap(tf.GradientTape, "gradient", follower.gradient)
             _show_whole_tracebacks(hooks)
             try:
-                follower.found.in_results = follower.of(unrecorded(self._run, shares, True, follower.begin))
+                results = keyed(unrecorded(self._run, shares, True, follower.begin))
+                follower.found.in_results = [(key, one) for key, leaf in results for one in follower.of(leaf)]
             except tf.errors.OpError as error:
                 follower.found.raised = follower.of_error(error)
-        self._layers = follower.layers
+        self._layers |= follower.layers
         return follower.found
 
-    def layer_of(self, origin: Origin, variable: int | None) -> str | None:
+    def measure(self, shares: Sequence[Share]) -> Measured:
+        with Hooks() as hooks:
+            hooks.wrap(tf.GradientTape, "gradient", functools.partial(losses.gradient, self._add_up))
+            for flavor in keras_internals.flavors():
+                for attribute in flavor.loss_scalers:
+                    hooks.wrap(
+                        *attribute, lambda scale, owner, loss: losses.note_scaled(loss, scale(owner, loss))
+                    )
+            if not self._totals:
+                with self._strategy.scope():
+                    how = {"synchronization": tf.VariableSynchronization.ON_READ, "trainable": False}
+                    self._totals = [
+                        Variable(tf.Variable([0.0, 0.0], aggregation=tf.VariableAggregation.SUM, **how))
+                    ]
+                self._function = self._new_function()
+                unrecorded(self._trace, self._example)
+            self._totals[0].write([np.zeros(2, np.float32)])
+            unrecorded(self._run, shares, self._measures_eagerly)
+        loss, square = np.sum(self._totals[0].read(), axis=0).tolist()
+        return Measured(loss, math.sqrt(square))
+
+    def _add_up(self, loss: Tensor, gradient_norm: Callable[[], Tensor]) -> None:
+        self._measures_eagerly &= tf.executing_eagerly()
+        self._totals[0].variable.assign_add(tf.stack([loss, gradient_norm() ** 2]))
+
+    @contextlib.contextmanager
+    def learning_rate(self, value: float) -> Iterator[set[int]]:
+        """A variable keeps the value afterwards. A schedule is put back."""
+        optimizers: dict[int, Optimizer] = {}
+        keys: set[int] = set()
+
+        def note(apply: Original, optimizer: Optimizer, *args: Nest, **kwargs: Nest) -> Nest:
+            inner = getattr(optimizer, "inner_optimizer", optimizer)
+            optimizers[id(inner)] = inner
+            return apply(optimizer, *args, **kwargs)
+
+        state = [variable.read() for variable in self.variables]
+        with Hooks() as hooks:
+            for flavor in keras_internals.flavors():
+                for attribute in (*flavor.optimizers, *flavor.scaling_optimizers):
+                    hooks.wrap(*attribute, note)
+            unrecorded(self._run, [self._example] * self.replicas, True)
+        for variable, values in zip(self.variables, state, strict=True):
+            variable.write(values)
+        if not optimizers:
+            raise ValueError(
+                "learning_rate= needs a step that uses a Keras optimizer, and this one uses none."
+            )
+        with Hooks() as hooks:
+            for optimizer in optimizers.values():
+                held = keras_internals.learning_rate_of(optimizer)
+                if isinstance(variable := backend.current().variable(held), tf.Variable):
+                    variable.assign(value)
+                    keys.update(Variable(variable).keys)
+                else:
+                    hooks.set(type(held), "__call__", lambda _, step: tf.constant(value, tf.float32))
+                    hooks.set(self, "_measures_eagerly", True)  # a trace has the schedule in it
+            yield keys
+
+    def layer_of(self, location: Location, variable: int | None) -> str | None:
         """As `capture.watch` has it: below the model, or else below the outermost layer."""
-        layers = origin.location.layers
-        if origin.location.phase == "update":
+        layers = location.layers
+        if location.phase == "update":
             layers = next((chain for chain in self._layers.values() if owns(chain[-1], variable)), ())
         for root in (self._model, layers[0]) if layers else ():
             paths = {} if root is None else Plan(root, parse_request("*", "output", "", {})).paths
@@ -101,23 +173,7 @@ class Rerun:
         inner = layers[1:] if layers and hasattr(layers[0], "train_step") else layers
         return "/".join(structure.name_of(layer) for layer in inner) or None
 
-    def examples(self, share: Share) -> tuple[int, list[Array]]:
-        shapes, owners = [], []
-        for leaf in tf.nest.flatten(_arguments(share)):
-            if isinstance(leaf, tf.RaggedTensor):
-                rows = np.arange(int(leaf.nrows()))
-                shapes.append((len(rows), leaf.shape.rank))
-                for ids in leaf.nested_value_rowids():
-                    rows = rows[ids.numpy()]
-                owners.append(rows)
-            elif isinstance(leaf, tf.SparseTensor):
-                shapes.append((int(leaf.dense_shape[0]), leaf.shape.rank))
-                owners.append(leaf.indices.numpy()[:, 0])
-            elif isinstance(leaf, tf.Tensor) and leaf.shape.rank:
-                shapes.append((leaf.shape[0], leaf.shape.rank))
-        # A step may also take what is no batch, such as class weights or a seed.
-        sizes = [size for size, _ in shapes]
-        return max(shapes, key=lambda shape: (sizes.count(shape[0]), shape[1] > 1), default=(0, 0))[0], owners
+    size, select = staticmethod(size), staticmethod(select)
 
     def _new_function(self) -> Function:
         if self._settings is None:
@@ -130,7 +186,7 @@ class Rerun:
         return in_step(functools.partial(self._run_together, shares, eager=eager))
 
     def _run_together(self, shares: Sequence[Share], *, eager: bool) -> Nest:
-        args, kwargs = _arguments(shares[0]) if len(shares) == 1 else self._distributed(shares)
+        args, kwargs = arguments(shares[0]) if len(shares) == 1 else self._distributed(shares)
         if eager:
             with Hooks() as hooks:
                 run_eagerly(hooks)
@@ -145,7 +201,7 @@ class Rerun:
     def _trace(self, share: Share) -> ConcreteFunction:
         if self._function.input_signature is not None:  # which the job's named specs wouldn't fit
             return self._function.get_concrete_function()
-        args, kwargs = _decode(share.structure)
+        args, kwargs = decode(share.structure)
         return self._function.get_concrete_function(*args, **dict(kwargs))
 
     def _distributed(self, shares: Sequence[Share]) -> Arguments:
@@ -156,15 +212,19 @@ class Rerun:
                 lambda context: leaves[context.replica_id_in_sync_group]
             )
 
-        return tf.nest.map_structure(join, *map(_arguments, shares))  # type: ignore[no-any-return]
+        return tf.nest.map_structure(join, *map(arguments, shares))  # type: ignore[no-any-return]
 
     def _keras_step(self, data: Nest) -> Nest:
         model, watchers = self._model, active.get(Watchers)
         assert model is not None
 
         def step(data: Nest) -> Nest:
-            own = functools.partial(_train_step, model)
-            return watchers.keras_step(model, own, data, mode="train") if watchers else own(data)
+            own = functools.partial(_keras_step, model, "train_step" if self._trains else "test_step")
+            return (
+                watchers.keras_step(model, own, data, mode="train" if self._trains else "eval")
+                if watchers
+                else own(data)
+            )
 
         if self._compiled and not tf.executing_eagerly():
             step = tf.function(step, jit_compile=True, autograph=False)
@@ -177,7 +237,8 @@ class Rerun:
         The replicas meet where they hand gradients to an optimizer and where they reduce a value. So the step is run up
         to its first such point for every share, and then again from its start with the sum in hand, until it ends.
         """
-        start, totals = [variable.read() for variable in self.variables], list[Nest]()
+        variables = [*self.variables, *self._totals]
+        start, totals = [variable.read() for variable in variables], list[Nest]()
         known: Iterator[Nest] = iter(())
         applying = False
 
@@ -214,7 +275,7 @@ class Rerun:
 
         def run(replica: int) -> Nest:
             nonlocal known
-            for variable, values in zip(self.variables, start, strict=True):
+            for variable, values in zip(variables, start, strict=True):
                 variable.write(values)
             known = iter(totals)
             begin(replica)
@@ -237,9 +298,9 @@ class Rerun:
                 brought = [*first, *(one for replica in range(1, len(shares)) for one in bring(replica))]
                 totals.append([_add(parts) for parts in zip(*brought, strict=True)])
             results, ends = zip(
-                *((run(n), [one.read() for one in self.variables]) for n in range(len(shares))), strict=True
+                *((run(n), [one.read() for one in variables]) for n in range(len(shares))), strict=True
             )
-        for index, variable in enumerate(self.variables):
+        for index, variable in enumerate(variables):
             variable.write([_combine(variable, start[index][0], [end[index][0] for end in ends])])
         result = results[0]
         if self._model is not None and isinstance(result, dict):  # its metrics now count all shares
@@ -251,20 +312,6 @@ class Rerun:
 
 class _Reached(BaseException):
     """A share has come to a meeting point whose total is not yet known. `args` has what it brought."""
-
-
-def _arguments(share: Share) -> Arguments:
-    specs, remaining = _decode(share.structure), iter(share.tensors)
-    leaves = [
-        tf.constant(next(remaining), leaf.dtype) if isinstance(leaf, tf.TensorSpec) else leaf
-        for leaf in tf.nest.flatten(specs, expand_composites=True)
-    ]
-    return tf.nest.pack_sequence_as(specs, leaves, expand_composites=True)  # type: ignore[no-any-return]
-
-
-def _decode(structure: str) -> Nest:
-    empty = internals.structure_coder.encode_structure(None)
-    return internals.structure_coder.decode_proto(json_format.Parse(structure, type(empty)()))
 
 
 def _add(parts: Sequence[Nest]) -> Nest:
@@ -292,14 +339,27 @@ def _build_for_training(model: Model, data: Nest) -> None:
         model._maybe_symbolic_build(data_batch=data)
 
 
-def _train_step(model: Model, data: Nest) -> Nest:
+def _keras_step(model: Model, name: str, data: Nest) -> Nest:
     """As `fit` calls it. tf-keras runs AutoGraph on it, with the layers frozen as they were at `compile`."""
-    flavor = keras_internals.flavor_of(model)
+    flavor, step = keras_internals.flavor_of(model), getattr(model, name)
     if flavor is None or not flavor.is_legacy:
-        return model.train_step(data)
+        return step(data)
     with flavor.private("engine.training_utils").RespectCompiledTrainableState(model):
-        return (model.train_step if tf.executing_eagerly() else internals.with_autograph(model.train_step))(
-            data
+        return (step if tf.executing_eagerly() else internals.with_autograph(step))(data)
+
+
+def _refuse_other_state(step: ConcreteFunction) -> None:
+    """Before anything runs, since a run would use up the user's iterator."""
+    ops = internals.op_types(step)
+    found = [name for name, starts in _OTHER_STATE.items() if any(op.startswith(starts) for op in ops)]
+    if any(op.startswith("LookupTable") for op in ops):
+        mutable = tf.lookup.experimental.MutableHashTable, tf.lookup.experimental.DenseHashTable
+        handles = {id(one.resource_handle) for one in gc.get_objects() if issubclass(type(one), mutable)}
+        found += ["a lookup table that can change"] * any(id(one) in handles for one in step.captured_inputs)
+    if found:
+        raise ReplayError(
+            f"The step can't be replayed, because it uses {found[0]}, whose state is no variable and was not kept. "
+            "Pass the step what it takes from there as an argument."
         )
 
 

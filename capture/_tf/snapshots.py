@@ -1,7 +1,8 @@
 """TensorFlow's part in keeping steps: which variables a step uses, and the hidden taps of its batch and sums.
 
-A Keras step gets its batch inside the graph, so there the taps are traced. A hand-written step is left as it is: the
-host has its arguments, and calls a second function for the sums. `_replay/keeper.py` decides what to hold and to keep.
+A Keras step gets its batch inside the graph, so there the taps are traced. A hand-written step gets only the tap of
+its loss: the host has its arguments, and calls a second function for the sums. `_replay/keeper.py` decides what to hold
+and to keep.
 """
 
 from __future__ import annotations
@@ -9,7 +10,6 @@ from __future__ import annotations
 import functools
 import gc
 import itertools
-import json
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,24 +17,25 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from google.protobuf import json_format
 
 from capture._core.errors import CaptureError
 from capture._core.nests import Nest
 from capture._core.record import Array
 from capture._core.spec import CaptureMode, TapSpec
 from capture._hooks.attributes import Original
-from capture._replay.backend import Sums, TracedStep, batch_specs
+from capture._replay.backend import LOSS, Sums, TracedStep, batch_specs
 from capture._replay.keeper import StepKeeper
 from capture._runtime import Runtime
 from capture._runtime.steps import StepSpan
 from capture._runtime.writes import Entry, EntryType, ValueKind, WriteGroup
+from capture._strategies.replicas import Placement
 from capture._tf import internals, pending
 from capture._tf.calls import Calls
 from capture._tf.frames import FrameClassifier, TraceContext
 from capture._tf.internals import ConcreteFunction, Operation, Tensor
 from capture._tf.payload import PendingTap
 from capture._tf.retracing import Retraces
+from capture._tf.shares import encode, keyed
 from capture._tf.tapping import Tapper
 from capture._tf.trace import Trace, current_target
 
@@ -53,6 +54,10 @@ _AGGREGATIONS: dict[tf.VariableAggregation, Literal["sum", "mean", "first"]] = {
 _NO_BATCH = (
     "Steps of {name!r} can't be kept for replay, because {cause}. Pass it the batch as tensors, and let it reach the "
     "model from outside."
+)
+_NO_LOSS = (
+    "replay= keeps a NaN in {name!r}, and can't notice its loss spikes, because it was traced before the session. "
+    "Make the tf.function inside the session."
 )
 _NO_TAPS = (
     "Steps of Keras can't be kept for replay here. Their function was traced earlier in another state, or a parameter "
@@ -74,6 +79,7 @@ class Snapshots:
         *,
         keeper: StepKeeper,
         frames: FrameClassifier,
+        placement: Callable[[], Placement],
         calls: Calls,
         retraces: Retraces,
         is_loss_scale: Callable[[tf.Variable], bool],
@@ -81,7 +87,7 @@ class Snapshots:
         internals.require("replay")
         self._clock, self._warn = runtime.clock, runtime.diagnostics.warn
         self._keeper, self._frames, self._calls, self._retraces = keeper, frames, calls, retraces
-        self._is_loss_scale = is_loss_scale
+        self._is_loss_scale, self._placement = is_loss_scale, placement
         self._usages: weakref.WeakKeyDictionary[ConcreteFunction, Usage] = weakref.WeakKeyDictionary()
         self._steps: weakref.WeakKeyDictionary[ConcreteFunction, _Step | None] = weakref.WeakKeyDictionary()
 
@@ -91,13 +97,12 @@ class Snapshots:
         if not tf.executing_eagerly():
             return run(function, inputs, captures)
         span = self._clock.here.steps
-        step = self._step(function, span) if span is not None and span.mode == "train" else None
+        step = self._step(function, span) if span is not None and span.mode in ("train", "eval") else None
         if step is None or span is None:
             self._keeper.note_writes(self._usage(function).written)
             return run(function, inputs, captures)
         traced, by_hand = step
-        if self._keeper.before_call(traced, span) and by_hand:
-            self._keeper.follow(internals.calling_function())
+        self._keeper.before_call(traced, span, internals.calling_function if by_hand else None)
         for replica, (group, places) in enumerate(by_hand.batches if by_hand else ()):
             self._calls.hand(span, replica, group, [inputs[place] for place in places] or [tf.constant(0)])
         try:
@@ -113,6 +118,14 @@ class Snapshots:
                 span, 0, by_hand.sums, [run(by_hand.add_up, numbers, by_hand.add_up.captured_inputs)]
             )
         return results
+
+    def tap_loss(self, loss: Tensor, _: object) -> None:
+        if not tf.executing_eagerly() and self._frames.current() is TraceContext.REAL:
+            placement = self._placement()
+            if not placement.dispatched:
+                pending.add(
+                    current_target(placement), [PendingTap(LOSS, CaptureMode(), EntryType.VALUE, loss)]
+                )
 
     def write(self, op: Original, resource: Tensor, *args: object, **kwargs: object) -> object:
         """Around an op that writes a variable."""
@@ -136,21 +149,28 @@ class Snapshots:
         usage, name, by_hand = self._usage(function), function.graph.name, None
         taps = (self._retraces.choose(function).trace or Trace()).taps
         used = frozenset().union(*(spec.replay.used for spec in taps if isinstance(spec.replay, Sums)))
+        # Most jobs never replay their validation, so what stands in the way of that is not worth a warning.
+        warn = self._warn if span.mode == "train" else lambda _: None
         if not used:
             if not usage.used or name == "initialize_variables":
                 return None
             if not span.marked:
-                self._warn(_NO_TAPS)
+                warn(_NO_TAPS)
                 return None
             try:
                 used, by_hand = usage.used, _HandWrittenStep(function, usage)
             except TypeError as cause:
-                self._warn(_NO_BATCH.format(name=name, cause=cause))
+                warn(_NO_BATCH.format(name=name, cause=cause))
                 return None
+            if LOSS not in taps and any(
+                "gradient_tape/" in op.name for op in function.graph.get_operations()
+            ):
+                warn(_NO_LOSS.format(name=name))
         variables, ops = variables_of(function, used), internals.op_types(function)
         traced = TracedStep(
             identity=(name, used, frozenset(usage.written)),
             variables=variables,
+            written={index for index, one in enumerate(variables) if usage.written.keys() & one.keys},
             loss_scales={index for index, one in enumerate(variables) if self._is_loss_scale(one.variable)},
             unreproducible=sorted(op for op in ops if op.startswith(_UNREPRODUCIBLE)),
             compiled="TPUReplicateMetadata" in ops or internals.has_compiled_code(function),
@@ -165,7 +185,7 @@ def trace_step(tapper: Tapper, step: Callable[[Nest], Nest], data: Nest) -> Nest
         lambda leaf: tf.type_spec_from_value(leaf) if tf.is_tensor(leaf) else leaf, data
     )
     try:
-        structure = _encode(((specs,), ()))
+        structure = encode(((specs,), ()))
     except TypeError:  # the host then finds that the trace lacks the taps, and says so
         return step(data)
     tensors = [leaf for leaf in tf.nest.flatten(data, expand_composites=True) if isinstance(leaf, tf.Tensor)]
@@ -181,8 +201,8 @@ def trace_step(tapper: Tapper, step: Callable[[Nest], Nest], data: Nest) -> Nest
     written = [pair for pair in written if pair[0].device == target.device] or written
     with internals.own_ops():
         values = [internals.read(inner, _dtype(handle)) for handle, inner in written]
-        results = numbers_in(result)
-        spec, nothing = _sums_spec([handle for handle, _ in written], usage), tf.constant(0.0)
+        results, keys = numbers_in(result), [key for key, leaf in keyed(result) if numbers_in(leaf)]
+        spec, nothing = _sums_spec([handle for handle, _ in written], usage, keys), tf.constant(0.0)
     tap = PendingTap(spec, CaptureMode(), EntryType.VALUE, nothing, lambda _: _sums(values, results))
     pending.add(target, [tap])
     return result
@@ -210,13 +230,14 @@ class _HandWrittenStep:
                 spec, its_places = each[replica if len(each) > 1 else 0]
                 own.append(spec)
                 places += its_places
-            structure = _encode(tf.nest.pack_sequence_as(signature, own))
+            structure = encode(tf.nest.pack_sequence_as(signature, own))
             dtypes = [function.inputs[place].dtype for place in places] or [tf.int32]
             self.batches.append((_group(batch_specs(structure, len(places)), dtypes), places))
 
         handles = [handle for handle, _ in _numbers(usage)]
-        self.sums = _group([_sums_spec(handles, usage)], [tf.float32])
         self.result_places = [n for n, result in enumerate(function.outputs) if is_number(result.dtype)]
+        keys = [key for key, leaf in keyed(function.structured_outputs) if leaf is not None]
+        self.sums = _group([_sums_spec(handles, usage, [keys[n] for n in self.result_places])], [tf.float32])
 
         def add_up(*results: Tensor) -> Tensor:
             return _sums([internals.read(handle, _dtype(handle)) for handle in handles], results)
@@ -240,8 +261,8 @@ def _numbers(usage: Usage) -> list[tuple[Tensor, Tensor]]:
     return [pair for pair in usage.written.values() if is_number(_dtype(pair[0]))]
 
 
-def _sums_spec(handles: Sequence[Tensor], usage: Usage) -> TapSpec:
-    return Sums(tuple(map(id, handles)), usage.used).spec()
+def _sums_spec(handles: Sequence[Tensor], usage: Usage, results: Sequence[str]) -> TapSpec:
+    return Sums(tuple(map(id, handles)), usage.used, tuple(results)).spec()
 
 
 def _group(specs: Sequence[TapSpec], dtypes: Sequence[tf.DType]) -> WriteGroup:
@@ -283,6 +304,7 @@ class Variable:
     def __init__(self, variable: tf.Variable) -> None:
         self.variable, self.name = variable, variable.name.partition(":")[0]
         self.size: int = variable.shape.num_elements() or 0
+        self.trainable: bool = variable.trainable
         self.aggregation: Literal["sum", "mean", "first"] = _AGGREGATIONS.get(variable.aggregation, "first")
         self.per_replica: bool = variable.synchronization == tf.VariableSynchronization.ON_READ
         self.copies = variable.values if isinstance(variable, tf.distribute.DistributedValues) else [variable]
@@ -347,14 +369,3 @@ def _is_finite(tensor: Tensor) -> Tensor:
 def numbers_in(result: Nest) -> list[Tensor]:
     leaves = tf.nest.flatten(result, expand_composites=True)
     return [leaf for leaf in leaves if isinstance(leaf, tf.Tensor) and is_number(leaf.dtype)]
-
-
-def _encode(specs: Nest) -> str:
-    """A nest of `tf.TypeSpec` and plain Python values as JSON. Raises `TypeError` for anything else."""
-    leaves = tf.nest.flatten(specs, expand_composites=True)
-    if any(isinstance(leaf, tf.TensorSpec) and leaf.dtype in (tf.resource, tf.variant) for leaf in leaves):
-        raise TypeError("it takes an iterator, a dataset or a variable")
-    try:
-        return json.dumps(json_format.MessageToDict(internals.structure_coder.encode_structure(specs)))
-    except internals.structure_coder.NotEncodableError:
-        raise TypeError("it takes a Python object other than a number, a string or a container") from None

@@ -251,7 +251,7 @@ def cause(context: Context) -> Iterator[Suspect]:
     code = details.pop(0).partition("  ")[2] if found.source and details else None
     finding = Finding(
         "",
-        found.layer or found.op,
+        found.layer or found.op or "loss",
         found.step,
         " ".join([first, *(f"{one}." for one in details)]),
         "Call capture.replay to run the step eagerly, with a breakpoint there.",
