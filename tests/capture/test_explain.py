@@ -1,6 +1,7 @@
 """From a kept step to the op, layer, line and examples at fault."""
 
 import contextlib
+import runpy
 import subprocess
 import sys
 
@@ -310,3 +311,175 @@ def test_variables_that_look_alike_are_paired_by_their_numbers(path):
     with capture.session(path, replay=[0]), capture.step():
         make("w_1", "w_2")()
     assert float(capture.replay(path, make("w_4", "w_3"))) == 21
+
+
+@pytest.mark.parametrize(
+    ("forward", "x", "examples"),
+    [
+        (lambda w, x: w * tf.math.log(tf.transpose(x)), [[1, 1], [0, 1]], [1]),
+        (lambda w, x: w * tf.math.log(x[x >= 0]), [[1, 0], [-1, -1]], [0]),
+        (lambda w, x: w * tf.reduce_sum(x[:, 1]), [[np.nan, 1], [1, np.nan]], [1]),
+        (lambda w, x: w * tf.exp(tf.reduce_mean(x) + x * 0), [1, 2, 3, 1e4, 4], [3]),
+        (lambda w, x: w * tf.math.log(x * 0), [2, 5, 1, 7], []),
+    ],
+    ids=["transposed", "masked", "beside a harmless one", "coupled", "whatever the example"],
+)
+def test_an_example_is_established_by_experiment(path, forward, x, examples):
+    assert explained(path, descend(forward), tf.constant(x, tf.float32)).examples == examples
+
+
+def test_a_nan_that_is_masked_too_late_leaks_through_the_backward_pass(path):
+    def forward(w, batch):
+        scaled = w * batch["age"]
+        return tf.where(tf.math.is_nan(batch["age"]), 0.0, scaled) + batch["height"]
+
+    cause = explained(path, descend(forward), {"age": tf.constant([1, np.nan, 3]), "height": tf.ones(3)})
+    assert (cause.op, cause.examples) == ("Input", [1])
+    assert cause.source == f"{__file__}:{forward.__code__.co_firstlineno + 1}"
+    assert "The input 'age' holds a NaN" in str(cause)
+    assert "leaks through the backward pass" in str(cause)
+
+
+def test_the_line_is_the_users_and_not_an_installed_packages(tmp_path, path):
+    file = tmp_path / "site-packages" / "densities.py"
+    file.parent.mkdir()
+    file.write_text(
+        "import tensorflow as tf\n\ndef normal(x, scale):\n    return tf.math.log(scale) + (x / scale) ** 2\n"
+    )
+    normal = runpy.run_path(str(file))["normal"]
+
+    def forward(w, scale):
+        return normal(w, scale)
+
+    cause = explained(path, descend(forward), tf.constant([1.0, 2.0, -1.0]))
+    assert (cause.op, cause.examples) == ("Log", [2])
+    assert cause.source == f"{__file__}:{forward.__code__.co_firstlineno + 1}"
+
+
+def ctc(keras):
+    y = np.tile([1, 2, 0, 0], (16, 1))
+    y[10] = [1, 1, 1, 1]  # needs 7 time steps
+
+    def loss(y, logits):
+        lengths = tf.math.count_nonzero(y, 1, dtype=tf.int32)
+        return keras.backend.ctc_batch_cost(
+            y, tf.nn.softmax(logits)[..., ::-1], lengths[:, None] * 0 + 5, lengths[:, None]
+        )
+
+    return np.ones((16, 5, 3), "float32"), y, loss
+
+
+def focal(keras):
+    x = np.zeros((16, 3), "float32")
+    x[10] = 1e4  # so sure that 1 - p is 0
+
+    def loss(y, logits):
+        p = tf.reduce_max(tf.nn.softmax(logits), -1)
+        return -((1 - p) ** 0.5) * tf.math.log(p)
+
+    return x, np.zeros(16), loss
+
+
+def label_out_of_range(keras):
+    return (
+        np.ones((16, 3), "float32"),
+        (np.arange(16) == 10) * 4,
+        keras.losses.SparseCategoricalCrossentropy(True),
+    )
+
+
+def missing_label(keras):
+    y = np.ones((16, 4), "float32")
+    y[10, 1] = np.nan
+    return np.ones((16, 3), "float32"), y, lambda y, p: tf.where(tf.math.is_nan(y), 0.0, (y - p) ** 2)
+
+
+@pytest.mark.parametrize(
+    "situation", [pytest.param(ctc, marks=SLOW), focal, label_out_of_range, missing_label]
+)
+def test_the_example_that_a_loss_cannot_take(path, situation):
+    keras = pytest.importorskip("tf_keras") if situation is ctc else keras3
+    keras.utils.set_random_seed(0)
+    x, y, loss = situation(keras)
+    model = keras.Sequential([keras.Input(x.shape[1:]), keras.layers.Dense(4)])
+    model.compile("sgd", loss, jit_compile=False)
+    with contextlib.suppress(tf.errors.InvalidArgumentError), recording(path):
+        model.fit(x, y, 8, shuffle=False, verbose=0)
+    cause = capture.explain(path, model)
+    assert (cause.step, cause.examples) == (1, [2]), cause
+
+
+def logarithm(keras, *metrics):
+    layers = [
+        keras.layers.Lambda(tf.math.log, name="log"),
+        keras.layers.BatchNormalization(),
+        keras.layers.Dense(1),
+    ]
+    model = keras.Sequential([keras.Input((2,)), *layers])
+    model.compile("sgd", "mse", metrics=list(metrics), jit_compile=False)
+    return model
+
+
+def test_a_nan_in_validation_is_kept_with_the_weights_that_it_had(path, keras):
+    x, y = np.random.default_rng(0).uniform(1, 2, (24, 2)), np.ones(24)
+    held_out = x.copy()
+    held_out[13] = -1
+    model, weights = logarithm(keras), []
+    note = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda epoch, logs: weights.append(model.get_weights())
+    )
+    with pytest.warns(capture.CaptureWarning, match="Eval step 1 left"), capture.session(path, replay=True):
+        model.fit(x, y, 8, epochs=2, validation_data=(held_out, y), callbacks=[note], verbose=0)
+    assert capture.open(path).complete
+    other = logarithm(keras)
+    cause = capture.explain(path, other)
+    assert (cause.mode, cause.step, cause.op, cause.layer, cause.examples) == ("eval", 1, "Log", "log", [5])
+    capture.replay(path, other)
+    np.testing.assert_equal(other.get_weights(), weights[0])
+    assert "non-finite" in [finding.rule for finding in capture.check(path)]
+
+
+@pytest.mark.parametrize("allowed", [[], ["ratio"]])
+def test_a_metric_that_is_nan_on_purpose_does_not_use_up_the_kept_step(path, keras, allowed):
+    def ratio(y, prediction):
+        return y / y
+
+    x, y = np.random.default_rng(0).uniform(1, 2, (24, 2)), np.ones((24, 1))
+    y[3], x[21] = 0, -1
+    with recording(path, allow_nonfinite=allowed):
+        logarithm(keras, ratio).fit(x, y, 8, shuffle=False, verbose=0)
+    cause = capture.explain(path, logarithm(keras, ratio))
+    assert (cause.step, cause.op, cause.examples) == ((2, "Log", [5]) if allowed else (0, "RealDiv", [3]))
+
+
+def test_the_step_at_fault_is_explained_before_one_that_was_asked_for(path):
+    step = descend(lambda w, x: w * tf.math.log(x))
+    with capture.session(path, replay=[1], on_nonfinite="ignore"):
+        for x in (1.0, 2.0, 3.0, 0.0):
+            capture.step()(step)(tf.constant([x]))
+    assert (capture.open(path).replayable, capture.explain(path, step).step) == ([1, 3], 3)
+
+
+@pytest.mark.parametrize("state", ["an iterator", "a lookup table"])
+def test_a_step_with_state_that_is_no_variable_is_refused(path, state):
+    numbers = iter(tf.data.Dataset.range(5, output_type=tf.float32))
+    table = tf.lookup.experimental.MutableHashTable(tf.int32, tf.float32, 0.0)
+    take = (lambda: next(numbers)) if state == "an iterator" else lambda: table.lookup(tf.constant(1))
+    with pytest.raises(capture.ReplayError, match=state):
+        explained(path, descend(lambda w: w * tf.math.log(take())))
+    assert next(numbers) == (state == "an iterator")
+
+
+def test_capture_run_explains_the_trial_of_a_search_that_went_wrong(tmp_path):
+    (tmp_path / "search.py").write_text(
+        "import keras, numpy as np\n"
+        "for activation in ('exponential', 'relu'):\n"
+        "    layer = keras.layers.Dense(2, activation, kernel_initializer='ones')\n"
+        "    model = keras.Sequential([keras.Input((2,)), layer])\n"
+        "    model.compile('sgd', 'mae')\n"
+        "    model.fit(np.full((8, 2), 100.0), np.ones((8, 2)), 4, verbose=0)\n"
+    )
+    command = [sys.executable, "-m", "capture", "run", "-o", "run", "--replay", "search.py"]
+    subprocess.run(command, cwd=tmp_path, capture_output=True, check=True)
+    cause = capture.open(tmp_path / "run").cause
+    assert (cause.step, cause.op, cause.layer) == (0, "Exp", "dense")

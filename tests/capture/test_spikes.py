@@ -42,7 +42,6 @@ def test_a_planted_spike_is_kept_and_explained(path, plant):
     model = plant(keras3)[0].model
     before = model.get_weights()
     cause = capture.explain(run, model)
-    print(cause)
     assert (cause.step, cause.op, cause.phase, cause.examples) == (STEP, None, phase, examples), cause
     assert layer in (..., cause.layer)
     np.testing.assert_equal(model.get_weights(), before)
@@ -148,7 +147,7 @@ def test_a_shuffled_example_is_named_by_its_id(path, keras, policy, options):
     def build():
         layers = [
             keras.Input((8, 8, 1)),
-            keras.layers.Flatten(),
+            keras.layers.Flatten(name="flat"),
             keras.layers.Dense(32, "relu", name="hidden"),
         ]
         model = keras.Sequential([*layers, keras.layers.Dense(10, dtype="float32")])
@@ -165,7 +164,7 @@ def test_a_shuffled_example_is_named_by_its_id(path, keras, policy, options):
         x[1234] = 255 * (1 - x[1234])
         spiky.Job(model, [x, y]).fit(shuffle=True)
     cause = capture.explain(path, build())
-    assert (cause.phase, cause.ids, cause.layer) == ("input", [1234], "hidden"), cause
+    assert (cause.phase, cause.ids, cause.layer) == ("input", [1234], "flat"), cause
     assert "(id 1234)" in str(cause)
     table = capture.what_if(path, build(), skip=cause.examples)
     assert table["what_if"].max() < 1 < table["loss"].max()

@@ -68,7 +68,7 @@ def language_model(keras):
 
 def at_step(keras, step, act):
     return keras.callbacks.LambdaCallback(
-        on_train_batch_begin=lambda batch, _: act() if batch == step else None
+        on_train_batch_begin=lambda batch, logs=None: act() if batch == step else None
     )
 
 

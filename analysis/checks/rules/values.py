@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Literal
 
 import numpy as np
 
@@ -26,7 +27,7 @@ from capture._analysis.read.summaries import nonfinite_rows
 from capture._analysis.read.trend import Trend
 from capture._core.record import Array
 from capture._core.statistics import elements, statistics
-from capture._store.replay import kept_steps, reason_of
+from capture._store.replay import Cause, kept_steps, reason_of, step_numbers
 
 _ROWS_NAMED = 8
 
@@ -41,15 +42,18 @@ def _owns(context: Context, step: int) -> bool:
     return [*owners, *context.contexts][0] is context
 
 
-def _kept_fault(context: Context) -> int | None:
-    """The first step that replay kept for a NaN or Inf. It sees those with no tap."""
+def _kept_fault(context: Context) -> tuple[Literal["train", "eval"], int] | None:
+    """The first step that replay kept for a NaN or Inf, in training or else in validation. It needs no tap."""
     catalog = context.history.run._catalog
     attempt = context.history.where.get("attempt")
-    kept = kept_steps(catalog.files, catalog.shows if attempt is None else lambda its, _: its == attempt)
-    faults = (
-        step for step, keys in kept.items() if reason_of(catalog.files, keys) in ("nonfinite", "skipped")
-    )
-    return next((step for step in faults if _owns(context, step)), None)
+    shows = catalog.shows if attempt is None else lambda its, _: its == attempt
+    for mode in ("train", "eval"):
+        for step, keys in kept_steps(catalog.files, shows, mode).items():
+            if reason_of(catalog.files, keys) in ("nonfinite", "skipped") and _owns(context, step):
+                return mode, step if mode == "train" else step_numbers(catalog.files, {0: keys[min(keys)]})[
+                    -1
+                ]
+    return None
 
 
 @rule(
@@ -68,10 +72,10 @@ def non_finite(context: Context) -> Iterator[Finding]:
         if series in context.taps and not np.isnan(trend["faulty_step"]).all()
     }
     record = history.first_nonfinite(faulty) if faulty else None
-    if kept is not None and (record is None or (record.mode == "train" and kept < record.step)):
+    if kept is not None and (record is None or (record.mode == kept[0] and kept[1] < record.step)):
         message = "This step left a NaN or Inf in its result or in a variable, and was kept."
         advice = "To find the op, line and examples at fault, call capture.explain on the run and the model."
-        yield Finding("", "replay", kept, message, advice)
+        yield Finding("", "replay", kept[1], message, advice, mode=kept[0])
         return
     if record is None:
         return
@@ -240,7 +244,15 @@ def _is_positions(series: Series, stretch: Trend, values: list[Array]) -> bool:
 
 def _is_explained(context: Context) -> bool:
     found = context.history.run.cause
-    return found is not None and _owns(context, found.step)
+    return found is not None and _owns(context, found.step if found.mode == "train" else -1)
+
+
+def _advice(found: Cause) -> str:
+    if found.op is not None:
+        return "Call capture.replay to run the step eagerly, with a breakpoint there."
+    if found.phase == "update":
+        return f"Lower the learning rate there. capture.what_if(run, model, {found.step}, learning_rate=...) tries one."
+    return "Repair that data, or leave it out. capture.what_if(run, model, skip=True) tries it without that batch."
 
 
 @rule(taps=lambda _: [True], order=55, applies=_is_explained, names_cause=True, follows=_GROWTH)
@@ -253,8 +265,9 @@ def cause(context: Context) -> Iterator[Suspect]:
         "",
         found.layer or found.op or "loss",
         found.step,
-        " ".join([first, *(f"{one}." for one in details)]),
-        "Call capture.replay to run the step eagerly, with a breakpoint there.",
+        " ".join([first, *(f"{one.rstrip('.')}." for one in details)]),
+        _advice(found),
+        mode=found.mode,
         layer=found.layer,
         source=found.source,
         code=code,
