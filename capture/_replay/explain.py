@@ -125,7 +125,7 @@ def _examples(trials: Trials[list[Origin]], cause: Origin) -> list[int]:
             (one.op, one.location, one.key) == (cause.op, cause.location, cause.key) for one in origins
         )
 
-    if cause.of_state or cause.location.phase == "update":
+    if cause.of_state:
         return []
     with contextlib.suppress(TooManyRuns):
         if trials.find_stand_ins(lambda origins: not origins) is not None:

@@ -19,7 +19,7 @@ import numpy as np
 
 from capture._core.errors import NonFiniteError
 from capture._core.record import ABSENT, MODES
-from capture._replay.backend import LOSS, TracedStep
+from capture._replay.backend import LOSS, Sums, TracedStep
 from capture._replay.spikes import STEPS_BEFORE, Spikes
 from capture._replay.window import Window
 from capture._replay.writer import StepWriter
@@ -61,6 +61,8 @@ class StepKeeper(Stage):
         #: The model or function of that step, and of the first step of validation at fault.
         self._at_fault: dict[str, object] = {}
         self._target: object = None  # the latest Keras model
+        #: The keys of the results, and the names of the variables, that it has checked.
+        self.checked: set[str] = set()
         self._spikes = Spikes()
         self._new_fit = False
         #: While validation runs, its window and the training step before it.
@@ -199,6 +201,7 @@ class StepKeeper(Stage):
             self._store_later_steps()
             self._make_room()  # first, so that there are never three large copies
             state = [VariableState(one.name, one.aggregation, one.read()) for one in function.variables]
+            self.checked.update(one.name for one in state)
             self.windows.append(Window(state, function, target, irregular, continues))
 
     # As a stage
@@ -370,6 +373,8 @@ class StepKeeper(Stage):
         }
         keys, values = one.block.keys[["mode", "step", "replica"]].tolist(), one.block.values
         assert values is not None
+        if isinstance(one.spec.replay, Sums):
+            self.checked.update(one.spec.replay.results)
         for (mode, step, replica), value in zip(keys, values, strict=True):
             if (window := windows.get(MODES[mode])) is not None:
                 # A view would keep all of a drain in memory.

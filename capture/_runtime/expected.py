@@ -50,6 +50,8 @@ class ExpectedTaps:
         self._stages: dict[str, Progress] = {}
         self._gradients: set[str] = set()
         self._offered: set[str] = set()
+        #: The results and variables that `replay=` checks, which `allow_nonfinite` may name too.
+        self.checked: set[str] = set()
         #: Taps in `tf.data` functions that were traced with no session open.
         self.in_earlier_datasets: set[str] = set()
         #: Each tells, from the names that were recorded, what else to complain of.
@@ -97,8 +99,9 @@ class ExpectedTaps:
         for cause, names in causes.items():
             yield f"The tap{'s' * (len(names) > 1)} {listing(names)} {cause}."
         for option in ("include", "exclude", "allow_nonfinite"):
+            known = self._offered | self.checked if option == "allow_nonfinite" else self._offered
             for selector in getattr(self._options, option) or ():
-                if not any(selector.matches(name, None) for name in self._offered):
+                if not any(selector.matches(name, None) for name in known):
                     taps = listing(self._offered) or "none"
                     yield f"{option}={selector.text!r} matched no tap. The taps were: {taps}."
         for report in self.reporters:

@@ -189,6 +189,7 @@ class Recording:
         self.replay = next((stage for stage in self._stages if isinstance(stage, StepKeeper)), None)
         if self.replay is not None:
             self.expected.reporters.append(self.replay.silences)
+            self.expected.checked = self.replay.checked
         recorder.start(
             hooks=hooks,
             features=features,

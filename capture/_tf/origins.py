@@ -32,6 +32,7 @@ from capture._tf.shares import decode, keyed
 from capture._tf.snapshots import is_number, numbers_in
 
 _ORIGIN, _OF_WEIGHTS = "_capture_origin", "_capture_of_weights"
+_IN_METRIC = object()
 _LIBRARIES = {"tensorflow", "keras", "tf_keras", "sonnet", "capture"}
 _LIBRARIES |= {"wrapt", "contextlib", "threading", "functools", "optree", "numpy"}
 
@@ -144,6 +145,7 @@ class Follower:
         elif (
             location.phase == "forward"
             and running
+            and attributes is not _IN_METRIC
             and not internals.is_taping()
             and self._replica() in self._after_backward
         ):
@@ -216,12 +218,12 @@ def _locate(frames: Iterable[tuple[FrameType, int]]) -> tuple[Location, object]:
     """`frames` are the innermost first, each with its line. Those outside the step are ignored.
 
     In a backward pass it also gives the attributes of the forward op, which are the same object for as long as a tape
-    has them.
+    has them. In a Keras metric, which runs after the update and is no part of it, it gives `_IN_METRIC`.
     """
     phase: Literal["forward", "backward", "update"] = "forward"
     layers: list[Layer] = []
     places: list[tuple[str, int]] = []
-    forward = None
+    forward: object = None
     for frame, line in itertools.takewhile(lambda pair: pair[0].f_code is not in_step.__code__, frames):
         module, name = internals.function_of(frame)
         package = module.partition(".")[0]
@@ -239,13 +241,15 @@ def _locate(frames: Iterable[tuple[FrameType, int]]) -> tuple[Location, object]:
         elif (module, name) == internals.BACKWARD_FRAME:
             # The rest of the stack leads only to `tape.gradient`.
             return Location("backward", tuple(reversed(layers)), _users(places)), forward
+        elif package in keras_internals.FLAVORS and name in ("update_state", "get_metrics_result"):
+            forward = _IN_METRIC
         elif package in keras_internals.FLAVORS and name in ("__call__", "apply", "apply_gradients"):
             owner = frame.f_locals.get("self")
             if name != "__call__":
                 phase = "update" if hasattr(owner, "apply_gradients") else phase
             elif structure.is_layer(owner) and not any(owner is layer for layer in layers):
                 layers.append(owner)
-    return Location(phase, tuple(reversed(layers)), _users(places)), None
+    return Location(phase, tuple(reversed(layers)), _users(places)), forward
 
 
 def _users(places: list[tuple[str, int]]) -> tuple[str, int] | None:

@@ -213,7 +213,7 @@ def test_capture_run_explains_as_the_script_ends(tmp_path):
     assert done.returncode == 3
     run = capture.open(tmp_path / "run")
     assert_cause(run.cause, "sqrt")
-    assert str(run.cause) in done.stderr
+    assert "SqrtGrad made the first Inf" in " ".join(done.stderr.split())
     first = capture.check(run)[0]
     assert (first.rule, first.name, first.step) == ("cause", "odd", STEP)
     capture.report(run, tmp_path / "report.html")
@@ -375,7 +375,7 @@ def focal(keras):
 
     def loss(y, logits):
         p = tf.reduce_max(tf.nn.softmax(logits), -1)
-        return -((1 - p) ** 0.5) * tf.math.log(p)
+        return -((1 - p) ** 0.3) * tf.math.log(p)
 
     return x, np.zeros(16), loss
 

@@ -233,5 +233,5 @@ def test_capture_run_gives_the_spike_as_its_verdict(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "because of example 7" in done.stdout + done.stderr
     first = capture.check(tmp_path / "run")[0]
-    assert (first.rule, first.step, first.layer) == ("cause", STEP, "conv")
+    assert (first.rule, first.step, first.layer) == ("loss-spike", STEP, "conv")
     assert "what_if" in first.advice

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from capture._analysis.checks import samples
+from capture._analysis.checks.replayed import explained
 from capture._analysis.checks.rule import (
     Context,
     Finding,
@@ -146,14 +147,21 @@ def no_signal(context: Context) -> Iterator[Suspect]:
 
 
 @rule(
-    taps=lambda context: [*losses(context), *context.series(Role.WEIGHT_GRADIENT)],
+    taps=lambda context: [
+        *losses(context),
+        *context.series(Role.WEIGHT_GRADIENT),
+        *explained(context, spike=True),
+    ],
     order=48,
     lacking=needs("loss or gradients"),
     names_cause=True,
     follows=(*SETUP, "update-ratio"),
 )
-def loss_spike(context: Context) -> Iterator[Finding]:
+def loss_spike(context: Context) -> Iterator[Finding | Suspect]:
     """One finding, for the first."""
+    if stored := explained(context, spike=True):
+        yield from stored
+        return
     gradients = [one for one in context.series(Role.WEIGHT_GRADIENT) if not one.tap.is_bias]
     context.require_long([*losses(context), *gradients], times=1.5)
     if any(losses(context)):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Literal
 
 import numpy as np
 
+from capture._analysis.checks.replayed import explained, kept_fault
 from capture._analysis.checks.rule import (
     ANY_MODE,
     Context,
@@ -27,7 +27,6 @@ from capture._analysis.read.summaries import nonfinite_rows
 from capture._analysis.read.trend import Trend
 from capture._core.record import Array
 from capture._core.statistics import elements, statistics
-from capture._store.replay import Cause, kept_steps, reason_of, step_numbers
 
 _ROWS_NAMED = 8
 
@@ -36,28 +35,8 @@ _ROWS_NAMED = 8
 _GROWTH = ("exploding-gradient",)
 
 
-def _owns(context: Context, step: int) -> bool:
-    """Whether a training step of the run is one of this model's. One that is nobody's goes to the first."""
-    owners = [one for one in context.contexts if one.steps and one.steps[0] <= step <= one.steps[1]]
-    return [*owners, *context.contexts][0] is context
-
-
-def _kept_fault(context: Context) -> tuple[Literal["train", "eval"], int] | None:
-    """The first step that replay kept for a NaN or Inf, in training or else in validation. It needs no tap."""
-    catalog = context.history.run._catalog
-    attempt = context.history.where.get("attempt")
-    shows = catalog.shows if attempt is None else lambda its, _: its == attempt
-    for mode in ("train", "eval"):
-        for step, keys in kept_steps(catalog.files, shows, mode).items():
-            if reason_of(catalog.files, keys) in ("nonfinite", "skipped") and _owns(context, step):
-                return mode, step if mode == "train" else step_numbers(catalog.files, {0: keys[min(keys)]})[
-                    -1
-                ]
-    return None
-
-
 @rule(
-    taps=lambda context: [*context.series(modes=ANY_MODE), *[True] * (context.once(_kept_fault) is not None)],
+    taps=lambda context: [*context.series(modes=ANY_MODE), *[True] * (context.once(kept_fault) is not None)],
     order=60,
     lacking=needs("values or statistics"),
     follows=(*_GROWTH, "cause"),
@@ -65,7 +44,7 @@ def _kept_fault(context: Context) -> tuple[Literal["train", "eval"], int] | None
 )
 def non_finite(context: Context) -> Iterator[Finding]:
     """Only the first NaN or Inf is a finding: it spreads, and the rest follow from it."""
-    history, kept = context.history, context.once(_kept_fault)
+    history, kept = context.history, context.once(kept_fault)
     faulty = {
         history.sources[series][0]
         for (series, _), trend in history.trends.items()
@@ -242,34 +221,12 @@ def _is_positions(series: Series, stretch: Trend, values: list[Array]) -> bool:
     )
 
 
-def _is_explained(context: Context) -> bool:
-    found = context.history.run.cause
-    return found is not None and _owns(context, found.step if found.mode == "train" else -1)
-
-
-def _advice(found: Cause) -> str:
-    if found.op is not None:
-        return "Call capture.replay to run the step eagerly, with a breakpoint there."
-    if found.phase == "update":
-        return f"Lower the learning rate there. capture.what_if(run, model, {found.step}, learning_rate=...) tries one."
-    return "Repair that data, or leave it out. capture.what_if(run, model, skip=True) tries it without that batch."
-
-
-@rule(taps=lambda _: [True], order=55, applies=_is_explained, names_cause=True, follows=_GROWTH)
+@rule(
+    taps=lambda _: [True],
+    order=55,
+    applies=lambda context: bool(explained(context, spike=False)),
+    names_cause=True,
+    follows=_GROWTH,
+)
 def cause(context: Context) -> Iterator[Suspect]:
-    if (found := context.history.run.cause) is None:
-        return
-    first, *details = found.message.partition(": ")[2].split("\n  ")
-    code = details.pop(0).partition("  ")[2] if found.source and details else None
-    finding = Finding(
-        "",
-        found.layer or found.op or "loss",
-        found.step,
-        " ".join([first, *(f"{one.rstrip('.')}." for one in details)]),
-        _advice(found),
-        mode=found.mode,
-        layer=found.layer,
-        source=found.source,
-        code=code,
-    )
-    yield Suspect(finding, is_located=True)
+    yield from explained(context, spike=False)

@@ -1,0 +1,59 @@
+"""What the rules learn from the steps that `replay=` kept, and from the cause that `capture run` found in one."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from capture._analysis.checks.rule import Context, Finding, Suspect
+from capture._store.replay import Cause, kept_steps, reason_of, step_numbers
+
+
+def kept_fault(context: Context) -> tuple[Literal["train", "eval"], int] | None:
+    """The first step that was kept for a NaN or Inf, in training or else in validation. It needs no tap."""
+    catalog = context.history.run._catalog
+    attempt = context.history.where.get("attempt")
+    shows = catalog.shows if attempt is None else lambda its, _: its == attempt
+    for mode in ("train", "eval"):
+        for step, keys in kept_steps(catalog.files, shows, mode).items():
+            if reason_of(catalog.files, keys) in ("nonfinite", "skipped") and _owns(context, step):
+                return mode, step if mode == "train" else step_numbers(catalog.files, {0: keys[min(keys)]})[
+                    -1
+                ]
+    return None
+
+
+def explained(context: Context, *, spike: bool) -> list[Suspect]:
+    """The stored cause, if it is this model's, and is that of a spike or else of a NaN."""
+    found = context.history.run.cause
+    if found is None or (found.op is None) != spike:
+        return []
+    if not (_owns(context, found.step) if found.mode == "train" else context.once(kept_fault)):
+        return []
+    first, *details = found.message.partition(": ")[2].split("\n  ")
+    code = details.pop(0).partition("  ")[2] if found.source and details else None
+    finding = Finding(
+        "",
+        found.layer or found.op or "loss",
+        found.step,
+        " ".join([first, *(f"{one.rstrip('.')}." for one in details)]),
+        _advice(found),
+        mode=found.mode,
+        layer=found.layer,
+        source=found.source,
+        code=code,
+    )
+    return [Suspect(finding, is_located=True)]
+
+
+def _advice(found: Cause) -> str:
+    if found.op is not None:
+        return "Call capture.replay to run the step eagerly, with a breakpoint there."
+    if found.phase == "update":
+        return f"Lower the learning rate there. capture.what_if(run, model, {found.step}, learning_rate=...) tries one."
+    return "Repair that data, or leave it out. capture.what_if(run, model, skip=True) tries it without that batch."
+
+
+def _owns(context: Context, step: int) -> bool:
+    """Whether a training step of the run is one of this model's. One that is nobody's goes to the first."""
+    owners = [one for one in context.contexts if one.steps and one.steps[0] <= step <= one.steps[1]]
+    return [*owners, *context.contexts][0] is context
