@@ -375,7 +375,7 @@ def focal(keras):
 
     def loss(y, logits):
         p = tf.reduce_max(tf.nn.softmax(logits), -1)
-        return -((1 - p) ** 0.3) * tf.math.log(p)
+        return -((1 - p) ** 0.3) * tf.math.log(p - 1e-4)
 
     return x, np.zeros(16), loss
 
