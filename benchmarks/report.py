@@ -17,8 +17,8 @@ from pathlib import Path
 
 import numpy as np
 
-import analysis
 import capture
+from capture._analysis.checks import LiveCheck
 from capture._core.record import KEYS, Block
 from capture._core.statistics import STATS
 from capture._transport import connect
@@ -64,7 +64,7 @@ def measure_run(path: Path, taps: int, steps: int) -> None:
     for first in range(0, steps, STEPS_AT_ONCE):
         transport.send(blocks(taps, np.arange(first, min(first + STEPS_AT_ONCE, steps)), spike))
     transport.flush()
-    poll = analysis.live_check(path, True, None)
+    poll = LiveCheck(path, True)
     with timed("all checks"):
         assert [(found.name, found.step) for found in poll()] == [("layer_0/kernel/grad", spike)]
     for first in range(steps, steps + 3 * STEPS_IN_POLL, STEPS_IN_POLL):
@@ -73,6 +73,26 @@ def measure_run(path: Path, taps: int, steps: int) -> None:
         with timed(f"a live check of {STEPS_IN_POLL} new steps"):
             poll()
     transport.close(clean=True)
+
+
+def measure_findings(path: Path, taps: int, steps: int) -> None:
+    """Each tap turns to zeros at its own step, which `check` has to look up."""
+    transport = connect(Destination(path, "local", if_exists="overwrite"), print)
+    for first in range(0, steps, STEPS_AT_ONCE):
+        made = blocks(taps, np.arange(first, min(first + STEPS_AT_ONCE, steps)), -1)
+        for tap, block in enumerate(made):
+            assert block.stats is not None
+            block.stats[block.keys["step"] > steps // 2 + tap] = COUNT, 0, 0, 0, 0, 0, COUNT, 0, 0
+        transport.send(made)
+    transport.close(clean=True)
+    times = [time.process_time()]
+    capture.open(path).stats()
+    times.append(time.process_time())
+    named = {finding.name for finding in capture.check(path)}
+    ratio = (time.process_time() - times[1]) / (times[1] - times[0])
+    print(
+        f"check, with findings in {len(named)} taps, takes {ratio:.1f} times the CPU time of reading the records"
+    )
 
 
 def measure_page(file: Path) -> None:
@@ -103,6 +123,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = (options.keep or Path(temporary)).resolve()
         print(f"{options.taps} taps by {options.steps:,} steps")
+        measure_findings(folder / "faulty", options.taps, options.steps // 10)
         measure_run(folder / "run", options.taps, options.steps)
         with timed("the report, checks included"):
             file = capture.report(folder / "run", folder / "report.html")

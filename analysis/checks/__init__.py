@@ -109,9 +109,6 @@ def _of_function(function: UserCheck) -> Rule:
     return Rule(name=name, function=apply)
 
 
-PATIENCE = 20
-
-
 def check(run: RunLike, checks: Checks = True, *, ignore: str | Iterable[str] = ()) -> Findings:
     """Tells whether training was healthy, and if not, the cause, its layer and the line to change.
 
@@ -146,12 +143,12 @@ def judge(
     rules: Sequence[Rule],
     ignored: Callable[[Finding], bool] = lambda _: False,
     *,
-    patience: int = PATIENCE,
+    live: bool = False,
     on_error: Callable[[Rule, Exception], None] | None = None,
 ) -> Findings:
     """Applies the rules to each model. One that raises counts as unjudged, if `on_error` lets the error pass."""
     parts, whole = [], not history.run._catalog.inventory.missing
-    for context in contexts_of(history, patience):
+    for context in contexts_of(history, live=live):
         found: list[tuple[Rule, Suspect]] = []
         judged, unjudged = [], {}
         for rule in rules:
@@ -171,8 +168,6 @@ def judge(
     return verdict.of_run(parts)
 
 
-#: Longer than for a finished run: a warm-up or gradient accumulation looks like a stall until it ends.
-_LIVE_PATIENCE = 200
 #: Rules that are not urgent run when the run has grown by this share, so their cost shrinks over time.
 _GROWTH = 0.02
 
@@ -209,7 +204,7 @@ class LiveCheck:
             self._checked_records = history.records
         rules = [rule for rule in self._rules if everything or self._is_due(rule)]
         new = []
-        for finding in judge(history, rules, patience=_LIVE_PATIENCE, on_error=self._failed):
+        for finding in judge(history, rules, live=True, on_error=self._failed):
             # An urgent rule reports only the first of its kind.
             urgent = any(rule.urgent and rule.name == finding.rule for rule in rules)
             if (key := (finding.rule, finding.model, None if urgent else finding.name)) not in self._reported:

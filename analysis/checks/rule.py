@@ -99,6 +99,9 @@ LEARNING = ("train", "other")
 ANY_MODE = ("train", "other", "eval", "predict")
 
 _FEWEST_POINTS = 5
+_PATIENCE = 20
+#: Longer than for a finished run: a warm-up or gradient accumulation looks like a stall until it ends.
+_LIVE_PATIENCE = 200
 
 
 @dataclass(frozen=True)
@@ -147,6 +150,7 @@ class Context:
 
     history: History
     patience: int  # steps for which nothing must happen before that is a fault
+    live: bool  # training is still going on
     #: Its own among the history's, by label and in the order of computation.
     taps: Mapping[str, TapInfo]
     #: The names of those that have fingerprints, and so may have no trend.
@@ -253,7 +257,7 @@ class Context:
         return found
 
 
-def contexts_of(history: History, patience: int) -> list[Context]:
+def contexts_of(history: History, *, live: bool) -> list[Context]:
     """One for each watched model that has records, and one more if some taps belong to none of several."""
     models: list[ModelDescription | None] = [*history.run.models]
     names: dict[int, list[str]] = defaultdict(list)
@@ -273,7 +277,8 @@ def contexts_of(history: History, patience: int) -> list[Context]:
         ]
         context = Context(
             history=history,
-            patience=max(patience, 3 * int(max(pauses, default=0))),
+            live=live,
+            patience=max(_LIVE_PATIENCE if live else _PATIENCE, 3 * int(max(pauses, default=0))),
             taps={name: history.taps[name] for name in own if name in history.taps},
             fingerprinted=history.fingerprinted.intersection(own),
             model=model,

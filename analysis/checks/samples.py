@@ -18,6 +18,9 @@ from capture._core.record import Array, Record
 
 _MOST_RECORDS = 1024  # of one tap. Of more, only those of the first and the latest steps are read
 _LATE_STEPS = 3  # the fewest that stand for the end of training
+LEARNED = 0.1  # of the loss of a constant prediction
+_UNLEARNED = 0.5
+_FAR = 10.0  # the size of targets over that of outputs, and over the 1 that outputs start at
 _TINY = 1e-7  # Keras's epsilon
 
 BINARY = ("binary_crossentropy", "binary_focal_crossentropy")
@@ -173,5 +176,45 @@ def last_layer(context: Context, loss: LossDescription) -> LayerDescription | No
 
 def final_error(context: Context) -> float | None:
     """The model's loss at the end of training over that of a constant prediction, by the worst of its losses."""
+    return context.once(_final_error)
+
+
+def _final_error(context: Context) -> float | None:
     errors = [error.relative for one in compared(context) if (error := one.error(one.late))]
     return max(errors, default=None)
+
+
+def has_learned(context: Context) -> bool:
+    """Whether the model ends so well that it has evidently got over a poor start, or has not had the time to."""
+    if (error := final_error(context)) is None:
+        return False
+    young = (
+        context.live and context.steps is not None and context.steps[1] - context.steps[0] < context.patience
+    )
+    return young or error < LEARNED
+
+
+def has_failed(context: Context) -> bool:
+    """Whether the model is known to end with more than half the loss of a constant prediction."""
+    error = final_error(context)
+    return error is not None and error > _UNLEARNED and not has_learned(context)
+
+
+def shortfall(context: Context, one: Compared) -> str | None:
+    """A sentence, if the outputs have had time to grow and are still far smaller than large targets."""
+    if one.name not in DISTANCES or not has_failed(context) or np.ptp(one.steps) < 5 * context.patience:
+        return None
+    wanted, given = (np.sqrt(np.square(values).mean()) for values in (one.targets, one.outputs[one.late]))
+    if wanted < _FAR * max(given, 1):
+        return None
+    return f"The targets have a size of {wanted:.3g}, and the outputs have reached only {given:.2g}."
+
+
+def squashing_source(context: Context, one: Compared) -> LayerDescription | None:
+    """The tanh or sigmoid that the last layer gets its input from, which bounds what that can give."""
+    layers, layer = context.model.by_path if context.model else {}, one.layer
+    for _ in layers:
+        layer = layers.get(layer.inputs[0] or "") if layer and layer.inputs else None
+        if layer is None or layer.base not in ("Dropout", "Flatten"):
+            break
+    return layer if layer and layer.activation in ("tanh", "sigmoid") else None

@@ -8,9 +8,10 @@ from __future__ import annotations
 import itertools
 import math
 import numbers
+import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -33,6 +34,7 @@ from capture._analysis.read.catalog import Query
 from capture._analysis.read.roles import ROLE_COLUMNS, Role, describe, first_rows
 from capture._analysis.read.run import Run, RunLike, as_run, matching
 from capture._analysis.read.sweep import progress, tap_groups
+from capture._core.description import ModelDescription
 from capture._core.errors import CaptureWarning
 from capture._core.record import MODES, Array
 
@@ -171,30 +173,40 @@ def diff(
         if way not in WAYS:
             raise ValueError(f"combine has {way!r} for {pattern!r}. Use one of {', '.join(WAYS)}.")
     a, b = as_run(a), as_run(b)
-    in_a, in_b = set(a.taps), set(b.taps)
-    everything = in_a | in_b
+    #: The second run's name for each of its taps, by the name that the first run would give it.
+    in_a, in_b = set(a.taps), _as_named_in(a, b)
+    everything = in_a | in_b.keys()
     names = matching(sorted(everything), taps)
     shared = [name for name in names if name in in_a and name in in_b]
-    roles = _roles_of(a, b, shared, everything)
+    roles = _roles_of([a, b] if all(in_b[name] == name for name in shared) else [a], shared, everything)
+
+    def compared(some: list[str]) -> list[_TapComparison]:
+        group = [
+            _TapComparison(name, roles.get(name, Role.UNKNOWN), rtol, atol, _way(name, combine or {}))
+            for name in some
+        ]
+        _compare(Side(a, some), Side(b, [in_b[name] for name in some]), group, rtol, atol)
+        return group
+
     comparisons: list[_TapComparison] = []
-    counts = a._catalog.count(Query(shared)) + b._catalog.count(Query(shared))
+    counts = a._catalog.count(Query(shared))
+    of_b = b._catalog.count(Query([in_b[name] for name in shared]))
+    counts.update({name: of_b[in_b[name]] for name in shared})
     with progress("Comparing", "taps", total=len(shared)) as bar:
         for some in tap_groups(shared, counts):
-            group = [
-                _TapComparison(name, roles.get(name, Role.UNKNOWN), rtol, atol, _way(name, combine or {}))
-                for name in some
-            ]
-            _compare(Side(a, some), Side(b, some), group, rtol, atol)
-            comparisons += group
+            comparisons += compared(some)
             bar.update(len(some))
     comparisons.sort(key=lambda comparison: (comparison.first_step is None, comparison.when))
+    _in_backward_order(comparisons, a.models)
+    if comparisons and comparisons[0].first_step is not None and comparisons[0].first is None:
+        (comparisons[0],) = compared([comparisons[0].name])  # alone, it is told in words
     result = Diff(
         first=next((comparison.first for comparison in comparisons if comparison.first), None),
         taps=pd.DataFrame([comparison.row() for comparison in comparisons], columns=list(_COLUMNS)).astype(
             _COLUMNS
         ),
         only_a=[name for name in names if name not in in_b],
-        only_b=[name for name in names if name not in in_a],
+        only_b=[in_b[name] for name in names if name not in in_a],
         rtol=rtol,
         atol=atol,
         by_statistics=sum(comparison.by_statistics for comparison in comparisons),
@@ -205,10 +217,58 @@ def diff(
     return result
 
 
-def _roles_of(a: Run, b: Run, names: list[str], everything: set[str]) -> dict[str, Role]:
+def _as_named_in(a: Run, b: Run) -> dict[str, str]:
+    """Keras numbers default names through the process, so a second model's `dense` may be `dense_3`."""
+
+    def outline(model: ModelDescription) -> list[tuple[str, str]]:
+        return [(re.sub(r"_\d+(?=/|$)", "", layer.path), layer.type) for layer in model.layers]
+
+    renamed = {}
+    for first, second in zip(a.models, b.models, strict=False):
+        alike = first.prefix == second.prefix and outline(first) == outline(second)
+        # Layers with the same names are the same layers, in whichever order they were called.
+        if alike and first.by_path.keys() != second.by_path.keys():
+            paths = dict(zip(second.by_path, first.by_path, strict=True))
+            for name in b.taps:
+                if layer := second.layer_of(name):
+                    renamed[name] = first.prefix + paths[layer.path] + name[len(second.prefix + layer.path) :]
+    found = {renamed.get(name, name): name for name in b.taps}
+    return found if len(found) == len(b.taps) else {name: name for name in b.taps}
+
+
+def _in_backward_order(comparisons: list[_TapComparison], models: Sequence[ModelDescription]) -> None:
+    """If the runs part in weights' gradients, puts those in the order in which they were computed.
+
+    They are recorded together, from the first layer on, as an optimizer gets them.
+    """
+    first = comparisons[0].when[:-1] if comparisons else ()
+    gradients = list(
+        itertools.takewhile(
+            lambda one: one.role is Role.WEIGHT_GRADIENT and one.when and one.when[:-1] == first, comparisons
+        )
+    )
+    places = {layer: place for place, layer in enumerate(one.name.rsplit("/", 2)[0] for one in gradients)}
+    # A subclass may call its layers in another order than it made them. Of a GAN's models, the first stays first.
+    called = {
+        model.prefix + path: (-number, place)
+        for number, model in enumerate(models)
+        for place, path in enumerate(model.by_path)
+    }
+    comparisons[: len(gradients)] = sorted(
+        gradients,
+        key=lambda one: (
+            called.get(layer := one.name.rsplit("/", 2)[0], (0, 0)),
+            places[layer],
+            -one.when[-1],
+        ),
+        reverse=True,
+    )
+
+
+def _roles_of(runs: Sequence[Run], names: list[str], everything: set[str]) -> dict[str, Role]:
     """A gradient's role depends on that of the tap before the slash, which need not be among those compared."""
     wanted = {*names, *(name.removesuffix("/grad") for name in names)}
-    scans = (run._catalog.scan(Query(sorted(wanted)), ROLE_COLUMNS) for run in (a, b))
+    scans = (run._catalog.scan(Query(sorted(wanted)), ROLE_COLUMNS) for run in runs)
     rows = first_rows(itertools.chain.from_iterable(scans))
     return {name: tap.role for name, tap in describe(rows, everything).items()}
 

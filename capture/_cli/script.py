@@ -167,7 +167,7 @@ def _record(options: argparse.Namespace, argv: list[str], code: types.CodeType) 
         def conclude(kind: type[BaseException] | None, *_: object) -> None:
             if opened:
                 if kind is not KeyboardInterrupt:
-                    _explain(session, recorder, settings, quiet=judges)
+                    _explain(session, recorder, settings, quiet=judges and not asked_for_replay)
                 if judges:
                     _print_verdict(session, settings["storage_options"])
                 print_summary(session, settings["storage_options"])

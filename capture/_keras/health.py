@@ -179,7 +179,12 @@ class Losses:
             return run()
         known = [one for one in self.healths if one.describer.giver_of(y_pred) is not None]
         owners = self._of_step() or known[-1:] or self.healths * (len(self.healths) == 1)
-        if not owners or not self._recorder.wants_watches() or internals.has_symbolic(y_pred):
+        if (
+            not owners
+            or not self._recorder.wants_watches()
+            or internals.has_symbolic(y_pred)
+            or internals.is_idle()
+        ):
             return run()
         health, targets = owners[0], batch.as_tensors(y_true)
         place = health.describer.loss(loss, targets, y_pred)

@@ -168,7 +168,7 @@ FAULTS = [
     fault(
         "no-signal",
         "out",
-        "settled at 0.69",
+        "a constant prediction gets 0.69",
         lambda: fit(
             net(out(1, "sigmoid")), "binary_crossentropy", X, RANDOM.permutation(SIGNS), SGD(0.05), epochs=6
         ),
@@ -226,7 +226,7 @@ def test_the_first_finding_names_the_cause(path, rule, layer, words, train):
     if layer is not None:
         file, line = first.source.split(":")
         assert file == __file__
-        assert linecache.getline(file, int(line)).strip().startswith(first.code[:20])
+        assert linecache.getline(file, int(line)).strip().startswith(first.code.partition('"')[0])
     if rule == "loss-spike":
         assert first.step == 25
 

@@ -62,3 +62,28 @@ def test_mixed_precision_parts_at_its_first_layer_and_stays_close(eager, path):
     assert (first.name, first.step) == ("first/output", 0)
     assert "rtol=0.02 and atol=0.02" in first.message
     assert capture.diff(eager, path, rtol=0.02, atol=0.02).first is None
+
+
+def test_a_wrong_gradient_is_named_where_it_enters_though_the_layers_have_other_default_names(tmp_path):
+    def train_with(factor):
+        @tf.custom_gradient
+        def scaled(x):
+            return tf.identity(x), lambda gradient: factor * gradient
+
+        keras.utils.set_random_seed(0)
+        stack = [keras.layers.Dense(4, "tanh") for _ in range(3)]
+        model = keras.Sequential(
+            [keras.Input((4,)), *stack, keras.layers.Lambda(scaled), keras.layers.Dense(1)]
+        )
+        model.compile("sgd", "mse")
+        with capture.session(tmp_path / str(factor)):
+            capture.watch(model, what=("output", "weight_grad"))
+            model.fit(X, Y, shuffle=False, verbose=0)
+        return tmp_path / str(factor), stack[2].name
+
+    (right, third), (wrong, other_name) = train_with(1), train_with(2)
+    assert third != other_name
+    result = capture.diff(right, wrong)
+    assert (result.first.name, result.first.step) == (f"{third}/kernel/grad", 0)
+    assert "elements differ" in result.first.message
+    assert (result.only_a, result.only_b, len(result.taps)) == ([], [], 13)

@@ -119,6 +119,8 @@ def test_diff_compares_them_with_fingerprints_and_with_values(tmp_path, capsys):
         first = capture.diff(record(tmp_path / f"{keep}-off", 2.0**-22, keep=keep), digests).first
         assert (first.name, first.step) == ("h", 2)
         assert "fingerprints differ" in first.message
+    assert main(["check", str(tmp_path / "fingerprint")]) == 2  # no rule judged anything
+    assert "no rule could judge" in capsys.readouterr().out
     with pytest.warns(capture.CaptureWarning, match="Nothing was compared"):
         capture.diff(tmp_path / "fingerprint", record(tmp_path / "stats", keep="stats"))
 

@@ -147,6 +147,9 @@ def test_a_planted_nan_is_traced_to_its_layer_and_example(path, example):
     assert (cause.op, cause.layer) == ("SqrtGrad", "norm")
     assert [16 * cause.step + row for row in cause.examples] == [module.BAD_EXAMPLE]
     assert "tf.sqrt(" in cause.message
+    assert [(one.rule, one.step) for one in capture.check(path)] == [
+        ("non-finite", cause.step)
+    ]  # with no tap
 
 
 def test_wrong_labels_are_found(example):

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from capture._analysis.checks import samples
 from capture._analysis.checks.rule import (
     ANY_MODE,
     Context,
@@ -21,6 +22,7 @@ from capture._analysis.checks.rule import (
 from capture._analysis.checks.rules import UNSTABLE
 from capture._analysis.read.roles import Role
 from capture._analysis.read.trend import Trend
+from capture._core.description import LayerDescription
 from capture._core.record import Array
 
 _DEAD_UNITS = 0.75  # share of units that are zero for every example
@@ -30,7 +32,9 @@ _FEWEST_ROWS = 64  # a live unit may well be zero for fewer examples than this
 _ROUNDS = (slice(0, 1), slice(1, 4), slice(4, 16))
 
 _SATURATED = 0.9  # mean square, with the bounds moved to -1 and 1: tanh's slope is then 0.1 on average
+_STRAINED = 0.5  # the same, where large targets drive it there
 _FEWEST_RECORDS = 5
+_SQUASHING = ("sigmoid", "hard_sigmoid", "tanh", "hard_tanh", "softsign", "softmax")
 
 
 def activations(context: Context) -> list[Series]:
@@ -44,13 +48,19 @@ _LACKING = needs("outputs of layers")
 @rule(taps=activations, order=70, lacking=_LACKING, follows=(*UNSTABLE, "dead-units"))
 def dead_units(context: Context) -> Iterator[Suspect]:
     sparse = []
-    for series in activations(context):
+    for series in _hidden(context):
         stretch = final_stretch(series.trend, _is_mostly_zero)
         if stretch["records"].sum() < _FEWEST_RECORDS or is_normalised(stretch):
             continue
         if series.role is not Role.UNKNOWN or not is_indicator(series.trend):
             sparse.append((series, stretch))
-    for (series, _), alive in zip(sparse, _alive(context, sparse), strict=True):
+    for (series, stretch), seen in zip(sparse, _alive(context, sparse), strict=True):
+        # Wide layers do well with few live units, so without their values only a model that fails is blamed.
+        alive = (
+            _without_gradient(context, series, stretch)
+            if seen is None and samples.has_failed(context)
+            else seen
+        )
         if alive is not None:
             if np.mean(~alive) < _DEAD_UNITS:
                 continue
@@ -60,10 +70,10 @@ def dead_units(context: Context) -> Iterator[Suspect]:
             )
         else:
             holds = _is_nearly_all_zero
-            stretch = final_stretch(series.trend, holds)
-            if stretch["records"].sum() < _FEWEST_RECORDS or (stretch["max"].max() and is_indicator(stretch)):
+            zeros = final_stretch(series.trend, holds)
+            if zeros["records"].sum() < _FEWEST_RECORDS or (zeros["max"].max() and is_indicator(zeros)):
                 continue
-            message = f"{stretch.total().zero_share[0]:.1%} of its elements are zero from here on."
+            message = f"{zeros.total().zero_share[0]:.1%} of its elements are zero from here on."
         advice = (
             "A unit that is always zero gets no gradient. Lower the learning rate, look for large "
             "negative biases, normalise the inputs, or use a leaky ReLU or GELU."
@@ -73,11 +83,20 @@ def dead_units(context: Context) -> Iterator[Suspect]:
 
 @rule(taps=activations, order=80, lacking=_LACKING, follows=(*UNSTABLE, "saturated-units"))
 def saturated_units(context: Context) -> Iterator[Suspect]:
+    for one in samples.compared(context):
+        if (short := samples.shortfall(context, one)) and (strained := is_strained(context, one)):
+            message = (
+                f"{short} That drives this layer to its bounds, which limit what the last layer can give."
+            )
+            advice = "Use a ReLU in the hidden layers, or scale the targets to a variance of 1."
+            yield Suspect(strained.finding(strained.trend["first_step"][0], message, advice))
     candidates = activations(context)
     last = [*candidates[-1:], *[series for series in candidates if not series.tap.is_loss][-1:]]
-    for series in candidates:
+    for series in _hidden(context):
+        if (layer := context.layer_of(series.name)) and context.model and not _may_squash(layer):
+            continue
         # A sigmoid at the model's end is meant to reach its bounds as the model grows sure.
-        for low in (-1, 0) if series not in last else (-1,):
+        for low in (-1, 0) if all(series.name != one.name for one in last) else (-1,):
 
             def holds(trend: Trend, low: int = low) -> Array:
                 within: Array = (trend["min"] >= low) & (trend["max"] <= 1)
@@ -97,6 +116,60 @@ def saturated_units(context: Context) -> Iterator[Suspect]:
             )
             yield series.since(holds, message, advice)
             break
+
+
+def is_strained(context: Context, one: samples.Compared) -> Series | None:
+    """The outputs of a tanh or sigmoid before the last layer, if they end well on their way to the bounds."""
+    layer = samples.squashing_source(context, one)
+    if layer is None or (series := context.find(f"{context.prefix}{layer.path}/output")) is None:
+        return None
+    latest = series.trend.part(slice(-_FEWEST_RECORDS, None)).total()
+    return series if _closeness(latest, -1 if layer.activation == "tanh" else 0)[0] > _STRAINED else None
+
+
+def _without_gradient(context: Context, series: Series, stretch: Trend) -> Array | None:
+    """Like `_alive`, from statistics. The bias of a unit that is zero for a whole batch has a gradient of zero."""
+    layer = context.model.layer_of(series.name) if context.model else None
+    if layer is None or layer.activation != "relu" or not (units := (layer.shape or (None,))[-1]):
+        return None
+    if layer.base == "Activation" or layer.base == "ReLU":
+        layer = context.model.by_path.get(layer.inputs[0] or "") if context.model and layer.inputs else None
+    names = [one.name for one in layer.weights if one.shape == (units,) and one.has_gradient] if layer else []
+    gradient = context.find(f"{context.prefix}{names[-1]}/grad", [series.mode]) if names else None
+    latest = stretch.part(slice(-_FEWEST_RECORDS, None))
+    if gradient is None or latest["count"].sum() / latest["records"].sum() / units < _FEWEST_ROWS / 4:
+        return None
+    alive: Array = np.arange(units) >= round(units * gradient.trend["zeros_min"][-_FEWEST_RECORDS:].min())
+    return alive
+
+
+def _hidden(context: Context) -> list[Series]:
+    """Of a described model, those that training could improve.
+
+    Not the outputs of a model, which may be meant to lie at a bound, nor those that no trained weights come before.
+    """
+    if (model := context.model) is None:
+        return activations(context)
+    if samples.has_learned(context):
+        return []
+    called = [layer for layer in model.layers if layer.shape is not None]
+    nested = [layer.path for layer in called if layer.base in ("Model", "Sequential", "Functional")]
+    start = next((n for n, layer in enumerate(called) if any(one.trainable for one in layer.weights)), 0)
+    left_out = {layer.path for layer in called[:start]}
+    for parent in ("", *(f"{path}/" for path in nested)):
+        own = [layer for layer in called if layer.path.startswith(parent)]
+        last = max(
+            (n for n, layer in enumerate(own) if any(one.shape[1:] for one in layer.weights)), default=0
+        )
+        # A last ReLU that is dead is a fault wherever it is.
+        ends = own[last:] if any(layer.activation in _SQUASHING for layer in own[last:]) else []
+        left_out |= {layer.path for layer in ends} | ({parent[:-1]} if ends else set())
+    layers = ((series, model.layer_of(series.name)) for series in activations(context))
+    return [series for series, layer in layers if layer is None or layer.path not in left_out]
+
+
+def _may_squash(layer: LayerDescription) -> bool:
+    return layer.activation in _SQUASHING if layer.activation else layer.base in ("Layer", "Lambda", "object")
 
 
 def _is_mostly_zero(trend: Trend) -> Array:

@@ -17,7 +17,6 @@ from capture._core.record import Array, Record
 _NORMALIZING = ("BatchNormalization", "LayerNormalization", "GroupNormalization", "RMSNormalization")
 _LARGE, _SMALL = 10.0, 0.01
 _OFF_CENTRE = 10.0  # standard deviations
-LEARNED = 0.1  # of the loss of a constant prediction
 
 _GROSS_RATIO, _SKEW_RATIO, _SKEW_SHIFT = 10.0, 1.8, 0.75
 _FEWEST_ROWS = 32
@@ -53,8 +52,9 @@ def _takes_numbers(layer: LayerDescription) -> bool:
 def input_scale(context: Context) -> Iterator[Suspect]:
     """Only if the model has not learned well: Adam often gets over such a start."""
     assert context.model is not None
-    if (error := samples.final_error(context)) is not None and error < LEARNED:
+    if samples.has_learned(context):
         return
+    error = samples.final_error(context)
     for layer in filter(_takes_numbers, first_layers(context)):
         after = [other.base for other in context.model.layers if layer.path in other.inputs]
         x = inputs_of(context, layer)

@@ -8,8 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from capture._analysis.checks.rule import Context, Finding, Series, Suspect, needs, rule
+from capture._analysis.checks import samples
+from capture._analysis.checks.rule import Context, Finding, Series, Suspect, located, needs, rule
 from capture._analysis.checks.rules import BLOCKED, SETUP, UNSTABLE
+from capture._analysis.checks.rules.loss import has_diverged
 from capture._analysis.read.roles import Role
 from capture._analysis.read.trend import Trend
 from capture._core.record import Array
@@ -18,6 +20,7 @@ _KINDS = (Role.WEIGHT_GRADIENT, Role.GRADIENT)
 
 _VANISHED_SHARE = 1e-4  # of the largest gradient's norm
 _ARRIVED_SHARE = 1e-2
+_SQUASHED_SHARE = 1 / 16  # what two sigmoids pass on at best
 _VANISHED_RMS = 1e-5
 _VANISHED_RMS_ALONE = 1e-10  # where there is no other gradient to compare with
 
@@ -27,6 +30,7 @@ _EXPLODED_NORM = 1e6
 
 _RATIO_HIGH, _RATIO_LOW = 0.25, 1e-5
 _RATIO_WINDOW = 10
+_RATIO_SLOW = 1e-4  # too low too, if the model is known not to have learned
 
 
 def peer_groups(context: Context) -> list[list[Series]]:
@@ -49,7 +53,10 @@ def updated_kernels(context: Context) -> Iterator[tuple[Series, Series]]:
 def vanishing_gradient(context: Context) -> Iterator[Suspect]:
     """Judged against the other gradients, since all of them are small once a model has converged."""
     context.require_long(context.series(*_KINDS))
-    for group in peer_groups(context):
+    if found := _through_sigmoids(context):
+        yield found
+        return
+    for group in () if samples.has_learned(context) else peer_groups(context):
         peers = [series for series in group if context.is_long(series.trend)]
         if not peers:
             continue
@@ -80,11 +87,32 @@ def vanishing_gradient(context: Context) -> Iterator[Suspect]:
             yield series.since(holds, message, advice)
 
 
+def _through_sigmoids(context: Context) -> Suspect | None:
+    """Each sigmoid passes on a quarter of the gradient at most. That is a fault long before it is 1e-4 of it."""
+    layers = [one for one in (context.model.layers if context.model else ()) if one.shape is not None]
+    hidden = [one for one in layers[:-1] if one.activation == "sigmoid" and (one.shape or (1,))[-1] != 1]
+    kernels = [one for one in context.series(Role.WEIGHT_GRADIENT) if not one.tap.is_bias]
+    if len(hidden) < 2 or len(kernels) < 3 or not samples.has_failed(context):
+        return None
+    # At the start, since later the gradient that is left at the top dies away too.
+    first, top = (float(np.median(one.trend.l2[:_RATIO_WINDOW])) for one in (kernels[0], kernels[-1]))
+    if not 0 < first < _SQUASHED_SHARE * top:
+        return None
+    message = (
+        f"The gradient goes through {len(hidden)} sigmoids, and its norm falls from {top:.2g} at {kernels[-1].name!r} "
+        f"to {first:.2g} at {kernels[0].name!r}."
+    )
+    finding = kernels[0].finding(
+        kernels[0].trend["first_step"][0], message, "Use a ReLU in the hidden layers."
+    )
+    return Suspect(located(finding, hidden[0]), is_located=True)
+
+
 @rule(taps=peer_groups, order=50, lacking=needs("gradients"), follows=UNSTABLE, urgent=True)
 def exploding_gradient(context: Context) -> Iterator[Finding]:
     """One finding, for the earliest: an explosion reaches every layer within a few steps."""
     exploded: list[tuple[Series, int, float, float]] = []
-    for peers in peer_groups(context):
+    for peers in () if samples.has_learned(context) and not has_diverged(context) else peer_groups(context):
         start = max((_first_norm(peer.trend) for peer in peers), default=0.0)
         limit = min(max(_EXPLODED_GROWTH * start, _EXPLODED_FLOOR), _EXPLODED_NORM)
         for series in peers:
@@ -125,8 +153,14 @@ def exploding_gradient(context: Context) -> Iterator[Finding]:
     names_cause=True,
     follows=(*SETUP, "update-ratio"),
 )
-def update_ratio(context: Context) -> Iterator[Finding]:
-    context.require_long((update for _, update in updated_kernels(context)), times=0.5)
+def update_ratio(context: Context) -> Iterator[Finding | Suspect]:
+    diverged, unlearned = has_diverged(context), samples.has_failed(context)
+    if not diverged:
+        context.require_long((update for _, update in updated_kernels(context)), times=0.5)
+    if samples.has_learned(context) and not diverged:
+        return
+    # Where the harm is plain, the first few steps have often done it, and then the weights are too large to show it.
+    window = 1 if diverged else 3 if unlearned else _RATIO_WINDOW
     ratios = []
     for weight, update in updated_kernels(context):
         trend = update.trend.part(update.trend.clean)
@@ -134,26 +168,44 @@ def update_ratio(context: Context) -> Iterator[Finding]:
             trend = trend.part(slice(_RATIO_WINDOW, None))  # any update is large beside a weight of zeros
         size = np.interp(trend["at"], weight.trend["at"], weight.trend.l2)
         trend, size = trend.part(size > 0), size[size > 0]
-        if len(trend) < _RATIO_WINDOW:
+        if len(trend) < window:
             continue
         ratio = trend.l2 / size
-        ratios.append((float(ratio.max()), update))
-        means = np.convolve(ratio, np.ones(_RATIO_WINDOW) / _RATIO_WINDOW, "valid")
-        if len(over := np.flatnonzero(means > _RATIO_HIGH)):
+        ratios.append((float(ratio.max()), float(np.median(ratio)), update))
+        means = np.convolve(ratio, np.ones(window) / window, "valid")
+        # An embedding starts so small that a usual rate of Adam's changes it by this much.
+        if len(over := np.flatnonzero(means > _RATIO_HIGH)) and not weight.name.endswith("/embeddings"):
             first = over[0] + np.argmax(ratio[over[0] :] > _RATIO_HIGH)
             message = (
                 f"Each step changes the weight by {means[over[0]]:.2g} of its norm; about 0.001 is usual."
             )
-            advice = "Steps this large erase what was learned. Lower the learning rate, or warm it up."
-            yield update.finding(trend["first_step"][first], message, advice)
-    if ratios:
-        most, update = max(ratios, key=lambda entry: entry[0])
-        if 0 < most < _RATIO_LOW and context.is_long(update.trend):
-            message = f"No step changes any weight by more than {most:.2g} of its norm; about 0.001 is usual."
             advice = (
-                "The model hardly moves. Raise the learning rate, and check its schedule and any clipping."
+                f"Steps this large erase what was learned. Lower the learning rate{_rate(context, 0.01)}."
             )
-            yield update.finding(update.trend["first_step"][0], message, advice)
+            yield _of_optimizer(context, update.finding(trend["first_step"][first], message, advice))
+    if ratios and not diverged:
+        most, _, update = max(ratios, key=lambda entry: entry[0])
+        usual = max(median for _, median, _ in ratios)
+        if context.is_long(update.trend) and (
+            0 < most < _RATIO_LOW
+            or (unlearned and 0 < usual <= most < 3 * _RATIO_SLOW and usual < _RATIO_SLOW)
+        ):
+            message = f"No step changes any weight by more than {most:.2g} of its norm; about 0.001 is usual."
+            advice = f"The model hardly moves. Raise the learning rate{_rate(context, 100)}, or clip less."
+            yield _of_optimizer(context, update.finding(update.trend["first_step"][0], message, advice))
+
+
+def _rate(context: Context, factor: float) -> str:
+    series = next(context.series(Role.LEARNING_RATE), None)
+    highest = float(series.trend["max"].max()) if series else 0
+    return f" from {highest:.3g} to {highest * factor:.3g}" if highest else ""
+
+
+def _of_optimizer(context: Context, finding: Finding) -> Suspect:
+    """With the line that chose the optimizer, if there is only one."""
+    optimizers = context.model.optimizers if context.model else ()
+    line = optimizers[0].line if len(optimizers) == 1 else None
+    return Suspect(located(finding, context.layer_of(finding.name), line), is_located=True)
 
 
 def _latest_norm(series: Series) -> float:
@@ -178,10 +230,22 @@ _ADVICE = "Use He initialisation before a ReLU and Glorot elsewhere, or add norm
 
 
 def at_start(context: Context) -> Iterator[Series]:
-    """The kernels and outputs that were recorded at step 0."""
+    """The kernels and outputs that were recorded at step 0, or as a script's further model began."""
+    further = context.prefix and context.steps and context.history.run.attempts == 1
     for series in context.series(Role.WEIGHT, Role.ACTIVATION):
         bias = series.role is Role.WEIGHT and series.tap.is_bias
-        if series.trend["at"][0] == 0 and series.trend.clean[0] and not bias:
+        first = context.steps[0] if further and context.steps else 0
+        # Of a described model, only the layers that train have an initialization to blame.
+        layer = context.model.layer_of(series.name) if context.model else None
+        trains = layer is None or (
+            any(one.trainable for one in layer.weights) and layer.activation != "softmax"
+        )
+        if (
+            series.trend["at"][0] == first
+            and series.trend.clean[0]
+            and not bias
+            and (trains or (series.role is Role.WEIGHT and layer is not None and layer.trainable))
+        ):
             yield series
 
 
@@ -190,10 +254,12 @@ def at_start(context: Context) -> Iterator[Series]:
     order=10,
     lacking=needs("weights or outputs from the start of training"),
     names_cause=True,
-    follows=("poor-initialization",),
+    follows=("input-scale", "poor-initialization"),
 )
 def poor_initialization(context: Context) -> Iterator[Finding]:
     """Looks only at step 0: a run that starts later was restored, not initialised."""
+    if samples.has_learned(context):
+        return
     kernels = [series for series in at_start(context) if series.role is Role.WEIGHT]
     all_zero = all(series.trend["l2_max"][0] == 0 for series in kernels)
     for series in kernels:
@@ -202,10 +268,10 @@ def poor_initialization(context: Context) -> Iterator[Finding]:
         if trend["min"][0] == trend["max"][0] and trend["count"][0] > trend["records"][0]:
             if (rms or all_zero) and series is not kernels[-1]:
                 message = f"Every element starts at {trend['min'][0]:.3g}, so all its units learn the same."
-                yield series.finding(0, message, "Use a random initializer.")
+                yield series.finding(series.trend["first_step"][0], message, "Use a random initializer.")
         elif rms and not _KERNEL_RMS[0] <= rms <= _KERNEL_RMS[1]:
             message = f"Its elements start at a size of {rms:.2g}; 0.01 to 1 is usual."
-            yield series.finding(0, message, _ADVICE)
+            yield series.finding(series.trend["first_step"][0], message, _ADVICE)
 
     outputs = [
         series for series in at_start(context) if series.role is Role.ACTIVATION and series.trend.rms[0] > 0
@@ -217,5 +283,5 @@ def poor_initialization(context: Context) -> Iterator[Finding]:
                 f"Before any training, activations {'grow' if rms > first else 'shrink'} from a size of "
                 f"{first:.2g} at {outputs[0].name!r} to {rms:.2g} here."
             )
-            yield series.finding(0, message, _ADVICE)
+            yield series.finding(series.trend["first_step"][0], message, _ADVICE)
             return

@@ -31,6 +31,7 @@ _PASSES = 3  # validation passes that must all be that much worse
 
 
 _CONVERGED = 0.05  # of the first loss
+_DIVERGED = 10.0  # times the first loss
 _GAP = 2.0  # validation loss over training loss
 
 _NO_GAIN, _MOST_GAIN = 0.03, 0.15  # over a constant prediction: as estimated, and at most
@@ -39,6 +40,7 @@ _STILL = 0.01  # the spread of outputs that are constant, over that of the targe
 _COURSE = 32  # points, from which the recent course is told
 _SPIKE = 5.0  # times the highest that the course has been above its median
 _SPIKE_SHARE = 0.25  # of the first loss
+_EXPLOSION = 100.0  # a growth that is left to `exploding-gradient`
 _SPIKE_GROWTH = 10.0  # over all that came before
 
 
@@ -56,6 +58,17 @@ def has_converged(context: Context) -> bool:
     trends = [series.trend for series in losses(context) if series.trend.clean.all()]
     ends = [(_level(trend.part(slice(0, 3))), _level(trend.part(slice(-5, None)))) for trend in trends]
     return bool(ends) and all(0 <= last < _CONVERGED * first for first, last in ends)
+
+
+def has_diverged(context: Context) -> bool:
+    """Whether a loss has grown far beyond its first value, and has stayed there or ended in a NaN or Inf."""
+    for series in losses(context):
+        trend = series.trend
+        if trend.clean[0] and (first := abs(trend["mean"][0])):
+            end = np.inf if not trend.clean[-1] else _level(trend.part(slice(-3, None)))
+            if min(np.nanmax(np.where(trend["infs"] > 0, np.inf, trend["max"])), end) > _DIVERGED * first:
+                return True
+    return False
 
 
 def validation_gap(context: Context) -> str | None:
@@ -97,14 +110,20 @@ def stalled_loss(context: Context) -> Iterator[Finding]:
     context.require_long(losses(context), times=2.5)
     _require_own_loss(context)
     # A model that was good when the run began has nowhere to go.
-    if (error := samples.final_error(context)) is not None and error < 1 - 3 * _MOST_GAIN:
+    if (error := samples.final_error(context)) is not None and not samples.has_failed(context):
         return
+    found = []
     for series in losses(context):
         trend = series.trend
         if trend.clean.all() and len(trend) >= 12 and context.is_long(trend, times=2.5):
             late = trend.part(slice(-(len(trend) // 4), None))
             if finding := _relapsed(series, late) or _never_fell(series, late):
-                yield finding
+                found.append(finding)
+    if not found and error is not None and error > 1 - _NO_GAIN:
+        raise UnjudgedError(
+            "The loss has fallen, but not yet below that of a constant prediction. Train for longer."
+        )
+    yield from found
 
 
 @rule(
@@ -163,7 +182,7 @@ def loss_spike(context: Context) -> Iterator[Finding | Suspect]:
         yield from stored
         return
     gradients = [one for one in context.series(Role.WEIGHT_GRADIENT) if not one.tap.is_bias]
-    context.require_long([*losses(context), *gradients], times=1.5)
+    context.require_long([*losses(context), *context.series(Role.WEIGHT_GRADIENT)], times=1.5)
     if any(losses(context)):
         _require_own_loss(context)
     found = [one for series in losses(context) for one in _spikes(context, series)]
@@ -215,7 +234,7 @@ def _gradient_spikes(context: Context, series: Series, every: list[Series]) -> I
                 np.nanmax(one.trend["l2_max"][one.trend["until"] < trend["at"][point]], initial=0)
                 for one in every
             )
-            if norms[point] > _SPIKE_GROWTH * highest > 0:
+            if 0 < _SPIKE_GROWTH * highest < norms[point] < _EXPLOSION * max(highest, 1):
                 steps = context.steps_of([(replace(series, trend=trend), point)])[0]
                 message = (
                     f"Its gradient's norm jumps to {norms[point]:.3g}. None had been above {highest:.3g}."

@@ -9,6 +9,7 @@ import numpy as np
 
 from capture._analysis.checks import samples
 from capture._analysis.checks.rule import Context, Finding, Suspect, located, needs, rule
+from capture._analysis.checks.rules.activations import is_strained
 from capture._analysis.checks.samples import BINARY, CATEGORICAL, CROSSENTROPIES, DISTANCES, SPARSE, Compared
 from capture._core.description import LayerDescription, LossDescription, Shape
 
@@ -42,13 +43,14 @@ _LACKING = needs("targets and outputs of a Keras loss, or of one that subtracts 
 def output_mismatch(context: Context) -> Iterator[Suspect]:
     """One finding for each loss: that of the first test that it fails."""
     for one in samples.compared(context):
-        head = _head(context, one.layer)
+        head, learned = _head(context, one.layer), samples.has_learned(context)
         tests = (
             _constant(one, head),
             _widths(one),
             _labels(one),
-            _probabilities(one, head),
-            _reach(one, head),
+            _probabilities(one, head, learned),
+            _reach(one, head, learned),
+            _scale(context, one),
         )
         if mismatch := next((found for test in tests for found in test), None):
             layer, message, advice, of_loss = mismatch
@@ -62,7 +64,7 @@ def _head(context: Context, last: LayerDescription | None) -> list[LayerDescript
     while last is not None and context.model and last not in head:
         if last.base not in _RESHAPING and (last.activation != "linear" or last.weights):
             head.append(last)
-        passes_on = not last.weights and (last.activation or last.base in (*_RESHAPING, "Dropout"))
+        passes_on = last.base in (*_RESHAPING, "Dropout") or (last.activation and not last.weights)
         last = context.model.by_path.get(last.inputs[0] or "") if passes_on and last.inputs else None
     return head
 
@@ -154,7 +156,7 @@ def _labels(one: Compared) -> Iterator[Mismatch]:
             yield one.layer, message, f"Count the labels from 0, or give it {highest + 1:.0f} units.", False
 
 
-def _probabilities(one: Compared, head: list[LayerDescription]) -> Iterator[Mismatch]:
+def _probabilities(one: Compared, head: list[LayerDescription], learned: bool) -> Iterator[Mismatch]:
     outputs, activation = one.outputs, _activation(head)
     low, high = outputs.min(), outputs.max()
     within = low >= 0 and high <= 1 + _SLACK
@@ -165,12 +167,15 @@ def _probabilities(one: Compared, head: list[LayerDescription]) -> Iterator[Mism
         yield head[0], message, "Move it before the last layer with weights, or remove it.", False
     if len(squashing) > 1 and _RANGES[squashing[0].activation or ""] == _UNIT:
         outer, inner = (layer.activation for layer in squashing[:2])
-        if (outer, _RANGES[inner or ""][1]) != (
-            "softmax",
-            math.inf,
-        ):  # which can still tell the classes apart
+        # A softmax after a ReLU can still tell the classes apart, as long as no class's unit is stuck at 0.
+        if outer != "softmax" or _RANGES[inner or ""][1] < math.inf:
             message = (
                 f"Its {inner} is followed by a {outer}, whose outputs then stay from {low:.2g} to {high:.2g}."
+            )
+            yield squashing[1], message, "Remove this activation.", False
+        elif not learned:
+            message = (
+                f"Its {inner} comes before the softmax, so a class whose logit is below 0 gets no gradient."
             )
             yield squashing[1], message, "Remove this activation.", False
     elif sums_to_one and low > 0:
@@ -197,7 +202,7 @@ def _probabilities(one: Compared, head: list[LayerDescription]) -> Iterator[Mism
         yield layer, message, _fitting(one), False
 
 
-def _reach(one: Compared, head: list[LayerDescription]) -> Iterator[Mismatch]:
+def _reach(one: Compared, head: list[LayerDescription], learned: bool) -> Iterator[Mismatch]:
     """The output is to equal the targets, and can't."""
     targets, outputs, activation = one.targets, one.outputs, _activation(head)
     if targets.shape != outputs.shape or one.name not in (*DISTANCES, *BINARY, None):
@@ -205,7 +210,7 @@ def _reach(one: Compared, head: list[LayerDescription]) -> Iterator[Mismatch]:
     layer, late, spread = head[0] if head else None, outputs[one.late], targets.var(axis=0).mean()
     bounds = _RANGES.get(activation or "")
     if activation is None:  # it is known by the bound at which its outputs pile up
-        piled = np.mean(np.abs(late) > 1 - _SLACK) > _SOME and np.abs(outputs).max() <= 1
+        piled = np.mean(np.abs(late) > 0.9) > _SOME and np.abs(outputs).max() <= 1
         bounds = (0.0 if outputs.min() >= 0 else -1.0, 1.0) if piled else None
     if bounds is None:
         return
@@ -218,7 +223,7 @@ def _reach(one: Compared, head: list[LayerDescription]) -> Iterator[Mismatch]:
         sums = targets.sum(axis=1)
         message = f"Its softmax's outputs sum to 1, and the targets to between {sums.min():.3g} and {sums.max():.3g}."
         yield layer, message, "Use a sigmoid in place of the activation.", False
-    elif activation == "relu" and (wanted := targets[one.late] > 0).any():
+    elif activation == "relu" and not learned and (wanted := targets[one.late] > 0).any():
         # Such an output has no gradient. A unit that is only near 0 may be right.
         missed = np.square(targets[one.late] * (late == 0)).mean()
         if missed > 4 * _OUT_OF_REACH * spread and (share := np.mean(late[wanted] == 0)) > _SOME:
@@ -226,6 +231,12 @@ def _reach(one: Compared, head: list[LayerDescription]) -> Iterator[Mismatch]:
                 f"Its relu is stuck at 0 for {share:.0%} of the targets above 0, and passes them no gradient."
             )
             yield layer, message, _fitting(one), False
+
+
+def _scale(context: Context, one: Compared) -> Iterator[Mismatch]:
+    """Behind a tanh or sigmoid, this is the matter of `saturated-units`."""
+    if (short := samples.shortfall(context, one)) and not is_strained(context, one):
+        yield one.layer, short, "Scale the targets to a mean of 0 and a variance of 1.", True
 
 
 @rule(taps=described_losses, order=1, lacking=_LACKING, names_cause=True)

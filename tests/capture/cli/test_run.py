@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -126,3 +127,40 @@ def test_a_bad_flag_stops_the_script_and_leaves_no_run(tmp_path, flags, words):
     assert words in done.stderr
     assert "Traceback" not in done.stderr
     assert not (tmp_path / "run").exists()
+
+
+def test_with_no_flags_it_ends_with_the_verdict_that_the_docs_show(tmp_path):
+    root = Path(__file__).parents[3]
+    done = capture_run(tmp_path, "", str(root / "examples" / "train.py"))
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr
+    assert "Warning" not in done.stderr
+    for page in ("README.md", "docs/tutorial.md"):
+        shown = (root / page).read_text().split("$ capture run examples/train.py\n")[1].split("```")[0]
+        assert shown.startswith("Faulty: 1 cause")
+        assert shown in done.stderr
+    (path,) = (tmp_path / "captures").iterdir()
+    assert capture.open(path).options["replay"] is True
+
+
+SEARCH = """
+import keras, numpy as np, sys, tensorflow as tf
+x = np.random.default_rng(0).normal(size=(640, 2)).astype("f4")
+for activation in ("relu", None):
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, activation)])
+    optimizer = keras.optimizers.SGD(0.1)
+    for batch in x.reshape(64, 10, 2):
+        with tf.GradientTape() as tape:
+            loss = keras.losses.MeanSquaredError()(batch[:, :1], model(batch))
+        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+sys.exit(5)
+"""
+
+
+@pytest.mark.slow
+def test_each_model_of_an_eager_search_gets_a_verdict(tmp_path):
+    (tmp_path / "train.py").write_text(SEARCH)
+    done = capture_run(tmp_path, "-o run", "train.py")
+    assert done.returncode == 5
+    assert "Warning" not in done.stderr
+    assert "2 models: 1 faulty, 1 healthy.\nModel 'sequential'. Faulty" in done.stderr
+    assert "output-mismatch in 'dense'" in done.stderr
