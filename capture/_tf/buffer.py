@@ -82,9 +82,7 @@ class DeviceBuffer:
         self.gates: dict[SamplingRule, Variable] = {}
         self.device: str = self.cursor.handle.device
         #: Its device has no kernels of its own, so even a branch on it is compiled.
-        self.compiles_every_op = tf.DeviceSpec.from_string(self.device).device_type.startswith(
-            ("TPU", "XLA_")
-        )
+        self.compiles_every_op = "device:TPU:" in self.device or "device:XLA_" in self.device
         #: XLA has freed its memory, and any use of it would crash the process.
         self.invalidated = False
         # Kept on the device, since a copy to a GPU waits for the GPU.

@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from capture._core.sampling import SamplingRule
 from capture._runtime.writes import WriteGroup, WriteLayout
-from capture._tf import internals, queue_ops
+from capture._tf import gpu_branch, internals, queue_ops
 from capture._tf.buffer import (
     MISSES,
     ROW,
@@ -289,6 +289,8 @@ def on_device_if(
     target: Target, buffer: DeviceBuffer, condition: Tensor, then: Callable[[], object]
 ) -> Tensor:
     """The `cond` stays one op on the device, with its condition in the host's memory. So nothing waits."""
+    if internals.is_gpu(buffer.device) and buffer.graph is None:
+        return gpu_branch.run_if(buffer.device, condition, then)
     with tf.device(None), tf.device(None if target.dispatched else buffer.device):
         return internals.run_if(condition, then, lambda: None, lower=False)
 

@@ -39,7 +39,7 @@ from capture._tf.buffer import (
 )
 from capture._tf.internals import Tensor
 from capture._tf.sizing import DRAIN_ROWS, ArraySize, BufferSize, Needs, RowsNeeded, add_needs, size_for
-from capture._tf.variables import V1Session
+from capture._tf.variables import Held, V1Session, fetch_rows
 
 _ALL = 1 << 30  # rows
 _SMALLEST_VIEW = 1 << 20  # bytes; less is copied, so that it doesn't keep a whole array alive
@@ -53,12 +53,16 @@ _first_stamps = itertools.cycle(range(0, 1 << 31, 1 << 21))
 
 
 class Snapshot(NamedTuple):
-    """A buffer's variables at one moment. Each gives its first rows."""
+    """A buffer's variables at one moment."""
 
-    stamp: Callable[[int], Array]
-    cursor: Callable[[int], Array]
-    arrays: dict[StorageType, Callable[[int], Array]]
+    stamp: Held
+    cursor: Held
+    arrays: dict[StorageType, Held]
     sizes: dict[StorageType, ArraySize]
+    #: The rows that the host expects each array to hold.
+    expected: Mapping[StorageType, int]
+    #: The arrays whose latest fill held just the rows that were expected. The drain keeps it up to date.
+    foreseeable: set[StorageType]
 
 
 @dataclass(frozen=True, eq=False)
@@ -270,13 +274,28 @@ class BufferFill:
 
 
 def _fetched(snapshot: Snapshot, *, copy: bool) -> _Contents:
-    stamp, cursor = int(snapshot.stamp(1)[0]), snapshot.cursor(_ALL).tolist()
+    """Waits for the device once if the fill is as the host expects, and else again once the cursor has told."""
+
+    def wanted(heads: Mapping[StorageType, int]) -> dict[StorageType, int]:
+        rows = {storage: min(head, snapshot.sizes[storage].capacity) for storage, head in heads.items()}
+        return {storage: count for storage, count in rows.items() if count}
+
+    early = wanted({s: rows for s, rows in snapshot.expected.items() if s in snapshot.foreseeable})
+    stamp, heads, *first = fetch_rows(
+        [(snapshot.stamp, 1), (snapshot.cursor, _ALL), *((snapshot.arrays[s], n) for s, n in early.items())]
+    )
+    cursor, found = heads.tolist(), dict(zip(early, first, strict=True))
+    written = wanted({storage: cursor[storage] for storage in snapshot.arrays})
+    late = {storage: rows for storage, rows in written.items() if rows > early.get(storage, 0)}
+    found.update(zip(late, fetch_rows([(snapshot.arrays[s], n) for s, n in late.items()]), strict=True))
+    for storage, rows in snapshot.expected.items():
+        (snapshot.foreseeable.add if cursor[storage] == rows else snapshot.foreseeable.discard)(storage)
+
     arrays = {storage: np.zeros(0, storage.dtype) for storage in snapshot.sizes}
-    for storage, first_rows in snapshot.arrays.items():
-        if rows := min(cursor[storage], snapshot.sizes[storage].capacity):
-            flat = first_rows(rows).reshape(-1)
-            arrays[storage] = flat.copy() if copy or flat.nbytes < _SMALLEST_VIEW else flat
-    return _Contents(stamp, cursor, arrays, snapshot.sizes)
+    for storage, rows in written.items():
+        flat = found[storage][:rows].reshape(-1)
+        arrays[storage] = flat.copy() if copy or flat.nbytes < _SMALLEST_VIEW else flat
+    return _Contents(int(stamp[0]), cursor, arrays, snapshot.sizes)
 
 
 class BufferReader:
@@ -297,6 +316,7 @@ class BufferReader:
         self._zeros = np.zeros(0, np.uint32)  # what the cursor starts from
         self._used: dict[StorageType, int] = {}  # an estimate
         self._recounted: dict[StorageType, int] = {}
+        self._foreseeable: set[StorageType] = set()
         self._full = False
         #: Arrays whose records have been stored. A GPU's allocator keeps its own, but on a CPU new pages are slow.
         self._unused: dict[StorageType, deque[Tensor]] = {}
@@ -373,7 +393,7 @@ class BufferReader:
         """
         with self._lock:
             ended = self.fill
-            ended.end(self._snapshot(reuse="CPU" in self.resource.device), self.room.release)
+            ended.end(self._snapshot(ended=True), self.room.release)
             self._begin_fill(dict.fromkeys(self._sizes, ArraySize(0, 1)) if shrink else self._sizes)
         self._handed_over = time.monotonic()
         return ended
@@ -425,7 +445,8 @@ class BufferReader:
         with self._lock:
             return self._snapshot() if fill is self.fill else None
 
-    def _snapshot(self, *, reuse: bool = False) -> Snapshot:
+    def _snapshot(self, *, ended: bool = False) -> Snapshot:
+        reuse = ended and "CPU" in self.resource.device
         # In this order, a call that is running can only have added to what the stamp and the cursor tell of.
         buffer, session = self.resource, self._session
         stamp, cursor = (variable.snapshot(session) for variable in (buffer.stamp, buffer.cursor))
@@ -436,4 +457,6 @@ class BufferReader:
             )
             for storage in sizes
         }
-        return Snapshot(stamp, cursor, arrays, self._sizes)
+        # On a CPU a fetch waits for nothing, and an array that was fetched twice would be given back twice.
+        expected = dict(self._used) if ended and not reuse else {}
+        return Snapshot(stamp, cursor, arrays, self._sizes, expected, self._foreseeable)

@@ -28,6 +28,7 @@ from tensorflow.python.distribute import cross_device_ops, distribute_utils, mir
 from tensorflow.python.distribute import values as distribute_values
 from tensorflow.python.eager import context, execute, record
 from tensorflow.python.eager.polymorphic_function import (
+    atomic_function,
     concrete_function,
     polymorphic_function,
     tracing_compilation,
@@ -293,6 +294,10 @@ def is_local(device: str) -> bool:
     return bool((spec.job, spec.task) == (own.job, own.task))
 
 
+def is_gpu(device: str) -> bool:
+    return bool(tf.DeviceSpec.from_string(device).device_type == "GPU")
+
+
 def is_async() -> bool:
     """Whether this thread's calls return before the host has done its part of them."""
     return bool(context.context().is_async())
@@ -454,6 +459,11 @@ def new_handle(dtype: Any, shape: Sequence[int | None]) -> Any:
     return tf.raw_ops.VarHandleOp(dtype=dtype, shape=shape, shared_name=name)
 
 
+def new_anonymous_handle(dtype: tf.DType) -> Tensor:
+    """In a graph, that of a scalar variable which each run makes anew, and which is freed with the handle."""
+    return tf.raw_ops.VarHandleOp(dtype=dtype, shape=[], shared_name=context.anonymous_name())
+
+
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
     """An eager tensor's shape, several times sooner than its `shape` gives it."""
     return tensor._shape_tuple()  # type: ignore[no-any-return]
@@ -506,9 +516,46 @@ def run_if(
     return _set_lowering(cond_v2.cond_v2(condition, _finished(then), _finished(otherwise)), lower=lower)
 
 
+def unlowered_cond(condition: Tensor, then: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
+    """A `cond` that stays one op on one device."""
+    return _set_lowering(cond_v2.cond_v2(condition, then, otherwise), lower=False)
+
+
+def trace_branch(function: Callable[[], Tensor]) -> Any:
+    """A graph of our ops that captures what it uses, as a branch's does. All its stateful ops run."""
+    graph = control_flow_util_v2.CondBranchFuncGraph(
+        control_flow_util_v2.unique_fn_name(OWN_SCOPE, "_branch")
+    )
+    with graph.as_default(), own_ops():
+        graph.outputs = [function()]
+    graph.control_outputs = [op for op in graph.get_operations() if op._is_stateful]
+    return graph
+
+
+def call_branch(graph: Any, inputs: Sequence[Tensor], *, stateful: bool, inline: bool) -> Tensor:
+    """Calls such a graph, with `inputs` for its captures. Unless it is `stateful`, only its result orders it."""
+    function = atomic_function.from_func_graph(graph.name, graph, {} if inline else {"_noinline": True})
+    default_graph()._add_function_recursive(function)
+    (result,) = (tf.raw_ops.StatefulPartitionedCall if stateful else tf.raw_ops.PartitionedCall)(
+        args=inputs,
+        Tout=graph.output_types,
+        f=tf.compat.v1.NameAttrList(name=graph.name),
+        config_proto=context.context().function_call_options.config_proto_serialized,
+    )
+    result.set_shape(graph.outputs[0].shape)
+    return result
+
+
 def _set_lowering(result: Tensor, *, lower: bool) -> Tensor:
     # Auto-clustering would fix a gate's shape.
     return _with_attributes(result, _lower_using_switch_merge=lower, _XlaCompile=False)
+
+
+def lasting_identity(tensor: Tensor) -> Tensor:
+    """One that Grappler leaves in place."""
+    result = tf.identity(tensor)
+    result.op._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+    return result
 
 
 def always_run(op: tf.Operation) -> None:
@@ -804,6 +851,19 @@ def before_identities(tensor: Tensor) -> Tensor:
     while tensor.op.type in IDENTITIES:
         tensor = tensor.op.inputs[tensor.value_index]
     return tensor
+
+
+def device_of(tensor: Tensor) -> str:
+    """The device that the trace names for it, or that of the variable that it was read from. Else empty."""
+    while tf.is_symbolic_tensor(tensor):
+        op = tensor.op
+        if op.type == "ReadVariableOp" or (op.type in IDENTITIES and not op.device):
+            tensor = op.inputs[tensor.value_index]
+        elif op.type == "Placeholder" and (outer := captured_by(tensor)) is not None:
+            tensor = outer
+        else:
+            break
+    return str(tensor.device)
 
 
 def is_own(op: Operation) -> bool:

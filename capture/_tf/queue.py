@@ -23,7 +23,7 @@ from capture._core.sampling import SamplingRule
 from capture._runtime.writes import LAYOUTS, WriteLayout
 from capture._tf import internals
 from capture._tf.internals import Tensor
-from capture._tf.variables import HostOp, V1Session, Variable, outside_traces
+from capture._tf.variables import HostOp, V1Session, Variable, host_of, outside_traces, unwrap
 
 #: The clock's fields: the steps that the running call has finished, and the runs of graphs whose gradients are tapped.
 TICK, TOKENS = range(2)
@@ -118,7 +118,7 @@ class HostQueue:
         if session is not None:
             arrays = self._unwrap[dtypes](session, element)
             return [np.asarray(a, dtype.as_numpy_dtype) for a, dtype in zip(arrays, dtypes, strict=True)]
-        return list(map(internals.as_array, _unwrap(element, dtypes)))
+        return list(map(internals.as_array, unwrap(element, dtypes)))
 
     def duplicate(self, device: str) -> HostQueue:
         with outside_traces(host_of(device)):
@@ -139,17 +139,7 @@ class HostQueue:
             return tf.identity(headers)
 
     def _unwrap_kept(self, dtypes: tuple[tf.DType, ...], index: Tensor) -> list[Tensor]:
-        return _unwrap(tf.gather(internals.read(self._optionals, tf.variant), index), dtypes)
-
-
-def host_of(device: str) -> str:
-    """The CPU of the machine that has this device."""
-    return str(tf.DeviceSpec.from_string(device).replace(device_type="CPU", device_index=0).to_string())
-
-
-def _unwrap(optional: Tensor, dtypes: tuple[tf.DType, ...]) -> list[Tensor]:
-    unknown = [None] * len(dtypes)
-    return list(tf.raw_ops.OptionalGetValue(optional=optional, output_types=dtypes, output_shapes=unknown))
+        return unwrap(tf.gather(internals.read(self._optionals, tf.variant), index), dtypes)
 
 
 @dataclass(frozen=True, eq=False)

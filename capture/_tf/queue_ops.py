@@ -1,13 +1,14 @@
 """The ops that write a group of taps outside XLA, to a `queue`.
 
-They run on the host and take the tensors as they are, so the executor copies each from its device once, while the
-step goes on. No op joins or casts them, which leaves nothing for a graph rewrite to change.
+They run on the host and take the tensors as they are, so each is copied from its device once, while the step goes on.
+Those on a GPU come through a `gpu_branch`. No op joins or casts them, which leaves nothing for a rewrite to change.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ import tensorflow as tf
 from capture._core.sampling import SamplingRule
 from capture._runtime import active
 from capture._runtime.writes import WriteGroup, WriteLayout
-from capture._tf import internals
+from capture._tf import gpu_branch, internals, values
 from capture._tf.internals import OWN_SCOPE, Graph, Tensor, Value
 from capture._tf.payload import Payload, PendingTap, lay_out
 from capture._tf.queue import (
@@ -32,14 +33,23 @@ from capture._tf.queue import (
 )
 from capture._tf.shapes import shape_vectors
 from capture._tf.trace import Target, Trace
-from capture._tf.variables import Variable
+from capture._tf.variables import Variable, wrap
 
 #: In one element. The time that TensorFlow takes to optimize an optional grows with the cube of its tensors.
 _MOST_TAPS = 32
+#: Values that leave a GPU together. The first of them waits for the last, so with few the copies overlap with the step.
+_MOST_FROM_GPU = 8
 _STRING_BYTES = 64  # a guess, for each element
 _V1_VARIABLE_DTYPES = (tf.bool, tf.int32, tf.int64, tf.float16, tf.float32, tf.float64, tf.complex64)
 
 _HELD = "held"
+
+
+class _Sent(NamedTuple):
+    """One element of the queue."""
+
+    payload: Payload
+    tensors: list[Tensor]  # those that go into it
 
 
 def write(
@@ -48,25 +58,52 @@ def write(
     """Returns a tensor that awaits the write, and what it needs of the host."""
     (queue,) = target.queues
     layouts: list[WriteLayout] = []
+    when, runs = items[0].when, _runs(target, items)
+
+    def prepare(run: Sequence[PendingTap]) -> _Sent:
+        with tf.device(None):
+            payload = lay_out(run, target, reduced=reduced)
+        with on_host(target, queue):
+            return _Sent(payload, _sent(target, payload))
+
+    sources: list[Callable[[], _Sent]] = [functools.partial(prepare, run) for _, run in runs]
+    recorded = None
+    if any(gpu for gpu, _ in runs) or (when is not None and target.gpu_of(when)):
+        with on_host(target, queue):
+            recorded = is_open(queue, [rule])
+        when = when if when is None else _when_on_host(target, recorded, when)
+        for index, (gpu, _) in enumerate(runs):
+            if gpu:
+                sources[index] = _from_gpu(gpu, recorded if when is None else when, sources[index])
 
     def wanted() -> None:
-        most = len(items) if items[0].callback_group else _MOST_TAPS
-        with tf.device(None):
-            payloads = [
-                lay_out(items[n : n + most], target, reduced=reduced) for n in range(0, len(items), most)
-            ]
-        with tf.control_dependencies([_send(target, payloads, layouts)]):
+        with tf.control_dependencies([_send(target, [source() for source in sources], layouts)]):
             if items[0].callback_group and target.calls_python:
                 run_callbacks()
 
     def unwanted() -> None:
         if entries := tuple(entry for layout in layouts for entry in layout.group.unwanted.entries):
-            _send(target, [Payload(WriteGroup(entries), [], ())], layouts)
+            _send(target, [_Sent(Payload(WriteGroup(entries), [], ()), [])], layouts)
 
-    when = items[0].when
     effects = wanted if when is None else lambda: _run_if(target, queue, when, wanted, unwanted)
-    done = on_recorded_steps(target, queue, [rule], effects)
+    if recorded is None:
+        done = on_recorded_steps(target, queue, [rule], effects)
+    else:
+        done = _run_if(target, queue, recorded, effects)
     return done, Trace(queues={queue: {rule}}, layouts={*layouts})
+
+
+def _runs(target: Target, items: Sequence[PendingTap]) -> list[tuple[str | None, Sequence[PendingTap]]]:
+    """The items of each element of the queue, with the GPU that has their values, if one has."""
+    gpus = [None if item.value is None else target.gpu_of(values.elements(item.value)) for item in items]
+    if items[0].callback_group:
+        return [(next(filter(None, gpus), None), items)]
+    runs: list[tuple[str | None, Sequence[PendingTap]]] = []
+    for gpu, pairs in itertools.groupby(zip(gpus, items, strict=True), lambda pair: pair[0]):
+        run = [item for _, item in pairs]
+        most = _MOST_FROM_GPU if gpu and not run[0].form.reduced else _MOST_TAPS
+        runs += [(gpu, run[n : n + most]) for n in range(0, len(run), most)]
+    return runs
 
 
 def token(target: Target) -> Tensor:
@@ -108,9 +145,8 @@ def is_open(queue: HostQueue, rules: Iterable[SamplingRule], *, offset: int = 0)
 
 
 def enqueue(queue: HostQueue, layout: WriteLayout, tensors: Sequence[Tensor] = ()) -> tf.Operation:
-    optional = tf.raw_ops.OptionalFromValue(components=tensors) if tensors else tf.raw_ops.OptionalNone()
     call = queue.call.traced(internals.reachable(queue.call.handle))
-    components = [tf.concat([read_clock(queue), call, [layout.id]], 0), optional]
+    components = [tf.concat([read_clock(queue), call, [layout.id]], 0), wrap(tensors)]
     return tf.raw_ops.QueueEnqueueV2(handle=internals.reachable(queue.handle), components=components)
 
 
@@ -147,14 +183,13 @@ def _are_set_up(variables: Iterable[Variable]) -> Tensor:
     return functools.reduce(tf.logical_and, each)
 
 
-def _send(target: Target, payloads: Sequence[Payload], layouts: list[WriteLayout]) -> tf.Operation:
-    """Enqueues each payload in turn, and adds its layout to `layouts`."""
+def _send(target: Target, elements: Sequence[_Sent], layouts: list[WriteLayout]) -> tf.Operation:
+    """Enqueues each element in turn, and adds its layout to `layouts`."""
     (queue,) = target.queues
     done: list[tf.Operation] = []
     everything = []
     with on_host(target, queue):
-        for payload in payloads:
-            sent = _sent(target, payload)
+        for payload, sent in elements:
             layout = QueueLayout(
                 payload.group, payload.parts, tuple(tensor.dtype.base_dtype for tensor in sent)
             )
@@ -195,6 +230,29 @@ def _take_places(queue: HostQueue, tensors: Sequence[Tensor]) -> tf.Operation | 
     count = tf.cast(tf.minimum(size // PLACE_BYTES, CAPACITY // 3), tf.int32)
     fillers = [tf.fill([count, HEADER], FILLER), tf.fill([count], tf.raw_ops.OptionalNone())]
     return tf.raw_ops.QueueEnqueueManyV2(handle=internals.reachable(queue.handle), components=fillers)
+
+
+def _from_gpu(gpu: str, condition: Tensor, prepare: Callable[[], _Sent]) -> Callable[[], _Sent]:
+    """Has `prepare` run there if `condition` holds. What it returns gives the result, in a branch on the host."""
+    payloads = []
+
+    def compute() -> list[Tensor]:
+        payload, tensors = prepare()
+        payloads.append(payload)
+        return tensors
+
+    fetched = gpu_branch.fetch_if(gpu, condition, compute)
+    return lambda: _Sent(payloads[0], fetched())
+
+
+def _when_on_host(target: Target, recorded: Tensor, when: Tensor) -> Tensor:
+    """Whether the step is recorded and `when` holds."""
+    gpu = target.gpu_of(when)
+    fetched = gpu_branch.fetch_if(gpu, recorded, lambda: [when]) if gpu else lambda: [when]
+    with on_host(target, target.queues[0]):
+        return internals.lowered_cond(
+            recorded, lambda: tf.reshape(fetched()[0], []), lambda: tf.constant(False)
+        )
 
 
 # The three things for which a running graph calls Python, in whichever session is open.

@@ -427,17 +427,22 @@ def fingerprint_sums(
         for start in range(0, len(alike), _MOST_SUMS):
             keys = alike[start : start + _MOST_SUMS]
             with tf.device(device):
-                sums = _shared_call(_sum_each, [tensors[key] for key in keys], dynamic, inline=compiled)
+                sums = _shared_call(
+                    _sum_each, [tensors[key] for key in keys], dynamic, compiled, inline=compiled
+                )
             sums.set_shape([len(keys)])
             yield keys, sums
 
 
-def _sum_each(vectors: list[Tensor], dynamic: bool) -> Tensor:
+def _sum_each(vectors: list[Tensor], dynamic: bool, compiled: bool) -> Tensor:
     """The taps share one vector of keys, which leaves few ops for each."""
     bits = [_bits(vector, dynamic) for vector in vectors]
     sizes = tf.shape_n(bits, tf.int32)
     rows = (tf.reduce_max(tf.concat(sizes, 0)) + COLUMNS - 1) // COLUMNS
-    keys = tf.range(1, tf.cast(rows, tf.int64) + 1, dtype=tf.int64) * GOLDEN
+    if compiled:
+        keys = tf.range(1, tf.cast(rows, tf.int64) + 1, dtype=tf.int64) * GOLDEN
+    else:  # a GPU would compute the ends of a range, and then fetch them
+        keys = tf.cumsum(tf.fill([rows], tf.constant(GOLDEN, tf.int64)))
     keys = tf.bitwise.bitwise_or(tf.bitwise.bitwise_xor(keys, tf.bitwise.right_shift(keys, 32)), 1)
     keys, zero = tf.reshape(keys[:, None] * tf.constant(COLUMN_KEYS), [-1]), tf.constant([0])
     return tf.stack(

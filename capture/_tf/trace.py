@@ -25,8 +25,8 @@ from capture._runtime.writes import Entry, WriteLayout
 from capture._tf import internals
 from capture._tf.buffer import DeviceBuffer, ReplicatedBuffer, StorageType
 from capture._tf.internals import ConcreteFunction, Graph, Tensor
-from capture._tf.queue import HostQueue, host_of
-from capture._tf.variables import Variable, outside_traces
+from capture._tf.queue import HostQueue
+from capture._tf.variables import Variable, host_of, outside_traces
 
 _eager: dict[tuple[Any, ...], Any] = {}
 _making = threading.Lock()
@@ -64,7 +64,14 @@ class Target:
             return None
         if tensor.dtype in (tf.int32, tf.string):  # TensorFlow keeps these in the host's memory
             return self.host(self.queues[0])
-        return None if self.dispatched else tensor.device or self.device
+        return None if self.dispatched else internals.device_of(tensor) or self.device
+
+    def gpu_of(self, tensor: Tensor) -> str | None:
+        """The GPU on which it is computed, where the trace can name that and may make variables as it runs."""
+        if self.dispatched or self.queues[0].graph is not None:
+            return None
+        device = internals.device_of(tensor) or self.device
+        return device if internals.is_gpu(device) else None
 
     def handle(self, choose: Callable[[DeviceBuffer], Variable]) -> Tensor:
         """The handle by which compiled code reaches a variable of its own buffer."""

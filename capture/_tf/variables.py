@@ -8,8 +8,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -25,6 +25,15 @@ class V1Session(Protocol):
     """A v1 Session, for resources that are in a v1 graph."""
 
     def run(self, fetches: Any, feed_dict: dict[Tensor, Any]) -> Any: ...
+
+
+class _Value(NamedTuple):
+    tensor: Tensor
+    unused: Callable[[Tensor], object] | None
+
+
+#: A variable's snapshot, for `fetch_rows`. In a v1 Session it is a function that reads the variable's first rows.
+Held = _Value | Callable[[int], Array]
 
 
 class HostOp:
@@ -57,17 +66,14 @@ class Variable:
         self.allocate = HostOp(self._allocate, tf.int32)
         self._read_rows = HostOp(lambda rows: _first_rows(self._read(), rows), tf.int32)
 
-    def snapshot(
-        self, session: V1Session | None, unused: Callable[[Tensor], object] | None = None
-    ) -> Callable[[int], Array]:
-        """A function that gives its first rows on the host. Only that function waits for the device.
+    def snapshot(self, session: V1Session | None, unused: Callable[[Tensor], object] | None = None) -> Held:
+        """Outside a v1 Session it holds the present value by reference, whatever is assigned later.
 
-        Outside a v1 Session it holds the present value by reference, whatever is assigned later. `unused` gets that
-        value once nothing looks at the rows any more.
+        `unused` gets that value once nothing looks at its fetched rows any more.
         """
         if session is not None:
             return functools.partial(self._read_rows, session)
-        return functools.partial(_fetch_rows, self.read(None), unused)
+        return _Value(self.read(None), unused)
 
     def share(self) -> Array:
         """Gives a vector on this process's CPU the memory of a NumPy array, which changes it with no op."""
@@ -126,14 +132,42 @@ def _first_rows(value: Tensor, rows: Any) -> Tensor:
     return tf.raw_ops.StridedSlice(input=value, begin=[0], end=[rows], strides=[1])
 
 
-def _fetch_rows(value: Tensor, unused: Callable[[Tensor], object] | None, rows: int) -> Array:
-    # A TPU compiles a slice for each length.
-    length = 1 << (rows - 1).bit_length() if "TPU" in value.device else rows
-    with tf.device(value.device), internals.without_op_callbacks():
-        array = internals.as_array(_first_rows(value, length) if length < value.shape[0] else value)
-    if unused is not None:
-        weakref.finalize(array, unused, value)
-    return array[:rows]
+def fetch_rows(wanted: Sequence[tuple[Held, int]]) -> list[Array]:
+    """The first rows of each snapshot, on the host. They are of one device, and only this function waits for it."""
+    values = [held for held, _ in wanted if isinstance(held, _Value)]
+    if not values:
+        return [held(rows) for held, rows in wanted if callable(held)]
+    device, lengths = values[0].tensor.device, [rows for _, rows in wanted]
+    if "TPU" in device:  # which compiles a slice for each length
+        lengths = [1 << (rows - 1).bit_length() for rows in lengths]
+    with tf.device(device), internals.without_op_callbacks():
+        pairs = zip((value.tensor for value in values), lengths, strict=True)
+        tensors = [_first_rows(whole, rows) if rows < whole.shape[0] else whole for whole, rows in pairs]
+        # Each copy first waits for all that a GPU has been given, and an optional is one copy.
+        if internals.is_gpu(device):
+            together = wrap(tensors)
+            with tf.device(host_of(device)):
+                tensors = unwrap(together, [tensor.dtype for tensor in tensors])
+    arrays = list(map(internals.as_array, tensors))
+    for array, (whole, unused) in zip(arrays, values, strict=True):
+        if unused is not None:
+            weakref.finalize(array, unused, whole)
+    return [array[:rows] for array, (_, rows) in zip(arrays, wanted, strict=True)]
+
+
+def host_of(device: str) -> str:
+    """The CPU of the machine that has this device."""
+    return str(tf.DeviceSpec.from_string(device).replace(device_type="CPU", device_index=0).to_string())
+
+
+def wrap(tensors: Sequence[Tensor]) -> Tensor:
+    """In an optional, which holds them by reference."""
+    return tf.raw_ops.OptionalFromValue(components=tensors) if tensors else tf.raw_ops.OptionalNone()
+
+
+def unwrap(optional: Tensor, dtypes: Sequence[tf.DType]) -> list[Tensor]:
+    unknown = [None] * len(dtypes)
+    return list(tf.raw_ops.OptionalGetValue(optional=optional, output_types=dtypes, output_shapes=unknown))
 
 
 @contextlib.contextmanager

@@ -7,7 +7,8 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
-from stored import column, values
+from private import replace
+from stored import assert_close, column, values
 
 import capture
 
@@ -139,6 +140,23 @@ def test_a_fit_whose_images_double_in_size(path, keras, steps_per_execution):
     stored = values(path, "conv/output")
     assert [value.shape for value in stored] == [(4, side, side, 32) for side in sides]
     np.testing.assert_allclose([value[-1, -1, -1, -1] for value in stored], sides, rtol=1e-3)
+
+
+def test_the_ops_that_a_gpu_gets_around_compiled_code_size_the_buffer_and_set_its_gates(
+    path, keras, monkeypatch
+):
+    """The stand-in GPUs run no XLA, so here the CPU is taken for one."""
+    replace(monkeypatch, is_gpu=lambda device: True)
+    ids = [np.arange(length, dtype="int32")[None] for length in (2, 3, 4, 1000, 5, 6, 7)]
+    data = tf.data.Dataset.from_generator(lambda: ids, output_signature=tf.TensorSpec([1, None], tf.int32))
+    layers = [keras.layers.Embedding(1000, WIDTH, name="e"), keras.layers.GlobalAveragePooling1D()]
+    model = keras.Sequential([keras.Input((None,), dtype="int32"), *layers])
+    model.compile(jit_compile=True, steps_per_execution=4)
+    with capture.session(path, every=3):
+        capture.watch(model, "e")
+        model.predict(data, steps=len(ids), verbose=0)
+    table = model.get_weights()[0]
+    assert_close(values(path, "e/output"), [table[one] for one in ids[::3]])
 
 
 def test_a_graph_that_loops_over_a_compiled_step(path):

@@ -146,8 +146,8 @@ def test_several_steps_in_a_call_are_sampled_and_an_unknown_batch_keeps_no_huge_
     assert_close(
         [value[:, -1] for value in values(path, "wide/output")], x.reshape(16, 2, 2)[::3].reshape(-1, 2)
     )
-    assert sizes[0] > 256 << 20
-    assert sizes[-1] < 64 << 20
+    assert 4 * sizes[0] > 256 << 20
+    assert 4 * max(sizes[1:]) < 64 << 20
 
 
 def test_a_tap_in_a_v1_graph_is_counted_as_lost(path, monkeypatch):

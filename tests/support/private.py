@@ -58,9 +58,10 @@ _NAMES = {
     "_tf.buffer_reader": "BufferReader",
     "_tf.frames": "FrameClassifier TraceContext",
     "_tf.gradients": "Tapes",
+    "_tf.gpu_branch": "run_on_gpu_if=run_if",
     "_tf.hooks": "cluster_coordinator hook_calls hook_dispatch hook_tapes hook_trace_ends hook_trace_keys "
     "hook_v1_runs hook_xla_contexts",
-    "_tf.internals": "as_array",
+    "_tf.internals": "as_array is_gpu",
     "_tf.queue": "QueueReader",
     "_tf.sizing": "RowsNeeded",
     "_transport": "connect",

@@ -4,10 +4,10 @@ import contextlib
 import math
 import types
 from collections import defaultdict
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import func_graph
 from tensorflow.python.ops import control_flow_util_v2
@@ -79,27 +79,25 @@ def _replicate(computation, inputs, **_):
 
 @contextlib.contextmanager
 def checking_shapes():
-    """Holds the functions that run inside it to what the TPU's rewrite needs of the cores' variables.
+    """Holds the calls that run inside it to what the TPU's rewrite needs of the cores' variables.
 
-    Each handle must tell the whole shape of its value, and the cores must agree. Gives a list, which gets the bytes of
-    one core's variables for each set of shapes that was run.
+    Each handle must tell the whole shape of its value, and the cores must agree. Gives a list, which gets the number of
+    elements in one core's variables at each call.
     """
-    sizes = []
-    with context.collect_graphs():
-        yield sizes
-        graphs = context.context().export_run_metadata().function_graphs
-    for graph in graphs:
+    sizes, original = [], atomic_function.AtomicFunction.call_flat
+
+    def call_flat(function, *inputs):
         held = defaultdict(list)
-        for node in (node for partition in graph.partition_graphs for node in partition.node):
-            if node.op == "_Arg" and node.device in CORES and node.attr["T"].type == tf.resource:
-                (shape,), (dtype,) = (
-                    node.attr["_handle_shapes"].list.shape,
-                    node.attr["_handle_dtypes"].list.type,
-                )
-                assert tf.TensorShape(shape).is_fully_defined(), node
-                if shape.dim:  # Keras reads its counters on one core
-                    held[node.device].append((tf.as_dtype(dtype).size, *tf.TensorShape(shape)))
-        if len(held) == len(CORES):  # the host's own ops use one variable at a time
+        for handle in inputs if tf.executing_eagerly() else ():
+            if handle.dtype == tf.resource and handle.device in CORES:
+                shape = tf.raw_ops.VariableShape(input=handle).numpy().tolist()
+                assert f"Shape: [{','.join(map(str, shape))}]" in repr(handle)
+                held[handle.device] += [shape] if shape else []  # Keras reads its counters on one core
+        if held:
             assert sorted(held[CORES[0]]) == sorted(held[CORES[1]])
             sizes.append(sum(map(math.prod, held[CORES[0]])))
+        return original(function, *inputs)
+
+    with mock.patch.object(atomic_function.AtomicFunction, "call_flat", call_flat):
+        yield sizes
     assert sizes
