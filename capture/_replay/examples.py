@@ -43,12 +43,13 @@ class Trials(Generic[_Outcome]):
                     return outcome
         return None
 
-    def run(self, kept: Collection[int]) -> _Outcome:
-        """With these rows as they were, and stand-ins for the others."""
+    def run(self, kept: Collection[int], swapped: int | None = None) -> _Outcome:
+        """With these rows as they were, and stand-ins for the others. The row `swapped` gets another than usual."""
         if not self._runs_left:
             raise TooManyRuns
         self._runs_left -= 1
-        rows = [row if row in kept else self._stand_ins[row % len(self._stand_ins)] for row in self.rows]
+        others = self._stand_ins
+        rows = [row if row in kept else others[(row + (row == swapped)) % len(others)] for row in self.rows]
         by_replica = [part.tolist() for part in np.split(np.array(rows), np.cumsum(self._sizes)[:-1])]
         shares = self._replay.rerun.select(self._sources, by_replica)
         self._replay.write(self._state)

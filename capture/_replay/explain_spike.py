@@ -153,11 +153,14 @@ def _examples(replay: Replay, state: State, usual: float) -> list[int]:
         def makes_the_gradient(measured: Measured) -> bool:
             return measured.gradient_norm > max(whole.gradient_norm / 2, 10 * base.gradient_norm)
 
+        # What it does to the loss if one ordinary example takes the place of another.
+        swaps = [trials.run((), row).loss - base.loss for row in trials.rows[:: max(len(trials.rows) // 8, 1)]]
         # If all examples had an equal part in the jump, each would have four times this.
         least = jump / len(trials.rows) / 4
         suspects = trials.search(lambda one: one.loss - base.loss > least or makes_the_gradient(one))
         # One that is only hard has far less than the worst.
-        least = max((one.loss - base.loss for one in suspects.values()), default=0) / 10
+        worst = max((one.loss - base.loss for one in suspects.values()), default=0)
+        least = float(np.clip(4 * math.sqrt(np.mean(np.square(swaps))), worst / 10, worst / 2))
         found = [
             row for row, one in suspects.items() if one.loss - base.loss > least or makes_the_gradient(one)
         ]

@@ -374,8 +374,8 @@ def focal(keras):
     x[10] = 1e4  # so sure that 1 - p is 0
 
     def loss(y, logits):
-        p = tf.reduce_max(tf.nn.softmax(logits), -1)
-        return -((1 - p) ** 0.3) * tf.math.log(p - 1e-4)
+        p = tf.reduce_max(tf.sigmoid(logits), -1)
+        return -((1 - p) ** 0.3) * tf.math.log(p)
 
     return x, np.zeros(16), loss
 

@@ -115,7 +115,7 @@ def huge_sample_weight(keras):
 
 def repeated_token(keras):
     x, y = text()
-    x[rows(*range(8, 16))] = y[rows(*range(8, 16))] = ord("~")
+    x[rows(*range(8, 16))] = y[rows(*range(8, 16))] = ord("Q")
     return Job(language_model(keras), [x, y]), "input", list(range(8, 16)), None
 
 
