@@ -23,7 +23,9 @@ import tensorflow as tf  # noqa: E402
 from tensorflow.compiler.xla.service import hlo_pb2  # noqa: E402
 
 import capture  # noqa: E402
+from capture._tf import payload  # noqa: E402
 
+payload.MOST_SCANNED_BYTES = 0  # the steps are traced on a CPU, whose host would reduce the values itself
 tf.get_logger().setLevel("ERROR")  # it takes each model's step for a retrace of the last
 
 

@@ -8,6 +8,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.pop("CAPTURE_DISABLE", None)
 
 import tensorflow as tf
+from private import replace
 
 pytest_plugins = ["ray_fixtures", "s3_fixtures"]
 
@@ -56,6 +57,12 @@ def compiled(request):
 
     decorate.way = request.param
     return decorate
+
+
+@pytest.fixture
+def as_on_accelerator(monkeypatch):
+    """Statistics are traced as they are for a GPU, and are not left to the host."""
+    replace(monkeypatch, MOST_SCANNED_BYTES=0)
 
 
 @pytest.fixture(scope="session")

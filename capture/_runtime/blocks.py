@@ -17,12 +17,19 @@ import numpy as np
 from capture._core import fingerprint
 from capture._core.record import KEYS, Array, Block, Ragged, Sparse, Unstacked
 from capture._core.statistics import SIDE, STATS
-from capture._runtime.writes import WRITE, Column, Entry, EntryType, ValueKind, WriteBatch, stands_for_shape
+from capture._runtime.writes import (
+    WIDE_SIDE,
+    WRITE,
+    Column,
+    Entry,
+    EntryType,
+    ValueKind,
+    WriteBatch,
+    stands_for_shape,
+)
 from capture._store.codec import numpy_dtype
 
 COUNT_BASE = 1 << 24  # float32 counts exactly up to here; larger counts travel as two digits of this base
-#: Octaves above the stored bins, so that the host can shift a loss scale out of a gradient's histogram.
-WIDE_SIDE = SIDE + 32
 
 
 def blocks_of(batch: WriteBatch, worker: int, replica: int) -> Iterator[tuple[Entry, Block]]:
@@ -104,13 +111,19 @@ def _blocks(
         block = dataclasses.replace(
             block, fingerprints=fingerprint.finish(tensors[place][:, row], math.prod(shape))
         )
-    elif entry.summary is not None:
-        place, row = entry.summary
-        stats = finish_summaries(tensors[place][:, row], math.prod(shape), scale)
+    elif entry.summary or entry.scanned:
+        wide: Array | None
+        if entry.scanned:
+            stats, wide = finish_scans(tensors[entry.scanned[1]], None if loss_scale is None else scale)
+        else:
+            assert entry.summary
+            place, row = entry.summary
+            stats = finish_summaries(tensors[place][:, row], math.prod(shape), scale)
+            wide = None if entry.histogram is None else tensors[entry.histogram]
         if entry.repeats is not None:
             for column in ("count", "nans"):
                 stats[column] -= tensors[entry.repeats].astype(np.int64) * math.prod(shape[1:])
-        counts = None if entry.histogram is None else finish_histograms(tensors[entry.histogram], scale)
+        counts = finish_histograms(wide, scale) if entry.form.histogram and wide is not None else None
         block = dataclasses.replace(block, stats=stats, histograms=counts)
     else:
         if entry.dtype != "string":  # it may have come in a wider one
@@ -140,6 +153,15 @@ def _values(kind: ValueKind, arrays: list[Array]) -> Any:
     if kind is ValueKind.RAGGED:
         return [Ragged(values, tuple(splits)) for values, *splits in rows]
     return [Sparse(indices, values, tuple(dense_shape.tolist())) for values, indices, dense_shape in rows]
+
+
+def finish_scans(scans: Array, loss_scale: Array | None) -> tuple[Array, Array]:
+    """`STATS` rows, and the histograms that are yet to be finished, from what `WriteLayout.reduce` made."""
+    fields = STATS.itemsize // scans.itemsize
+    stats = scans[:, :fields].copy().view(STATS)[:, 0]
+    for name in () if loss_scale is None else ("min", "max", "mean", "std", "l2"):
+        stats[name] /= loss_scale
+    return stats, scans[:, fields:]
 
 
 def finish_summaries(summaries: Array, count: int, loss_scale: Array) -> Array:

@@ -25,7 +25,7 @@ from capture._core.options import Options
 from capture._core.record import HIDDEN, Array, Ledger
 from capture._runtime.blocks import blocks_of, transformed_while_scaled
 from capture._runtime.diagnostics import Diagnostics
-from capture._runtime.numbering import Numbering, WriteNotes, WriteTime
+from capture._runtime.numbering import Numbering, ScalerEvent, WriteNotes, WriteTime
 from capture._runtime.sampler import Sampler
 from capture._runtime.signals import DeferredSignals
 from capture._runtime.stages import Drained, Stage, TapBlock
@@ -86,6 +86,7 @@ class Event:
     nbytes: int = 0  # that it holds until it is drained
     unreadable: str | None = None  # why, if it is
     drained: bool = False
+    polled: bool = False  # its queues have been looked at since it ended
 
     def read(self, outcome: Outcome, reading: Reading) -> bool:
         """Has its new writes numbered, in their order. Returns whether it got to the end of those so far."""
@@ -190,6 +191,9 @@ class Drain:
         self._transport, self._signals, self._diagnostics = transport, signals, diagnostics
         self._interval = options.flush_every / 2  # the transport has the other half
         self._streams: dict[tuple[int, int], Stream] = {}
+        #: By stream, the writes that have been numbered and are not yet blocks, and what loss scalers did in them.
+        self._batches: dict[tuple[int, int], Batches] = {}
+        self._scaler_events: list[tuple[tuple[int, int], ScalerEvent]] = []
         self._fetches: deque[Callable[[], object]] = deque()
         self._progress = threading.Condition()  # guards the next two
         self._handed_bytes = 0
@@ -329,12 +333,17 @@ class Drain:
             if late := time.monotonic() >= deadline:
                 deadline = time.monotonic() + interval
             try:
-                queues = {queue for event in self._waiting() for queue in event.queues}
-                fullness = max((queue.fullness() for queue in queues), default=0)
+                # Asking a queue takes an op. It has gained nothing if its calls had all ended by the last time.
+                fresh = [event for event in self._waiting() if not event.polled]
+                for event in fresh:
+                    event.polled = event.outcome is not Outcome.RUNNING
+                fullness = max(
+                    (queue.fullness() for queue in {q for e in fresh for q in e.queues}), default=0
+                )
                 behind = fullness >= 0.5
-                holding = any(stage.holding for stage in self._stages)
-                if woken or late or fullness >= _DRAIN_SHARE or self.each_step or holding:
-                    self._drain(force=late or urged or behind)
+                due = late or self.each_step or any(stage.holding for stage in self._stages)
+                if due or woken or fullness >= _DRAIN_SHARE:
+                    self._drain(force=late or urged or behind, for_room=not due)
             except Exception as error:
                 behind = False
                 self._diagnostics.report(("drain", type(error).__name__), error, self._diagnostics.on_error)
@@ -342,30 +351,28 @@ class Drain:
     def _waiting(self) -> list[Event]:
         return [event for stream in list(self._streams.values()) for event in stream.events.copy()]
 
-    def _drain(self, *, force: bool, everything: bool = False, last: bool = False) -> None:
+    def _drain(
+        self, *, force: bool, everything: bool = False, last: bool = False, for_room: bool = False
+    ) -> None:
+        """With `for_room`, it stops once it has read the writes, if they then take little memory.
+
+        Values that are reduced as they are read must leave the queue at every step. Making a block of each tap that
+        often would take longer than reducing them.
+        """
         ledger = None
         with self.lock, self._settling() as errors:
             ledger = self._ledger_of_ended_steps() if force else None
-            while self._fetches:
-                with contextlib.suppress(
-                    Unreadable
-                ):  # the events that wrote there will count their records as lost
-                    self._fetches.popleft()()
+            self._read(errors, force=force)
+            held = (batch.nbytes for batches in self._batches.values() for batch in batches.values())
+            if for_room and not errors and sum(held) < DRAIN_BYTES // 2:
+                return
             drained = Drained(set if last else self._unfinished_steps, everything)
-            # All at one moment, so that no replica gets ahead of another in the flight recorder.
-            waiting = [
-                (key, stream, stream.ready(force=force)) for key, stream in list(self._streams.items())
-            ]
-            for (worker, replica), stream, events in waiting:
-                if events:
-                    reading = Reading(stream.numbering, object() if force else None)
+            drained.scaler_events, self._scaler_events = self._scaler_events, []
+            waiting, self._batches = self._batches, {}
+            for (worker, replica), batches in waiting.items():
+                for batch in batches.values():
                     with _noting(errors):
-                        stream.read(events, reading)
-                    self._account(reading)
-                    drained.scaler_events += [((worker, replica), one) for one in reading.notes.scaler_events]
-                    for batch in reading.batches.values():
-                        with _noting(errors):
-                            self._decode(batch, worker, replica, drained)
+                        self._decode(batch, worker, replica, drained)
             for stage in self._stages:
                 stage.process(drained)
             if drained.blocks:
@@ -375,6 +382,23 @@ class Drain:
         if ledger is not None:
             self._transport.account(ledger)
 
+    def _read(self, errors: list[Exception], *, force: bool) -> None:
+        while self._fetches:
+            with contextlib.suppress(
+                Unreadable
+            ):  # the events that wrote there will count their records as lost
+                self._fetches.popleft()()
+        # All at one moment, so that no replica gets ahead of another in the flight recorder.
+        waiting = [(key, stream, stream.ready(force=force)) for key, stream in list(self._streams.items())]
+        for key, stream, events in waiting:
+            if events:
+                reading = Reading(stream.numbering, object() if force else None, self._batches.get(key, {}))
+                with _noting(errors):
+                    stream.read(events, reading)
+                self._batches[key] = reading.batches
+                self._account(reading)
+                self._scaler_events += [(key, one) for one in reading.notes.scaler_events]
+
     @contextlib.contextmanager
     def _settling(self) -> Iterator[list[Exception]]:
         """Around a drain, however it ends. An error in the block or in the list is given as the cause of a loss."""
@@ -383,7 +407,7 @@ class Drain:
             with _noting(errors):
                 yield errors
         finally:
-            missing = +self._unsent
+            missing = Counter[str]() if self._batches else +self._unsent  # or a later drain will send them
             for stage in self._stages if missing else ():
                 missing -= stage.withheld()
             self._unsent.subtract(missing)

@@ -15,7 +15,7 @@ import itertools
 import math
 import threading
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,7 @@ import numpy as np
 
 from capture._core.record import Array, Unstacked
 from capture._core.spec import HIGHEST_RANK, CallbackGroup, CaptureMode, TapSpec
+from capture._core.statistics import SIDE, scan
 
 Shape = tuple[int, ...]
 
@@ -33,6 +34,9 @@ WRITE = np.dtype(
 #: One tensor of all the writes of a batch.
 Column = Array | Unstacked
 _LARGE = 32 << 10  # bytes, from which a tensor is not copied
+_ARRAY_BYTES = 128  # that Python's object for one takes
+#: Octaves above the stored bins, so that the host can shift a loss scale out of a gradient's histogram.
+WIDE_SIDE = SIDE + 32
 
 
 class EntryType(enum.Enum):
@@ -74,6 +78,8 @@ class Entry:
     values: tuple[int, ...] = ()  # the tensors of `kind`
     summary: tuple[int, int] | None = None  # a matrix of summaries, and this tap's row in it
     histogram: int | None = None
+    #: In place of those two, the tensor that the host reduces, and the one that `WriteLayout.reduce` makes of it.
+    scanned: tuple[int, int] | None = None
     fingerprint: tuple[int, int] | None = None  # a vector of sums, and this tap's place in it
     repeats: int | None = None  # how many of a sparse value's rows count as NaN in its summary, and are none
     token: int | None = None  # tells which run of the forward graph reached the tap
@@ -83,7 +89,7 @@ class Entry:
         """All that its record is made from."""
         reduced = self.summary or self.fingerprint
         others = (reduced and reduced[0], self.histogram, self.repeats, self.token)
-        return [*self.values, *(index for index in others if index is not None)]
+        return [*self.values, *(self.scanned or ()), *(index for index in others if index is not None)]
 
 
 @dataclass(frozen=True)
@@ -129,6 +135,7 @@ class Part:
     shape: tuple[int | None, ...] | None
     shape_only: bool  # its elements stay behind, as they do when only statistics are kept
     dynamic: bool  # it is compiled, and its shape may depend on the data
+    scanned: bool = False  # it is in the host's memory, and the host keeps only its statistics
 
     @property
     def shape_words(self) -> int:
@@ -151,7 +158,12 @@ class Part:
 
     def placeholder(self, shape: Shape) -> Array:
         """An array that has only this dtype and shape, and takes no memory."""
-        return np.broadcast_to(np.zeros((), self.dtype), shape)
+        return _placeholder(self.dtype, shape)
+
+
+@functools.lru_cache(4096)
+def _placeholder(dtype: np.dtype[Any], shape: Shape) -> Array:
+    return np.broadcast_to(np.zeros((), dtype), shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,6 +181,27 @@ class WriteLayout:
         object.__setattr__(self, "id", number)
         LAYOUTS[number] = self
         weakref.finalize(self, heapq.heappush, _free_ids, number)
+
+    @functools.cached_property
+    def scanned(self) -> list[int]:
+        return [index for index, part in enumerate(self.parts) if part.scanned]
+
+    @functools.cached_property
+    def _side(self) -> int:
+        return WIDE_SIDE if any(entry.scanned and entry.form.histogram for entry in self.group.entries) else 0
+
+    def reduce(self, arrays: list[Array]) -> list[Array]:
+        """The arrays of one write, with only the shapes of the scanned ones, so that their memory is free at once.
+
+        After them comes a vector of int64 for each of those: the bits of its `STATS`, and then any histogram.
+        """
+        if not self.scanned:
+            return arrays
+        stats, counts = scan([arrays[index] for index in self.scanned], self._side)
+        reduced = [*arrays, *np.concatenate([stats.view(np.int64).reshape(len(stats), -1), counts], axis=1)]
+        for index in self.scanned:
+            reduced[index] = _placeholder(self.parts[index].dtype, arrays[index].shape)
+        return reduced
 
 
 LAYOUTS: weakref.WeakValueDictionary[int, WriteLayout] = weakref.WeakValueDictionary()
@@ -200,6 +233,11 @@ class WriteBatch(abc.ABC):
     def added(self) -> int:
         """How many writes it has the tensors of."""
 
+    @property
+    @abc.abstractmethod
+    def nbytes(self) -> float:
+        """About the memory that it keeps in use."""
+
     @abc.abstractmethod
     def latest(self, tensor: int) -> Array:
         """One tensor of the latest write."""
@@ -219,6 +257,16 @@ class ArrayBatch(WriteBatch):
     @property
     def added(self) -> int:
         return len(self.rows)
+
+    @property
+    def nbytes(self) -> float:
+        return len(self.rows) * self._write_bytes
+
+    @functools.cached_property
+    def _write_bytes(self) -> float:
+        """Strings may be of any length."""
+        held = (math.inf if a.dtype == object else a.nbytes for a in self.rows[0] if not stands_for_shape(a))
+        return sum(held) + _ARRAY_BYTES * (len(self.rows[0]) + 8)
 
     def latest(self, tensor: int) -> Array:
         return self.rows[-1][tensor]
@@ -241,12 +289,13 @@ Batches = dict[Hashable, Any]
 
 
 def add_write(
-    batches: Batches, group: WriteGroup, arrays: Sequence[Array] = (), *, lost: bool = False
+    batches: Batches, group: WriteGroup, arrays: Sequence[Array] = (), *, lost: Iterable[int] = ()
 ) -> WriteBatch:
-    """Adds a write to the batch of those like it, and returns that. One that is `lost` has no arrays."""
+    """Adds a write to the batch of those like it, and returns that. `lost` entries found no room."""
+    lost = frozenset(lost)
     key = (group, lost, *[array.shape for array in arrays])
     if (batch := batches.get(key)) is None:
-        batch = batches[key] = ArrayBatch(group, frozenset(range(len(group.entries) if lost else 0)))
+        batch = batches[key] = ArrayBatch(group, lost)
     batch.rows.append(arrays)
     return batch
 

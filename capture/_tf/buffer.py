@@ -42,10 +42,12 @@ class StorageType(enum.IntEnum):
     # A TPU can't bitcast these.
     INT64 = 4
     FLOAT64 = 5
+    #: Only on a CPU: the values that the host reduces, which the session's `buffer` does not limit.
+    SCANNED = 6
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype("uint32" if self is StorageType.LOG else self.name.lower())
+        return np.dtype({"LOG": "uint32", "SCANNED": "float32"}.get(self.name, self.name.lower()))
 
 
 #: After the heads, the cursor counts the writes that found no room in the log: for each layout's id, those whose
@@ -163,6 +165,7 @@ LAYOUT, STAMP, WANTED = range(3)
 SHAPES = 3
 
 _JOINED = 2048  # elements, below which the copy that joins a tensor to others costs less than a kernel
+_JOINED_ON_CPU = 1 << 15  # where the time to compile a kernel counts too
 
 
 class Span(NamedTuple):
@@ -184,16 +187,22 @@ class BufferLayout(WriteLayout):
 
     @functools.cached_property
     def spans(self) -> list[Span]:
-        """The small tensors of each storage type, and then each large one. So a large one can't crowd them out."""
+        """The small tensors of each storage type, and then each large one. So a large one can't crowd them out.
+
+        Those that the host reduces always have room, and their small ones come last. XLA writes an array's spans in
+        their order, so a forward pass's outputs would otherwise be held until the last small gradient was ready.
+        """
         small, large = defaultdict(list), []
         for index, part in enumerate(self.parts):
             if part.shape_only:
                 continue
-            if likely_size(part.shape) < _JOINED:
-                small[storage_type(part.dtype)].append(index)
+            if likely_size(part.shape) < (_JOINED_ON_CPU if part.scanned else _JOINED):
+                small[storage_of(part)].append(index)
             else:
-                large.append(Span(storage_type(part.dtype), (index,)))
-        return [*(Span(storage, tuple(parts)) for storage, parts in small.items()), *large]
+                large.append(Span(storage_of(part), (index,)))
+        joined = {storage: Span(storage, tuple(parts)) for storage, parts in small.items()}
+        last = [joined.pop(StorageType.SCANNED)] if StorageType.SCANNED in joined else []
+        return [*joined.values(), *large, *last]
 
 
 def whole_rows(elements: int) -> int:
@@ -207,6 +216,10 @@ def storage_type(dtype: np.dtype[Any]) -> StorageType:
     return {1: StorageType.UINT8, 2: StorageType.UINT16, 4: StorageType.UINT32}[plain.itemsize]
 
 
+def storage_of(part: Part) -> StorageType:
+    return StorageType.SCANNED if part.scanned else storage_type(part.dtype)
+
+
 def packed_size(part: Part, size: int) -> int:
     """The elements of its storage type that this many of a part's own take."""
     return size * 2 if part.dtype.kind == "c" else size
@@ -218,6 +231,8 @@ def pack(tensor: Tensor, part: Part) -> list[Tensor]:
     if not part.shape_words:
         # The shape may be only the user's word, given with `set_shape`, for one that depends on the data.
         flat = tf.raw_ops.Slice(input=flat, begin=[0], size=[part.known_size])
+    if part.scanned:
+        return [flat]
     planes = [tf.math.real(flat), tf.math.imag(flat)] if flat.dtype.is_complex else [flat]
     storage = tf.as_dtype(storage_type(part.dtype).dtype)
     if storage.size == 8:
@@ -240,6 +255,9 @@ def as_rows(vectors: Sequence[Tensor], *, dynamic: bool = False) -> tuple[Tensor
     If their lengths are `dynamic`, the matrix is as large as they can be.
     """
     joined = tf.concat(vectors, 0) if len(vectors) > 1 else vectors[0]
+    if not dynamic and (size := joined.shape.num_elements()) is not None:  # the same with fewer ops to trace
+        padded = tf.pad(joined, [[0, -size % ROW]]) if size % ROW else joined
+        return tf.raw_ops.Reshape(tensor=padded, shape=[-1, ROW]), tf.constant(whole_rows(size))
     rows = (tf.size(joined, tf.int32) + ROW - 1) // ROW
     whole = internals.with_padding(joined) if dynamic else joined
     return tf.reshape(tf.pad(whole, [[0, -tf.size(whole, tf.int32) % ROW]]), [-1, ROW]), rows

@@ -128,7 +128,7 @@ def _count_needs(target: Target, blocks: Mapping[StorageType, list[tuple[Tensor,
     """From shapes alone, so a write counts whether or not it is wanted, and as large as the data could make it."""
     own = [[0, 0]] * len(StorageType)
     for storage, written in blocks.items():
-        rows = tf.stack([tf.shape(block, tf.int32)[0] for block, _ in written])
+        rows = tf.stack(tf.shape_n([block for block, _ in written], tf.int32))[:, 0]
         own[storage] = [tf.reduce_sum(rows), tf.reduce_max(rows)]
     before = target.read(_needs)
     now = tf.cast(tf.stack(own), tf.int64)[: tf.shape(before, tf.int32)[0]]
@@ -146,10 +146,16 @@ def _update(
     array = target.read(choose_rows)
     spare = tf.shape(target.read(choose_spare), tf.int32)[0]
     capacity, taken = tf.shape(array, tf.int32)[0] - spare, tf.constant(0)
+    # Plain ops and shared constants, since a step may have hundreds of blocks to trace.
+    ops, zero, first = (
+        tf.raw_ops,
+        taken,
+        {"begin": tf.constant([0]), "end": spare[None], "strides": tf.constant([1])},
+    )
     for block, rows in blocks:
-        start = tf.minimum(head + taken, capacity)
-        array = internals.dynamic_update_slice(array, block[:spare], tf.stack([start, 0]))
-        taken += tf.where(rows <= spare, rows, 0)
+        start = ops.Pack(values=[ops.Minimum(x=ops.AddV2(x=head, y=taken), y=capacity), zero])
+        array = internals.dynamic_update_slice(array, ops.StridedSlice(input=block, **first), start)
+        taken = ops.AddV2(x=taken, y=ops.SelectV2(condition=ops.LessEqual(x=rows, y=spare), t=rows, e=zero))
     internals.assign(target.handle(choose_rows), array)
     return taken, capacity
 

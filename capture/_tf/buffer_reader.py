@@ -111,7 +111,8 @@ class BufferBatch(WriteBatch):
         super().__init__(
             layout.group, frozenset(n for n, entry in entries if gone.intersection(entry.tensors))
         )
-        self._layout, self._extents, self._kept, self._arrays = layout, extents, kept, contents.arrays
+        self._layout, self._extents, self._kept = layout, extents, kept
+        self._arrays = {storage: contents.arrays[storage] for storage, _ in layout.spans}
         #: For each write, the head of each array.
         self.heads: list[tuple[int, ...]] = []
         self._latest: tuple[int, dict[int, Array]] = (0, {})
@@ -119,6 +120,11 @@ class BufferBatch(WriteBatch):
     @property
     def added(self) -> int:
         return len(self.heads)
+
+    @property
+    def nbytes(self) -> float:
+        """A large array is a view of one that the buffer could use again."""
+        return sum(a.nbytes if a.nbytes < _SMALLEST_VIEW else math.inf for a in self._arrays.values())
 
     def latest(self, tensor: int) -> Array:
         if self._latest[0] != len(self.heads):
@@ -134,6 +140,16 @@ class BufferBatch(WriteBatch):
             found[index] if index in found else part.placeholder((len(self.heads), *shape))
             for index, (part, shape) in enumerate(zip(self._layout.parts, self._extents.shapes, strict=True))
         ]
+
+    def add_reduced(self, heads: tuple[int, ...], batches: Batches) -> WriteBatch:
+        """Adds the write at these heads to a batch that has its statistics, and holds none of the buffer."""
+        layout = self._layout
+        arrays = [
+            part.placeholder(shape) for part, shape in zip(layout.parts, self._extents.shapes, strict=True)
+        ]
+        for index, values in self._unpack([heads], None):
+            arrays[index] = values[0, ...] if layout.parts[index].scanned else values[0, ...].copy()
+        return add_write(batches, self.group, layout.reduce(arrays), lost=self.lost)
 
     def _unpack(self, heads: list[tuple[int, ...]], only: int | None) -> Iterator[tuple[int, Array]]:
         layout, extents = self._layout, self._extents
@@ -245,11 +261,15 @@ class BufferFill:
                 heads[span.storage] + stop <= sizes[span.storage].capacity
                 for span, (_, stop) in zip(layout.spans, extents.ranges, strict=True)
             )
-            alike = (extents, kept, contents)
-            batch = batches.get(alike) or batches.setdefault(
-                alike, BufferBatch(layout, extents, kept, contents)
-            )
-            batch.heads.append(tuple(heads))
+            batch: WriteBatch
+            if layout.scanned:
+                batch = BufferBatch(layout, extents, kept, contents).add_reduced(tuple(heads), batches)
+            else:
+                alike = (extents, kept, len(log))  # the log grows whenever the contents change
+                if alike not in batches:
+                    batches[alike] = BufferBatch(layout, extents, kept, contents)
+                batches[alike].heads.append(tuple(heads))
+                batch = batches[alike]
             for storage, rows in extents.taken.items():
                 heads[storage] += rows
             yield layout, batch
@@ -267,7 +287,7 @@ class BufferFill:
             assert isinstance(layout, BufferLayout)
             group = layout.group if wanted else layout.group.unwanted
             for _ in range(times):
-                yield layout, add_write(batches, group, lost=bool(wanted))
+                yield layout, add_write(batches, group, lost=range(len(group.entries) * wanted))
         self._misses = misses
         for storage, need in needs.items():
             needs[storage] = need._replace(rows=max(need.rows, contents.cursor[storage]))

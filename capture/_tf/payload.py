@@ -1,13 +1,15 @@
 """Turns the taps of one write into plain tensors, and the `WriteGroup` that tells the host what each is.
 
 It is the same for a queue, a buffer and eager code. Here a tap's `transform` and `examples` are applied, and its value
-gives way to its `reductions` if only those are kept.
+gives way to its `reductions` if only those are kept. A value that is in the host's memory anyway is handed over whole,
+since the host's one pass over it takes a fraction of the time that TensorFlow's ops do.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,10 +20,13 @@ import tensorflow as tf
 from capture._core.sampling import SamplingRule, Schedule
 from capture._core.spec import CallbackGroup, CaptureMode, TapSpec
 from capture._runtime.writes import Entry, EntryType, GradientLink, Part, ValueKind, WriteGroup
-from capture._tf import reductions, values
+from capture._tf import internals, reductions, values
 from capture._tf.internals import Tensor, Value
 from capture._tf.shapes import depends_on_data
 from capture._tf.trace import Target
+
+#: The host reduces about this much of one write. The rest is reduced by ops, so that a step's values are not all held.
+MOST_SCANNED_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ class PendingTap:
     token: Tensor | None = None
     callback_group: CallbackGroup | None = None
     dtype: str | None = None  # of the record, where `value` stands for it in another
+    on_host: bool = False  # the host may compute its statistics
 
     @property
     def rule(self) -> SamplingRule:
@@ -57,6 +63,38 @@ class Payload(NamedTuple):
     group: WriteGroup
     tensors: list[Tensor]
     parts: tuple[Part, ...]
+
+
+def leave_to_host(target: Target, items: Sequence[PendingTap]) -> list[PendingTap]:
+    """The items of one write, of which those that the host may reduce are marked.
+
+    Compiled code can't wait for room, and a loop in it could fill any buffer with values. So only the taps in the body
+    of the compiled function itself are marked.
+    """
+    if target.dispatched or (target.compiled and not _runs_once(target)):
+        return list(items)
+    marked, room, in_memory = [], MOST_SCANNED_BYTES, functools.cache(_is_host)
+    for item in items:
+        if item.value is not None:
+            x = values.elements(item.value)
+            size = values.likely_size(None if x.shape.rank is None else x.shape.as_list()) * x.dtype.size
+            if size < room and in_memory(target.device_for(x) or target.device):
+                item, room = dataclasses.replace(item, on_host=True), room - size
+        marked.append(item)
+    return marked
+
+
+def _runs_once(target: Target) -> bool:
+    graph = internals.default_graph()
+    return (
+        target.buffers[0].graph is None and not target.replicated and internals.is_outermost_compiled(graph)
+    )
+
+
+def _is_host(device: str) -> bool:
+    """Whether it is a CPU of this process."""
+    spec = tf.DeviceSpec.from_string(device)
+    return spec.device_type == "CPU" and (spec.job is None or internals.is_local(device))
 
 
 def lay_out(items: Sequence[PendingTap], target: Target | None = None, *, reduced: bool = False) -> Payload:
@@ -87,6 +125,7 @@ def lay_out(items: Sequence[PendingTap], target: Target | None = None, *, reduce
     compiled = target is not None and target.compiled
     dynamic = {index for index, tensor in enumerate(tensors) if compiled and depends_on_data(tensor)}
     shape_only: set[int] = set()
+    scanned: dict[int, int] = {}  # by tensor, its entry
     if reduced and target is not None and items[0].form.keep == "fingerprint":
         elements = {index: tensors[entries[index].values[0]] for index in devices}
         elements = {n: x for n, x in elements.items() if _fingerprints_on_device(entries[n], x, compiled)}
@@ -102,6 +141,14 @@ def lay_out(items: Sequence[PendingTap], target: Target | None = None, *, reduce
                 with tf.device(devices[index]):
                     elements[index], repeats = values.sum_repeats(*(tensors[n] for n in entry.values))
                 entries[index] = dataclasses.replace(entry, repeats=add(repeats)[0])
+            if items[index].on_host and not (compiled and _stays_compiled(elements[index])):
+                x = elements.pop(index)
+                x = tf.cast(x, tf.float32) if compiled else x
+                place = entry.values[0] if x is tensors[entry.values[0]] else add(x)[0]
+                scanned[place] = index
+                shape_only.update(
+                    {*(entry.values[:2] if entry.kind is ValueKind.SPARSE else entry.values)} - {place}
+                )
         for chosen, matrix in reductions.summarize(elements, devices, target):
             (place,) = add(matrix)
             for row, index in enumerate(chosen):
@@ -111,12 +158,14 @@ def lay_out(items: Sequence[PendingTap], target: Target | None = None, *, reduce
                         (histogram,) = add(reductions.histogram(elements[index], compiled=target.compiled))
                 entries[index] = dataclasses.replace(entry, summary=(place, row), histogram=histogram)
                 shape_only.update(entry.values[:2] if entry.kind is ValueKind.SPARSE else entry.values)
+        for after, (place, index) in enumerate(sorted(scanned.items()), len(tensors)):
+            entries[index] = dataclasses.replace(entries[index], scanned=(place, after))
 
     group = WriteGroup(
         tuple(entries), next((item.callback_group for item in items if item.callback_group), None)
     )
     parts = tuple(
-        _part_of(tensor, shape_only=index in shape_only, dynamic=index in dynamic)
+        _part_of(tensor, shape_only=index in shape_only, dynamic=index in dynamic, scanned=index in scanned)
         for index, tensor in enumerate(tensors)
     )
     return Payload(group, tensors, parts)
@@ -132,6 +181,15 @@ def _recorded(item: PendingTap, *, traced: bool) -> tuple[Value, str]:
     return values.in_common_dtype(value) if traced else value, value.dtype.name
 
 
+def _stays_compiled(elements: Tensor) -> bool:
+    """A buffer's array for the host to reduce has float32, and its room must be known before the step.
+
+    Under a strategy the step may have collectives, and then no dry run can tell an unknown shape.
+    """
+    unknown = tf.distribute.has_strategy() and not elements.shape.is_fully_defined()
+    return not elements.dtype.is_floating or elements.dtype.size > 4 or unknown or depends_on_data(elements)
+
+
 def _fingerprints_on_device(entry: Entry, elements: Tensor, compiled: bool) -> bool:
     """The other values go to the host for it. Only the host can take a loss scale out of a gradient."""
     as_recorded = entry.role is EntryType.VALUE and entry.dtype == elements.dtype.name
@@ -142,7 +200,7 @@ def _fingerprints_on_device(entry: Entry, elements: Tensor, compiled: bool) -> b
     )
 
 
-def _part_of(tensor: Tensor, *, shape_only: bool, dynamic: bool) -> Part:
+def _part_of(tensor: Tensor, *, shape_only: bool, dynamic: bool, scanned: bool) -> Part:
     dtype = np.dtype(tensor.dtype.base_dtype.as_numpy_dtype)
     shape = None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
-    return Part(dtype, shape, shape_only, dynamic)
+    return Part(dtype, shape, shape_only, dynamic, scanned)

@@ -18,7 +18,7 @@ from capture._core.sampling import SamplingRule, Schedule
 from capture._runtime.writes import Entry, EntryType
 from capture._tf import buffer_ops, internals, queue_ops, values
 from capture._tf.internals import ConcreteFunction, Graph, Tensor
-from capture._tf.payload import PendingTap
+from capture._tf.payload import PendingTap, leave_to_host
 from capture._tf.trace import Epilogue, Target, Trace, note
 
 
@@ -145,6 +145,7 @@ def _write(target: Target, items: Sequence[PendingTap]) -> list[Tensor]:
     internals.keep_backward_pass_in_order(internals.default_graph())
     with internals.own_ops():
         items = list(map(_in_common_dtype, items))
+    items = leave_to_host(target, items) if reduced else items
     done = []
     for rule, reduce in variants.items():
         with internals.own_ops():

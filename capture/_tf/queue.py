@@ -160,7 +160,7 @@ class Element(NamedTuple):
     call: int
     tick: int
     layout: WriteLayout
-    arrays: list[Array]  # one for each of the layout's parts
+    arrays: list[Array]  # as `WriteLayout.reduce` gives them
 
 
 class QueueReader:
@@ -234,9 +234,11 @@ class QueueReader:
     def _arrays(self, layout: QueueLayout, optional: Tensor | int) -> list[Array]:
         arrays = self.resource.unwrap(self._session, optional, layout.dtypes) if layout.dtypes else []
         if not layout.reduced:
-            return arrays
+            return layout.reduce(arrays)
         sent, shapes = iter(arrays), iter(arrays[-1].reshape(-1).tolist() if layout.sends_shapes else ())
-        return [
-            part.placeholder(part.read_shape(shapes)) if part.shape_only else next(sent)
-            for part in layout.parts
-        ]
+        return layout.reduce(
+            [
+                part.placeholder(part.read_shape(shapes)) if part.shape_only else next(sent)
+                for part in layout.parts
+            ]
+        )

@@ -1,7 +1,7 @@
 """Statistics, histograms and fingerprints on the device, so that only a few numbers cross to the host.
 
-`payload` asks for them where a tap keeps no values. The host finishes them in float64, in `_runtime/blocks.py`. Each
-function here is traced once, however many taps use it.
+`payload` asks for them where a tap keeps no values, unless the host reduces the value itself. The host finishes them in
+float64, in `_runtime/blocks.py`. Each function here is traced once, however many taps use it.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ import tensorflow as tf
 
 from capture._core.fingerprint import COLUMN_KEYS, COLUMNS, GOLDEN
 from capture._core.statistics import LOWEST
-from capture._runtime.blocks import COUNT_BASE, WIDE_SIDE
+from capture._runtime.blocks import COUNT_BASE
+from capture._runtime.writes import WIDE_SIDE
 from capture._tf import internals
 from capture._tf.buffer import ROW
 from capture._tf.internals import Tensor

@@ -32,6 +32,7 @@ _DATA = -1
 
 #: For `buffer="auto"`: the least for writes whose size is only guessed, and the most for any.
 _LEAST_BYTES, _MOST_BYTES = 16 << 20, 1 << 30
+_MOST_ROWS = 1 << 29  # a head is an int32
 _GUESS = 256  # for an unknown axis or loop, when the inputs give no hint
 _REMEMBERED = 256
 _HANDLES = (tf.resource, tf.variant)
@@ -284,6 +285,8 @@ def size_for(
     least, rows = rows_in(_LEAST_BYTES, storage), need.rows * steps
     chosen = limit is not None and storage is not StorageType.LOG  # headers don't count against it
     most = rows_in(limit if limit is not None and chosen else _MOST_BYTES, storage)
+    if storage is StorageType.SCANNED:  # a tap that keeps only statistics must never lack room
+        chosen, most = False, _MOST_ROWS
     if need.exact:
         wanted = ArraySize(rows + DRAIN_ROWS[storage], need.largest)
     elif chosen:

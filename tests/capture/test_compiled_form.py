@@ -1,4 +1,4 @@
-"""What taps add to a program under XLA. It is the same on every device, so a CPU can check it."""
+"""What taps add to a program under XLA. A CPU can check it, once statistics are not left to the host."""
 
 import re
 from collections import Counter
@@ -11,6 +11,7 @@ from stored import assert_close, column, values
 
 import capture
 
+pytestmark = pytest.mark.usefixtures("as_on_accelerator")
 DTYPES = [tf.bool, tf.int8, tf.bfloat16, tf.float32, tf.int32, tf.uint64, tf.float64, tf.complex64]
 KEEPS = [
     {},

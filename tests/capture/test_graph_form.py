@@ -16,6 +16,7 @@ from tensorflow.python.framework import kernels
 
 import capture
 
+pytestmark = pytest.mark.usefixtures("as_on_accelerator")
 DEVICE = "CPU:1"
 DTYPES = [tf.bool, tf.uint8, tf.float16, tf.bfloat16, tf.float32, tf.int64, tf.float64, tf.complex64]
 KEEPS = [

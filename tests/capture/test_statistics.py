@@ -1,7 +1,9 @@
+import keras
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
-from private import SIDE, STATS, bin_edges
+from private import SIDE, STATS, bin_edges, replace
 from stored import column, values
 
 import capture
@@ -33,6 +35,12 @@ CASES = {
 }
 
 
+@pytest.fixture(params=["host", "device"])
+def reduced_on(request):
+    if request.param == "device":
+        request.getfixturevalue("as_on_accelerator")
+
+
 def expected(array):
     x = (
         np.abs(array).astype(float).ravel()
@@ -44,8 +52,12 @@ def expected(array):
     return [x.size, *moments, np.linalg.norm(finite), (x == 0).sum(), np.isnan(x).sum(), np.isinf(x).sum()]
 
 
-@pytest.mark.parametrize("keep", ["stats", "values"])
-def test_statistics_match_numpy_in_float64(path, compiled, keep):
+@pytest.mark.parametrize(
+    ("keep", "reduced_on"),
+    [("stats", "host"), ("stats", "device"), ("values", "host")],
+    indirect=["reduced_on"],
+)
+def test_statistics_match_numpy_in_float64(path, compiled, keep, reduced_on):
     with capture.session(path, keep=keep, on_nonfinite="ignore"):
         compiled(lambda given: capture.tap("t", given) and None)(
             {k: tf.constant(v) for k, v in CASES.items()}
@@ -53,6 +65,7 @@ def test_statistics_match_numpy_in_float64(path, compiled, keep):
     assert_statistics(path, CASES)
 
 
+@pytest.mark.usefixtures("as_on_accelerator")
 def test_many_taps_that_seem_small_are_as_exact_whatever_their_size(path):
     """XLA reduces those of each dtype as one matrix, except the float16 ones, which turn out too long."""
     arrays = {name: np.ravel(a)[:1001] for name, a in CASES.items() if a.dtype in ("float32", "complex64")}
@@ -71,6 +84,7 @@ def test_many_taps_that_seem_small_are_as_exact_whatever_their_size(path):
     assert_statistics(path, arrays | {name: arrays[name][arrays[name] > 9] for name in ("short9", "long9")})
 
 
+@pytest.mark.usefixtures("as_on_accelerator")
 def test_xla_is_given_a_few_reductions_for_many_taps_only_if_they_are_small(path):
     """Joining large ones would make the step several times slower."""
 
@@ -105,6 +119,7 @@ def assert_statistics(path, arrays):
 
 
 @pytest.mark.parametrize(("jit", "width"), [(False, 1), (True, 1), (True, 1500)])
+@pytest.mark.usefixtures("as_on_accelerator")
 def test_many_taps_of_many_sizes_of_which_a_few_are_wild(path, jit, width):
     """They are summarized in batches, and the wild ones again, one by one. XLA joins small ones."""
     arrays = [RNG.normal(size=(3, index % 5 * width)).astype("float32") for index in range(44)]
@@ -122,7 +137,7 @@ def test_many_taps_of_many_sizes_of_which_a_few_are_wild(path, jit, width):
 
 
 @pytest.mark.parametrize("jit", [False, True])
-def test_counts_past_what_float32_holds(path, jit):
+def test_counts_past_what_float32_holds(path, jit, reduced_on):
     size = 2**24 + 3
     step = tf.function(lambda x: capture.tap("x", tf.concat([tf.zeros(size), x], 0))[0], jit_compile=jit)
     with capture.session(path, keep="stats", buffer="1KiB"):
@@ -131,7 +146,7 @@ def test_counts_past_what_float32_holds(path, jit):
     assert (row["count"], row["zeros"], row["max"]) == (size + 1, size, 4)
 
 
-def test_histograms_and_statistics_of_sizes_that_depend_on_the_data(path, compiled):
+def test_histograms_and_statistics_of_sizes_that_depend_on_the_data(path, compiled, reduced_on):
     data = np.concatenate([NORMAL[0] * 10.0 ** RNG.integers(-14, 9, 70), [0, 0, 1, -1, 2, np.inf]]).astype(
         "float32"
     )
@@ -174,7 +189,7 @@ def test_values_on_a_few_steps_beside_statistics_on_all(path, compiled, marked):
     assert values(path, "all") == [0, 2, 4, 6]
 
 
-def test_statistics_of_sparse_and_ragged_values_cover_what_they_store(path):
+def test_statistics_of_sparse_and_ragged_values_cover_what_they_store(path, reduced_on):
     given = {
         "sparse": tf.SparseTensor([[0], [5]], [1.0, 3.0], [9]),
         "ragged": tf.ragged.constant([[1.0], [2.0, 6.0]]),
@@ -186,3 +201,76 @@ def test_statistics_of_sparse_and_ragged_values_cover_what_they_store(path):
     for way in ("graph", "eager"):
         assert list(stats.loc[f"{way}/sparse", ["count", "mean"]]) == [2, 2]
         assert list(stats.loc[f"{way}/ragged", ["count", "mean"]]) == [3, 3]
+
+
+def op_types(function):
+    graph = function.graph.as_graph_def()
+    return {
+        node.op for nodes in (graph.node, *(f.node_def for f in graph.library.function)) for node in nodes
+    }
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_the_host_and_the_device_agree_on_a_model_with_a_loss_scale(tmp_path, monkeypatch, jit):
+    def record(name):
+        keras.utils.set_random_seed(0)
+        layers = [keras.layers.Embedding(9, 4, name="words"), keras.layers.Dense(3, "relu", name="dense")]
+        model = keras.Sequential([keras.Input((5,), dtype="int32"), *layers])
+        model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1)), "mse", jit_compile=jit)
+        with capture.session(tmp_path / name, keep="stats", histogram=True):
+            capture.watch(model, what=("output", "output_grad", "weight_grad"))
+            model.fit(np.arange(40).reshape(8, 5) % 7, np.ones((8, 5, 3)), 4, shuffle=False, verbose=0)
+        run = capture.open(tmp_path / name)
+        return run.stats()[["name", "step", *STATS.names]], [
+            run.histogram(tap)["count"].tolist() for tap in run.taps
+        ]
+
+    host, host_bins = record("host")
+    replace(monkeypatch, MOST_SCANNED_BYTES=0)
+    device, device_bins = record("device")
+    assert len(host) == 2 * 7
+    pd.testing.assert_frame_equal(host, device, rtol=1e-5, atol=1e-8)
+    assert not host.equals(device)  # the host adds in float64
+    assert host_bins == device_bins
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_a_cpu_traces_no_reduction_but_for_what_is_too_much_to_hold(path, monkeypatch, jit):
+    replace(monkeypatch, MOST_SCANNED_BYTES=100_000)  # which is room for one of these
+    arrays = {name: CASES[name] for name in ("relu", "huge")}
+    step = tf.function(lambda given: capture.tap("t", given) and None, jit_compile=jit)
+    with capture.session(path, keep="stats"):
+        one, both = (step.get_concrete_function(given) for given in ({"relu": CASES["relu"]}, arrays))
+        step(arrays)
+    assert ("IsFinite" in op_types(one), "IsFinite" in op_types(both)) == (False, True)
+    assert_statistics(path, arrays)
+
+
+def test_under_xla_statistics_need_no_room_in_a_loop_or_for_an_unknown_shape(path):
+    @tf.function(jit_compile=True, input_signature=[tf.TensorSpec([None, 4])])
+    def step(x):
+        capture.tap("pairs", tf.reshape(x[:, None] * x, [-1]))
+        for turn in tf.range(tf.cast(x[0, 0], tf.int32)):
+            capture.tap("turn", tf.fill([1 << 18], tf.cast(turn, tf.float32)))
+
+    with capture.session(path, keep="stats", buffer="64KiB"):
+        for size in (2, 1200):
+            with capture.step():
+                step(tf.fill([size, 4], 30.0))
+    run = capture.open(path)
+    assert run.stats("pairs")[["count", "mean"]].values.tolist() == [[16, 900], [4 * 1200**2, 900]]
+    assert run.stats("turn")["max"].tolist() == [*range(30)] * 2
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_steps_that_hand_over_more_than_a_queue_holds_are_reduced_as_they_come(path, jit):
+    """No flush is due, and a variable that the next step changes is reduced as it was."""
+    w = tf.Variable(tf.zeros(4 << 20))
+    step = tf.function(lambda: w.assign(capture.tap("w", w, keep="stats") + 1)[0], jit_compile=jit)
+    with capture.session(path, flush_every=1000):
+        for _ in range(40):
+            with capture.step():
+                step()
+    run = capture.open(path)
+    assert run.complete
+    assert run.stats("w")[["step", "min", "max"]].values.tolist() == [[n] * 3 for n in range(40)]

@@ -61,6 +61,7 @@ _NAMES = {
     "_tf.gpu_branch": "run_on_gpu_if=run_if",
     "_tf.hooks": "cluster_coordinator hook_calls hook_dispatch hook_tapes hook_trace_ends hook_trace_keys "
     "hook_v1_runs hook_xla_contexts",
+    "_tf.payload": "MOST_SCANNED_BYTES",
     "_tf.internals": "as_array is_gpu",
     "_tf.queue": "QueueReader",
     "_tf.sizing": "RowsNeeded",
