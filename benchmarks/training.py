@@ -1,12 +1,17 @@
-"""What capture costs a training step of 8 dense layers with every output tapped, beside its peers.
+"""What capture costs a training step, beside its peers.
+
+    python benchmarks/training.py                                   # every row, in about ten minutes
+    python benchmarks/training.py transformer --ways xla --only stats replay --rounds 15
 
 Contenders take turns in a shuffled order, because a machine's speed drifts. Each figure is the median of a ratio
-within one round, with its quartiles. A round includes writing to disk and the final flush, and leaves out
-tracing.
+within one round, with its quartiles. A round ends once all that it recorded is on the disk, and leaves out tracing,
+which is timed once as the first step. `noise` is no capture, against itself.
 """
 
 import argparse
 import contextlib
+import functools
+import gc
 import itertools
 import os
 import queue
@@ -20,58 +25,13 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import keras
 import numpy as np
 import tensorflow as tf
+from _models import LAYERS, MODELS, SIZES, Net, build, endless
 
 import capture
 
-SIZES = {"small": (64, 32), "medium": (256, 128), "large": (512, 256)}  # width, batch
-LAYERS = 8
+tf.get_logger().setLevel("ERROR")  # it takes each model's step for a retrace of the last
 
-
-class Net(keras.Model):
-    def __init__(self, width, look):
-        super().__init__()
-        seeded = [keras.initializers.HeNormal(seed) for seed in range(LAYERS)]
-        self.stack = [keras.layers.Dense(width, "relu", kernel_initializer=one) for one in seeded]
-        self.look = look
-        for layer in self.stack:
-            layer.build((None, width))
-        self.built = True
-
-    def call(self, x):
-        for index, layer in enumerate(self.stack):
-            x = layer(x)
-            self.look(f"dense_{index}", x)
-        return x
-
-
-def trainer(size, loop, way, look):
-    """A function that trains for a number of steps."""
-    width, batch = SIZES[size]
-    x = tf.random.stateless_normal((batch, width), (0, 0))
-    model, optimizer = Net(width, look), keras.optimizers.SGD(1e-4)
-    if loop == "fit":
-        model.compile(optimizer, "mse", jit_compile=way == "xla", run_eagerly=way == "eager")
-        # With autotuning, the end of `fit` waits for a thread that sleeps ever longer, which rounds its time up.
-        options = tf.data.Options()
-        options.autotune.enabled = False
-        data = tf.data.Dataset.from_tensors((x, x)).repeat().with_options(options)
-        return lambda steps: model.fit(data, steps_per_epoch=steps, shuffle=False, verbose=0)
-
-    def step(x):
-        with tf.GradientTape() as tape:
-            loss = tf.reduce_mean(tf.square(model(x) - x))
-        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
-        return loss
-
-    step = step if way == "eager" else tf.function(step, jit_compile=way == "xla")
-    mark = capture.step if look is capture.tap else contextlib.nullcontext
-
-    def train(steps):
-        for _ in range(steps):
-            with mark():
-                step(x)
-
-    return train
+WATCHED = ("output", "weight", "weight_grad", "update")
 
 
 def nothing(name, value):
@@ -81,81 +41,170 @@ def nothing(name, value):
 class Contender:
     """No capture. The others change how a value is looked at, or what goes around a round."""
 
-    look = staticmethod(nothing)
+    look, kind = staticmethod(nothing), keras.Model
+    #: So slow that it runs a tenth of the steps, in one round.
+    slow = False
+    marks_steps = False
 
-    def __init__(self, size, loop, way):
-        self.size, self.train, self.times = size, trainer(size, loop, way, self.look), []
+    def __init__(self, name, loop, way):
+        self.name, self.loop, self.way, self.times, self.first = name, loop, way, [], None
+        self.make()
 
-    def around(self, folder, steps):
+    def make(self):
+        jit, eager = self.way == "xla", self.way == "eager"
+        if self.name in MODELS:
+            self.model, self.data = build(self.name, jit_compile=jit, kind=self.kind)
+            return
+        width, batch = SIZES[self.name]
+        x = tf.random.stateless_normal((batch, width), (0, 0))
+        self.model = model = Net(width, self.look)
+        self.data, optimizer = endless(tf.data.Dataset.from_tensors((x, x))), keras.optimizers.SGD(1e-4)
+        model.compile(optimizer, "mse", jit_compile=jit, run_eagerly=eager)
+
+        def step(x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.square(model(x) - x))
+            optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+            return loss
+
+        self.step = functools.partial(step if eager else tf.function(step, jit_compile=jit), x)
+
+    def train(self, steps):
+        if self.loop == "fit":
+            self.model.fit(self.data, steps_per_epoch=steps, shuffle=False, verbose=0)
+            return
+        mark = capture.step if self.marks_steps else contextlib.nullcontext
+        for _ in range(steps):
+            with mark():
+                self.step()
+
+    def around(self, steps):
         return contextlib.nullcontext()
 
     def settle(self):
+        """Just before the clock starts."""
+
+    def finish(self):
+        """Just before it stops."""
+
+    def check(self, steps):
         pass
 
-    def check(self, folder, steps):
-        pass
-
-    def round(self, steps):
+    def round(self, steps, clock):
         with tempfile.TemporaryDirectory() as folder:
             self.folder = Path(folder)
-            with self.around(self.folder, steps):
+            with self.around(steps):
+                start = clock()
                 self.train(2)
+                self.first = self.first or clock() - start
                 self.settle()
-                start = time.perf_counter()
+                gc.collect()  # or what was just traced is swept in somebody's round
+                gc.freeze()
+                start = clock()
                 self.train(steps)
-            self.times.append((time.perf_counter() - start) / steps)
-            self.check(self.folder, steps + 2)
+                self.finish()
+                self.times.append((clock() - start) / steps)
+            self.check(steps + 2)
 
 
 class Floor(Contender):
     """No capture, with a thread that writes as many bytes in files of 4 MiB, as the steps would give them."""
 
-    def __init__(self, size, loop, way):
-        super().__init__(size, loop, way)
-        self.chunk = np.random.default_rng(0).bytes(4 << 20)
+    chunk = np.random.default_rng(0).bytes(4 << 20)
+    pace = 0.0  # seconds for a step with no capture
 
     @contextlib.contextmanager
-    def around(self, folder, steps):
-        width, batch = SIZES[self.size]
+    def around(self, steps):
+        width, batch = SIZES[self.name]
         files = round(steps * LAYERS * batch * width * 4 / len(self.chunk))
-        self.started, finished = threading.Event(), threading.Event()
-        interval = min(self.times, default=self.pace) * steps / (files + 1)
+        self.started, self.finished = threading.Event(), threading.Event()
 
         def write():
             self.started.wait()
             start = time.perf_counter()
             for number in range(files):
-                finished.wait(start + (number + 1) * interval - time.perf_counter())
-                (folder / str(number)).write_bytes(self.chunk)
+                self.finished.wait(
+                    start + (number + 1) * self.pace * steps / (files + 1) - time.perf_counter()
+                )
+                (self.folder / str(number)).write_bytes(self.chunk)
 
-        thread = threading.Thread(target=write)
-        thread.start()
+        self.thread = threading.Thread(target=write, daemon=True)
+        self.thread.start()
         yield
-        finished.set()
-        thread.join()
 
     def settle(self):
         self.started.set()
 
+    def finish(self):
+        self.finished.set()
+        self.thread.join()
 
-class Capture(Contender):
-    look = staticmethod(capture.tap)
 
-    def __init__(self, size, loop, way, **options):
-        super().__init__(size, loop, way)
-        self.options = options
+class Replay(Contender):
+    """A session with no tap. Its copy of the state, which comes every 64 steps, is made before the clock starts."""
 
-    def around(self, folder, steps):
-        self.session = capture.session(folder / "run", **self.options)
-        return self.session
+    marks_steps = True
+
+    def options(self):
+        return {"replay": True}
+
+    def watch(self):
+        pass
+
+    @contextlib.contextmanager
+    def around(self, steps):
+        with capture.session(self.folder / "run", **self.options()) as self.session:
+            self.watch()
+            yield
 
     def settle(self):
         self.session.flush()
 
-    def check(self, folder, steps):
-        run = capture.open(folder / "run")
-        assert run.complete and not run.dropped  # noqa: PT018
-        assert len(run.index()) == LAYERS * len(range(0, steps, self.options.get("every", 1)))
+    finish = settle
+
+    def check(self, steps):
+        assert self.session.run.complete
+        assert not self.session.run.dropped
+
+
+class Health(Replay):
+    """From step 200 on, where the next of its ever rarer records is 25 steps away."""
+
+    def watch(self):
+        capture.watch(self.model, what="health")
+
+    def settle(self):
+        with capture.step(200):
+            pass
+        self.train(1)  # which XLA compiles apart, since it records less
+        super().settle()
+
+
+class Values(Replay):
+    look = staticmethod(capture.tap)
+
+    def options(self):
+        return {}
+
+    def watch(self):
+        if self.name in MODELS:
+            capture.watch(self.model, what=WATCHED)
+
+    def check(self, steps):
+        super().check(steps)
+        run = self.session.run
+        assert len(run.taps) >= LAYERS
+        assert len(run.index()) == len(run.taps) * len(range(0, steps, self.options().get("every", 1)))
+
+
+class Stats(Values):
+    def options(self):
+        return {"keep": "stats"}
+
+
+class Rarely(Values):
+    def options(self):
+        return {"every": 100}
 
 
 class PyFunction(Contender):
@@ -165,42 +214,90 @@ class PyFunction(Contender):
 
 
 class Eager(Contender):
-    def __init__(self, size, loop, way):
-        super().__init__(size, loop, "eager")
+    slow = True
+
+    def __init__(self, name, loop, way):
+        super().__init__(name, loop, "eager")
         self.numbers = itertools.count()
 
     def look(self, name, value):
         np.save(self.folder / f"{next(self.numbers)}.npy", value.numpy())
 
 
+class Summarized(keras.Model):
+    """Writes a histogram of each tensor that `Stats` watches."""
+
+    def train_step(self, data):
+        inner = [layer for layer in self.layers if not isinstance(layer, keras.layers.InputLayer)]
+        exposed = keras.Model(self.input, [layer.output for layer in inner])
+        with tf.GradientTape() as tape:
+            outputs = exposed(data[0], training=True)
+            loss = self.compute_loss(*data, outputs[-1])
+        gradients = tape.gradient(loss, self.trainable_weights)
+        before = [tf.identity(weight.value) for weight in self.trainable_weights]
+        self.optimizer.apply(gradients, self.trainable_weights)
+        updates = [weight - old for weight, old in zip(self.trainable_weights, before, strict=True)]
+        rows = [one.values if isinstance(one, tf.IndexedSlices) else one for one in gradients]
+        for number, value in enumerate(
+            [*outputs, *(weight.value for weight in self.weights), *rows, *updates]
+        ):
+            self.look(str(number), value)
+        return {"loss": loss}
+
+
 class Histogram(Contender):
-    def __init__(self, size, loop, way):
-        super().__init__(size, loop, way)
-        self.logs = tempfile.TemporaryDirectory()
+    kind, slow = Summarized, True
+
+    def make(self):
+        super().make()
+        self.model.look, self.logs = self.look, tempfile.TemporaryDirectory()
         self.writer = tf.summary.create_file_writer(self.logs.name)
 
     def look(self, name, value):
         with self.writer.as_default(step=0):
             tf.summary.histogram(name, value)
 
-    @contextlib.contextmanager
-    def around(self, folder, steps):
-        yield
+    def finish(self):
         self.writer.flush()
 
 
 class Debugger(Contender):
-    def __init__(self, size, loop, way):
-        super().__init__(size, loop, way)
-        self.given = size, loop, way
+    slow = True
 
     @contextlib.contextmanager
-    def around(self, folder, steps):
-        self.train = trainer(*self.given, nothing)  # a trace is tied to one folder
-        writer = tf.debugging.experimental.enable_dump_debug_info(str(folder), "FULL_HEALTH")
+    def around(self, steps):
+        self.writer = tf.debugging.experimental.enable_dump_debug_info(str(self.folder), "FULL_HEALTH")
         yield
-        writer.FlushExecutionFiles()
         tf.debugging.experimental.disable_dump_debug_info()
+
+    def finish(self):
+        self.writer.FlushExecutionFiles()
+
+
+OURS = {
+    "floor": Floor,
+    "values": Values,
+    "stats": Stats,
+    "every=100": Rarely,
+    "replay": Replay,
+    "health": Health,
+}
+#: None of them compiles under XLA.
+PEERS = {"py_function": PyFunction, "eager": Eager, "tf.summary": Histogram, "debugger": Debugger}
+REAL = ("stats", "replay", "health", "tf.summary", "debugger")
+#: For each model: its loops, its ways, the steps in a round, and its contenders.
+ROWS = {
+    "cnn": (["fit"], ["graph", "xla"], 30, REAL),
+    "transformer": (["fit"], ["graph", "xla"], 30, REAL),
+    "resnet50": (["fit"], ["graph"], 6, ("replay",)),
+    "small": (["hand", "fit"], ["graph", "xla"], 500, ("floor", "values", "py_function", "eager")),
+    "medium": (
+        ["hand", "fit"],
+        ["graph", "xla"],
+        100,
+        ("floor", "values", "stats", "every=100", "py_function"),
+    ),
+}
 
 
 def verify(size, way):
@@ -225,55 +322,74 @@ def verify(size, way):
         assert expected.empty()
 
 
-def compare(size, loop, way, rounds, seconds, peers):
-    given = (size, loop, way)
-    field = {"none": Contender(*given), "noise": Contender(*given), "floor": Floor(*given)}
-    field["values"] = Capture(*given)
-    if size == "medium":
-        field |= {"stats": Capture(*given, keep="stats"), "every=100": Capture(*given, every=100)}
-    slow = {}
-    if peers and way != "xla":  # none of them compiles
-        field["py_function"], slow["eager"] = PyFunction(*given), Eager(*given)
-        if size == "medium":
-            slow |= {"tf.summary.histogram": Histogram(*given), "Debugger V2": Debugger(*given)}
-
-    field["none"].round(100)
-    field["floor"].pace = field["none"].times.pop()
-    steps, order = round(seconds / field["floor"].pace), np.random.default_rng(0)
+def compare(row, kinds, steps, rounds, clock):
+    warm = Contender(*row)  # so that no contender pays for what a process does once
+    warm.round(max(steps // 10, 1), time.perf_counter)
+    Floor.pace = warm.times[0]
+    field = {name: kind(*row) for name, kind in ({"none": Contender, "noise": Contender} | kinds).items()}
+    order = np.random.default_rng(0)
     for number in range(rounds):
         for name in order.permutation(list(field)):
-            field[name].round(steps)
-        for contender in slow.values() if number % 4 == 0 else ():
-            contender.round(steps // 8)
+            if not field[name].slow:
+                field[name].round(steps, clock)
+            elif number == rounds - 1:
+                field[name].round(max(steps // 10, 1), clock)
 
     def ratio(name, base):
-        if name in slow:
-            return f"{np.median(slow[name].times) / np.median(field[base].times):.1f}"
+        if field[name].slow:
+            return f"{field[name].times[0] / np.median(field[base].times):.1f}"
         low, middle, high = np.percentile(np.divide(field[name].times, field[base].times), [25, 50, 75])
         return f"{middle:.2f} ({low:.2f}-{high:.2f})"
 
+    first = (field["none"].first + field["noise"].first) / 2
     print(
-        f"{size:6} {loop:4} {way:5} {np.median(field['none'].times) * 1e3:6.2f} ms |",
-        f"values/floor {ratio('values', 'floor')} |",
-        "  ".join(f"{name} {ratio(name, 'none')}" for name in field | slow if name != "none"),
-        flush=True,
+        f"{' '.join(row)}: {np.median(field['none'].times) * 1e3:.2f} ms a step, and {first:.1f} s for the first"
     )
+    for name in list(field)[1:]:
+        others = [base for base in ("floor", "py_function") if name == "values" and base in field]
+        over = "".join(f"  over {base} {ratio(name, base)}" for base in others)
+        print(
+            f"  {name:12}{ratio(name, 'none'):18}first step {field[name].first / first:.2f}{over}", flush=True
+        )
+    if "replay" in field:
+        start = clock()
+        for variable in (*warm.model.variables, *warm.model.optimizer.variables):
+            variable.numpy()
+        print(f"  one copy of the state {(clock() - start) * 1e3:.0f} ms")
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
-    parser.add_argument("--loops", nargs="+", choices=["hand", "fit"], default=["hand", "fit"])
-    parser.add_argument("--ways", nargs="+", choices=["graph", "xla"], default=["graph", "xla"])
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--seconds", type=float, default=1.5, help="of one round with no capture")
-    parser.add_argument("--no-peers", action="store_true")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(ROWS)}")
+    parser.add_argument(
+        "--loops", nargs="+", choices=["hand", "fit"], help="only the dense layers have `hand`"
+    )
+    parser.add_argument("--ways", nargs="+", choices=["graph", "xla"])
+    parser.add_argument(
+        "--only", nargs="+", choices=OURS | PEERS, help="in place of each model's usual contenders"
+    )
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--steps", type=int, help="in a round")
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="which is steadier on a machine that others use"
+    )
     options = parser.parse_args()
-    print("Step time with no capture | all values over the floor | each over no capture")
-    for size, way in itertools.product(options.sizes, options.ways):
-        verify(size, way)
-        for loop in options.loops:
-            compare(size, loop, way, options.rounds, options.seconds, not options.no_peers)
+    if unknown := set(options.models) - set(ROWS):
+        parser.error(f"there is no model {min(unknown)!r}")
+    clock = time.process_time if options.cpu_time else time.perf_counter
+    for name in options.models or ROWS:
+        loops, ways, steps, usual = ROWS[name]
+        for way in options.ways or ways:
+            known = OURS if way == "xla" else OURS | PEERS
+            kinds = {kind: known[kind] for kind in options.only or usual if kind in known}
+            if name in MODELS:  # these write out the outputs of dense layers
+                kinds = {one: kind for one, kind in kinds.items() if kind not in (Floor, PyFunction, Eager)}
+            elif "values" in kinds:
+                verify(name, way)
+            for loop in (loop for loop in loops if loop in (options.loops or loops)):
+                compare((name, loop, way), kinds, options.steps or steps, options.rounds, clock)
 
 
 if __name__ == "__main__":
