@@ -24,10 +24,11 @@ from capture._core.description import (
 from capture._core.nests import Nest, leaves
 from capture._core.text import name_of
 from capture._keras import Layer, Loss, Model, Optimizer, Variable, internals, optimizers, structure
-from capture._keras.lines import Lines, users_line
+from capture._keras.lines import Lines
 from capture._keras.plan import Plan, named_variables
 from capture._runtime import backend
 from capture._runtime.backend import Comparison, Tensor
+from capture._runtime.source import users_line
 
 #: Eager code calls a layer at every step, and only this many of those calls are looked at.
 _EAGER_CALLS = 3

@@ -7,30 +7,15 @@ from __future__ import annotations
 
 import functools
 import inspect
-import linecache
-import os
-import re
-import sysconfig
 import traceback
 import weakref
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from capture._core.description import Line
 from capture._hooks.attributes import Original, unconverted
 from capture._keras import Model
-from capture._runtime import backend
-
-#: A file and a line in it.
-Place = tuple[str, int]
-
-_LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, f"{Path(__file__).parents[1]}{os.sep}", "<frozen")
-_LONGEST = 200  # characters
-_COMMENT_OR_TEXT = re.compile(r"""\s*#.*|(?P<key>\w+\s*=\s*)?(?P<quote>["'])(?P<text>.*?)(?:(?P=quote)|$)""")
-#: Such as "relu", "dense_1" and "float32". Any other text may be a URL, a path or a token.
-_PLAIN_WORD = re.compile(r"[A-Za-z_]{0,32}\d{0,2}")
-_SECRET_KEY = re.compile("token|key|secret|pass|auth", re.IGNORECASE)
+from capture._runtime.source import Place, is_users, users_line
 
 
 class Lines:
@@ -71,17 +56,9 @@ class Lines:
         return users_line([found[1]]) if found else None
 
     def _note(self, what: str, thing: object, callers: Iterable[Place]) -> None:
-        if place := next(filter(_is_users, callers), None):
+        if place := next(filter(is_users, callers), None):
             key, places = (what, id(thing)), self._places
             places[key] = weakref.ref(thing, lambda _: places.pop(key, None)), place
-
-
-def users_line(places: Iterable[Place]) -> Line | None:
-    """The first of these that is in the user's own code."""
-    if (place := next(filter(_is_users, places), None)) is None:
-        return None
-    code = _COMMENT_OR_TEXT.sub(_without_secret, linecache.getline(*place).strip())
-    return Line(f"{place[0]}:{place[1]}", code[:_LONGEST])
 
 
 def _first_argument(frame: Any) -> object:
@@ -89,18 +66,3 @@ def _first_argument(frame: Any) -> object:
     if code.co_argcount:
         return frame.f_locals.get(names[0])
     return next(iter(frame.f_locals.get("args", ())), None)  # a decorator's
-
-
-def _is_users(place: Place) -> bool:
-    file = place[0]
-    installed = "site-packages" in file or "dist-packages" in file
-    return not (installed or file.startswith(_LIBRARIES) or backend.current().is_generated(file))
-
-
-def _without_secret(match: re.Match[str]) -> str:
-    """A run holds no secrets, so of a line's text only plain words are kept, and no comment."""
-    if match["quote"] is None:
-        return ""
-    if _PLAIN_WORD.fullmatch(match["text"]) and not _SECRET_KEY.search(match["key"] or ""):
-        return match[0]
-    return f"{match['key'] or ''}{match['quote']}...{match['quote']}"

@@ -7,7 +7,6 @@ reaches the loss, a result or a variable can be the cause. A step that doesn't g
 from __future__ import annotations
 
 import contextlib
-import linecache
 import math
 import os
 import warnings
@@ -23,6 +22,7 @@ from capture._replay.backend import Origin, Origins
 from capture._replay.examples import TooManyRuns, Trials, in_words
 from capture._replay.explain_spike import explain_spike
 from capture._replay.rerun import Replay
+from capture._runtime.source import Place, code_at
 from capture._store.replay import Cause
 
 if TYPE_CHECKING:
@@ -172,8 +172,8 @@ def _cause(
     return Cause(step, origin.op, location.phase, layer, source, examples, message, ids, mode)
 
 
-def _line(place: tuple[str, int]) -> str:
-    return f"{os.path.basename(place[0])}:{place[1]}  {linecache.getline(*place).strip()}"
+def _line(place: Place) -> str:
+    return f"{os.path.basename(place[0])}:{place[1]}  {code_at(place)}"
 
 
 def _describe(array: Array) -> str:

@@ -154,7 +154,9 @@ def _examples(replay: Replay, state: State, usual: float) -> list[int]:
             return measured.gradient_norm > max(whole.gradient_norm / 2, 10 * base.gradient_norm)
 
         # What it does to the loss if one ordinary example takes the place of another.
-        swaps = [trials.run((), row).loss - base.loss for row in trials.rows[:: max(len(trials.rows) // 8, 1)]]
+        swaps = [
+            trials.run((), row).loss - base.loss for row in trials.rows[:: max(len(trials.rows) // 8, 1)]
+        ]
         # If all examples had an equal part in the jump, each would have four times this.
         least = jump / len(trials.rows) / 4
         suspects = trials.search(lambda one: one.loss - base.loss > least or makes_the_gradient(one))

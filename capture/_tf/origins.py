@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
@@ -25,6 +24,7 @@ from capture._hooks.attributes import Original
 from capture._keras import Layer, structure
 from capture._keras import internals as keras_internals
 from capture._replay.backend import Location, Origin, Origins
+from capture._runtime.source import Place, is_users
 from capture._store.replay import Share
 from capture._tf import internals
 from capture._tf.internals import Tensor
@@ -222,7 +222,7 @@ def _locate(frames: Iterable[tuple[FrameType, int]]) -> tuple[Location, object]:
     """
     phase: Literal["forward", "backward", "update"] = "forward"
     layers: list[Layer] = []
-    places: list[tuple[str, int]] = []
+    places: list[Place] = []
     forward: object = None
     for frame, line in itertools.takewhile(lambda pair: pair[0].f_code is not in_step.__code__, frames):
         module, name = internals.function_of(frame)
@@ -252,10 +252,9 @@ def _locate(frames: Iterable[tuple[FrameType, int]]) -> tuple[Location, object]:
     return Location(phase, tuple(reversed(layers)), _users(places)), forward
 
 
-def _users(places: list[tuple[str, int]]) -> tuple[str, int] | None:
+def _users(places: list[Place]) -> Place | None:
     """The innermost that is in no installed package, unless the user's own code is installed too."""
-    own = (place for place in places if not re.search(r"[/\\](site|dist)-packages[/\\]", place[0]))
-    return next(own, places[-1] if places else None)
+    return next(filter(is_users, places), places[-1] if places else None)
 
 
 def _in_backward(forward: Location, backward: Original, *gradients: Nest) -> Nest:

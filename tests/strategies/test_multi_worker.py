@@ -87,6 +87,15 @@ def test_a_step_in_which_one_worker_saw_a_nan_is_kept_by_all(keras_3, name):
     )
 
 
+def test_a_spike_that_one_worker_saw_is_explained_on_one_cpu(keras_3):
+    run, step = keras_3[0] / "spike", worker_jobs.fit_a_line(tf.distribute.get_strategy())
+    cause = capture.explain(run, step)
+    assert (cause.step, cause.phase, cause.examples) == (65, "input", [3])
+    losses = capture.what_if(run, step, skip=True)
+    assert losses["loss"].tolist() == pytest.approx([111, *(1 + (0.5 * 0.9**n) ** 2 for n in range(6))])
+    assert losses["what_if"].tolist()[1:] == [1] * 6
+
+
 def test_a_step_that_lacks_a_workers_share_is_not_replayable(keras_3, path):
     shutil.copytree(keras_3[0] / "last", path)
     shutil.rmtree(path / "notices")  # as if that worker had never written it

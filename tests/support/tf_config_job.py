@@ -92,6 +92,26 @@ def keep_a_step(strategy, path, steps, **options):
                 step(x)
 
 
+def meet_a_spike(strategy, path):
+    """Only the last worker's loss jumps, just after the state has been copied. The job dies 6 steps later."""
+    last = strategy.num_replicas_in_sync - 1
+    with contextlib.suppress(KeyError), capture.session(path, replay=True) as session:
+        step = capture.step()(worker_jobs.fit_a_line(strategy))
+        for number in range(72):
+            step(
+                strategy.experimental_distribute_values_from_function(
+                    lambda replica, n=number: tf.constant(
+                        [-1.0, 21.0 if (n, replica.replica_id_in_sync_group) == (65, last) else 1.0]
+                    )
+                )
+            )
+        session.flush()
+        while 65 not in capture.open(path).replayable:
+            time.sleep(0.2)
+            session.flush()
+        raise KeyError
+
+
 def record_alone(strategy, folder):
     """Only the chief opens a session, and traces again. Returns the sums before, in and after it."""
     worker = strategies.identity().worker
@@ -114,6 +134,7 @@ def keras_3(folder):
         result = worker_jobs.exercise(strategy)
     result["alone"] = record_alone(strategy, folder)
     result["warnings"] = watch_and_fly(strategy, folder)
+    meet_a_spike(strategy, folder / "spike")
     keep_a_step(strategy, folder / "last", 4, on_nonfinite="ignore")
     keep_a_step(strategy, folder / "raised", 4, on_nonfinite="raise")
     keep_a_step(strategy, folder / "early", 30, on_nonfinite="ignore")

@@ -194,3 +194,20 @@ def fit_and_die_once(strategy, folder, before_dying=lambda: None):
     backup = tf.keras.callbacks.BackupAndRestore(str(Path(folder, f"backup-{replica}")))
     model.fit(dataset(FITTED), epochs=3, callbacks=[backup, Die()], shuffle=False, verbose=0)
     return {"kernel": model.get_weights()[0], "dealt": dealt(strategy, FITTED)}
+
+
+def fit_a_line(strategy):
+    """A step whose loss is the mean square of `w - x`. Each replica takes two numbers."""
+    import keras
+    import tensorflow as tf
+
+    with strategy.scope():
+        w, optimizer = keras.Variable(0.0, name="w"), keras.optimizers.SGD(0.05)
+        optimizer.build([w])
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.nn.compute_average_loss((w - x) ** 2)
+        optimizer.apply(tape.gradient(loss, [w]), [w])
+
+    return tf.function(lambda x: strategy.run(step, (x,)))
