@@ -17,7 +17,7 @@ from capture._core.description import LayerDescription, LossDescription
 from capture._core.record import Array, Record
 
 _MOST_RECORDS = 1024  # of one tap. Of more, only those of the first and the latest steps are read
-_LATE_STEPS = 3  # the fewest that stand for the end of training
+_LATE_STEPS, _LATE_ROWS = 3, 64  # the fewest that stand for the end of training
 LEARNED = 0.1  # of the loss of a constant prediction
 _UNLEARNED = 0.5
 _FAR = 10.0  # the size of targets over that of outputs, and over the 1 that outputs start at
@@ -78,9 +78,14 @@ class Compared:
 
     @functools.cached_property
     def late(self) -> Array:
-        """Whether each row is of the last quarter of training."""
+        """Whether each row is of the last quarter of training, or of the last half where that gives too few."""
         steps = np.unique(self.steps)
-        late: Array = self.steps >= min(steps[-_LATE_STEPS:][0], steps[-1] - (steps[-1] - steps[0]) / 4)
+        for share in (1 / 4, 1 / 2):
+            late: Array = self.steps >= min(
+                steps[-_LATE_STEPS:][0], steps[-1] - share * (steps[-1] - steps[0])
+            )
+            if late.sum() >= _LATE_ROWS:
+                break
         return late
 
     def finding(self, message: str, advice: str) -> Finding:
@@ -114,6 +119,10 @@ class Compared:
                     outputs,
                     mean,
                 )
+            if outputs.shape[1] != (self.loss.output_shape or (0,))[-1]:
+                return None  # the sample has only some of the classes
+            # From the other rows alone, or with many classes the constant would know each row's own.
+            mean = targets.sum(axis=0) - targets + 0.5
             outputs = np.exp(outputs - outputs.max(axis=1, keepdims=True)) if logits else outputs
             return lambda p: -(targets * _log(p / p.sum(axis=1, keepdims=True))).sum(axis=1), outputs, mean
         if name in ("mean_absolute_error", "mean_absolute_percentage_error"):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import math
 import numbers
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -148,11 +149,12 @@ class Describer:
         )
 
     def broadcasts(self, place: int, found: Comparison | None) -> None:
-        """Notes whether the user's own code in the Keras loss at this place does."""
+        """Notes whether the Keras loss at this place does."""
         if found and found.broadcast and place in self._losses and not self._losses[place].broadcast:
             self._losses[place] = dataclasses.replace(
                 self._losses[place],
-                line=users_line(found.places) or self._losses[place].line,
+                line=(None if self._losses[place].is_stock else users_line(found.places))
+                or self._losses[place].line,
                 target_shape=tuple(found.target.shape),
                 output_shape=shape_of(found.output),
                 broadcast=found.broadcast,
@@ -221,7 +223,7 @@ class Describer:
         weights = tuple(
             WeightDescription(
                 f"{path}/{name}",
-                tuple(variable.shape),
+                () if variable.shape.rank is None else tuple(variable.shape),
                 id(variable) in trainable,
                 self._has_gradient.get(id(variable)),
             )
@@ -287,4 +289,8 @@ def _activation_name(activation: object) -> str:
 
 def _numbers(owner: object, names: Iterable[str]) -> dict[str, float]:
     found = {name: vars(owner).get(name) for name in names}
-    return {name: float(value) for name, value in found.items() if isinstance(value, numbers.Real)}
+    return {
+        name: float(value)
+        for name, value in found.items()
+        if isinstance(value, numbers.Real) and math.isfinite(value)
+    }

@@ -10,10 +10,12 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from collections.abc import Set as AbstractSet
 
+from capture._core.description import Shape
 from capture._core.nests import Nest, leaves
 from capture._core.record import TapRole
 from capture._core.sampling import Thinning
@@ -28,7 +30,6 @@ from capture._keras import (
     interception,
     internals,
     optimizers,
-    structure,
 )
 from capture._keras.description import Describer, shape_of
 from capture._keras.plan import Request
@@ -93,9 +94,15 @@ class Health:
         target, output = shape_of(targets), shape_of(outputs)
         if name is None or not target or not output:
             return
+        # Keras drops a last axis of 1 that the other lacks.
+        target = target[:-1] if len(target) == len(output) + 1 and target[-1] == 1 else target
         width = output[-1] if len(output) > 1 else 1
         own = target[-1] if len(target) >= max(len(output), 2) else 1
-        if width and own:
+        if (
+            width
+            and own
+            and len({_rows_of_example(target, own), _rows_of_example(output, width)} - {None}) < 2
+        ):
             widest = min(max(width, own), _ELEMENTS)
             self._rows(f"{name}/targets", targets, own, min(own, _ELEMENTS), widest)
             self._rows(f"{name}/outputs", outputs, width, min(width, _ELEMENTS), widest)
@@ -133,6 +140,11 @@ class Health:
         spec = TapSpec(request.prefix + name, role=role, watch=(id(self.describer.model),), **options)  # type: ignore[arg-type]
         if value is not None:
             tap_spec(spec, value, request.when, lenient=True)
+
+
+def _rows_of_example(shape: Shape, width: int) -> int | None:
+    extents = shape[1:]
+    return None if None in extents else max(math.prod(extent or 0 for extent in extents) // width, 1)
 
 
 def _suffix(known: list[set[int]], variables: AbstractSet[int]) -> str:
@@ -194,9 +206,9 @@ class Losses:
             result = run()
         finally:
             here.in_loss = False
-        if not structure.is_stock_loss(loss):
-            found = self._recorder.comparison_in(result, lambda tensor: tensor is y_pred)
-            health.describer.broadcasts(place, found)
+        health.describer.broadcasts(
+            place, self._recorder.comparison_in(result, lambda tensor: tensor is y_pred)
+        )
         if not (here.trains or here.in_compute_loss or framework.is_taping()):
             health.loss(result)
         return result

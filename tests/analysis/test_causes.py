@@ -163,6 +163,7 @@ FAULTS = [
         "broadcast-loss", "out", "to (32, 32)", lambda: by_hand(net(out()), lambda y, p: squared(y[:, 0], p))
     ),
     fault("broadcast-loss", "out", "(32,)", lambda: fit(net(out()), lambda y, p: (y[:, 0] - p) ** 2), slow),
+    mismatch("the shape (32, 4, 1)", lambda: fit(net(layers.Reshape((4, 4)), out())), slow),
     fault("input-scale", "hidden", "a size of about 1", lambda: fit(net(out()), x=300 * X + 500)),
     fault("input-scale", "hidden", "vary by only", lambda: fit(net(out()), x=X / 1e4), slow),
     fault(
@@ -250,6 +251,9 @@ HEALTHY = {
         net(out()), optimizer=Adam(0.02, gradient_accumulation_steps=25), epochs=12
     ),
     "one batch": lambda: fit(net(out()), x=X[:64], y=Y[:64], batch_size=64, epochs=60),
+    "sequences of one step": lambda: fit(
+        net(layers.Reshape((1, 16)), layers.SimpleRNN(4), out()), y=Y + X[::-1, :1]
+    ),
     "a mask that is kept": lambda: padded(layers.GlobalAveragePooling1D()),
     "validation": lambda: fit(
         net(layers.BatchNormalization(), layers.Dropout(0.1), out(3)),

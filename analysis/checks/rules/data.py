@@ -9,13 +9,14 @@ import numpy as np
 from capture._analysis.checks import samples
 from capture._analysis.checks.rule import Context, Finding, Suspect, UnjudgedError, located, needs, rule
 from capture._analysis.checks.rules import NO_VALIDATION
-from capture._analysis.checks.rules.loss import validation_gap
+from capture._analysis.checks.rules.loss import has_diverged, validation_gap
 from capture._core.description import LayerDescription
 from capture._core.record import Array, Record
 
 #: The scale of their input doesn't matter to these.
 _NORMALIZING = ("BatchNormalization", "LayerNormalization", "GroupNormalization", "RMSNormalization")
-_LARGE, _SMALL = 10.0, 0.01
+_HUGE, _LARGE, _SMALL = 30.0, 10.0, 0.01
+_STUCK, _WILD = 0.9, 3.0  # times the loss of a constant prediction: at the end, and at the start
 _OFF_CENTRE = 10.0  # standard deviations
 
 _GROSS_RATIO, _SKEW_RATIO, _SKEW_SHIFT = 10.0, 1.8, 0.75
@@ -64,11 +65,12 @@ def input_scale(context: Context) -> Iterator[Suspect]:
         if normalized or len(x) < 2 or not any(weight.trainable for weight in layer.weights):
             continue
         size, spread = np.sqrt(np.square(x).mean()), np.sqrt(x.var(axis=0).mean())
-        if size > _LARGE:
+        suffers = layer.activation in ("tanh", "sigmoid") or _is_harmed(context)
+        if size > (_LARGE if suffers else _HUGE if error is None or samples.has_failed(context) else np.inf):
             fault = f"Its inputs run from {x.min():.3g} to {x.max():.3g}, where its weights expect a size of about 1."
         elif 0 < np.abs(x).max() < _SMALL * 3 and spread < _SMALL:
             fault = f"Its inputs vary by only {spread:.2g}, where its weights expect about 1."
-        elif size > _OFF_CENTRE * spread > 0:
+        elif suffers and size > _OFF_CENTRE * spread > 0:
             fault = f"Its inputs vary by only {spread:.2g}, around a size of {size:.3g}."
         else:
             continue
@@ -78,6 +80,14 @@ def input_scale(context: Context) -> Iterator[Suspect]:
         step = context.steps[0] if context.steps else None
         finding = Finding("", f"{context.prefix}{layer.path}/input/sample", step, fault, advice)
         yield Suspect(located(finding, layer), is_located=True)
+
+
+def _is_harmed(context: Context) -> bool:
+    """Whether the loss starts far too high, or ends no better than that of a constant prediction."""
+    starts = [one.error(one.steps == one.steps[0]) for one in samples.compared(context)]
+    end = samples.final_error(context)
+    wild = any(error.relative > _WILD for error in starts if error)
+    return wild or has_diverged(context) or (end is not None and end > _STUCK)
 
 
 def _validated(context: Context, name: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,7 +12,7 @@ import numpy as np
 from capture._analysis.checks import samples
 from capture._analysis.checks.rule import Context, Finding, Series, Suspect, located, needs, rule
 from capture._analysis.checks.rules import BLOCKED, SETUP, UNSTABLE
-from capture._analysis.checks.rules.loss import has_diverged
+from capture._analysis.checks.rules.loss import has_diverged, has_settled
 from capture._analysis.read.roles import Role
 from capture._analysis.read.trend import Trend
 from capture._core.record import Array
@@ -160,7 +161,7 @@ def update_ratio(context: Context) -> Iterator[Finding | Suspect]:
     if samples.has_learned(context) and not diverged:
         return
     # Where the harm is plain, the first few steps have often done it, and then the weights are too large to show it.
-    window = 1 if diverged else 3 if unlearned else _RATIO_WINDOW
+    window = 1 if diverged else 3 if unlearned and has_settled(context) else _RATIO_WINDOW
     ratios = []
     for weight, update in updated_kernels(context):
         trend = update.trend.part(update.trend.clean)
@@ -172,6 +173,7 @@ def update_ratio(context: Context) -> Iterator[Finding | Suspect]:
             continue
         ratio = trend.l2 / size
         ratios.append((float(ratio.max()), float(np.median(ratio)), update))
+        ratio = trend.l2 / np.maximum(size, _usual_norm(weight.tap.shape))  # a weight may be small by chance
         means = np.convolve(ratio, np.ones(window) / window, "valid")
         # An embedding starts so small that a usual rate of Adam's changes it by this much.
         if len(over := np.flatnonzero(means > _RATIO_HIGH)) and not weight.name.endswith("/embeddings"):
@@ -193,6 +195,12 @@ def update_ratio(context: Context) -> Iterator[Finding | Suspect]:
             message = f"No step changes any weight by more than {most:.2g} of its norm; about 0.001 is usual."
             advice = f"The model hardly moves. Raise the learning rate{_rate(context, 100)}, or clip less."
             yield _of_optimizer(context, update.finding(update.trend["first_step"][0], message, advice))
+
+
+def _usual_norm(shape: tuple[int, ...]) -> float:
+    """That which Glorot's initializer gives a kernel of this shape."""
+    inputs, outputs = shape[-2:] if len(shape) > 1 else (0, 0)
+    return math.sqrt(2 * inputs * outputs / max(inputs + outputs, 1))
 
 
 def _rate(context: Context, factor: float) -> str:

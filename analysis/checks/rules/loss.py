@@ -60,6 +60,15 @@ def has_converged(context: Context) -> bool:
     return bool(ends) and all(0 <= last < _CONVERGED * first for first, last in ends)
 
 
+def has_settled(context: Context) -> bool:
+    """Whether the loss has stayed as it is through most of training."""
+    for series in losses(context):
+        trend, quarter = series.trend, max(len(series.trend) // 4, 1)
+        before, late = trend.part(slice(-3 * quarter, -2 * quarter)), trend.part(slice(-quarter, None))
+        return bool(trend.clean.all() and len(before)) and not _is_above(before, late, _noise(late))
+    return False
+
+
 def has_diverged(context: Context) -> bool:
     """Whether a loss has grown far beyond its first value, and has stayed there or ended in a NaN or Inf."""
     for series in losses(context):
@@ -139,9 +148,7 @@ def no_signal(context: Context) -> Iterator[Suspect]:
         raise UnjudgedError(needs("loss"))
     context.require_long([series], times=2.5)
     _require_own_loss(context)
-    trend, quarter = series.trend, max(len(series.trend) // 4, 1)
-    before, late = trend.part(slice(-2 * quarter, -quarter)), trend.part(slice(-quarter, None))
-    if not trend.clean.all() or _is_above(before, late, _noise(late)):
+    if not has_settled(context):
         return
     for one in samples.compared(context):
         spread, own = one.targets.std(axis=0).mean(), one.outputs[one.late].std(axis=0).mean()

@@ -39,9 +39,25 @@ def described_losses(context: Context) -> tuple[LossDescription, ...]:
 _LACKING = needs("targets and outputs of a Keras loss, or of one that subtracts them")
 
 
-@rule(taps=samples.compared, order=2, lacking=_LACKING, names_cause=True, follows=("broadcast-loss",))
+@rule(
+    taps=lambda context: [*samples.compared(context), *filter(_repeats, described_losses(context))],
+    order=2,
+    lacking=_LACKING,
+    names_cause=True,
+    follows=("broadcast-loss",),
+)
 def output_mismatch(context: Context) -> Iterator[Suspect]:
     """One finding for each loss: that of the first test that it fails."""
+    for loss in filter(_repeats, described_losses(context)):
+        message = (
+            f"Its outputs have the shape {_shape(loss.output_shape)} and the targets {_shape(loss.target_shape)}, so "
+            f"{loss.name} compares each output with several targets, or the reverse."
+        )
+        advice = "Give the outputs the targets' shape, as with return_sequences=False or a Flatten layer."
+        finding = Finding(
+            "", f"{context.prefix}health/loss", context.steps[0] if context.steps else None, message, advice
+        )
+        yield Suspect(located(finding, samples.last_layer(context, loss)), is_located=True)
     for one in samples.compared(context):
         head, learned = _head(context, one.layer), samples.has_learned(context)
         tests = (
@@ -58,10 +74,28 @@ def output_mismatch(context: Context) -> Iterator[Suspect]:
             yield Suspect(located(one.finding(message, advice), layer, line), is_located=True)
 
 
+def _repeats(loss: LossDescription) -> bool:
+    """Whether an example has more rows of outputs than of targets or the reverse, as a sequence has."""
+    shapes = [
+        shape[1:] for shape in (loss.target_shape, loss.output_shape) if shape and None not in shape[1:]
+    ]
+    sizes = {math.prod(extent or 0 for extent in shape) for shape in shapes}
+    elementwise = loss.is_stock and loss.name in (*DISTANCES, *BINARY)
+    return (
+        elementwise
+        and len(sizes) > 1
+        and len({math.prod(n or 0 for n in shape[:-1]) for shape in shapes}) > 1
+    )
+
+
 def _head(context: Context, last: LayerDescription | None) -> list[LayerDescription]:
     """The layers that shape the output after the last weights have been applied, last first."""
     head = []
     while last is not None and context.model and last not in head:
+        if last.base == "TimeDistributed":
+            last = next(
+                (one for one in context.model.layers if one.path.rpartition("/")[0] == last.path), last
+            )
         if last.base not in _RESHAPING and (last.activation != "linear" or last.weights):
             head.append(last)
         passes_on = last.base in (*_RESHAPING, "Dropout") or (last.activation and not last.weights)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -134,8 +134,18 @@ def _has_several_batches(context: Context) -> bool:
 )
 def all_zero(context: Context) -> Iterator[Suspect]:
     context.require_long(meant_to_be_nonzero(context))
-    for series in meant_to_be_nonzero(context):
-        if not context.lasting(series, is_zero) or context.once(has_converged):
+    every = list(meant_to_be_nonzero(context))
+    zero = {series.name for series in every if context.lasting(series, is_zero)}
+    alive = _layers_of(context, (one for one in every if one.name not in zero), Role.WEIGHT_GRADIENT)
+    for series in every if zero and not has_converged(context) else ():
+        layer = context.model.layer_of(series.name) if context.model else None
+        # A layer with neither weights nor an activation may make a mask or a first state.
+        plain = layer and series.role is Role.ACTIVATION and not (layer.weights or layer.activation)
+        if (
+            series.name not in zero
+            or plain
+            or (series.role is Role.WEIGHT_GRADIENT and layer and layer.path in alive)
+        ):
             continue
         advice = (
             "Nothing flows back to here. Look for dead units, a layer of zeros, rounding, clipping or a "
@@ -173,8 +183,14 @@ def unchanging(context: Context) -> Iterator[Suspect]:
     values = defaultdict(list)
     for name, value in context.values(others):
         values[name].append(value)
+    names = {series.name for series, _, _ in still}
+    moving = _layers_of(
+        context, (one for one in meant_to_change(context) if one.name not in names), Role.WEIGHT
+    )
     for series, holds, stretch in still:
         weight = series.role is Role.WEIGHT
+        if weight and _layers_of(context, [series], Role.WEIGHT) & moving:
+            continue
         if not (weight or _is_constant(series, stretch, values[series.name])):
             continue
         advice = (
@@ -186,6 +202,12 @@ def unchanging(context: Context) -> Iterator[Suspect]:
         )
         message = f"It stays the same from here to step {stretch['last_step'][-1]:.0f}."
         yield series.since(holds, message, advice)
+
+
+def _layers_of(context: Context, every: Iterable[Series], role: Role) -> set[str]:
+    """A layer trains if any of its weights does. A recurrent kernel, for one, can't on sequences of one step."""
+    layers = (context.model.layer_of(one.name) for one in every if context.model and one.role is role)
+    return {layer.path for layer in layers if layer}
 
 
 def _ends(stretch: Trend) -> Array:
