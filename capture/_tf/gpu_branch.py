@@ -48,6 +48,14 @@ def fetch_if(
     return lambda: _unbox(gpu, box, computed)
 
 
+def awaitable(device: str, done: Tensor) -> Tensor:
+    """For a bool of the host's, one that the device's ops can await. A control edge from the host is a copy."""
+    with tf.device(None), tf.device(host_of(device)):
+        number = tf.cast(done, tf.int32)
+    with tf.device(None), tf.device(device):
+        return internals.lasting_identity(number)
+
+
 def _branch(gpu: str, condition: Tensor, then: Callable[[], Tensor], *, stateful: bool) -> Tensor:
     """`then` gives an optional, and the other branch an empty one."""
     with tf.device(None):

@@ -89,7 +89,7 @@ def write(
     if recorded is None:
         done = on_recorded_steps(target, queue, [rule], effects)
     else:
-        done = _run_if(target, queue, recorded, effects)
+        done = gpu_branch.awaitable(target.device, _run_if(target, queue, recorded, effects))
     return done, Trace(queues={queue: {rule}}, layouts={*layouts})
 
 

@@ -23,7 +23,7 @@ KEPT = {
     "fingerprint": [8, X.nbytes],
     "when": [1, X.nbytes],
     "mirrored": [X.nbytes] * 2,
-    "fit": [20, 60, 60, 2000],
+    "fit": [12, 20, 60, 60, 60, 60, 1200, 2000],
 }
 
 

@@ -85,7 +85,7 @@ def mirrored():
 
 def fit():
     model = keras.Sequential([keras.Input((100,)), keras.layers.Dense(5, name="d")])
-    model.compile("sgd", "mse", jit_compile=False)
+    model.compile("adam", "mse", jit_compile=False)
     data = tf.data.Dataset.from_tensors((X, np.zeros((3, 5), "float32"))).repeat(6)
     found = []
     log = keras.callbacks.LambdaCallback(
@@ -95,7 +95,7 @@ def fit():
     log.async_safe = False
     model.fit(data, shuffle=False, verbose=0, callbacks=[log])
     with capture.session(FOLDER / "fit", every=3, on_error="raise"):
-        capture.watch(model, what=("output", "output_grad", "weight_grad"))
+        capture.watch(model, what=("output", "output_grad", "weight_grad", "batch"))
         model.fit(data, shuffle=False, verbose=0, callbacks=[log])
     return {"plain": found[5], "recorded": found[9], "skipped": found[10:]}
 
