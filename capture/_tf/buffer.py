@@ -227,10 +227,10 @@ def packed_size(part: Part, size: int) -> int:
 
 def pack(tensor: Tensor, part: Part) -> list[Tensor]:
     """Vectors of its storage type. A complex tensor gives all its real parts, and then all its imaginary ones."""
-    flat = tensor if tensor.shape.rank == 1 else tf.raw_ops.Reshape(tensor=tensor, shape=[-1])
+    flat = tensor if tensor.shape.rank == 1 else tf.raw_ops.Reshape(tensor=tensor, shape=_shared(-1))
     if not part.shape_words:
         # The shape may be only the user's word, given with `set_shape`, for one that depends on the data.
-        flat = tf.raw_ops.Slice(input=flat, begin=[0], size=[part.known_size])
+        flat = tf.raw_ops.Slice(input=flat, begin=_shared(0), size=_shared(part.known_size))
     if part.scanned:
         return [flat]
     planes = [tf.math.real(flat), tf.math.imag(flat)] if flat.dtype.is_complex else [flat]
@@ -257,10 +257,18 @@ def as_rows(vectors: Sequence[Tensor], *, dynamic: bool = False) -> tuple[Tensor
     joined = tf.concat(vectors, 0) if len(vectors) > 1 else vectors[0]
     if not dynamic and (size := joined.shape.num_elements()) is not None:  # the same with fewer ops to trace
         padded = tf.pad(joined, [[0, -size % ROW]]) if size % ROW else joined
-        return tf.raw_ops.Reshape(tensor=padded, shape=[-1, ROW]), tf.constant(whole_rows(size))
+        return tf.raw_ops.Reshape(tensor=padded, shape=_shared(-1, ROW)), tf.constant(whole_rows(size))
     rows = (tf.size(joined, tf.int32) + ROW - 1) // ROW
     whole = internals.with_padding(joined) if dynamic else joined
     return tf.reshape(tf.pad(whole, [[0, -tf.size(whole, tf.int32) % ROW]]), [-1, ROW]), rows
+
+
+def _shared(*numbers: int) -> Tensor:
+    """A constant vector, made once in each graph. For each tap, they would be a quarter of the ops to trace."""
+    known = internals.notes(internals.default_graph()).setdefault("constants", {})
+    if numbers not in known:
+        known[numbers] = tf.constant(numbers, tf.int32)
+    return known[numbers]
 
 
 @functools.cache

@@ -274,3 +274,26 @@ def test_steps_that_hand_over_more_than_a_queue_holds_are_reduced_as_they_come(p
     run = capture.open(path)
     assert run.complete
     assert run.stats("w")[["step", "min", "max"]].values.tolist() == [[n] * 3 for n in range(40)]
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_each_replica_has_its_own_statistics_in_a_loop(path, mirrored, jit):
+    @tf.function(jit_compile=jit)
+    def inner(x):
+        capture.tap("known", tf.fill([300, 200], x[0]))
+        capture.tap("unknown", tf.tile(x, [5]))
+
+    def on_replica(turn):
+        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+        inner(tf.fill([turn + 1], tf.cast(10 * replica + turn, tf.float32)))
+
+    @tf.function
+    def step():
+        for turn in tf.range(3):
+            mirrored.run(on_replica, (turn,))
+
+    with capture.session(path, keep="stats"), capture.step():
+        step()
+    for name, counts in (("known", [60_000] * 3), ("unknown", [5, 10, 15])):
+        stats = capture.open(path).stats(name).sort_values(["replica", "call"])
+        assert (stats["mean"].tolist(), stats["count"].tolist()) == ([0, 1, 2, 10, 11, 12], counts * 2)
