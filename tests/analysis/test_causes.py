@@ -125,29 +125,34 @@ def shuffled_after_training():
     fit(net(out()), x=data.skip(256).batch(32), y=None, validation_data=data.take(256).batch(32))
 
 
-def fault(rule, layer, words, train, *marks):
+TRIED = set()
+
+
+def fault(rule, layer, words, train):
+    """`make test` has the first of each rule."""
+    marks = [slow] * (rule in TRIED)
+    TRIED.add(rule)
     return pytest.param(rule, layer, words, train, id=f"{rule}: {words}", marks=marks)
 
 
-def mismatch(words, train, *marks, layer="out"):
-    return fault("output-mismatch", layer, words, train, *marks)
+def mismatch(words, train, layer="out"):
+    return fault("output-mismatch", layer, words, train)
 
 
 LOGITS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 FAULTS = [
     mismatch("always gives 1", lambda: fit(net(out(1, "softmax")))),
     mismatch("sigmoid gives only 0 to 1", lambda: fit(net(out(1, "sigmoid")))),
-    mismatch("relu gives nothing below 0", lambda: fit(net(out(1, "relu"))), slow),
+    mismatch("relu gives nothing below 0", lambda: fit(net(out(1, "relu")))),
     mismatch("It gives only -1 to 1", lambda: fit(net(out(), Squash(name="own")), y=9 * Y), layer="own"),
     mismatch("takes them for probabilities", lambda: fit(net(out(3)), SPARSE, y=CLASSES)),
-    mismatch("takes them for logits", lambda: fit(net(out(3, "softmax")), LOGITS, y=CLASSES), slow),
+    mismatch("takes them for logits", lambda: fit(net(out(3, "softmax")), LOGITS, y=CLASSES)),
     mismatch(
         "followed by a softmax", lambda: fit(net(out(3, "softmax"), layers.Softmax()), SPARSE, y=CLASSES)
     ),
     mismatch(
         "given probabilities",
         lambda: fit(net(out(3), Softmaxes(name="own")), SPARSE, y=CLASSES),
-        slow,
         layer="own",
     ),
     mismatch(
@@ -157,15 +162,15 @@ FAULTS = [
     mismatch(
         "same for any output", lambda: fit(net(out(1, "sigmoid")), "categorical_crossentropy", y=SIGNS), slow
     ),
-    mismatch("gives 3 numbers where the targets have 1", lambda: fit(net(out(3))), slow),
-    mismatch("comes last", lambda: fit(net(out(), layers.Dropout(0.5, name="drop"))), slow, layer="drop"),
+    mismatch("gives 3 numbers where the targets have 1", lambda: fit(net(out(3)))),
+    mismatch("comes last", lambda: fit(net(out(), layers.Dropout(0.5, name="drop"))), layer="drop"),
     fault(
         "broadcast-loss", "out", "to (32, 32)", lambda: by_hand(net(out()), lambda y, p: squared(y[:, 0], p))
     ),
-    fault("broadcast-loss", "out", "(32,)", lambda: fit(net(out()), lambda y, p: (y[:, 0] - p) ** 2), slow),
-    mismatch("the shape (32, 4, 1)", lambda: fit(net(layers.Reshape((4, 4)), out())), slow),
+    fault("broadcast-loss", "out", "(32,)", lambda: fit(net(out()), lambda y, p: (y[:, 0] - p) ** 2)),
+    mismatch("the shape (32, 4, 1)", lambda: fit(net(layers.Reshape((4, 4)), out()))),
     fault("input-scale", "hidden", "a size of about 1", lambda: fit(net(out()), x=300 * X + 500)),
-    fault("input-scale", "hidden", "vary by only", lambda: fit(net(out()), x=X / 1e4), slow),
+    fault("input-scale", "hidden", "vary by only", lambda: fit(net(out()), x=X / 1e4)),
     fault(
         "no-signal",
         "out",
@@ -175,8 +180,8 @@ FAULTS = [
         ),
     ),
     fault("no-gradient", "cut", "'d6' gets none, nor do 6 before it", cut_gradient),
-    fault("no-gradient", "rounded", "gets no gradient, nor does the one", rounded_gradient, slow),
-    fault("no-gradient", "hidden", "no optimizer is given", forgotten_layer, slow),
+    fault("no-gradient", "rounded", "gets no gradient, nor does the one", rounded_gradient),
+    fault("no-gradient", "hidden", "no optimizer is given", forgotten_layer),
     fault("wrong-mode", "norm", "moving statistics lag", lagging_statistics),
     fault(
         "wrong-mode",
@@ -189,14 +194,12 @@ FAULTS = [
         "norm",
         "never leave",
         lambda: by_hand(net(layers.BatchNormalization(name="norm"), out()), squared),
-        slow,
     ),
     fault(
         "wrong-mode",
         "block/drop",
         "in validation too",
         lambda: fit(net(AlwaysDrops(), out()), validation_split=0.2),
-        slow,
     ),
     fault(
         "eval-skew",

@@ -26,7 +26,9 @@ def healthy(run, prefix="", steps=STEPS, first=0):
 
 def described(run, *models):
     line = {"source": "/code/train.py:3", "code": "Dense(4, 'relu')"}
-    layers = [{"path": path, "type": "Dense", "base": "Dense", "line": line} for path in "abc"]
+    layers = [
+        {"path": path, "type": "Dense", "base": "Dense", "activation": "relu", "line": line} for path in "abc"
+    ]
     run.transport.post(
         {"models": [{"name": name, "prefix": prefix, "layers": layers} for name, prefix in models]}
     )

@@ -69,6 +69,7 @@ def test_fit_records_each_loss_and_rate_and_ever_fewer_statistics(path, keras, o
     assert_mismatch(path)
 
 
+@pytest.mark.slow
 def test_a_custom_step_with_a_scaled_loss(path, keras):
     class Own(keras.Model):
         def train_step(self, data):
@@ -91,7 +92,7 @@ def test_a_custom_step_with_a_scaled_loss(path, keras):
     assert_mismatch(path)
 
 
-@pytest.mark.parametrize("flat", [False, True])
+@pytest.mark.parametrize("flat", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_loop_by_hand_with_a_loss_of_plain_ops(path, compiled, flat):
     import keras
 
@@ -155,6 +156,7 @@ def test_a_call_that_trains_many_times_is_not_called_healthy(path):
     assert "one call that trains about 20 times" in findings.unjudged["stalled-loss"]
 
 
+@pytest.mark.slow
 def test_a_sample_is_bounded_whatever_the_batch(path):
     import keras
 
