@@ -61,6 +61,11 @@ class AlwaysDrops(layers.Layer):
         return self.dropout(self.dense(x), training=True)
 
 
+class AlwaysNormalizes(layers.BatchNormalization):
+    def call(self, x):
+        return super().call(x, training=True)
+
+
 def by_hand(model, loss_of, *, weights=None, steps=60):
     optimizer = Adam(0.01)
 
@@ -200,6 +205,12 @@ FAULTS = [
         "block/drop",
         "in validation too",
         lambda: fit(net(AlwaysDrops(), out()), validation_split=0.2),
+    ),
+    fault(
+        "wrong-mode",
+        "norm",
+        "change during validation",
+        lambda: fit(net(AlwaysNormalizes(name="norm"), out()), validation_split=0.2),
     ),
     fault(
         "eval-skew",

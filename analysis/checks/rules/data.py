@@ -143,6 +143,8 @@ def data_leak(context: Context) -> Iterator[Suspect]:
     if not (validation := context.once(_validation)):
         raise UnjudgedError(NO_VALIDATION)
     seen = samples.records(context, "health/examples", ("train",))
+    if not seen:
+        raise UnjudgedError(needs("sample of the training examples"))
     train, other = _distinct(samples.rows(seen)), _distinct(samples.rows(validation))
     first_pass = samples.rows([one for one in validation if one.train_step == validation[0].train_step])
     # Where there are few possible inputs, they recur by right, and then they do within one pass too.

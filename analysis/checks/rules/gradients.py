@@ -270,7 +270,10 @@ def poor_initialization(context: Context) -> Iterator[Finding]:
         return
     kernels = [series for series in at_start(context) if series.role is Role.WEIGHT]
     all_zero = all(series.trend["l2_max"][0] == 0 for series in kernels)
-    for series in kernels:
+    # Some layers start at nearly zero on purpose, as the last of each residual block may.
+    tiny = {series.name for series in kernels if series.trend.rms[0] < _KERNEL_RMS[0]}
+    meant = tiny if len(tiny) < len(kernels) / 2 else set()
+    for series in (one for one in kernels if one.name not in meant):
         trend, rms = series.trend, series.trend.rms[0]
         # Zeros in some layers are common practice, and the last layer has no symmetry to break.
         if trend["min"][0] == trend["max"][0] and trend["count"][0] > trend["records"][0]:
@@ -286,7 +289,7 @@ def poor_initialization(context: Context) -> Iterator[Finding]:
     ]
     for series in outputs[1:]:
         first, rms = outputs[0].trend.rms[0], series.trend.rms[0]
-        if rms > max(_LARGE, _GROWTH * first) or rms < min(_SMALL, _SHRINKAGE * first):
+        if rms > max(_LARGE, _GROWTH * first) or (rms < min(_SMALL, _SHRINKAGE * first) and not meant):
             message = (
                 f"Before any training, activations {'grow' if rms > first else 'shrink'} from a size of "
                 f"{first:.2g} at {outputs[0].name!r} to {rms:.2g} here."

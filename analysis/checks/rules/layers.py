@@ -152,10 +152,18 @@ def _of_dropout(context: Context, layer: LayerDescription) -> tuple[str, str] | 
         usable = before.trend.clean & (before.trend.l2 > 0)
         if before.trend["records"][usable].sum() < (_FEWEST_RECORDS if mode == "train" else 1):
             return None
-        return bool(np.any(after.trend["zeros"][usable] > before.trend["zeros"][usable]))
+        old, new = (series.trend.part(usable).total() for series in (before, after))
+        # A cast to half precision adds a few zeros too.
+        added = (new["zeros"][0] - old["zeros"][0]) / (old["count"][0] - old["zeros"][0])
+        return (
+            True
+            if added > layer.settings["rate"] / 2
+            else False
+            if added < 1e-4 * layer.settings["rate"]
+            else None
+        )
 
-    # Keras runs the dropout of a frozen model for inference too, if the user says so.
-    if not layer.trainable or not layer.settings.get("rate") or _is_fine_tuned(context, layer):
+    if not layer.trainable or not layer.settings.get("rate") or _is_for_inference(context, layer):
         return None
     if drops("train") is False:
         return f"It drops nothing in training, though its rate is {layer.settings['rate']:.2g}.", _TRAINING
@@ -164,14 +172,13 @@ def _of_dropout(context: Context, layer: LayerDescription) -> tuple[str, str] | 
     return None
 
 
-def _is_fine_tuned(context: Context, layer: LayerDescription) -> bool:
-    """Whether it is in a nested model that has moving statistics from before, and so rightly runs for inference."""
-    outer = layer.path.partition("/")[0]
-    means = (
-        _tap(context, f"{one.path}/moving_mean")
-        for one in called(context)
-        if one.path.startswith(f"{outer}/")
-    )
+def _is_for_inference(context: Context, layer: LayerDescription) -> bool:
+    """Whether it is in a nested model that rightly runs so: a teacher, or one with moving statistics from before."""
+    beside = [one for one in called(context) if one.path.startswith(f"{layer.path.partition('/')[0]}/")]
+    weights = [weight for one in beside for weight in one.weights if weight.trainable]
+    if weights and _trained(context) and all(weight.has_gradient is None for weight in weights):
+        return True
+    means = (_tap(context, f"{one.path}/moving_mean") for one in beside)
     return any(series.trend["l2_max"][0] > 0 for series in means if series)
 
 
@@ -185,13 +192,13 @@ def _of_normalization(context: Context, layer: LayerDescription) -> tuple[str, s
     trains = not any(weight.trainable and weight.has_gradient is None for weight in layer.weights)
     if unmoved and trains and is_zero(train.trend).all():
         return "Its moving statistics never leave their first values, so it does not normalize.", _TRAINING
-    # A point of validation is one pass, within which nothing should change.
-    passes = other.trend.part(other.trend["at"] == other.trend["until"]) if other else None
-    if (
-        passes is not None
-        and np.any(passes["l2_max"] > passes["l2_min"] * (1 + 1e-4))
-        and context.history.replicas == 1
-    ):
+    # A point of validation is one pass. Restored weights may change them once within it, but not at every step.
+    passes = np.flatnonzero(other.trend["l2_max"] > other.trend["l2_min"]) if other else np.empty(0, int)
+    if other and len(passes):
+        steps = int(other.trend["first_step"][passes[0]]) + np.arange(_FEWEST_RECORDS)
+        records = context.history.stats([other.name], "eval", steps.tolist()).drop_duplicates("step")
+        if records["l2"].nunique() < _FEWEST_RECORDS or records["train_step"].nunique() > 1:
+            return None
         return "Its moving statistics change during validation, so it runs there as in training.", _INFERENCE
     return None
 

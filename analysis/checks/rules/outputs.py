@@ -26,6 +26,7 @@ _RANGES = {
 _RESHAPING = ("Flatten", "Reshape", "Permute", "Identity")
 _OUT_OF_REACH = 0.05  # of the targets' variance
 _SOME = 0.1  # of the rows
+_SOFT = 0.25  # noise on labels, as GANs use it
 _SLACK = 0.01  # for rounding, in half precision too
 
 #: The layer at fault, the evidence, the advice, and whether the change is one to the loss.
@@ -163,7 +164,7 @@ def _widths(one: Compared) -> Iterator[Mismatch]:
 
 def _labels(one: Compared) -> Iterator[Mismatch]:
     targets, regression = one.targets, "To predict a number, use mean_squared_error and no activation."
-    outside = np.mean((targets < -_SLACK) | (targets > 1 + _SLACK))
+    outside = np.mean((targets < -_SOFT) | (targets > 1 + _SOFT))
     if one.name in (*BINARY, *CATEGORICAL) and outside > _SLACK:
         advice = f"Scale the targets to that range. {regression}"
         if (targets % 1 == 0).all() and len(labels := np.unique(targets)) <= 2:
