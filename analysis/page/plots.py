@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,7 +15,7 @@ from capture._analysis.read.roles import Role
 from capture._analysis.read.run import Run
 from capture._analysis.read.selection import Selection
 from capture._analysis.read.summaries import binned, histograms_of
-from capture._analysis.read.trend import EMPTY, Trend
+from capture._analysis.read.trend import EMPTY, HEAD, Trend
 from capture._core.record import Array
 from capture._core.statistics import bin_edges
 
@@ -73,6 +73,7 @@ def points(trend: Trend, digits: int, extremes: Iterable[str]) -> Document:
     if trend["records"].max() > 1:
         for name in ("min", "max", *extremes):
             columns |= {name: found.value(name), f"{name}_step": found.step(name) - first}
+            columns[f"{name}_replica"] = found.replica(name)
     return dict(zip(columns, rounded(np.array(list(columns.values())), digits), strict=True))
 
 
@@ -115,17 +116,26 @@ def layer_maps(history: History) -> dict[str, LayerMap]:
     return found
 
 
-def cells(history: History, layers: LayerMap) -> Document:
-    trends = [history.trends[label, layers.mode] for label in layers.labels]
-    starts = grid(trends, max(_CELLS // len(trends), _FEWEST_COLUMNS))
+def cells(
+    history: History, layers: LayerMap, *, coarse: bool = False, zoomed: Mapping[str, Trend] | None = None
+) -> Document:
+    """A column for each point of the trends, or fewer in a `coarse` map of many rows, which is quick to draw.
+
+    `zoomed` has each label's trend of only some steps, to be drawn in place of the history's.
+    """
+    whole = [history.trends[label, layers.mode] for label in layers.labels]
+    trends = whole if zoomed is None else [zoomed[label] for label in layers.labels]
+    finest = 2 * (POINTS + HEAD)  # rows need not share their steps
+    starts = grid(trends, min(max(_CELLS // len(trends), _FEWEST_COLUMNS), finest) if coarse else finest)
     return {
         "measure": layers.measure,
         "mode": layers.mode,
-        "placed": any(trend["placed"].any() for trend in trends),
+        "placed": any(trend["placed"].any() for trend in whole),
+        "extent": [int(min(t["at"][0] for t in whole)), int(max(t["until"].max() for t in whole))],
         "x": starts.astype(np.int64).tolist(),
-        "end": int(max(trend["until"].max() for trend in trends)),
+        "end": int(max(trend["until"].max() for trend in trends if len(trend))),
         "rows": [
-            {"name": label, **_row(trend, starts, layers.measure)}
+            {"name": label, **(_row(trend, starts, layers.measure) if len(trend) else {"first": []})}
             for label, trend in zip(layers.labels, trends, strict=True)
         ],
     }
@@ -160,6 +170,7 @@ def _row(trend: Trend, starts: Array, measure: str) -> Document:
         **{key: trend[key] for key in ("records", "nans", "infs")},
         **{side: found.value(f"{measure}_{side}") for side in ("low", "high")},
         **{f"{side}_step": found.step(f"{measure}_{side}") - first for side in ("low", "high")},
+        **{f"{side}_replica": found.replica(f"{measure}_{side}") for side in ("low", "high")},
     }
     return dict(zip(columns, rounded(np.array(list(columns.values()))), strict=True))
 
@@ -170,10 +181,11 @@ _EVEN_BINS_REACH = 50  # where the sizes differ by more than this between steps,
 
 
 def sampled_steps(trend: Trend) -> list[int]:
-    """A few steps from the first to the latest. They have values, if any step has."""
+    """A few steps from the first to the latest. All but the latest have values, if any step has."""
     kept = trend["kept_step"][~np.isnan(trend["kept_step"])]
     steps = kept if len(kept) else trend["first_step"]
-    return sorted(set(map(int, steps[np.linspace(0, len(steps) - 1, _STEPS).round().astype(int)])))
+    spread = steps[np.linspace(0, len(steps) - 1, _STEPS).round().astype(int)]
+    return sorted(set(map(int, [*spread, trend["last_step"].max()])))
 
 
 def distribution(selection: Selection, trend: Trend) -> Document | None:

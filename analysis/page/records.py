@@ -7,11 +7,12 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from capture._analysis.page import Document, rounded
-from capture._analysis.read.columns import label, numbers
+from capture._analysis.read.columns import label, numbers, of_text
 from capture._analysis.read.history import History
 from capture._analysis.read.roles import OF_WEIGHTS, Role
 from capture._analysis.read.selection import Selection
@@ -20,6 +21,7 @@ from capture._core.errors import StoreError
 from capture._core.record import Array, Ragged, Sparse
 from capture._core.statistics import bin_edges, elements, statistics
 from capture._store.index import STATISTICS, codes
+from capture._store.size_limit import Trimmed
 from capture._store.values import parse_shape
 
 #: What tells one record of a step from the others.
@@ -48,6 +50,21 @@ def selections(
         positions, choices = codes(selection.table["name"])
         for code in np.unique(positions):
             yield (label(choices[code], backward), mode), selection.take(np.flatnonzero(positions == code))
+
+
+def given_way(history: History, name: str | None = None, **where: Any) -> dict[tuple[str, str], int]:
+    """By tap and mode, the last step of these records whose values were deleted to keep within `max_size`."""
+    catalog = history.run._catalog
+    trimmed, found = Trimmed.read(catalog.files), dict[tuple[str, str], int]()
+    if any(trimmed.ends.values()):
+        # A scan that doesn't ask for `kind` still gives the arrays that are gone.
+        for table in catalog.scan(history.run._query(name, where), ("name", "mode", "step", "array")):
+            table = table.drop_null()
+            gone = table.filter(of_text(table, "array", trimmed.holds))
+            for row in gone.group_by(["name", "mode"]).aggregate([("step", "max")]).to_pylist():
+                key = row["name"], row["mode"]
+                found[key] = max(row["step_max"], found.get(key, 0))
+    return found
 
 
 def by_step(selection: Selection) -> dict[int, Selection]:
@@ -108,11 +125,9 @@ def listing(
             if record["count"] is None:
                 record.update(zip(STATISTICS, statistics(items[None])[0].item(), strict=True))
             if shown:
-                dims = json.loads(selection.table["dims"][row].as_py() or "[]")
-                names = [None if name is None else str(name) for name in dims]
                 record["window"] = window(
                     value,
-                    names if len(names) == items.ndim else [None] * items.ndim,
+                    dims_of(selection, row, items.ndim),
                     role,
                     at=at,
                     room=rooms[row],
@@ -131,28 +146,70 @@ def _histogram(counts: list[int] | None) -> Document | None:
     return {"counts": counts[bins], "lower": lower, "upper": upper}
 
 
-#: The most that one picture shows of its columns, its rows and its panels. picture.js has the same.
+#: The most that one picture shows of its columns, its rows and its panels.
 _SHOWN, _VECTOR = (256, 128, 4), 2048
+#: Of images it shows more: this many pixels along each side, and as many panels as fit in so many elements.
+_SIDE, _IMAGES, _IMAGE_ELEMENTS = 256, 16, 32_768
 _EXAMPLES = 32  # in a window that has no room to spare
 _LONGEST_TEXT, _ROWS_NAMED = 200, 16
 _ATTENTION_AXES = ("example", "head", "query", "key")
 _NOT_BATCHED = (*OF_WEIGHTS, Role.BOOKKEEPING, Role.UNKNOWN)
+_MAY_BE_PHOTOS = (Role.INPUT, Role.BATCH, Role.SAMPLE, Role.UNKNOWN)
 
 
-def drawn_axes(shape: Sequence[int], role: Role) -> list[int]:
-    """The axes of a picture's columns, rows and panels, as far as it has them."""
-    axes = list(range(len(shape)))
-    if len(shape) == 4 and role not in (*OF_WEIGHTS, Role.ATTENTION) and shape[2] != shape[3]:
-        axes = [0, 3, 1, 2]  # an image: its channels are last
-    return [axis for axis in reversed(axes) if shape[axis] > 1][:3]
+class Layout(NamedTuple):
+    """How a value is drawn."""
+
+    #: The axes of the picture's columns, rows and panels, as far as it has them, and how much of each it shows.
+    axes: list[int]
+    shown: list[int]
+    #: The axis of the channels, in a batch of images. With `color`, they are red, green and blue.
+    channels: int | None = None
+    color: bool = False
 
 
-def extents(shape: Sequence[int], role: Role, room: int = 0) -> list[int]:
+def layout_of(shape: Sequence[int], dims: Sequence[str | None], role: Role) -> Layout:
+    channels = _channel_axis(shape, dims, role)
+    order, color, shown = list(range(len(shape))), False, _SHOWN
+    if channels is not None:
+        height, width = (axis for axis in (1, 2, 3) if axis != channels)
+        color = shape[channels] == 3 and role in _MAY_BE_PHOTOS and min(shape[height], shape[width]) > 3
+        order = [0, *[channels] * (not color), height, width]
+        plane = max(min(shape[height], _SIDE) * min(shape[width], _SIDE) * (3 if color else 1), 1)
+        shown = (_SIDE, _SIDE, min(max(_IMAGE_ELEMENTS // plane, 1 if color else 2), _IMAGES))
+    axes = [axis for axis in reversed(order) if shape[axis] > 1][:3]
+    if channels is not None and min(shape[height], shape[width]) < 2:  # it has no plane to show
+        shown = _SHOWN
+    return Layout(axes, list(shown[: len(axes)]) if len(axes) > 1 else [_VECTOR], channels, color)
+
+
+def _channel_axis(shape: Sequence[int], dims: Sequence[str | None], role: Role) -> int | None:
+    """Keras puts channels last. Names say otherwise, or else a square in only the last two axes does."""
+    if len(shape) != 4 or role in (*OF_WEIGHTS, Role.ATTENTION) or {"head", "query", "key"} & set(dims):
+        return None
+    for axis in (1, 3):
+        if (dims[axis] or "").startswith("channel"):
+            return axis
+    if shape[2] == shape[3] != shape[1]:
+        return 1 if shape[1] == 3 and role is Role.INPUT else None
+    return 3
+
+
+def dims_of(selection: Selection, row: int, rank: int) -> list[str | None]:
+    names = [
+        None if one is None else str(one) for one in json.loads(selection.table["dims"][row].as_py() or "[]")
+    ]
+    return names if len(names) == rank else [None] * rank
+
+
+def extents(shape: Sequence[int], dims: Sequence[str | None], role: Role, room: int = 0) -> list[int]:
     """The shape of a window: that of one picture, and more where `room` elements allow it."""
-    axes, found = drawn_axes(shape, role), [min(extent, 1) for extent in shape]
-    for axis, most in zip(axes, _SHOWN if len(axes) > 1 else [_VECTOR], strict=False):
+    layout, found = layout_of(shape, dims, role), [min(extent, 1) for extent in shape]
+    for axis, most in zip(layout.axes, layout.shown, strict=False):
         found[axis] = min(shape[axis], most)
-    if not room and len(axes) > 1 and role not in OF_WEIGHTS:
+    if layout.channels is not None and layout.color:
+        found[layout.channels] = 3
+    if not room and len(layout.axes) > 1 and role not in OF_WEIGHTS:
         found[0] = min(found[0], _EXAMPLES)
     for axis in reversed(range(len(shape)) if math.prod(shape) else ()):
         found[axis] = max(found[axis], min(shape[axis], room * found[axis] // math.prod(found)))
@@ -170,12 +227,13 @@ def window(
 ) -> Document:
     """The elements from `at` on, exactly. With no `at`, a `faulty` value's first NaN or Inf is among them."""
     items = value if isinstance(value, np.ndarray) else value.values
-    size = extents(items.shape, role, room)
+    dims = dims if isinstance(value, np.ndarray) else [None] * items.ndim
+    layout, size = layout_of(items.shape, dims, role), extents(items.shape, dims, role, room)
     start = [*at, *[0] * items.ndim][: items.ndim]
     bad_rows = nonfinite_rows(value) if faulty else ()
     if bad_rows and not at:
         first = np.unravel_index(np.argmin(np.isfinite(items)), items.shape)
-        least = extents(items.shape, role)
+        least = extents(items.shape, dims, role)
         start = [int(place - place % extent) for place, extent in zip(first, least, strict=True)]
     start = [max(min(place, extent - 1), 0) for place, extent in zip(start, items.shape, strict=True)]
     # An axis that fits is held whole, so that a file lets the reader move along it.
@@ -185,10 +243,12 @@ def window(
     part = np.asarray(
         items[tuple(slice(low, low + held) for low, held in zip(corner, size, strict=True))], items.dtype
     )
-    names = _axis_names(dims if isinstance(value, np.ndarray) else [None] * items.ndim, role)
+    names = _axis_names(dims, role, layout)
     document: Document = {
         "shape": items.shape,
-        "axes": drawn_axes(items.shape, role),
+        "axes": layout.axes,
+        "shown": layout.shown,
+        "color": _color(items, layout),
         "names": names if isinstance(value, np.ndarray) else ["item", *names[1:]],
         "at": start,
         "corner": corner,
@@ -202,10 +262,24 @@ def window(
     return document
 
 
-def _axis_names(dims: Sequence[str | None], role: Role) -> list[str]:
+def _color(items: Array, layout: Layout) -> Document | None:
+    """The axis of red, green and blue, and the numbers that are drawn as the darkest and the brightest."""
+    if not layout.color or items.dtype.kind in "Oc" or not items.size:
+        return None
+    found = statistics(items[None])[0]
+    low, high = float(np.nan_to_num(found["min"])), float(np.nan_to_num(found["max"]))
+    if low >= 0 and high <= 255:  # pixels as they are mostly stored. Any others were standardised
+        low, high = 0, 1 if high <= 1 else 255 if high > 16 else high
+    return {"axis": layout.channels, "low": low, "high": high if high > low else low + 1}
+
+
+def _axis_names(dims: Sequence[str | None], role: Role, layout: Layout) -> list[str]:
     usual: Sequence[str] = ["example"] if role not in _NOT_BATCHED else ["row", "column"][: len(dims)]
     if role is Role.ATTENTION and len(dims) == 4:
         usual = _ATTENTION_AXES
+    elif layout.channels is not None and (role is not Role.UNKNOWN or layout.color):
+        usual = ["example", "y", "x"]
+        usual.insert(layout.channels, "channel")
     elif len(dims) != 2:
         usual = usual[:1]
     elif len(usual) == 1:

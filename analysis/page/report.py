@@ -1,29 +1,37 @@
 """`capture.report`, which writes the page as one file.
 
-In place of a server, the file holds every series and map, and the records of a few steps.
+In place of a server, the file holds every series and map, and the records of a few steps. It has the same of the latest
+attempts that a restart went back on.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
+import time
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from capture._analysis.checks import Checks, choose, ignorer
 from capture._analysis.export.output import local_path, names_folder, replacing
 from capture._analysis.page import Document, packed, page, plots, records
+from capture._analysis.page.findings import documents, findings
 from capture._analysis.page.plots import LANES, distribution, history_of, sampled_steps, series
 from capture._analysis.page.records import SeriesKey, extents
-from capture._analysis.page.summary import documents, findings, modes_of, summary
+from capture._analysis.page.summary import modes_of, summary
+from capture._analysis.read.columns import has_value
 from capture._analysis.read.filters import OneOf, parse
 from capture._analysis.read.history import POINTS, History
 from capture._analysis.read.roles import Role
-from capture._analysis.read.run import RunLike, as_run
+from capture._analysis.read.run import Run, RunLike, as_run
 from capture._analysis.read.selection import Selection
+from capture._analysis.read.steps import ATTEMPT_COLUMNS
 from capture._analysis.read.sweep import progress
 from capture._core.errors import CaptureWarning, StoreError
 
@@ -38,8 +46,8 @@ def report(
 ) -> Path:
     """Writes one HTML page about a run, which needs no network and no other file.
 
-    The page has the findings, each tap's statistics over steps, and the values of a few steps: the first, a
-    middle and the latest one, and those that findings name. To look at any step, use `capture view RUN`.
+    The page has the verdict, each tap's statistics over steps, and the values of a few steps: the first, a
+    middle and the latest one, and those of findings and spikes. To look at any step, use `capture view RUN`.
 
     Args:
         run: A run, or its path. It may be live, closed or crashed.
@@ -63,15 +71,25 @@ def report(
     """
     rules, path = choose(checks), local_path(path) / ("report.html" if names_folder(path) else "")
     ignored, wanted = ignorer(ignore, rules), _steps(step)
-    history = history_of(as_run(run))
-    with replacing(path) as temporary:
+    run, problems = as_run(run), set[str]()
+
+    def data_of(shown: Run, wanted: Sequence[int] | range = ()) -> Document:
+        history = history_of(shown)
         history.update()
         steps = asked_steps(history, wanted) if wanted else defaultdict(dict)
         found = findings(history, rules, ignored)
-        data = embedded(history, documents(history, found), steps)
-        data["summary"] = summary(history, found)  # last, since it names the damage that was met
+        described = documents(history, found)
+        data = embedded(history, described, steps)
+        data["summary"] = summary(history, found, described)  # last, since it names the damage that was met
+        problems.update(history.unreadable.values())
+        return data
+
+    with replacing(path) as temporary:
+        data = data_of(run, wanted)
+        data["written"] = time.time()
+        data["earlier"] = {one._catalog.only: data_of(one) for one in _replaced_attempts(run)}
         temporary.write_text(page(data["summary"]["title"], data), "utf-8", errors="replace", newline="")
-    for problem in sorted(set(history.unreadable.values())):
+    for problem in sorted(problems):
         warnings.warn(
             f"The report leaves out what it could not read. {problem}", CaptureWarning, stacklevel=2
         )
@@ -96,6 +114,10 @@ _ASKED_ELEMENTS = 16_000_000
 _ASKED_RECORDS = 20_000
 
 _FEWEST_LANE_POINTS = 32
+_EARLIER_ATTEMPTS = 2
+_LANDMARK_STEPS = 16
+#: A peak stands out if it is so many times the median of the points on either side of it.
+_PEAK, _NEIGHBOURS = 2, 8
 
 
 @dataclass
@@ -110,7 +132,8 @@ class Step:
         """About how many a record adds to the file."""
         if self.selection.table["kind"][row].as_py() == "stats":
             return 0
-        return math.prod(extents(records.shape_of(self.selection, row), self.role, room))
+        shape = records.shape_of(self.selection, row)
+        return math.prod(extents(shape, records.dims_of(self.selection, row, len(shape)), self.role, room))
 
 
 Steps = dict[SeriesKey, dict[int, Step]]
@@ -148,8 +171,8 @@ def asked_steps(history: History, wanted: Sequence[int] | range) -> Steps:
 
 def embedded(history: History, findings: Sequence[Document], steps: Steps) -> Document:
     """Adds a few steps of each tap to `steps`, and packs it all. Damage is noted in `history`."""
-    _add_findings(steps, history, [finding["opens"] for finding in findings])
-    distributions = _add_samples(steps, history)
+    _add_addresses(steps, history, [*(finding["opens"] for finding in findings), *_landmarks(history)])
+    distributions, gone = _add_samples(steps, history), records.given_way(history)
     lanes = sum(len(found) for found in history.lanes.values() if len(found) > 1)
     lane_points = min(max(_LANE_POINTS // max(lanes, 1), _FEWEST_LANE_POINTS), POINTS)
     taps = []
@@ -158,13 +181,54 @@ def embedded(history: History, findings: Sequence[Document], steps: Steps) -> Do
             mode: {
                 "series": series(history, name, mode, lane_points),
                 "distribution": distributions.get((name, mode)),
+                "gaveWayUntil": gone.get((history.sources[name][0], mode)),
                 "steps": list(_listings(history, name, steps.get((name, mode), {}))),
             }
             for mode in modes_of(history, name)
         }
         taps.append(packed(modes))
-    layers = plots.layer_maps(history).values()
-    return {"taps": taps, "maps": [packed(plots.cells(history, one)) for one in layers]}
+    maps = []
+    for layers in plots.layer_maps(history).values():
+        coarse, fine = plots.cells(history, layers, coarse=True), plots.cells(history, layers)
+        maps.append([packed(coarse), *[packed(fine)] * (fine["x"] != coarse["x"])])
+    return {"taps": taps, "maps": maps}
+
+
+def _replaced_attempts(run: Run) -> list[Run]:
+    """The latest few that have records which the run as it went on doesn't show."""
+    catalog = run._catalog
+    earlier = range(run.attempts - 1) if not catalog.every_attempt else ()
+    replaced = (
+        attempt
+        for attempt in reversed(earlier)
+        if any(
+            catalog.attempts.replaced(attempt, table).any()
+            for table in catalog.scan(run._query(None, {"attempt": attempt}), ATTEMPT_COLUMNS)
+        )
+    )
+    return [Run(catalog.files, True, attempt) for attempt in itertools.islice(replaced, _EARLIER_ATTEMPTS)]
+
+
+def _landmarks(history: History) -> list[Document]:
+    """The records that a reader is drawn to click on: each series' first NaN or Inf, and a peak that stands out."""
+    found = []
+    for (name, mode), trend in history.trends.items():
+        address, extremes = {"tap": name, "mode": mode}, trend.extremes
+        for bad in (trend["faulty_step"], extremes.nonfinite_step):
+            if not np.isnan(bad).all():
+                found.append((math.inf, address | {"step": int(np.nanmin(bad))}))
+                break
+        norms = np.nan_to_num(extremes.value("l2_high"))
+        peak = int(np.argmax(norms))
+        usual = np.median(norms[max(peak - _NEIGHBOURS, 0) : peak + _NEIGHBOURS + 1])
+        if norms[peak] / _PEAK > usual:
+            place = {"step": extremes.step("l2_high")[peak], "replica": extremes.replica("l2_high")[peak]}
+            with np.errstate(all="ignore"):
+                found.append((norms[peak] / usual, address | {key: int(one) for key, one in place.items()}))
+    found.sort(key=lambda pair: -pair[0])
+    # Each distinct step costs a query.
+    steps = list(dict.fromkeys(address["step"] for _, address in found))[:_LANDMARK_STEPS]
+    return [address for _, address in found if address["step"] in steps]
 
 
 def _fewest_records(history: History, wanted: Sequence[int] | range) -> float:
@@ -184,7 +248,7 @@ def _add(steps: Steps, history: History, key: SeriesKey, selection: Selection) -
         steps[key].setdefault(number, Step(part, history.taps[key[0]].role))
 
 
-def _add_findings(steps: Steps, history: History, addresses: Sequence[Document]) -> None:
+def _add_addresses(steps: Steps, history: History, addresses: Sequence[Document]) -> None:
     wanted = defaultdict(list)
     for address in addresses:
         if address["step"] is not None and (address["tap"], address["mode"]) in history.trends:
@@ -216,7 +280,9 @@ def _add_samples(steps: Steps, history: History) -> dict[SeriesKey, Document | N
         numbers = list(found)
         # Attention is what people open the report to look at, so it has first call on the room.
         attention = role is Role.ATTENTION or "attention" in name.lower()
-        for age, number in enumerate([numbers[-1], numbers[0], numbers[len(numbers) // 2]]):
+        with_values = [number for number in numbers if has_value(found[number].table).any()] or numbers
+        chosen = dict.fromkeys([numbers[-1], with_values[-1], numbers[0], numbers[(len(numbers) - 1) // 2]])
+        for age, number in enumerate(chosen):
             step = steps[key].setdefault(number, Step(found[number], role))
             for row in range(min(len(step.selection), LANES)):
                 ranked.append(((row > 0, not attention, age, mode != "train"), step, row))

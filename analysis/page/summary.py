@@ -1,56 +1,42 @@
-"""What the page shows before a tap is chosen: the run's state, its findings and its list of taps."""
+"""What the page shows before a tap is chosen: the run's state, its verdict and its list of taps."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from capture._analysis.checks import judge
-from capture._analysis.checks.rule import Finding, Rule
-from capture._analysis.checks.verdict import Findings, as_json
+from capture._analysis.checks.verdict import Findings
 from capture._analysis.page import Document, plots
-from capture._analysis.read.columns import PASSES, label
+from capture._analysis.page.findings import verdict
 from capture._analysis.read.history import History
 from capture._analysis.read.roles import Role
 from capture._analysis.read.trend import Trend
-from capture._core.errors import StoreError
 from capture._core.record import MODES
 from capture._store.workers import patched_names
 
 _SPARK_POINTS = 24
 
 
-def findings(history: History, rules: Sequence[Rule], ignored: Callable[[Finding], bool]) -> Findings:
-    """A rule that meets damage is noted in `history`."""
-
-    def note(rule: Rule, error: Exception) -> None:
-        if not isinstance(error, StoreError):
-            raise error
-        history.unreadable[f"the check {rule.name}"] = str(error)
-
-    return judge(history, rules, ignored, on_error=note)
-
-
-def documents(history: History, found: Findings) -> list[Document]:
-    """Each finding with the address of the record that it `opens`."""
-    return [
-        plain | _address(history, one) for one, plain in zip(found, as_json(found)["findings"], strict=True)
-    ]
-
-
-def summary(history: History, found: Findings) -> Document:
-    run = history.run
-    return {
+def summary(history: History, found: Findings, findings: Sequence[Document]) -> Document:
+    """`findings` are the `documents` of what was `found`."""
+    run, catalog = history.run, history.run._catalog
+    is_past = catalog.only is not None and catalog.only < run.attempts - 1
+    return verdict(history, found) | {
         "title": run.path.rstrip("/").replace("\\", "/").rpartition("/")[2],
-        "state": run._catalog.state,
+        "state": "an earlier attempt" if is_past else catalog.state,
+        "latest": None if is_past or run.closed else _latest_time(history),
         "facts": list(_facts(history)),
+        "replicas": history.replicas,
+        "attempts": run.attempts,
+        "opened": "all" if catalog.every_attempt and catalog.only is None else catalog.only,
+        "restarts": list(_restarts(history)),
         "dropped": sorted(run.dropped.items()),
+        "droppedValues": sorted(run.dropped_values.items()),
         "unreadable": sorted(history.unreadable.items()),
         "fingerprinted": history.only_fingerprinted(),
-        "findings": documents(history, found),
-        "idleRules": list(found.unjudged),
-        "missing": run._catalog.inventory.missing_files(),
+        "findings": findings,
+        "missing": catalog.inventory.missing_files(),
         "maps": list(plots.layer_maps(history)),
         "taps": [_tap(history, name) for name in history.taps],
     }
@@ -60,21 +46,19 @@ def modes_of(history: History, name: str) -> list[str]:
     return [mode for mode in MODES if (name, mode) in history.trends]
 
 
-def _address(history: History, finding: Finding) -> Document:
-    name = label(finding.name, min(finding.backward, PASSES - 1))
-    opens: Document = {
-        "tap": name,
-        "mode": finding.mode,
-        "step": finding.step,
-        "replica": finding.replica,
-        "call": finding.call or None,
-        "backward": finding.backward if finding.backward >= PASSES else None,
-    }
-    if finding.rule == "overfitting" and (passes := history.trends.get((name, "eval"))) is not None:
-        # Its step is one of training, and its evidence is the validation that followed that step.
-        for point in np.flatnonzero(passes["at"] == finding.step)[:1]:
-            opens |= {"mode": "eval", "step": int(passes["first_step"][point])}
-    return {"name": name, "opens": opens}
+def _latest_time(history: History) -> float | None:
+    """When the latest record was made. Nothing else tells a killed job from one that is running."""
+    steps = {int(trend["last_step"].max()) for trend in history.trends.values()}
+    query = history.run._query(None, {"step": [*steps, *history.fingerprinted_steps]})
+    return max(history.run._catalog.table(query, ["time"])["time"].to_pylist(), default=None)
+
+
+def _restarts(history: History) -> Iterator[Document]:
+    """The training steps from which the records on show are those of another attempt."""
+    catalog = history.run._catalog
+    for attempt in range(1, history.run.attempts) if catalog.only is None else ():
+        if (step := catalog.attempts.first_step(attempt)) is not None and catalog.shows(attempt, step):
+            yield {"attempt": attempt, "step": step}
 
 
 def _tap(history: History, name: str) -> Document:

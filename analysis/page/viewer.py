@@ -14,7 +14,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from http import HTTPStatus
 from urllib.parse import parse_qsl
@@ -25,14 +25,15 @@ from waitress.server import create_server
 
 from capture._analysis.checks import choose, ignorer
 from capture._analysis.page import Document, as_json, page, plots, records
+from capture._analysis.page.findings import documents, findings
 from capture._analysis.page.plots import LANES, distribution, history_of, sampled_steps, series
-from capture._analysis.page.summary import findings, summary
+from capture._analysis.page.summary import summary
 from capture._analysis.read.catalog import Query
 from capture._analysis.read.columns import has_value, numbers
 from capture._analysis.read.filters import Interval
 from capture._analysis.read.history import History
 from capture._analysis.read.run import Run
-from capture._analysis.read.trend import Trend
+from capture._analysis.read.trend import EMPTY, Trend
 from capture._core.errors import StoreError
 from capture._core.record import Array
 from capture._store.size_limit import Trimmed
@@ -56,14 +57,30 @@ class Follower:
 
     def __init__(self, run: Run, ignore: Iterable[str] = ()) -> None:
         self._rules = choose(True)
-        self._ignored = ignorer(ignore, self._rules)
+        self._ignore, self._attempts = list(ignore), dict[int, Follower]()
+        self._ignored = ignorer(self._ignore, self._rules)
         self._lock, self._due = threading.Lock(), 0.0
         self._earlier, self._written = _earlier_attempts(run), _written(run)
         self.snapshot = self._snapshot(1, history_of(run), quiet=False)
 
-    def refresh(self) -> None:
-        """Takes in what is new, unless another thread is doing so or just has. An error changes nothing."""
-        if time.monotonic() < self._due or not self._lock.acquire(blocking=False):
+    def of_attempt(self, attempt: int | None) -> Follower:
+        """The one for all the records of that attempt, with those that a later one replaced."""
+        if attempt is None:
+            return self
+        run = self.snapshot.history.run
+        if not 0 <= attempt < run.attempts:
+            raise RefusedError(HTTPStatus.NOT_FOUND, f"The run has no attempt {attempt}.")
+        if (found := self._attempts.get(attempt)) is None:
+            found = Follower(Run(run._catalog.files, True, attempt), self._ignore)
+            self._attempts = {attempt: found}  # each holds a history, so only one is kept
+        return found
+
+    def refresh(self, *, now: bool = False) -> None:
+        """Takes in what is new. Unless that is needed `now`, not if another thread is doing so or just has.
+
+        An error changes nothing.
+        """
+        if (not now and time.monotonic() < self._due) or not self._lock.acquire(blocking=now):
             return
         start = time.monotonic()
         try:
@@ -92,7 +109,8 @@ class Follower:
     def _snapshot(self, version: int, history: History, *, quiet: bool) -> Snapshot:
         history.update(quiet=quiet)
         found = findings(history, self._rules, self._ignored)
-        return Snapshot(version, history, summary(history, found) | {"version": version})
+        described = summary(history, found, documents(history, found))
+        return Snapshot(version, history, described | {"version": version})
 
 
 def _written(run: Run) -> tuple[object, ...]:
@@ -145,9 +163,9 @@ class Parameters:
 
 
 def _summary(follower: Follower, asked: Parameters) -> Document | None:
-    """`None` if the page has this version."""
-    if (known := asked.integer("version")) is not None:
-        follower.refresh()
+    """`None` if the page has this version. One that has none has just been opened, and gets the run as it is now."""
+    known = asked.integer("version")
+    follower.refresh(now=known is None)
     snapshot = follower.snapshot
     return None if snapshot.version == known else snapshot.summary
 
@@ -156,7 +174,34 @@ def _map(follower: Follower, asked: Parameters) -> Document:
     history = follower.snapshot.history
     if (layers := plots.layer_maps(history).get(asked.text("title"))) is None:
         raise RefusedError(HTTPStatus.NOT_FOUND, f"The run has no map {asked.text('title')!r}.")
-    return plots.cells(history, layers)
+    if not (zoom := asked.integers("zoom")):
+        return plots.cells(history, layers, coarse=True)
+    parts = {label: _within(history.trends[label, layers.mode], zoom) for label in layers.labels}
+    if not (inside := [part for part in parts.values() if len(part)]):
+        return plots.cells(history, layers, coarse=True)
+    if any((part["until"] > part["at"]).any() for part in inside):
+        try:
+            _require_small(*inside)
+        except RefusedError as refusal:
+            return plots.cells(history, layers, zoomed=parts) | {"refusal": str(refusal)}
+        names = sorted({history.sources[label][0] for label in layers.labels})
+        where = {"mode": layers.mode, "step": _steps_of(*inside)}
+        finer = History(history.run, names, where, extremes=True, tolerant=True)
+        if finer.update(quiet=True):
+            parts = {label: finer.trends.get((label, layers.mode), EMPTY) for label in layers.labels}
+    return plots.cells(history, layers, zoomed=parts)
+
+
+def _within(trend: Trend, zoom: Sequence[int]) -> Trend:
+    return trend.part((trend["until"] >= zoom[0]) & (trend["at"] <= zoom[-1]))
+
+
+def _steps_of(*trends: Trend) -> slice:
+    first, last = (
+        min(one["first_step"].min() for one in trends),
+        max(one["last_step"].max() for one in trends),
+    )
+    return slice(int(first), int(last))
 
 
 def _series(follower: Follower, asked: Parameters) -> Document:
@@ -166,7 +211,7 @@ def _series(follower: Follower, asked: Parameters) -> Document:
     whole, trend = series(history, *key), history.trends[key]
     replica, zoom = asked.integer("replica"), asked.integers("zoom")
     if zoom:
-        trend = trend.part((trend["until"] >= zoom[0]) & (trend["at"] <= zoom[-1]))
+        trend = _within(trend, zoom)
     hidden = replica is not None and replica >= LANES - 1 and history.replicas > LANES
     if not len(trend) or not (hidden or (zoom and (trend["until"] > trend["at"]).any())):
         return whole
@@ -174,7 +219,7 @@ def _series(follower: Follower, asked: Parameters) -> Document:
     name, backward = history.sources[key[0]]
     where = {
         "mode": key[1],
-        "step": slice(int(trend["first_step"].min()), int(trend["last_step"].max())),
+        "step": _steps_of(trend),
         "backward": history.passes_of(backward),
         "replica": replica if hidden else None,
     }
@@ -217,6 +262,9 @@ def _step(follower: Follower, asked: Parameters) -> Document:
         found |= records.listing(selection, role, rooms, at=asked.integers("at"), budget=_OTHERS_BYTES)
     if not any("window" in record for record in found["records"]):  # the page then points to values
         trend = _with_values_as_now(history, key)
+        found["gaveWay"] = bool(
+            records.given_way(history, history.sources[key[0]][0], mode=key[1], step=step)
+        )
     return found | _neighbours(history, key, trend, step)
 
 
@@ -267,9 +315,10 @@ def _series_key(history: History, asked: Parameters) -> records.SeriesKey:
     return key
 
 
-def _require_small(trend: Trend) -> None:
+def _require_small(*trends: Trend) -> None:
     """Judged from the trend, so that a refusal reads nothing."""
-    count, elements = trend["records"].sum(), trend["count"][~np.isnan(trend["kept_step"])].sum()
+    count = sum(trend["records"].sum() for trend in trends)
+    elements = sum(trend["count"][~np.isnan(trend["kept_step"])].sum() for trend in trends)
     if count > MOST_RECORDS or elements > MOST_ELEMENTS:
         raise RefusedError(
             HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
@@ -365,4 +414,5 @@ class Viewer:
         if route not in ANSWERS:
             raise RefusedError(HTTPStatus.NOT_FOUND, "There is no such page. This viewer serves no files.")
         asked = Parameters(dict(parse_qsl(request.get("QUERY_STRING", ""))))
-        return "application/json", as_json(ANSWERS[route](self._follower, asked)).encode()
+        follower = self._follower.of_attempt(asked.integer("only"))
+        return "application/json", as_json(ANSWERS[route](follower, asked)).encode()

@@ -254,7 +254,7 @@ def _trends_of(
     lane = np.minimum(numbers(table, "replica"), lanes - 1)
     backward = np.clip(numbers(table, "backward"), 0, passes - 1)
     placed = (mode == _EVAL) & (train_step != ABSENT)
-    columns = {name: table[name].to_numpy() for name in ("seq", *STATISTICS)} | {
+    columns = {name: table[name].to_numpy() for name in ("seq", "replica", *STATISTICS)} | {
         "step": step,
         "at": np.where(placed, train_step, step),
         "placed": placed,

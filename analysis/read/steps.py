@@ -66,6 +66,10 @@ class Attempts:
         """The training step from which later attempts have replaced this one, if any has trained."""
         return min((first for number, first in self.first_steps.items() if number > attempt), default=None)
 
+    def first_step(self, attempt: int) -> int | None:
+        """The training step at which it began, if it has trained."""
+        return self.first_steps[attempt] if attempt in self.first_steps else self._steps_of(attempt).first
+
     def gaps(self, indexed: Mapping[WorkerKey, int]) -> list[range]:
         """The training steps that a killed worker ran and did not store, and that no later attempt ran again.
 

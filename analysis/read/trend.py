@@ -168,13 +168,14 @@ _SIGNS = np.array([1.0] * len(_EXTREME_LOWS) + [-1.0] * len(_EXTREME_HIGHS))[:, 
 
 # The table's rows. Highs are negated, so that all rows but the last merge by their minimum.
 _VALUES, _STEPS = slice(0, len(_EXTREMES)), slice(len(_EXTREMES), 2 * len(_EXTREMES))
-_NONFINITE_STEP, _MEASURED = _STEPS.stop, _STEPS.stop + 1
+_REPLICAS = slice(_STEPS.stop, _STEPS.stop + len(_EXTREMES))
+_NONFINITE_STEP, _MEASURED = _REPLICAS.stop, _REPLICAS.stop + 1
 _EXTREME_ROWS = _MEASURED + 1
 
 
 @dataclass(frozen=True, eq=False)
 class Extremes:
-    """The lowest and highest records of a trend's points, and the step of each, or NaN.
+    """The lowest and highest records of a trend's points, and the step and the replica of each, or NaN.
 
     A check needs only to know that a point holds a spike, but a plot must draw it at its own step. A record with no
     finite element has no norm here, not one of 0.
@@ -192,6 +193,11 @@ class Extremes:
         found: Array = self.table[_STEPS.start + _EXTREMES.index(name)]
         return found
 
+    def replica(self, name: str) -> Array:
+        """The first replica that has `value(name)` at `step(name)`."""
+        found: Array = self.table[_REPLICAS.start + _EXTREMES.index(name)]
+        return found
+
     @property
     def nonfinite_step(self) -> Array:
         """The first step with a NaN or Inf, expected or not."""
@@ -206,12 +212,13 @@ class Extremes:
 
 
 def _fill_extremes(out: Array, columns: Mapping[str, Array]) -> None:
-    """Gives `out` one point for each record. `columns` has the statistics and `step`."""
+    """Gives `out` one point for each record. `columns` has the statistics, `step` and `replica`."""
     mean, step = columns["mean"], columns["step"]
     measured = ~np.isnan(mean)
     shared = (mean, np.where(measured, columns["l2"], np.nan), np.hypot(mean, columns["std"]))
     np.multiply([columns["min"], *shared, columns["max"], *shared], _SIGNS, out=out[_VALUES])
     out[_STEPS] = np.where(measured, step, np.nan)
+    out[_REPLICAS] = np.where(measured, columns["replica"], np.nan)
     out[_NONFINITE_STEP] = np.where(columns["nans"] + columns["infs"] > 0, step, np.nan)
     out[_MEASURED] = measured
 
@@ -219,7 +226,9 @@ def _fill_extremes(out: Array, columns: Mapping[str, Array]) -> None:
 def _merge_extremes(out: Array, table: Array, starts: Array) -> None:
     """Gives `out` the points from each of `starts` up to the next, as one."""
     np.fmin.reduceat(table[_VALUES], starts, axis=1, out=out[_VALUES])
-    best = np.repeat(out[_VALUES], np.diff(starts, append=table.shape[1]), axis=1)
-    np.fmin.reduceat(np.where(table[_VALUES] == best, table[_STEPS], np.nan), starts, axis=1, out=out[_STEPS])
+    sizes, candidates = np.diff(starts, append=table.shape[1]), table[_VALUES]
+    for decided, rows in ((_VALUES, _STEPS), (_STEPS, _REPLICAS)):
+        candidates = np.where(candidates == np.repeat(out[decided], sizes, axis=1), table[rows], np.nan)
+        np.fmin.reduceat(candidates, starts, axis=1, out=out[rows])
     out[_NONFINITE_STEP] = np.fmin.reduceat(table[_NONFINITE_STEP], starts)
     out[_MEASURED] = np.add.reduceat(table[_MEASURED], starts)

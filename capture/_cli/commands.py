@@ -133,6 +133,8 @@ def add_commands(commands: Commands) -> None:
 
     parser = arguments.add_command(commands, view, run=True)
     parser.add_argument("--port", type=port, default=0, help="the port on 127.0.0.1; a free one by default")
+    text = "how long to wait for a run that has not begun; 600 by default"
+    parser.add_argument("--wait", type=float, default=600, metavar="SECONDS", help=text)
     arguments.add_ignore(parser)
     arguments.add_attempt(parser)
 
@@ -397,8 +399,15 @@ def seal(options: argparse.Namespace) -> int:
 
 def view(options: argparse.Namespace) -> int:
     """Look at any record of a run in a browser, also while it is written."""
-    run = arguments.open_run(options)
     from capture._analysis.page.viewer import Viewer
+    from capture._analysis.read.run import wait_for_run
+
+    files = open_files(options.run, arguments.storage_options(options))
+    if options.wait and not files.names("") and not files.is_file():
+        say(f"There is no run at {files.path} yet. Waiting for it, for up to {options.wait:g} s.")
+        sys.stdout.flush()
+        wait_for_run(files, options.wait)
+    run = arguments.open_run(options)
 
     viewer = Viewer(run, port=options.port, ignore=options.ignore)
     say(f"Open {viewer.url}")

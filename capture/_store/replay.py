@@ -255,6 +255,12 @@ def step_numbers(files: Files, keys: Mapping[int, str]) -> list[int]:
         return _common_numbers(parts)
 
 
+def read_batch(files: Files, keys: Mapping[int, str]) -> list[Share]:
+    """Each replica's arguments for the kept step with these parts. The state is not read."""
+    with _reading(files, keys) as parts:
+        return _steps(files, parts, parts[min(parts)], _common_numbers(parts)[-1:])[0].shares
+
+
 def read_later_steps(files: Files, keys: Mapping[int, str]) -> list[StepInputs]:
     """Those after the spike with these parts, as far as all workers stored them."""
     later = {worker: key.replace(f"-w{worker}.", f"-later-w{worker}.") for worker, key in keys.items()}

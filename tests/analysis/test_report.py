@@ -226,6 +226,7 @@ def test_an_address_that_names_nothing_says_so(page):
 
 
 def test_search_puts_an_exact_name_first(page):
+    show(page)
     page.locator("h1").click()
     page.keyboard.press("/")
     page.keyboard.type("GRAD layer")

@@ -1,6 +1,7 @@
 """`capture view`: whom it answers, what it refuses, and how it follows a run."""
 
 import base64
+import contextlib
 import http.client
 import json
 import socket
@@ -153,7 +154,20 @@ def test_a_taken_port_and_a_missing_run_are_errors(path, capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["view", str(path), "--port", str(taken.getsockname()[1])]) == 2
     assert "Choose another" in capsys.readouterr().err
-    assert main(["view", str(path.parent / "absent")]) == 2
+    assert main(["view", str(path.parent / "absent"), "--wait", "0.1"]) == 2
+    assert main(["view", str(path.parent)]) == 2  # at once, since it holds something else
+
+
+def test_it_waits_for_a_run_and_a_new_page_gets_the_run_as_it_is_now(tmp_path):
+    with contextlib.ExitStack() as stack:
+        runs = []
+        begin = lambda: runs.append(stack.enter_context(writing(tmp_path / "run")))  # noqa: E731
+        url = urlsplit(stack.enter_context(viewing(tmp_path / "run", begin=begin)))
+        for count, name in enumerate("ab", 1):
+            runs[0].tap(name, np.float32(1))
+            runs[0].flush()
+            assert len(json.loads(request(url, f"{url.path}summary")[1])["taps"]) == count
+        assert request(url, f"{url.path}summary?only=1") == (404, "The run has no attempt 1.")
 
 
 def test_only_the_viewer_imports_its_library(path, tmp_path):
@@ -186,7 +200,7 @@ def test_the_page_follows_a_run_and_keeps_what_is_being_typed(tmp_path, place, r
             browser.drawn(page)
             assert "Step 4" in browser.card(page, "Record").inner_text()
             assert browser.trace(page, "Values", "NaN or Inf")["x"] == [3, 4]
-            assert page.inner_text("#finding-count") == "1 finding"
+            assert page.inner_text("#verdict") == "faulty"
             assert page.evaluate("document.activeElement.value") == "1"
 
 

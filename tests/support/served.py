@@ -7,8 +7,11 @@ import sys
 
 
 @contextlib.contextmanager
-def viewing(run, *flags):
-    """The address that the command printed. It must end cleanly on Ctrl-C, with nothing on stderr."""
+def viewing(run, *flags, begin=None):
+    """The address that the command printed. It must end cleanly on Ctrl-C, with nothing on stderr.
+
+    `begin` makes the run, once the command has said that it waits for one.
+    """
     command = [sys.executable, "-m", "capture", "view", str(run), *flags]
     with subprocess.Popen(
         command,
@@ -20,6 +23,10 @@ def viewing(run, *flags):
     ) as server:
         try:
             line = server.stdout.readline()
+            if begin is not None:
+                assert "Waiting for it" in line
+                begin()
+                line = server.stdout.readline()
             assert line.startswith("Open http://127.0.0.1:"), line + server.stderr.read()
             yield line.split()[1]
             server.send_signal(signal.SIGINT)

@@ -5,7 +5,8 @@
 const RECORD_KEYS = ["replica", "call", "backward", "worker", "attempt"];
 const TEXTS = ["tap", "mode", "map", "as"];
 const LISTS = ["zoom", "at"];
-const ADDRESS_KEYS = ["tap", "mode", "step", ...RECORD_KEYS, "map", "as", ...LISTS];
+// `only` is the one attempt to show. Every link keeps it.
+const ADDRESS_KEYS = ["only", "tap", "mode", "step", ...RECORD_KEYS, "map", "as", ...LISTS];
 const NO_RECORD = Object.fromEntries([...RECORD_KEYS.slice(1), "at"].map((key) => [key, null]));
 
 // Each key is there, as null if it is absent. `malformed` lists those that could not be read.
@@ -29,7 +30,7 @@ function queryOf(address, keys = Object.keys(address)) {
   return given.map((key) => `${key}=${LISTS.includes(key) ? address[key] : encodeURIComponent(address[key])}`).join("&");
 }
 
-const hashOf = (address) => `#${queryOf(address, ADDRESS_KEYS)}`;
+const hashOf = (address) => `#${queryOf({ only: RUN?.only, ...address }, ADDRESS_KEYS)}`;
 const open = (address) => void (location.hash = hashOf(address));
 const change = (changes) => open({ ...readAddress(), ...changes });
 
@@ -40,6 +41,15 @@ function changeLink(changes, key, ...children) {
   const element = link({ ...readAddress(), ...changes }, key, children);
   element.onpointerdown = element.onfocus = element.onclick = () => void (element.href = hashOf({ ...readAddress(), ...changes }));
   return element;
+}
+
+// The address of another tap, or of the overview, at the place in the run that is on show.
+function samePlace(name) {
+  const { tap, mode: asked, step, replica, zoom } = readAddress();
+  const mode = asked ?? tapNamed(tap)?.modes[0] ?? "train";
+  const modes = tapNamed(name)?.modes ?? ["train"];
+  if (!modes.includes(mode)) return { tap: name }; // each mode counts its own steps
+  return { tap: name, mode: mode === modes[0] ? null : mode, step, zoom, replica: name === null ? null : replica };
 }
 
 // The fields for the zoom, which do what dragging across a plot does.

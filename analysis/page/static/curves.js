@@ -36,22 +36,23 @@ function band(low, high, name, color) {
   return { ...outline, name, fill: "toself", fillcolor: color, mode: "lines", line: { color, width: 1.5 } };
 }
 
-// The traces of some points of a series. `go` opens the record of a step.
-function curves({ mode, placed }, points, go) {
+// The traces of some points of a series. `go` opens the record of a step, and of a replica if one is meant.
+function curves({ mode, placed, replicas }, points, go) {
   const heading = (point) => {
     const after = placed ? `, after ${span("training step", point.x, point.until)}` : "";
     return capital(`${stepsText(mode, point.first, point.last)}${after}${point.records > 1 ? ` · ${counted(point.records, "record")} merged` : ""}`);
   };
   const xOf = (point, step) => (placed ? (point.x + point.until) / 2 : step);
 
-  function line(name, color, valueOf, words = (point) => figure(valueOf(point))) {
+  // A merged point leads to its most extreme record, since that is what made it stand out.
+  function line(name, color, valueOf, words = (point) => figure(valueOf(point)), stepOf = (point) => point.l2_high_step) {
     const y = points.map(valueOf);
     // A point between two gaps has no line to show it.
     const size = y.map((_, at) => (y.length < 30 || ((y[at - 1] ?? null) === null && (y[at + 1] ?? null) === null) ? 4 : 0));
     return {
       x: points.map((point) => (point.x + point.until) / 2), y, name, line: { color, width: 1.6 },
       ...(size.some((dot, at) => dot && y[at] !== null) ? { mode: "lines+markers", marker: { size, opacity: 1, line: { width: 0 } } } : { mode: "lines" }),
-      tell: (at) => ({ heading: heading(points[at]), text: `${name}: ${words(points[at])}`, go: () => go(points[at].first) }),
+      tell: (at) => ({ heading: heading(points[at]), text: `${name}: ${words(points[at])}`, go: () => go(stepOf(points[at]) ?? points[at].first) }),
     };
   }
 
@@ -59,11 +60,12 @@ function curves({ mode, placed }, points, go) {
   function extreme(name, color, key) {
     const stepOf = (point) => point[`${key}_step`] ?? point.first;
     const valueOf = (point) => point[key] ?? (point.records === 1 ? point[key.split("_")[0]] : null);
+    const replicaOf = (point) => (replicas.length > 1 ? (point[`${key}_replica`] ?? undefined) : undefined);
     const words = (point) => figure(valueOf(point)) + (point.first < point.last ? ` at ${stepsText(mode, stepOf(point))}` : "");
     return {
       x: points.map((point) => xOf(point, stepOf(point))), y: points.map(valueOf), name, mode: "lines", showlegend: false,
       line: { color: `${color}99`, width: 0.7 },
-      tell: (at) => ({ heading: heading(points[at]), text: `${name}: ${words(points[at])}`, go: () => go(stepOf(points[at])) }),
+      tell: (at) => ({ heading: heading(points[at]), text: `${name}: ${words(points[at])}`, go: () => go(stepOf(points[at]), replicaOf(points[at])) }),
     };
   }
 
@@ -86,7 +88,7 @@ function curves({ mode, placed }, points, go) {
     return [["zeros", "zero", color], ["nans", "NaN", RED], ["infs", "Inf", COLORS[4]]]
       .filter(([key]) => points.some((point) => point[key]))
       .map(([key, name, tint]) =>
-        line(name, tint, (point) => (point.count ? point[key] / point.count : null), (point) => `${whole(point[key])} of ${whole(point.count)} (${percent(point[key], point.count)})`),
+        line(name, tint, (point) => (point.count ? point[key] / point.count : null), (point) => `${whole(point[key])} of ${whole(point.count)} (${percent(point[key], point.count)})`, (point) => (key === "zeros" ? null : point.nonfinite_step)),
       );
   }
 
@@ -116,7 +118,7 @@ function plotCurves(target, traces, series, zoom, yaxis = {}) {
   const crosses = traces.some((trace) => trace.yaxis) ? { yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true } } : {};
   const named = traces.map((trace, at) => (trace.yaxis ? { ...trace, showlegend: traces.findIndex(({ name }) => name === trace.name) === at } : trace));
   return plot(target, named, {
-    ...steps, ...crosses, showlegend: true, hovermode: aligned ? "x" : "closest", hoverdistance: aligned ? 20 : 60,
+    ...steps, ...crosses, meta: { steps: true, curves: true }, showlegend: true, hovermode: aligned ? "x" : "closest", hoverdistance: aligned ? 20 : 60,
     xaxis: { ...steps.xaxis, showspikes: true, spikemode: "across", spikethickness: -2, spikedash: "solid", spikecolor: themed("line") },
     yaxis: { fixedrange: true, autorange: true, ...yaxis },
   });

@@ -26,13 +26,21 @@ function focusOn(key, options) {
   return Boolean(element) && document.activeElement === element;
 }
 
-// As `replaceChildren`, but the focus moves to the new control of the same key, and old plots are let go.
+// As `replaceChildren`, but old plots are let go, and each new control takes over from the old one of its key: the
+// focus, what was being typed, and how far it was scrolled.
 function replace(parent, ...children) {
-  const key = parent.contains(document.activeElement) && keyOf(document.activeElement);
+  const active = document.activeElement;
+  const key = parent.contains(active) && keyOf(active);
+  const typed = key && active.typed ? active.value : null;
+  if (typed !== null) active.typed = false; // or losing the focus would enter it
+  const tables = () => [...parent.querySelectorAll(".table")];
+  const scrolled = new Map(tables().map((old) => [keyOf(old), [old.scrollLeft, old.scrollTop]]));
   const plots = [...parent.querySelectorAll(".js-plotly-plot")];
   parent.replaceChildren(...present(children));
   for (const old of plots) if (!old.isConnected) Plotly.purge(old);
   if (key && !focusOn(key, { preventScroll: true })) focusOn("heading", { preventScroll: true });
+  else if (typed !== null) Object.assign(document.activeElement, { value: typed, typed: true });
+  for (const one of tables()) if (scrolled.get(keyOf(one))?.some(Boolean)) one.scrollTo(...scrolled.get(keyOf(one)));
 }
 
 // A function that draws only when its arguments differ from those of its last success.
@@ -57,7 +65,15 @@ function choice(name, labels, chosen, onChoose) {
 // A field for a whole number. `show` leaves alone what is being typed, unless the number has changed.
 function numberField(label, key, onEnter, properties = {}) {
   const input = el("input", { type: "number", step: 1, key, ...properties });
-  input.onchange = () => input.reportValidity() && onEnter(input.value === "" ? null : Number(input.value));
+  input.oninput = () => void (input.typed = true);
+  function enter() {
+    if (!input.typed || !input.reportValidity()) return;
+    input.typed = false;
+    onEnter(input.value === "" ? null : Number(input.value));
+  }
+  // A field that took over what was being typed gets no `change` for it.
+  input.onchange = enter;
+  input.onkeydown = ({ key: pressed }) => void (pressed === "Enter" && enter());
   let shown;
   const show = (number) => number !== shown && (input.value = (shown = number) ?? "");
   return { input, show, element: el("label", { className: "field" }, label, input) };
@@ -66,6 +82,7 @@ function numberField(label, key, onEnter, properties = {}) {
 // Which folds are open outlives a redraw, and Back.
 const FOLDS = new Map();
 
+// `build` is called once it is open.
 function fold(key, title, build, open = false) {
   const details = el("details", { open: FOLDS.get(key) ?? open }, el("summary", { key }, title));
   const fill = () => details.open && details.children.length === 1 && details.append(...present([build()]));

@@ -48,11 +48,17 @@ function search() {
   byId("matches").textContent = `${shown.length < ITEMS.length ? `${whole(shown.length)} of ` : ""}${counted(ITEMS.length, "tap")}, in the order of computation`;
 }
 
-const markCurrent = whenChanged((name) => {
-  const current = name === null ? byId("overview-link") : ITEMS.find((item) => item.name === name)?.anchor;
+function markCurrent(name) {
+  for (const item of ITEMS) item.anchor.href = hashOf(samePlace(item.name));
+  byId("overview-link").href = hashOf(samePlace(null));
   document.querySelector("nav [aria-current]")?.removeAttribute("aria-current");
-  current?.setAttribute("aria-current", "page");
-  if (!current || name === null) return;
+  (name === null ? byId("overview-link") : ITEMS.find((item) => item.name === name)?.anchor)?.setAttribute("aria-current", "page");
+  return revealCurrent(name);
+}
+
+const revealCurrent = whenChanged(() => {
+  const current = byId("taps").querySelector("[aria-current]");
+  if (!current) return;
   // Not `scrollIntoView`, after which Tab would start from here and miss the link that skips the list.
   const [item, list] = [current, byId("taps")].map((element) => element.getBoundingClientRect());
   byId("taps").scrollTop += Math.min(item.top - list.top, 0) + Math.max(item.bottom - list.bottom, 0);
@@ -72,10 +78,10 @@ function onListKey(event) {
   } else if (event.key === "Enter" && searching) {
     links[0]?.click();
   } else if (move && event.target.closest("nav")) {
-    const from = links.includes(event.target) ? links.indexOf(event.target) : links.findIndex((one) => one.hash === hashOf({ tap: readAddress().tap }));
+    const from = links.includes(event.target) ? links.indexOf(event.target) : links.findIndex((one) => one.dataset.key === `tap ${readAddress().tap}`);
     const next = links[from + move];
     if (next && !searching) next.focus();
-    if (next) location.hash = next.hash;
+    if (next) open(samePlace(ITEMS.find((item) => item.anchor === next).name));
   } else {
     return;
   }

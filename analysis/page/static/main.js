@@ -23,6 +23,7 @@ function unknownTap(name) {
 
 async function show() {
   const address = { ...readAddress(), hash: location.hash };
+  if (address.only !== RUN.only) await showRun(await SOURCE.summary(address.only));
   const tap = address.tap === null ? null : tapNamed(address.tap);
   const mode = tap && (tap.modes.includes(address.mode) ? address.mode : tap.modes[0]);
   const remarks = address.malformed.map((part) => `The address has ${part}, which can't be read and is left out.`);
@@ -31,20 +32,24 @@ async function show() {
     address.step = null; // each mode counts its own steps
   }
   replace(REMARKS, remarks.map((text) => notice(text)));
-  await markCurrent(address.tap, ITEMS.length);
-  const key = JSON.stringify([address.tap, mode]);
+  await markCurrent(address.tap);
+  const key = JSON.stringify([address.only, address.tap, mode]);
   if (key !== view.key) {
     view = { key, ...(tap ? tapView(tap.name, mode) : tap === null ? overview() : unknownTap(address.tap)) };
     replace(CONTENT, view.children);
     byId("view").scrollTop = document.documentElement.scrollTop = 0;
   }
+  await view.update(address);
+}
+
+async function showOrRefuse() {
   try {
-    await view.update(address);
+    await show();
   } catch (error) {
     if (error instanceof Refusal) {
-      REMARKS.append(notice(error.message));
+      replace(REMARKS, notice(error.message));
       // What is on show belongs to an earlier address, and must not pass for this one.
-      replace(CONTENT, el("h2", { className: "name", id: "heading", tabIndex: -1 }, address.tap ?? "Overview"));
+      replace(CONTENT, el("h2", { className: "name", id: "heading", tabIndex: -1 }, readAddress().tap ?? "Overview"));
       view = {};
     } else if (error.name !== "AbortError") throw error;
   }
@@ -78,7 +83,7 @@ async function redraw() {
     let hash;
     while (stale) {
       [stale, hash] = [false, location.hash];
-      await show();
+      await showOrRefuse();
     }
     settleFocus?.();
     settleFocus = null;
@@ -88,16 +93,35 @@ async function redraw() {
   }
 }
 
+// A killed job never closes its run, so only this tells it from one that is running.
+function showAge() {
+  const { latest } = RUN;
+  byId("age").hidden = latest === null;
+  if (latest === null) return;
+  byId("age").textContent = `latest record ${duration(SOURCE.now() - latest)} ${SOURCE.served ? "ago" : "before this report"}`;
+  byId("age").title = new Date(1000 * latest).toLocaleString();
+}
+
+const drawAttempts = whenChanged((count, opened) => {
+  const usual = opened === null ? "as the job went on" : opened === "all" ? "all" : `only ${opened}`;
+  const others = Array.from({ length: count }, (_, attempt) => attempt).filter(SOURCE.has);
+  replace(byId("attempt"), el("option", { value: "" }, usual), others.map((attempt) => el("option", { value: attempt }, `only ${attempt}`)));
+  byId("attempts").hidden = count < 2;
+});
+
+let firstOpened;
 async function showRun(summary) {
   RUN = summary;
+  if (RUN.only === null) firstOpened = RUN.opened;
   byId("title").textContent = RUN.title;
   byId("status").textContent = RUN.state;
-  byId("status").classList.toggle("good", RUN.state === "complete");
-  byId("facts").textContent = [...RUN.facts, ...(SOURCE.served ? ["following"] : [])].join("  ·  ");
-  byId("finding-count").textContent = counted(RUN.findings.length, "finding");
-  byId("finding-count").className = RUN.findings.length ? "badge bad" : "badge good";
+  byId("facts").textContent = RUN.facts.join("  ·  ");
+  byId("verdict").textContent = RUN.verdict;
+  byId("verdict").className = `badge ${RUN.verdict}`;
+  showAge();
+  await drawAttempts(RUN.attempts, firstOpened);
+  byId("attempt").value = RUN.only ?? "";
   await showList();
-  await redraw();
 }
 
 // A closed run is followed too: it may be resumed or overwritten.
@@ -105,10 +129,14 @@ async function follow() {
   try {
     // A redraw would end a drag, and a hidden tab has no reader.
     const busy = () => RUN && (document.hidden || document.querySelector(".dragcover"));
-    const summary = busy() ? null : await SOURCE.summary(RUN?.version);
+    const only = RUN?.only ?? null;
+    const summary = busy() ? null : await SOURCE.summary(only, RUN?.version);
     byId("trouble").textContent = "";
-    if (summary && !busy()) await showRun(summary);
-    else if (RUN && !view.key && !busy()) await redraw();
+    // The reader may have chosen another attempt meanwhile.
+    const news = summary && !busy() && only === (RUN?.only ?? null);
+    if (news) await showRun(summary);
+    if (RUN) showAge();
+    if (news || (RUN && !view.key && !busy())) await redraw();
   } catch (error) {
     if (!(error instanceof Refusal)) throw error;
     byId("trouble").textContent = `Not following. ${error.message}`;
@@ -119,6 +147,7 @@ async function follow() {
 
 byId("view").replaceChildren(REMARKS, CONTENT);
 byId("skip").addEventListener("click", (event) => (event.preventDefault(), focusOn("heading")));
+byId("attempt").addEventListener("change", ({ target }) => change({ ...NO_RECORD, only: target.value === "" ? null : Number(target.value) }));
 addEventListener("focusin", ({ target }) => FOCUS.set(entry, keyOf(target)));
 addEventListener("hashchange", () => {
   hideTip();

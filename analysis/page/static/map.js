@@ -6,6 +6,7 @@ const MEASURES = { l2: "L2 norm", rms: "RMS" };
 const NAMES_BESIDE = 760;
 
 const isBad = (cell) => cell.faulty_step !== null || (cell.high === null && cell.nonfinite_step !== null);
+const cellReplica = (cell, side = "high") => (RUN.replicas > 1 ? cell[`${side}_replica`] : null);
 const cellStep = (cell) => (isBad(cell) ? (cell.faulty_step ?? cell.nonfinite_step) : (cell.high_step ?? cell.first));
 
 function mapOf(document) {
@@ -62,7 +63,7 @@ function plotMap(target, map, zoom) {
     if (!cells) return null;
     const cell = cells[column];
     const steps = cell ? stepsText(map.mode, cell.first, cell.last) : span("step", map.x[column]);
-    return { heading: `${name} · ${steps}`, text: cellText(cell, map.mode), go: () => open({ tap: name, mode: map.mode, step: cell && cellStep(cell) }) };
+    return { heading: `${name} · ${steps}`, text: cellText(cell, map.mode), go: () => open({ tap: name, mode: map.mode, step: cell && cellStep(cell), replica: cell && !isBad(cell) ? cellReplica(cell) : null }) };
   }
 
   const steps = alongSteps(axisTitle(map), zoom, [map.x[0], end - 1]);
@@ -83,10 +84,10 @@ function mapTable(map, zoom, step) {
   const inZoom = (column) => !zoom || ((map.x[column + 1] ?? map.end + 1) > zoom[0] && map.x[column] <= zoom[1]);
   const rows = map.rows.map(({ name, cells: all }) => {
     const cells = all.filter((cell, column) => cell && inZoom(column));
-    const to = (kind, at, text) => link({ tap: name, mode: map.mode, step: at }, `map ${kind} ${name}`, text);
+    const to = (kind, at, text, replica) => link({ tap: name, mode: map.mode, step: at, replica }, `map ${kind} ${name}`, text);
     const best = (side, sign) => {
       const cell = cells.filter((one) => one[side] !== null).sort((a, b) => sign * (a[side] - b[side]))[0];
-      return cell ? to(side, cell[`${side}_step`], `${figure(cell[side])} at ${stepsText(map.mode, cell[`${side}_step`])}`) : "–";
+      return cell ? to(side, cell[`${side}_step`], `${figure(cell[side])} at ${stepsText(map.mode, cell[`${side}_step`])}`, cellReplica(cell, side)) : "–";
     };
     const chosen = step === null ? cells.at(-1) : all.find((cell) => cell && cell.first <= step && step <= cell.last);
     const bad = cells.find(isBad);
@@ -104,7 +105,7 @@ function mapCard() {
   const { element, controls, note, body } = card("Layers by steps", { wide: true });
   const picture = el("div");
   let map;
-  const load = whenChanged(async (title) => (map = mapOf(await SOURCE.map(title))));
+  const load = whenChanged(async (title, zoom) => (map = mapOf(await SOURCE.map(title, zoom))));
   const drawPicture = whenChanged((_title, zoom) => plotMap(picture, map, zoom));
   const drawTable = whenChanged((_title, zoom, step) => replace(rows, mapTable(map, zoom, step)));
   const rows = el("div", { className: "tall" });
@@ -117,17 +118,21 @@ function mapCard() {
       choice("Map", RUN.maps, title, (chosen) => change({ map: chosen })),
       choice("Form", ["Picture", "Table"], tabled ? "Table" : "Picture", (chosen) => change({ as: chosen === "Table" ? "table" : null })),
     );
-    await load(title, RUN.version);
-    const most = map.rows.reduce((found, row) => Math.max(found, ...row.cells.map((cell) => cell?.records ?? 0)), 0);
+    await load(title, zoom, RUN.version);
+    const shown = (cell) => cell && (!zoom || map.placed || (cell.last >= zoom[0] && cell.first <= zoom[1]));
+    const cells = map.rows.flatMap((row) => row.cells.filter(shown));
+    const most = cells.reduce((found, cell) => Math.max(found, cell.records), 0);
     note.textContent = present([
       `${MEASURES[map.measure]} of a record.`,
       most > 1 && `Merged: each cell shows the highest of up to ${whole(most)} records, over replicas and steps.`,
+      zoom && !SOURCE.served && cells.some((cell) => cell.first < cell.last) && "capture view shows single steps.",
+      map.refusal,
       !tabled && "Grey is zero, red NaN or Inf. Click a cell to open its record.",
     ]).join(" ");
     [picture.hidden, rows.hidden] = [tabled, !tabled];
     if (tabled) return drawTable(title, zoom, step, RUN.version);
     await drawPicture(title, zoom, look());
-    await markSteps(picture, [], !map.placed && step >= map.x[0] && step <= map.end ? step : null);
+    await markSteps(picture, [], !map.placed && step >= map.x[0] && step <= map.end ? step : null, map);
   }
-  return { element, update, extent: () => [map.x[0], map.end] };
+  return { element, update, extent: () => map.extent };
 }

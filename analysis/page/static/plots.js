@@ -7,6 +7,7 @@ const MODE_COLORS = { train: COLORS[0], eval: COLORS[1], predict: COLORS[2], oth
 const SIGNED = [[0, "#2563c9"], [0.5, "#f4f4f4"], [1, "#b8700a"]];
 const [RED, GREY, CLEAR] = ["#e0352b", "#b4bac4", "rgba(0,0,0,0)"];
 const DOUBLE_CLICK_MS = 300;
+const AIM = 6; // pixels
 
 // plotly.js comes last in the file, so that the findings show while it loads.
 const LOADED = new Promise((resolve) => addEventListener("DOMContentLoaded", resolve));
@@ -22,6 +23,9 @@ async function plot(target, traces, layout = {}) {
   const axis = { gridcolor: themed("line"), zerolinecolor: themed("line"), automargin: true, exponentformat: "e", minorloglabels: "complete" };
   const axes = Object.keys({ xaxis: 1, yaxis: 1, ...layout }).filter((key) => /^[xy]axis/.test(key));
   const width = Math.max(target.clientWidth, 200);
+  // A curve that the reader has hidden stays so as the run grows.
+  const groupOf = (trace) => trace.legendgroup ?? trace.name;
+  const hidden = new Set(target.data?.filter((trace) => trace.visible === "legendonly").map(groupOf));
   // Plotly would keep the margins that it made for another width.
   if (target.layout && target.layout.width !== width) Plotly.purge(target);
   const fresh = !target.on;
@@ -29,7 +33,7 @@ async function plot(target, traces, layout = {}) {
   target.style.height = `${layout.height ?? 240}px`;
   await Plotly.react(
     target,
-    traces.map((trace) => ({ hoverinfo: trace.tell ? "none" : "skip", ...trace })),
+    traces.map((trace) => ({ hoverinfo: trace.tell ? "none" : "skip", visible: hidden.has(groupOf(trace)) ? "legendonly" : true, ...trace })),
     {
       height: 240,
       margin: { l: 44, r: 10, t: 12, b: 36 },
@@ -60,12 +64,30 @@ function showTip({ points, event }) {
   tip.style.translate = `${place(event.clientX, tip.offsetWidth, innerWidth)}px ${place(event.clientY, tip.offsetHeight, innerHeight)}px`;
 }
 
+// What a click on curves means: of the points around it, the one that is nearest on the screen. Plotly offers those that
+// are nearest along x, which beside a narrow spike are its neighbours.
+function nearestTold(target, { clientX, clientY }) {
+  const [layout, box] = [target._fullLayout, target.getBoundingClientRect()];
+  let [best, least] = [null, Infinity];
+  for (const trace of target.data.filter((one) => one.tell && one.visible === true)) {
+    const [xaxis, yaxis] = [layout.xaxis, trace.yaxis ? layout.yaxis2 : layout.yaxis];
+    trace.y.forEach((y, at) => {
+      const across = box.left + xaxis._offset + xaxis.d2p(trace.x[at]) - clientX;
+      // A point further off than the pointer's aim is taken only if none is nearer.
+      const far = Math.abs(across) > AIM ? 1e6 * Math.abs(across) : 0;
+      const distance = y === null ? NaN : far + Math.hypot(across, box.top + yaxis._offset + yaxis.d2p(y) - clientY);
+      if (distance < least) [best, least] = [() => trace.tell(at), distance];
+    });
+  }
+  return best?.();
+}
+
 function listen(target) {
   let click;
   target.on("plotly_hover", showTip);
   target.on("plotly_unhover", hideTip);
   target.on("plotly_click", ({ points, event }) => {
-    const go = told(points).find((one) => one.go)?.go;
+    const go = (target.layout.meta?.curves ? nearestTold(target, event) : told(points).find((one) => one.go))?.go;
     clearTimeout(click);
     // In a zoomed plot it may be half of the double click that zooms out.
     if (go && !(event.detail > 1)) click = setTimeout(go, readAddress().zoom ? DOUBLE_CLICK_MS : 0);
@@ -101,10 +123,14 @@ function scaleFor(traces) {
   return least > 0 && most > 30 * least ? "log" : "linear";
 }
 
-// Upright lines: dotted for findings, and solid for the chosen step.
-function markSteps(target, findings, chosen) {
+// Upright lines: dotted for findings, dashed where the job restarted, and solid for the chosen step.
+function markSteps(target, findings, chosen, { mode, placed }) {
+  const [low, high] = target.layout?.xaxis.range ?? [];
+  const restarts = RUN.restarts.filter(({ step }) => (mode === "train" || placed) && low < step && step < high);
+  const label = (attempt) => ({ text: restarts.length > 6 ? "" : `restart ${attempt}`, textposition: "end", textangle: 0, xanchor: "left", yanchor: "top", font: { size: 10, color: themed("text") } });
   const upright = (x, line) => ({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line });
   const shapes = [
+    ...restarts.map(({ attempt, step }) => ({ ...upright(step - 0.5, { color: COLORS[4], width: 1.5, dash: "dash" }), label: label(attempt) })),
     ...findings.filter((x) => x !== null).map((x) => upright(x, { color: themed("bad"), width: 1, dash: "dot" })),
     ...(chosen === null ? [] : [upright(chosen, { color: themed("text"), width: 1 })]),
   ];

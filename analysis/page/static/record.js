@@ -45,15 +45,24 @@ function elsewhere({ step, near, nearValues, records, covering }, { mode }, offe
   ];
 }
 
+const GAVE_WAY = "The run reached its max_size, so the values of this step gave way to later ones. Their statistics are left.";
+
+// Where a cause names examples of this record's batch by other numbers than the picture does.
+function otherNumbers({ replica }, { mode }, step) {
+  const examples = RUN.findings.filter((one) => one.mode === mode && one.step === step).flatMap((one) => one.examples);
+  const own = examples.filter((one) => one.replica === replica).slice(0, MOST_EXAMPLES);
+  return own.length > 0 && el("p", { className: "note" }, `The cause names: ${own.map(exampleText).join("; ")}.`);
+}
+
 function recordParts(found, address) {
-  const { step, records, count, covering } = found;
+  const { step, records, count, covering, gaveWay } = found;
   const at = stepsText(address.mode, step);
   if (covering?.length) {
     const title = ({ lane, first, last, records: merged }) => (merged > 1 ? `${lane.label}, ${stepsText(address.mode, first, last)}: ${whole(merged)} records merged` : lane.label);
     const current = address.replica === null ? -1 : covering.findIndex(({ lane }) => lane.first <= address.replica && address.replica <= lane.last);
     return {
       rows: table("Records", ["Record", ...STATISTICS], covering.map((point) => [title(point), ...statisticCells(point)]), current),
-      above: muted(`This file holds no values of ${at}.`, elsewhere(found, address, true)),
+      above: muted(gaveWay ? GAVE_WAY : `This file holds no values of ${at}.`, elsewhere(found, address, !gaveWay)),
     };
   }
   if (!records.length) return { above: notice(`This tap has no record at ${at}.`, elsewhere(found, address, false)) };
@@ -73,11 +82,11 @@ function recordParts(found, address) {
     const wanted = RECORD_KEYS.filter((key) => address[key] !== null).map((key) => `${key} ${address[key]}`).join(", ");
     return { rows, above: notice(`No record ${count > records.length && !SOURCE.served ? "in this file " : ""}at ${at} has ${wanted}.`) };
   }
-  if (chosen.window) return { rows, ...pictureOf(chosen, nameOf(chosen), address.at) };
-  if (chosen.histogram) return { rows, ...histogramOf(chosen, nameOf(chosen)) };
+  if (chosen.window) return { rows: [rows, otherNumbers(chosen, address, step)], ...pictureOf(chosen, nameOf(chosen), address.at) };
+  if (chosen.histogram) return { rows: [rows, gaveWay && muted(GAVE_WAY, elsewhere(found, address, false))], ...histogramOf(chosen, nameOf(chosen)) };
   if (chosen.problem ?? chosen.damage) return { rows, above: notice(chosen.problem ?? chosen.damage) };
   const kept = chosen.kind !== "stats";
-  return { rows, above: muted(kept ? "This file had no room for this record's value." : "Only statistics were kept of this record.", elsewhere(found, address, kept)) };
+  return { rows, above: muted(kept ? "This file had no room for this record's value." : gaveWay ? GAVE_WAY : "Only statistics were kept of this record.", elsewhere(found, address, kept)) };
 }
 
 function recordCard() {

@@ -37,29 +37,41 @@ function eitherSide(steps, step) {
   return [sorted.findLast((other) => other < step) ?? null, sorted.find((other) => other > step) ?? null];
 }
 
-function fileSource(data) {
+// Why there is no answer, to be shown as it is.
+class Refusal extends Error {}
+
+function fileSource(file) {
+  const dataOf = (only) => (only === null ? file : file.earlier[only]);
   let latest = {};
   async function held({ tap, mode }) {
-    if (latest.tap !== tap) latest = { tap, modes: unpack(data.taps[data.summary.taps.findIndex(({ name }) => name === tap)]) };
+    const data = dataOf(RUN.only);
+    if (latest.tap !== tap || latest.data !== data) latest = { tap, data, modes: unpack(data.taps[data.summary.taps.findIndex(({ name }) => name === tap)]) };
     return (await latest.modes)[mode];
   }
   // A step that the file lacks has `covering` in place of records: the points of the series that take it in.
   async function step(address) {
-    const { steps, series } = await held(address);
-    const { lanes } = seriesOf(series);
+    const { steps, series, gaveWayUntil } = await held(address);
+    const { lanes, total } = seriesOf(series);
     const shown = steps.filter(({ records }) => records.some((record) => record.window || record.histogram)).map((one) => one.step);
-    const number = address.step ?? shown.at(-1) ?? steps.at(-1)?.step ?? lanes[0].points.at(-1).last;
+    const number = address.step ?? total.last;
     const known = [...steps.map((one) => one.step), ...lanes.flatMap((lane) => lane.points.flatMap((point) => [point.first, point.last]))];
     const covering = lanes.flatMap((lane) =>
       lane.points.filter((point) => point.first <= number && number <= point.last).map((point) => ({ ...point, lane: { ...lane, points: null } })),
     );
     const found = steps.find((one) => one.step === number) ?? { step: number, records: [], count: 0, covering };
-    return { ...found, near: eitherSide(known, number), nearValues: shown };
+    return { ...found, near: eitherSide(known, number), nearValues: shown, gaveWay: gaveWayUntil !== null && number <= gaveWayUntil };
+  }
+  async function summary(only) {
+    if (!dataOf(only)) throw new Refusal(`This file does not hold attempt ${only} on its own. Use capture report --attempt ${only}, or capture view.`);
+    return { ...dataOf(only).summary, only };
   }
   return {
     served: false,
-    summary: async () => data.summary,
-    map: (title) => unpack(data.maps[data.summary.maps.indexOf(title)]),
+    now: () => file.written,
+    has: (attempt) => attempt in file.earlier,
+    summary,
+    // A map of many rows is there twice, and a zoom gets the finer one.
+    map: (title, zoom) => unpack(dataOf(RUN.only).maps[RUN.maps.indexOf(title)].at(zoom ? -1 : 0)),
     series: async (address) => seriesOf((await held(address)).series),
     distribution: async (address) => (await held(address)).distribution,
     step,
@@ -67,15 +79,12 @@ function fileSource(data) {
   };
 }
 
-// The server's reason for not answering, to be shown as it is.
-class Refusal extends Error {}
-
 function serverSource() {
   let requests = new AbortController();
   async function ask(route, address, keys, signal = requests.signal) {
     let response;
     try {
-      response = await fetch(`${location.pathname.replace(/\/?$/, "/")}${route}?${queryOf(address, keys)}`, { signal });
+      response = await fetch(`${location.pathname.replace(/\/?$/, "/")}${route}?${queryOf({ only: RUN?.only, ...address }, keys && ["only", ...keys])}`, { signal });
     } catch (error) {
       throw signal?.aborted ? error : new Refusal("The viewer does not answer. If it was stopped, run capture view again and open its new address.");
     }
@@ -84,8 +93,11 @@ function serverSource() {
   }
   return {
     served: true,
-    summary: (version) => ask("summary", { version }, ["version"], null),
-    map: (title) => ask("map", { title }),
+    now: () => Date.now() / 1000,
+    has: () => true,
+    // Null if the run is still at that version.
+    summary: (only, version) => ask("summary", { only, version }, ["version"], null).then((found) => found && { ...found, only }),
+    map: (title, zoom) => ask("map", { title, zoom }),
     series: async (address) => seriesOf(await ask("series", address, ["tap", "mode", "replica", "zoom"])),
     distribution: (address) => ask("distribution", address, ["tap", "mode"]),
     step: (address) => ask("step", address, ["tap", "mode", "step", ...RECORD_KEYS, "at"]),

@@ -1,30 +1,33 @@
 // The view of one tap in one mode.
 "use strict";
 
+// Figures of all steps together. An extreme links to its record, since a keyboard can't click on a spike.
 function totalsList(tap, { total, mode, replicas }) {
+  const to = (term, step, replica) => changeLink({ ...NO_RECORD, step, replica: replicas.length > 1 ? (replica ?? null) : null }, `total ${term}`, stepsText(mode, step));
+  const extreme = (key) => [figure(total[key]), (total[`${key}_step`] ?? null) !== null && [" at ", to(key, total[`${key}_step`], total[`${key}_replica`])]];
+  const firstBad = total.faulty_step ?? total.nonfinite_step;
   const facts = {
     dtype: tap.dtype, records: whole(total.records), replicas: replicas.length > 1 ? `all ${whole(replicas.length)}` : "1",
     [`${STEP_WORDS[mode]}s`]: `${whole(total.first)} to ${whole(total.last)}`,
-    mean: figure(total.mean), std: figure(total.std), min: figure(total.min), max: figure(total.max),
-    zeros: percent(total.zeros, total.count), NaN: whole(total.nans), Inf: whole(total.infs),
+    mean: figure(total.mean), std: figure(total.std), min: extreme("min"), max: extreme("max"),
+    zeros: percent(total.zeros, total.count), "NaN in all steps": whole(total.nans), "Inf in all steps": whole(total.infs),
+    ...(firstBad === null ? {} : { "first NaN or Inf": to("NaN", firstBad) }),
   };
-  // An extreme links to its step, since a keyboard can't click on a spike.
-  const steps = { min: total.min_step, max: total.max_step, [total.nans ? "NaN" : "Inf"]: total.faulty_step ?? total.nonfinite_step };
-  const at = (term) => (steps[term] ?? null) !== null && [" at ", changeLink({ ...NO_RECORD, replica: null, step: steps[term] }, `total ${term}`, stepsText(mode, steps[term]))];
-  return el("dl", {}, Object.entries(facts).map(([term, value]) => el("div", {}, el("dt", {}, term), el("dd", {}, value, at(term)))));
+  return el("dl", {}, Object.entries(facts).map(([term, value]) => el("div", {}, el("dt", {}, term), el("dd", {}, value))));
 }
 
 // The plots that have steps along x, by title. Lines of different replicas are never averaged.
 function stepPlots(tap, series, lane, zoom) {
   const { mode } = series;
   const [color, points] = [MODE_COLORS[mode], within((lane ?? {}).points ?? series.all, zoom)];
-  const go = (step) => change({ ...NO_RECORD, step });
+  const go = (step, replica = readAddress().replica) => change({ ...NO_RECORD, step, replica });
+  const goTo = ({ first, last }) => (step, replica) => go(step, replica ?? (first === last && series.replicas.length > 1 ? first : undefined));
   const drawn = curves(series, points, go);
   const width = (one) => one.last - one.first + 1;
   const note = (how) => mergeNote(points, lane ? width(lane) : series.replicas.length, mode, how);
   const lanes = lane ? [lane] : series.lanes.filter((one, at, all) => all.findIndex(({ first }) => first === one.first) === at);
   const byReplica = (key, about) => {
-    const traces = lanes.flatMap((one) => curves(series, within(one.points, zoom), go).ofRecords(key, one.label, lanes.length > 1 ? COLORS[one.first % COLORS.length] : color));
+    const traces = lanes.flatMap((one) => curves(series, within(one.points, zoom), goTo(one)).ofRecords(key, one.label, lanes.length > 1 ? COLORS[one.first % COLORS.length] : color));
     const notes = present(lanes.map((one) => mergeNote(within(one.points, zoom), width(one), mode)));
     const shared = lanes.length > 1 && lanes.find((one) => width(one) > 1);
     const merged = shared ? `${capital(shared.label)} share a line. ${notes.at(-1)}` : (notes[0] ?? "");
@@ -109,7 +112,7 @@ function tapView(name, mode) {
 
   const drawHead = whenChanged((all, found, problems) => {
     replace(modes, choice("Mode", all, mode, (chosen) => open({ tap: name, mode: chosen, replica: readAddress().replica })));
-    const cards = present([findingCards(found, { named: false }), unreadableCard(problems)]);
+    const cards = present([findingCards(found, { overview: false }), unreadableCard(problems)]);
     replace(findings, cards.length > 0 && el("div", { className: "cards" }, cards));
   });
   const drawReplicas = whenChanged((all) =>
@@ -145,13 +148,15 @@ function tapView(name, mode) {
     if (reveal) record.element.scrollIntoView({ block: "nearest" });
     opened = true;
     const marks = own().filter(({ opens }) => opens.mode === mode).map(({ opens }) => placeOf(series, opens.step));
-    for (const { element, body } of Object.values(plots)) if (!element.hidden) await markSteps(body, marks, placeOf(series, address.step));
+    for (const { element, body } of Object.values(plots)) if (!element.hidden) await markSteps(body, marks, placeOf(series, address.step), series);
     await distribution.update(name, mode, look());
   }
 
   const children = [
-    el("div", { className: "bar" }, el("h2", { className: "name", id: "heading", tabIndex: -1 }, name), el("span", { className: "badge" }, tapNamed(name).role), modes),
-    el("div", { className: "bar toolbar" }, step.element, el("label", { className: "field" }, "Replica", replicas), zoom.element),
+    el("div", { className: "pinned" },
+      el("div", { className: "bar" }, el("h2", { className: "name", id: "heading", tabIndex: -1 }, name), el("span", { className: "badge" }, tapNamed(name).role), modes),
+      el("div", { className: "bar toolbar" }, step.element, el("label", { className: "field" }, "Replica", replicas), zoom.element),
+    ),
     remarks,
     findings,
     el("div", { className: "cards" }, totals, values.element, norm.element, record.element, distribution.element, further.map((one) => one.element)),

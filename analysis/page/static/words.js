@@ -21,6 +21,11 @@ function percent(part, all) {
   return part < all && text === "100" ? "over 99.9%" : `${text}%`;
 }
 
+function duration(seconds) {
+  const [size, unit] = [[86400, "day"], [3600, "hour"], [60, "minute"]].find(([one]) => seconds >= 2 * one) ?? [1, "second"];
+  return counted(Math.max(Math.floor(seconds / size), 0), unit);
+}
+
 const STEP_WORDS = { train: "step", eval: "validation step", predict: "prediction step", other: "step" };
 
 const span = (noun, first, last = first) =>
