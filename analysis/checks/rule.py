@@ -18,6 +18,7 @@ from capture._analysis.read.columns import label
 from capture._analysis.read.history import History, Span
 from capture._analysis.read.roles import Role, TapInfo
 from capture._analysis.read.trend import Trend
+from capture._core import display
 from capture._core.description import LayerDescription, Line, ModelDescription
 from capture._core.record import Array
 
@@ -69,6 +70,19 @@ class Finding:
     def __str__(self) -> str:
         line = f"\n  {quoted_line(self)}" if self.source else ""
         return f"{self.rule}: {self.name!r}{when(self)}: {self.message} {self.advice}".rstrip() + line
+
+    def _repr_html_(self) -> str:
+        return display.panel("bad", *shown(self))
+
+
+def shown(finding: Finding) -> Iterator[display.Html]:
+    """The lines with which it shows in a notebook."""
+    place = [" in ", display.code(name)] if (name := finding.layer or finding.name) else []
+    yield display.line(display.bold(finding.rule), *place, when(finding), f": {finding.message}")
+    if finding.source:
+        yield display.line(display.code(quoted_line(finding)))
+    if finding.advice:
+        yield display.line(finding.advice)
 
 
 def when(finding: Finding) -> str:

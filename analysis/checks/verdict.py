@@ -8,13 +8,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from capture._analysis.checks.rule import Finding, Rule, Suspect, quoted_line, when
+from capture._analysis.checks.rule import Finding, Rule, Suspect, quoted_line, shown, when
+from capture._core import display
 
 Verdict = Literal["faulty", "healthy", "unknown"]
 
 #: A run is healthy only if these have judged its loss and its gradients.
 ESSENTIAL = ("non-finite", "stalled-loss", "exploding-gradient", "vanishing-gradient")
 SHOWN = 3  # findings of one rule
+_TONES: dict[Verdict, display.Tone] = {"faulty": "bad", "healthy": "good", "unknown": "unsure"}
 
 
 class Findings(list[Finding]):
@@ -49,6 +51,9 @@ class Findings(list[Finding]):
 
     def __str__(self) -> str:
         return "\n".join(lines(self))
+
+    def _repr_html_(self) -> str:
+        return display.panel(_TONES[self.verdict], *_parts(self))
 
 
 def linked(found: Sequence[tuple[Rule, Suspect]]) -> list[Finding]:
@@ -168,6 +173,34 @@ def _lines_of_model(findings: Findings, start: str, everything: bool) -> Iterato
             yield f"Not judged: {', '.join(rules)}. {why}"
     elif findings.verdict == "healthy" and findings.unjudged:
         yield f"Not judged: {', '.join(findings.unjudged)}."
+
+
+def _parts(findings: Findings) -> Iterator[display.Html]:
+    """The verdict for a notebook, with each cause's symptoms folded."""
+    yield display.line(display.bold(next(lines(findings))))
+    for name, one in findings.models.items() if len(findings.models) > 1 else ():
+        yield display.line("Model ", display.code(name), f". {next(lines(one))}")
+    groups = defaultdict(list)
+    for root in (finding for finding in findings if finding.cause is None):
+        model = [display.line("Model ", display.code(root.model))] * bool(
+            len(findings.models) > 1 and root.model
+        )
+        symptoms = [display.line(_first_line(one)) for one in findings if one.cause is root]
+        folded = [display.fold(f"It leads to {_counted(len(symptoms), 'finding')}", *symptoms)] * bool(
+            symptoms
+        )
+        groups[root.model, root.rule].append(display.panel("plain", *model, *shown(root), *folded))
+    for (_, rule), panels in groups.items():
+        yield from panels[:SHOWN]
+        if len(panels) > SHOWN:
+            yield display.fold(f"{len(panels) - SHOWN:,} more of {rule}", *panels[SHOWN:])
+    if findings.unjudged:
+        reasons = [display.line(display.bold(rule), f": {why}") for rule, why in findings.unjudged.items()]
+        if findings.verdict == "unknown":
+            yield from (
+                one for rule, one in zip(findings.unjudged, reasons, strict=True) if rule in ESSENTIAL
+            )
+        yield display.fold(f"{_counted(len(reasons), 'rule')} could not judge", *reasons)
 
 
 def _headline(findings: Findings, roots: Sequence[Finding]) -> str:

@@ -34,6 +34,7 @@ from capture._analysis.read.catalog import Query
 from capture._analysis.read.roles import ROLE_COLUMNS, Role, describe, first_rows
 from capture._analysis.read.run import Run, RunLike, as_run, matching
 from capture._analysis.read.sweep import progress, tap_groups
+from capture._core import display
 from capture._core.description import ModelDescription
 from capture._core.errors import CaptureWarning
 from capture._core.record import MODES, Array
@@ -121,6 +122,20 @@ class Diff:
                 more = f" and {len(names) - 5} more" if len(names) > 5 else ""
                 lines.append(f"Only in the {label} run: {', '.join(map(repr, names[:5]))}{more}.")
         return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        first, *others = repr(self).split("\n")
+        differing = self.taps[self.taps["differing"] > 0]
+        rows = [
+            [f"{cell:.3g}" if isinstance(cell, float) else cell for cell in row]
+            for row in differing.to_numpy()
+        ]
+        return display.panel(
+            "bad" if self.first else "good" if self.compared else "unsure",
+            display.line(display.bold(first)),
+            *map(display.line, others),
+            *[display.table(list(differing.columns), rows)] * bool(rows),
+        )
 
 
 _COLUMNS = {

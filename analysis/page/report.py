@@ -6,6 +6,7 @@ attempts that a restart went back on.
 
 from __future__ import annotations
 
+import html
 import itertools
 import math
 import os
@@ -36,6 +37,21 @@ from capture._analysis.read.sweep import progress
 from capture._core.errors import CaptureWarning, StoreError
 
 
+# Before Python 3.12, only the class of the system's own paths can have a subclass.
+class ReportPath(type(Path())):  # type: ignore[misc]
+    """The path of a report, which a notebook shows as the page itself."""
+
+    _is_report = False  # a path that is made from it has its class too
+
+    def _repr_html_(self) -> str | None:
+        if not (self._is_report and self.is_file()):
+            return None
+        source = html.escape(self.read_text("utf-8"))
+        # The sandbox keeps the page and the notebook out of each other's reach.
+        style = "width:100%;height:720px;border:1px solid #8886"
+        return f'<iframe sandbox="allow-scripts" title="capture report" style="{style}" srcdoc="{source}"></iframe>'
+
+
 def report(
     run: RunLike,
     path: str | os.PathLike[str] = "report.html",
@@ -57,7 +73,7 @@ def report(
         step: One step, a list or a `range`, whose values the page should hold too, in every mode.
 
     Returns:
-        The path of the file.
+        The path of the file. As the last line of a notebook's cell, it shows the page.
 
     Raises:
         ValueError: If the run has no record at `step`, or those steps hold more than fits in a page.
@@ -93,7 +109,9 @@ def report(
         warnings.warn(
             f"The report leaves out what it could not read. {problem}", CaptureWarning, stacklevel=2
         )
-    return path
+    written = ReportPath(path)
+    written._is_report = True
+    return written
 
 
 def _steps(step: int | Iterable[int] | None) -> Sequence[int] | range:

@@ -5,7 +5,8 @@ A `Run` holds one `Catalog`, checks its methods' arguments, and leaves the work 
 
 from __future__ import annotations
 
-import html
+import bisect
+import importlib
 import math
 import os
 import time
@@ -35,6 +36,7 @@ from capture._analysis.read.summaries import (
     with_statistics,
 )
 from capture._analysis.read.tables import to_arrow, to_pandas, to_ray
+from capture._core import display
 from capture._core.description import ModelDescription
 from capture._core.errors import StoreError
 from capture._core.record import Array, Record
@@ -49,13 +51,14 @@ from capture._store.replay import Cause, Kind, kept_steps, read_cause, replayabl
 from capture._store.workers import described_models, patched_names
 
 if TYPE_CHECKING:
+    import plotly.graph_objects as go
     import pyarrow as pa
     import ray.data
     import xarray as xr
 
     from capture._analysis.read.arrays import RecentArrays
 
-#: One tap, several, or `None` for all.
+#: One tap, a glob, several of those, or `None` for all.
 Names = str | Iterable[str] | None
 
 
@@ -140,7 +143,7 @@ class Run:
         try:
             return run_as_html(self._catalog)
         except StoreError as error:
-            return f"<p><b>capture.Run</b>: {html.escape(str(error))}</p>"
+            return display.panel("bad", display.bold("capture.Run"), f": {error}")
 
     def _ipython_key_completions_(self) -> list[str]:
         return self.taps
@@ -247,7 +250,7 @@ class Run:
         """Reads records one by one, each with the exact shape, dtype and bits of its tensor.
 
         Args:
-            name: A tap's exact name, a list of names, or `None` for all taps.
+            name: A tap's name, a glob such as `"head/*"`, a list of those, or `None` for all taps.
             **where: Filters such as `step=3`, which `capture.Run` lists.
 
         Returns:
@@ -267,7 +270,7 @@ class Run:
         """Reads the stored records and then each new one, until the run closes. It refreshes the run.
 
         Args:
-            name: A tap's exact name, a list of names, or `None` for all taps.
+            name: A tap's name, a glob such as `"head/*"`, a list of those, or `None` for all taps.
             poll: Seconds between looks for new records.
             timeout: Seconds to wait with nothing written, or `None` to wait for ever.
             **where: Filters such as `step=3`, which `capture.Run` lists.
@@ -284,7 +287,9 @@ class Run:
             [0, 1, 2]
         """
         filters = parse_all(where)
-        query = Query(None if name is None else _distinct(name), filters, every_attempt="attempt" in filters)
+        query = Query(
+            None if name is None else sorted(set(_given(name))), filters, every_attempt="attempt" in filters
+        )
         if wants_complete(where):
             query = replace(query, steps=NO_STEPS)
         return self._follow(query, poll, math.inf if timeout is None else timeout)
@@ -336,7 +341,7 @@ class Run:
         """Lines up several taps example by example, over the steps that all of them have.
 
         Args:
-            names: Taps whose first axis is the batch. A scalar is repeated for each example of its batch.
+            names: Names or globs of taps whose first axis is the batch. A scalar is repeated for each example.
             **where: Filters such as `step=3`, which `capture.Run` lists.
                 `backward` chooses among gradients, and leaves the other taps as they are.
 
@@ -351,7 +356,7 @@ class Run:
         """
         from capture._analysis.read import arrays
 
-        if not (names := listed(names)):
+        if not (names := self._named(names)):
             raise ValueError("Name the taps to line up, as in `run.examples(['batch/x', 'batch/loss'])`.")
         forward: Mapping[str, Any] = {**where, "backward": None}
         gradients = self._gradients(names, forward) if where.get("backward") is not None else set()
@@ -424,7 +429,7 @@ class Run:
         """Lists records, and reads no value.
 
         Args:
-            name: A tap's exact name, a list of names, or `None` for all taps.
+            name: A tap's name, a glob such as `"head/*"`, a list of those, or `None` for all taps.
             **where: Filters such as `step=3`, which `capture.Run` lists.
 
         Returns:
@@ -445,7 +450,7 @@ class Run:
         """Gives the statistics of records, whether their values or only their statistics were kept.
 
         Args:
-            name: A tap's exact name, a list of names, or `None` for all taps.
+            name: A tap's name, a glob such as `"head/*"`, a list of those, or `None` for all taps.
             by: Merges a tap's records that agree in these columns, as if their elements were one tensor.
                 `by="step"` merges replicas, calls and backward passes, and `by=()` everything.
             **where: Filters such as `step=3`, which `capture.Run` lists.
@@ -472,7 +477,7 @@ class Run:
         """Counts the finite elements of records in 97 fixed bins, whose edges are powers of two.
 
         Args:
-            name: A tap's exact name, a list of names, or `None` for all taps.
+            name: A tap's name, a glob such as `"head/*"`, a list of those, or `None` for all taps.
             by: The columns to keep apart, as in `stats`. By default each tap has one histogram.
             **where: Filters such as `step=3`, which `capture.Run` lists.
 
@@ -498,7 +503,7 @@ class Run:
         """Gives the rows of `stats` a part at a time, for a run whose index does not fit in memory.
 
         Args:
-            name: A tap's exact name, a list of names, or `None` for all taps.
+            name: A tap's name, a glob such as `"head/*"`, a list of those, or `None` for all taps.
             columns: The columns to read. By default all; a few are much quicker.
             compute: If false, no value is read, and the statistics of large stored values are missing.
             **where: Filters such as `step=3`, which `capture.Run` lists.
@@ -521,7 +526,7 @@ class Run:
         """Says what the run holds, and reads no value.
 
         Args:
-            name: A tap's exact name, a list of names, or `None` for all taps.
+            name: A tap's name, a glob such as `"head/*"`, a list of those, or `None` for all taps.
             **where: Filters such as `step=3`, which `capture.Run` lists.
 
         Returns:
@@ -534,6 +539,29 @@ class Run:
             [['batch/loss', 3, ()], ['dense/output', 3, (4, 2)]]
         """
         return overview(self._catalog, self._query(name, where))
+
+    def plot(self, name: str | Iterable[str], **where: Unpack[Where]) -> go.Figure:
+        """Draws what the report would: one tap over the steps, several as a map of layers by steps, or one record.
+
+        Args:
+            name: A tap's name, a glob such as `"*/kernel/grad"`, or a list of those.
+            **where: Filters such as `step=3`, which `capture.Run` lists. If they leave one step of one tap, and its
+                values were kept, the figure is the picture of that step's first faulty record, or else of its first.
+
+        Returns:
+            A Plotly figure, which a notebook shows.
+
+        Example:
+            >>> run = capture.open("runs/a")
+            >>> run.plot("batch/loss").data[0].y.tolist()
+            [4.0, 2.0, 1.0]
+            >>> run.plot("dense/output", step=1).data[0].z.shape
+            (4, 2)
+        """
+        if not (names := self._named(name)):
+            raise ValueError("Name the taps to draw, as in `run.plot('*/kernel/grad')`.")
+        # By name, since the page is built on this module.
+        return importlib.import_module("capture._analysis.page.figures").figure(self, names, where)
 
     def first_nonfinite(self, *, skipped: bool = True) -> Record | None:
         """Finds where a NaN or Inf first appeared. Taps in the session's `allow_nonfinite` never count.
@@ -607,8 +635,14 @@ class Run:
         self._catalog.require_same_run()
         return self._catalog.inventory
 
+    def _named(self, names: str | Iterable[str]) -> list[str]:
+        """The taps that these names and globs stand for, in their order. Each must stand for one."""
+        taps = self._catalog.taps
+        found = (_expanded(name, taps) or [self._catalog.require(name)] for name in _given(names))
+        return list(dict.fromkeys(tap for some in found for tap in some))
+
     def _query(self, name: Names, where: Mapping[str, Any]) -> Query:
-        names = None if name is None else sorted(map(self._catalog.require, _distinct(name)))
+        names = None if name is None else sorted(self._named(name))
         filters = parse_all(where)
         steps = self._catalog.complete_steps if wants_complete(where) else None
         return Query(names, filters, every_attempt="attempt" in filters, steps=steps)
@@ -628,9 +662,13 @@ class Run:
 
     def _follow(self, query: Query, poll: float, timeout: float) -> Iterator[Record]:
         """`query.after` remembers the commits that were yielded, and `query.steps` the steps that were complete."""
+        patterns = query.names
         while True:
             catalog, closed = self._catalog, self.closed
             if catalog.commits != query.after or closed:
+                if patterns is not None:  # a tap that matches may begin at any time
+                    names = {tap for pattern in patterns for tap in _expanded(pattern, catalog.taps)}
+                    query = replace(query, names=sorted(names))
                 yield from select(catalog, query, *STATISTICS).records()
                 if query.steps is not None:  # and each step that has become complete, from its start
                     fresh = replace(query, after={}, steps=catalog.complete_steps.without(query.steps))
@@ -638,8 +676,7 @@ class Run:
                     query = replace(query, steps=query.steps.union(catalog.complete_steps))
                 query = replace(query, after=catalog.commits)
             if closed:
-                for name in query.names or ():
-                    catalog.require(name)
+                self._named(patterns or ())
                 return
             deadline = time.monotonic() + timeout
             self._refresh_same_run()
@@ -659,8 +696,18 @@ class Run:
         self._catalog = fresh
 
 
-def _distinct(name: str | Iterable[str]) -> list[str]:
-    return sorted(set(name)) if isinstance(name, Iterable) and not isinstance(name, str | bytes) else [name]
+def _given(name: str | Iterable[str]) -> list[str]:
+    return list(name) if isinstance(name, Iterable) and not isinstance(name, str | bytes) else [name]
+
+
+def _expanded(pattern: str, taps: Sequence[str]) -> list[str]:
+    """Of these sorted taps, the one of this very name, or else those that match it as a glob."""
+    if not isinstance(pattern, str):
+        return []
+    place = bisect.bisect_left(taps, pattern)
+    if pattern in taps[place : place + 1]:
+        return [pattern]
+    return [tap for tap in taps if fnmatchcase(tap, pattern)]
 
 
 def wait_for_run(files: Files, seconds: float) -> None:
@@ -697,10 +744,9 @@ def matching(names: Sequence[str], patterns: str | Iterable[str] | None) -> list
     """The names that match any of the patterns, or all for `None`. A name itself is never read as a glob."""
     if patterns is None:
         return list(names)
-    chosen: set[str] = set()
+    chosen, ordered_names = set[str](), sorted(names)
     for pattern in listed(patterns):
-        found = [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
-        if not found:
+        if not (found := _expanded(pattern, ordered_names)):
             hint = did_you_mean(pattern, names) or "`capture ls` lists the taps."
             raise KeyError(f"No tap matches {pattern!r}. {hint}")
         chosen.update(found)

@@ -5,7 +5,6 @@ Each is taken from the index where the writer stored it there, and else computed
 
 from __future__ import annotations
 
-import html
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from capture._analysis.read.catalog import Catalog, Query
 from capture._analysis.read.columns import ORDER_COLUMNS, numbers, of_text, step_ranks, streams, to_frame
 from capture._analysis.read.filters import FILTER_COLUMNS, Filter, listed, parse_all
 from capture._analysis.read.selection import SELECTION_COLUMNS, Selection, select
+from capture._core import display
 from capture._core.record import MODES, Array, Ragged, Record, Sparse
 from capture._core.statistics import (
     BINS,
@@ -214,10 +214,17 @@ def run_as_text(catalog: Catalog) -> str:
 
 
 def run_as_html(catalog: Catalog) -> str:
-    taps, path = catalog.taps, html.escape(catalog.files.path)
-    table = overview(catalog, Query(taps[:_SHOWN])).to_html(index=False, border=0, escape=True)
-    more = f"<p>and {len(taps) - _SHOWN} more: see <code>run.overview()</code></p>" * (len(taps) > _SHOWN)
-    return f"<div><p><b>capture.Run</b> <code>{path}</code>: {_summary(catalog)}</p>{table}{more}</div>"
+    taps = catalog.taps
+    frame = overview(catalog, Query(taps[:_SHOWN]))
+    more = [display.line(f"and {len(taps) - _SHOWN} more: see ", display.code("run.overview()"))]
+    return display.panel(
+        "plain",
+        display.line(
+            display.bold("capture.Run "), display.code(catalog.files.path), f": {_summary(catalog)}"
+        ),
+        display.table(list(frame.columns), frame.to_numpy().tolist()),
+        *more * (len(taps) > _SHOWN),
+    )
 
 
 def _summary(catalog: Catalog) -> str:

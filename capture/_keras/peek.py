@@ -8,8 +8,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from capture._core import display
 from capture._core.nests import Nest, map_leaves, named_leaves
 from capture._core.record import Array, Ragged, Sparse, TapRole
+from capture._core.statistics import elements, statistics
 from capture._core.text import nearest
 from capture._hooks.attributes import Hooks
 from capture._keras import Layer, Model, interception, internals, structure
@@ -20,6 +24,7 @@ from capture._runtime import active, backend
 from capture._runtime.backend import Function
 
 _WHAT = ("input", "output", "preactivation", "attention", "state", "weight")
+_FIGURES = ("min", "mean", "max", "zeros", "nans", "infs")
 
 Seen = Array | Ragged | Sparse
 
@@ -47,6 +52,25 @@ class Peeked(Mapping[str, Seen | list[Seen]]):
 
     def __repr__(self) -> str:
         return f"<capture.peek of {', '.join(self._seen) or 'nothing'}>"
+
+    def _repr_html_(self) -> str:
+        rows = [
+            [display.code(name + f" [{call}]" * (len(values) > 1)), *_described(value)]
+            for name, values in self._seen.items()
+            for call, value in enumerate(values)
+        ]
+        table = display.table(["name", "dtype", "shape", *_FIGURES], rows)
+        return display.panel("plain", display.line(display.bold("capture.peek")), table)
+
+
+def _described(value: Seen) -> list[object]:
+    items = elements(value)
+    shape = items.shape if isinstance(value, np.ndarray) else f"{type(value).__name__} of {items.shape}"
+    if items.dtype == object:
+        return ["string", shape, *[""] * len(_FIGURES)]
+    found = statistics(items[None])[0]
+    figures = (f"{found[key]:,}" if found[key].dtype.kind == "i" else f"{found[key]:.4g}" for key in _FIGURES)
+    return [items.dtype.name, shape, *figures]
 
 
 def peek(

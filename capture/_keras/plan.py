@@ -59,6 +59,15 @@ class Request:
     #: It is for whatever models a script fits, so one that lacks a part of it is no error.
     lenient: bool = False
 
+    def repeats(self, other: Request) -> bool:
+        """Whether it asks for just the same. `==` would compare a tensor's elements, and no callback."""
+
+        def parts(one: Request) -> tuple[object, ...]:
+            own = one.options.callback, one.options.transform, one.ids, id(one.when)
+            return one.layers, one.what, one.prefix, one.options, own
+
+        return parts(self) == parts(other)
+
 
 def parse_request(layers: Any, what: Any, prefix: Any, tap_options: Mapping[str, Any]) -> Request:
     kinds = list(what) if isinstance(what, list | tuple | set | frozenset) else [what]

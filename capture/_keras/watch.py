@@ -278,12 +278,19 @@ class Watchers(Interceptor):
             runtime.diagnostics.warn,
         )
         self.all: list[Watcher] = []
+        self._asked: list[tuple[Model, Request]] = []
         self._for_fitted: list[Request] = []
         self._fitted: list[Model] = []
         self._expected.reporters.append(self._silences)
 
     def add(self, model: Model, request: Request) -> None:
         structure.require_model(model, "capture.watch")
+        if any(model is other and request.repeats(earlier) for other, earlier in self._asked):
+            return  # as when a notebook's cell is run again
+        self._add_parts(model, request)
+        self._asked.append((model, request))
+
+    def _add_parts(self, model: Model, request: Request) -> None:
         if others := request.what - {"health"}:
             self._add(model, dataclasses.replace(request, what=others))
         if "health" in request.what:

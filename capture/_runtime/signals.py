@@ -6,6 +6,7 @@ session's threads, leaves the session.
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]  # `signal.getsignal` takes microseconds, at each step
 import functools
 import os
 import signal
@@ -28,6 +29,8 @@ class DeferredSignals:
         self._main = threading.main_thread().ident
         self._depth = 0
         self._waiting: Callable[[], None] | None = None
+        #: Ours for Ctrl-C, while it stands in for Python's own.
+        self._interrupt: Callable[[int, FrameType | None], None] | None = None
 
     def install(self, hooks: Hooks, flush: Callable[[], None], close: Callable[[], None]) -> None:
         if threading.get_ident() != self._main:  # as under Ray Train; only the main thread can have handlers
@@ -49,6 +52,9 @@ class DeferredSignals:
             if callable(previous) or (previous == signal.SIG_DFL and number == signal.SIGTERM):
                 handler = functools.partial(self._handle, functools.partial(respond, previous=previous))
                 hooks.on_restore(functools.partial(_put_back, number, handler, previous))
+                if previous is signal.default_int_handler and number == signal.SIGINT:
+                    hooks.on_restore(lambda: setattr(self, "_interrupt", None))
+                    self._interrupt = handler
                 signal.signal(number, handler)
 
     def _handle(self, respond: Callable[..., None], number: int, frame: FrameType | None) -> None:
@@ -60,6 +66,9 @@ class DeferredSignals:
 
     def __enter__(self) -> None:
         if threading.get_ident() == self._main:
+            # A notebook's kernel puts Python's own handler back before each cell.
+            if self._interrupt and _signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                signal.signal(signal.SIGINT, self._interrupt)
             self._depth += 1
 
     def __exit__(self, *_: object) -> None:

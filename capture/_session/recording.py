@@ -81,7 +81,7 @@ class Recording:
         closers.callback(self._tell_stages_of_close)
         closers.callback(lambda: transport.close(clean=self._clean))
 
-        clock = StepClock(transport.next_steps, self._backend.in_strategy)
+        clock = self.clock = StepClock(transport.next_steps, self._backend.in_strategy)
         notices = Notices(transport, workers=workers, options=options, diagnostics=diagnostics)
         if options.start_step is not None:
             clock.move_to({"train": options.start_step})

@@ -5,12 +5,17 @@ from __future__ import annotations
 import dataclasses
 import os
 import threading
+import warnings
 from collections.abc import Collection
 from types import TracebackType
-from typing import TYPE_CHECKING, TypedDict, Unpack
+from typing import TYPE_CHECKING, ClassVar, TypedDict, Unpack
 
+from capture._core import display
+from capture._core.errors import CaptureWarning
 from capture._core.options import SessionOptions, disabled, parse
+from capture._core.record import ABSENT
 from capture._core.sampling import Every
+from capture._core.text import without_secrets
 from capture._hooks.attributes import Hooks
 from capture._runtime import active, backend
 from capture._session.recording import Recording
@@ -30,7 +35,13 @@ class _Sampling(TypedDict, total=False):
 
 
 class Session:
-    """One run being recorded. `capture.session` makes it, and `with` opens and closes it."""
+    """One run being recorded. `capture.session` makes it, and `with` opens and closes it.
+
+    In a notebook, `start` and `close` do that, so that it can span cells.
+    """
+
+    #: The one that `start` opened, while it is open. The user may no longer have a name for it.
+    _started: ClassVar[Session | None] = None
 
     def __init__(self, path: str | os.PathLike[str] | None = None, **options: Unpack[SessionOptions]) -> None:
         self._path = path
@@ -106,6 +117,56 @@ class Session:
         with recording.drain.caught_up():  # what is waiting was recorded under the old options
             recording.sampler.sampling = dataclasses.replace(recording.sampler.sampling, **changes)
 
+    def start(self) -> Session:
+        """Opens the session until `close` is called, and returns it. Starting it again while it is open does nothing.
+
+        A session that an earlier `start` left open is closed first, with a warning, so a cell can be run twice.
+        """
+        if (other := Session._started) is self:
+            return self
+        if other is not None and not self._entered:
+            if not disabled():
+                self._refuse_path_of(other)
+                warnings.warn(f"The session that recorded to {other.path} is now closed.", CaptureWarning, 2)
+            other.close()
+        Session._started = self.__enter__()
+        return self
+
+    def close(self) -> None:
+        """Stores all that is left, and ends the session. Closing twice is fine."""
+        self.__exit__(None, None, None)
+
+    def _refuse_path_of(self, other: Session) -> None:
+        """Before the other is closed for the sake of one that could not open."""
+        if self._path is None or self._options.if_exists != "error":
+            return
+        if open_files(self._path, self._options.storage_options).path == other.path:
+            raise FileExistsError(
+                f"A session is already recording to {other.path}, and goes on. To start that run anew, pass "
+                'if_exists="overwrite". To keep it, pass another path.'
+            )
+
+    def __repr__(self) -> str:
+        return f"<capture.Session {without_secrets(self.path or 'with no path yet')}: {self._state()}>"
+
+    def _repr_html_(self) -> str:
+        path = display.code(without_secrets(self.path or "with no path yet"))
+        parts = [display.line(display.bold("capture.Session "), path, f": {self._state()}")]
+        if dropped := self.dropped:
+            parts.append(display.table(["tap", "records lost"], list(dropped.items())))
+        return display.panel("bad" if dropped else "plain", *parts)
+
+    def _state(self) -> str:
+        """It waits for nothing, and raises none of the errors that are pending."""
+        if not self._entered:
+            return "not started"
+        if disabled():
+            return "turned off by CAPTURE_DISABLE"
+        if (recording := self._recording) is None or recording.ended:
+            return "closed"
+        step = recording.clock.train_step
+        return "recording" if step == ABSENT else f"recording, after training step {step:,}"
+
     def __enter__(self) -> Session:
         if self._entered:
             raise RuntimeError("A session can be opened only once. Call capture.session again for another.")
@@ -140,6 +201,8 @@ class Session:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._fixes.restore()
+        if Session._started is self:
+            Session._started = None
         if (recording := self._recording) is None or recording.ended:
             return
         clean = error is None or (isinstance(error, SystemExit) and not error.code)
@@ -197,7 +260,7 @@ def session(path: str | os.PathLike[str] | None = None, **options: Unpack[Sessio
         job: Any text that is the same on all workers of one start of a job.
 
     Returns:
-        A `Session`, which `with` opens and closes.
+        A `Session`, which `with` opens and closes. In a notebook, call its `start` and later its `close`.
 
     Example:
         >>> double = tf.function(lambda x: capture.tap("doubled", 2 * x), jit_compile=True)

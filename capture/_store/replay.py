@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
+from capture._core import display
 from capture._core.errors import StoreError
 from capture._core.record import Array
 from capture._store import codec, layout, workers
@@ -63,6 +64,12 @@ class Cause:
 
     def __str__(self) -> str:
         return self.message
+
+    def _repr_html_(self) -> str:
+        first, *details = self.message.split("\n  ")
+        # A line of code follows its file's name and its number.
+        lines = (display.code(one) if re.match(r".+:\d+  ", one) else one for one in details)
+        return display.panel("bad", display.line(display.bold(first)), *map(display.line, lines))
 
 
 class VariableState(NamedTuple):

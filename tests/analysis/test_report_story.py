@@ -204,7 +204,9 @@ def test_a_live_page_leaves_what_the_reader_has_done(chromium, tmp_path):
             assert page.locator("#taps a").count() == 2  # though the viewer began before they were written
             show(page, tap="x")
             card(page, "Norm").locator(".legendtoggle").nth(1).click()
-            page.wait_for_function("() => document.querySelector('[aria-label=Norm] .traces[style*=\"0.5\"]')")
+            page.wait_for_function(
+                "() => document.querySelector('[aria-label=Norm] .traces[style*=\"0.5\"]')"
+            )
             page.get_by_label("column").fill("1")
             state = """[
                 byId("view").scrollTop, document.querySelector(".table").scrollTop, document.activeElement.value

@@ -148,6 +148,13 @@ async function follow() {
 byId("view").replaceChildren(REMARKS, CONTENT);
 byId("skip").addEventListener("click", (event) => (event.preventDefault(), focusOn("heading")));
 byId("attempt").addEventListener("change", ({ target }) => change({ ...NO_RECORD, only: target.value === "" ? null : Number(target.value) }));
+// In a notebook the page has no address of its own, and a link would load the notebook's into its frame.
+addEventListener("click", (event) => {
+  const anchor = location.protocol === "about:" && !event.defaultPrevented && event.target.closest("a[href]");
+  if (!anchor) return;
+  event.preventDefault();
+  location.hash = anchor.getAttribute("href");
+});
 addEventListener("focusin", ({ target }) => FOCUS.set(entry, keyOf(target)));
 addEventListener("hashchange", () => {
   hideTip();
