@@ -58,13 +58,15 @@ class Request:
     ids: Callable[[Nest, Nest], Nest] | None = None
     #: It is for whatever models a script fits, so one that lacks a part of it is no error.
     lenient: bool = False
+    #: `layers` as the user gave it, since selectors can't be compared.
+    given: object = None
 
     def repeats(self, other: Request) -> bool:
         """Whether it asks for just the same. `==` would compare a tensor's elements, and no callback."""
 
         def parts(one: Request) -> tuple[object, ...]:
             own = one.options.callback, one.options.transform, one.ids, id(one.when)
-            return one.layers, one.what, one.prefix, one.options, own
+            return one.given, one.what, one.prefix, one.options, own
 
         return parts(self) == parts(other)
 
@@ -105,7 +107,7 @@ def parse_request(layers: Any, what: Any, prefix: Any, tap_options: Mapping[str,
         raise ValueError('`layers` is empty. Give at least one selector, such as "*".')
     # "gen" and "gen/" mean the same; "gen_" is kept as it is.
     prefix += "/" if prefix[-1:].isalnum() else ""
-    return Request(chosen, frozenset(kinds), prefix, spec, when, ids)
+    return Request(chosen, frozenset(kinds), prefix, spec, when, ids, given=layers)
 
 
 class Plan:

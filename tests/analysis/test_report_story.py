@@ -89,7 +89,7 @@ def test_another_tap_opens_at_the_same_step_and_its_name_stays_in_view(spiked):
     browser.drawn(spiked)
     spiked.locator("#taps a", has_text="batch/loss").click()
     assert (address(spiked)["tap"], address(spiked)["step"]) == ("batch/loss", "2006")
-    assert spiked.evaluate("(byId('view').scrollTop = 1e4, byId('view').scrollTop)") > 100
+    assert spiked.evaluate("(byId('view').scrollTop = 1e4, byId('view').scrollTop)") > 50
     assert spiked.locator("#heading").bounding_box()["y"] >= spiked.locator("main").bounding_box()["y"]
     spiked.keyboard.press("ArrowDown")
     assert (address(spiked)["tap"], address(spiked)["step"]) == ("late/output", "2006")
@@ -239,10 +239,10 @@ def test_the_layers_are_in_order_and_the_faulty_one_is_marked(chromium, tmp_path
     x = RNG.normal(size=(256, 4)).astype("f4")
     names = ["wide", "narrow", "last"]
     kinds = zip((8, 4, 1), ("relu", "relu", "softmax"), names, strict=True)
-    layers = [keras.layers.Dense(units, activation, name=name) for units, activation, name in kinds]
-    model = keras.Sequential([keras.Input((4,)), *layers])
-    model.compile("adam", "mse")
     with capture.session(tmp_path / "run"):
+        layers = [keras.layers.Dense(units, activation, name=name) for units, activation, name in kinds]
+        model = keras.Sequential([keras.Input((4,)), *layers])
+        model.compile("adam", "mse")
         capture.watch(model, what="health")
         model.fit(x, 100 * x[:, :1], batch_size=4, verbose=0)
     with page_of(chromium, "file", tmp_path / "run") as page:

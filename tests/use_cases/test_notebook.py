@@ -91,9 +91,8 @@ def test_an_interrupted_cell_leaves_a_true_run_and_a_working_model(notebook):
         (notebook.folder / "training").unlink()
         assert outputs[-1].ename == "KeyboardInterrupt"
     # The kernel has put Python's own handler back before this cell, and an interrupt must still wait for a drain.
-    assert "default_int" not in notebook.value(
-        "import signal; session.flush(); signal.getsignal(signal.SIGINT)"
-    )
+    ours = "import signal; session.flush(); signal.getsignal(signal.SIGINT) is not signal.default_int_handler"
+    assert notebook.value(ours) == "True"
     notebook.run(
         "np.save('bias', model.layers[-1].bias); model.fit(x, y, batch_size=512, verbose=0); session.close()"
     )
