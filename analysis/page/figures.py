@@ -83,11 +83,13 @@ def _curves(history: History, label: str) -> go.Figure:
     # Only validation that knows its training step shares the axis of training.
     shown = every[:1] + [one for one in every[1:] if one["placed"] and every[0]["mode"] == "train"]
     made = go.Figure([trace for one in shown for trace in _traces(one, is_loss=history.taps[label].is_loss)])
+    known = np.concatenate([[], *(one.y[~np.isnan(one.y)] for one in made.data if one.yaxis is None)])
     merged = any(max(one["all"]["records"]) > 1 for one in shown)
     return _styled(
         made,
         label + " (a point merges several records)" * merged,
         xaxis_title=_STEP_WORDS["train" if shown[0]["placed"] else shown[0]["mode"]],
+        yaxis_type="log" if len(known) and 0 < known.min() < known.max() / 30 else "linear",
         yaxis2={"overlaying": "y", "range": [0, 1], "visible": False},
         showlegend=True,
     )
@@ -155,11 +157,13 @@ def _map(history: History) -> go.Figure:
     end = max(found["end"] + 1, 2 * starts[-1] - starts[max(len(starts) - 2, 0)])
     shared = {"x": np.array([*starts, end]) - 0.5, "y": list(map(_text, labels)), "hoverongaps": False}
     marks = np.where(bad == 1, 1, np.where(sizes == 0, 0, np.nan))
+    known = powers[~np.isnan(powers)]
+    ticks = np.unique(np.linspace(known.min(), known.max(), 4)) if len(known) else known
     colors = go.Heatmap(
         z=powers,
         customdata=sizes,
         colorscale="Viridis",
-        colorbar={"title": {"text": measure}, "tickprefix": "1e", "thickness": 10},
+        colorbar={"tickvals": ticks, "ticktext": [f"{10**power:.3g}" for power in ticks], "thickness": 10},
         hovertemplate="%{y}<br>step %{x:,d}: %{customdata:.5g}<extra></extra>",
         **shared,
     )

@@ -40,6 +40,7 @@ def test_a_tap_over_steps_has_its_spike_and_its_first_nan_at_their_steps(run):
     assert (highest.x[np.nanargmax(highest.y)], np.nanmax(highest.y)) == (701, 50)
     assert traces["train, NaN or Inf"].x[0] == 1503
     assert (list(traces["validation, mean"].x), list(traces["validation, mean"].y)) == ([999], [4])
+    assert run.plot("batch/loss").layout.yaxis.type == "log"
     (exact,) = run.plot("batch/loss", step=slice(690, 710)).data
     np.testing.assert_allclose(exact.y, LOSS[690:711], rtol=1e-4)
     low, high, _ = run.plot("conv/output", replica=1).data

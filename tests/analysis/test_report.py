@@ -364,8 +364,10 @@ def test_damage_is_named_and_a_step_that_the_file_lacks_says_how_to_get_it(chrom
         assert peaks["x"][peaks["y"].index(77)] == 31_415
         card(page, "All records").get_by_role("link", name="step 31,415").click()
         browser.drawn(page)
+        assert table(page, "Records")[0]["mean"] == "77"
+        show(page, tap="long", step=31_416)
         assert table(page, "Records")[0]["Record"] == "replica 0, steps 31,360 to 31,487: 128 records merged"
-        assert "capture report --step 31415" in card(page, "Record").inner_text()
+        assert "capture report --step 31416" in card(page, "Record").inner_text()
 
 
 def test_steps_that_a_report_cannot_add_are_refused(run, tmp_path, capsys):
