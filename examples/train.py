@@ -5,7 +5,7 @@ import numpy as np
 
 keras.utils.set_random_seed(0)
 x = np.random.normal(size=(1000, 8))
-y = 100 * x[:, 0] + 50 * x[:, 1]
+y = 2 * x[:, 0] + x[:, 1]
 
 model = keras.Sequential([keras.Input((8,))])
 model.add(keras.layers.Dense(32, activation="relu"))
