@@ -22,6 +22,19 @@ def kept_fault(context: Context) -> tuple[Literal["train", "eval"], int] | None:
     return None
 
 
+def kept_spike(context: Context) -> list[Suspect]:
+    """The first spike that was kept, with its cause if that was stored."""
+    catalog = context.history.run._catalog
+    for step, keys in kept_steps(catalog.files, catalog.shows).items():
+        if reason_of(catalog.files, keys) == "spike" and _owns(context, step):
+            message = "The loss jumps far above its recent course, and the step was kept."
+            advice = (
+                "To find the examples or the update at fault, call capture.explain on the run and the model."
+            )
+            return explained(context, spike=True) or [Suspect(Finding("", "loss", step, message, advice))]
+    return []
+
+
 def explained(context: Context, *, spike: bool) -> list[Suspect]:
     """The stored cause, if it is this model's, and is that of a spike or else of a NaN."""
     found = context.history.run.cause

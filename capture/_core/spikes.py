@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 import statistics
 from collections import deque
@@ -22,14 +23,16 @@ class SpikeDetector:
         self._course: deque[float] = deque(maxlen=_LEVEL)
         self._latest: list[float] = []
         self._rises: deque[float] = deque(maxlen=_MEMORY)
-        self._settling = 0
+        self._settling = self._calm_steps = 0
 
     def add(self, loss: float, *, may_jump: bool = False) -> bool:
         """Whether a spike begins with this loss. With `may_jump`, as on other data, a jump begins a new course."""
         if not math.isfinite(loss):
             return False
         self._settling, was_calm = max(self._settling - 1, 0), not self._settling
-        if loss <= self._limit:
+        self._calm_steps = self._calm_steps + 1 if loss <= self._limit else 0
+        if self._calm_steps:
+            self._settling *= self._calm_steps < _LAG
             self._latest.append(loss)
             if len(self._latest) == 2 * _LAG:
                 self._update()
@@ -52,6 +55,8 @@ class SpikeDetector:
         # The falling start of a run is no noise, so a rise is measured from the lowest of the steps just before it.
         self._rises.append(max(loss - min(older[: place + 1]) for place, loss in enumerate(older)))
         if len(self._course) == _LEVEL:
-            noise = max(self._rises)
+            noise = heapq.nlargest(2, self._rises)[
+                -1
+            ]  # or one jump among the first steps would hide all others
             worth_telling = min(self._first / 10, 100 * max(abs(usual), noise))
-            self._limit = usual + max(2.5 * noise, abs(usual) / 4, worth_telling)
+            self._limit = usual + max(3 * noise, abs(usual) / 4, worth_telling)

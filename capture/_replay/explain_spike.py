@@ -17,12 +17,13 @@ from capture._core.errors import ReplayError
 from capture._core.record import Array
 from capture._replay.backend import Measured
 from capture._replay.examples import TooManyRuns, Trials, in_words
-from capture._replay.rerun import Replay, State
+from capture._replay.rerun import UNKNOWN_DRIFT, Replay, State, other_loss
 from capture._replay.spikes import STEPS_BEFORE
 from capture._store.replay import Cause, Share, StepInputs
 
 _MOST_RUNS = 1024
 _USUAL_BATCHES = 3
+_TOLERANCE = 0.1  # of a loss, since steps that diverge magnify another device's rounding
 _UNUSUAL = 2  # times the usual, for the largest value in a layer and for the size of an update
 
 
@@ -30,6 +31,7 @@ class _Update(NamedTuple):
     """What one step did to the state."""
 
     number: int
+    loss: float
     loss_after: float  # of the spike's batch
     size: float
     changes: list[str]  # that other code made just before it
@@ -43,11 +45,12 @@ def explain_spike(replay: Replay) -> Cause:
     updates = _updates(replay, early, [*earlier, spike])
     state, loss = replay.read(), updates[-1].loss_after
     usual, recorded = replay.kept.usual_loss, math.nan if spike.loss is None else spike.loss
-    if not loss - usual >= (recorded - usual) / 2 > 0:
-        why = doubt or "the code, the device or some state differs."
+    differs = other_loss([*earlier, spike], [one.loss for one in updates], _TOLERANCE)
+    # With random ops that can't be had again no loss is the same, and it must do that the spike is there.
+    if differs and not (doubt and loss - usual >= (recorded - usual) / 2 > 0):
         raise ReplayError(
-            f"The spike at step {spike.number} does not reproduce, so no cause can be named. Its loss was "
-            f"{recorded:.4g} and is now {loss:.4g}: {why}"
+            f"The spike at step {spike.number} does not reproduce, so no cause can be named: {doubt or UNKNOWN_DRIFT} "
+            f"In the replay, {differs}"
         )
     others = [step.shares for step in earlier[:_USUAL_BATCHES]]
     damage = float(np.median([_measure(replay, state, shares).loss for shares in others] or [usual]))
@@ -61,7 +64,8 @@ def explain_spike(replay: Replay) -> Cause:
     # With only the suspect taken away: the batch, or the updates.
     layer, growth = _first_unusual_layer(replay, state, state if is_input else early, others)
     ids, step = replay.ids(examples), spike.number
-    lines = [f"The loss jumped from about {usual:.4g} to {recorded:.4g}"]
+    latest = np.median([one.loss for one in updates[-4:-1]] or [usual])  # lower, while the loss falls fast
+    lines = [f"The loss jumped from about {min(usual, latest):.4g} to {recorded:.4g}"]
     if is_input:
         count = sum(map(replay.rerun.size, spike.shares))
         whose = in_words(examples, ids) if 0 < len(examples) < count else "its batch"
@@ -72,6 +76,8 @@ def explain_spike(replay: Replay) -> Cause:
         step = update.number
         lines[0] += f" at step {spike.number}, because of this step's update."
         lines.append(f"With the weights from before it, that batch has a loss of {before:.4g}.")
+        if update is updates[0]:
+            lines.append("No earlier step was kept, so the cause may have begun before this one.")
         if update.size > _UNUSUAL * usual_size > 0:
             lines.append(f"The update is {update.size / usual_size:.3g} times as large as those before it.")
         lines += [f"Just before the step, other code changed {' and '.join(update.changes)}."] * bool(
@@ -97,8 +103,7 @@ def _updates(replay: Replay, state: State, steps: Sequence[StepInputs]) -> list[
     for step in steps:
         replay.write(state)
         replay.assign(step)
-        if step is not replay.step:
-            replay.rerun.measure(step.shares)
+        own = math.nan if step is replay.step else replay.rerun.measure(step.shares).loss
         after = replay.read()
         size = math.hypot(
             *(
@@ -108,7 +113,11 @@ def _updates(replay: Replay, state: State, steps: Sequence[StepInputs]) -> list[
             )
         )
         loss = replay.rerun.measure(replay.step.shares).loss
-        updates.append(_Update(step.number, loss, size, _changes(replay, state, step)))
+        updates.append(
+            _Update(
+                step.number, loss if step is replay.step else own, loss, size, _changes(replay, state, step)
+            )
+        )
         state = after
     replay.write(state)
     return updates

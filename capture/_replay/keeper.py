@@ -195,10 +195,11 @@ class StepKeeper(Stage):
         return [] if self.windows else [_NO_STEP]
 
     def _begin_window(self, function: TracedStep, target: object, irregular: bool, continues: bool) -> None:
-        self._writer.wait()  # a step that is being written holds its window's copy
         with self.context.caught_up():
             self._judge()
             self._store_later_steps()
+        self._writer.wait()  # a step that is being written holds its window's copy
+        with self.context.caught_up():
             self._make_room()  # first, so that there are never three large copies
             state = [VariableState(one.name, one.aggregation, one.read()) for one in function.variables]
             self.checked.update(one.name for one in state)

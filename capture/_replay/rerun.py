@@ -44,6 +44,7 @@ if TYPE_CHECKING:
 
 #: The values of each variable, in the order of the kept ones.
 State = Sequence[Sequence[Array]]
+UNKNOWN_DRIFT = "the code, the device or some state differs."
 _DRIFT = 0.01  # of a variable's norm, by which its sum may differ from the job's
 _NOISE = 1e-5  # and by this much, since the gradient of a bias before a normalization is nothing but rounding
 
@@ -172,6 +173,17 @@ class Replay:
                 if not abs(found - expected) <= _DRIFT * size + 1e-4 * abs(expected) + _NOISE:
                     return self.kept.state[index].name
         return None
+
+
+def other_loss(steps: Sequence[StepInputs], losses: Sequence[float], tolerance: float) -> str:
+    """The first of a replay's losses that is not the job's, in words. `tolerance` is of it, or of the median one."""
+    recorded = np.array([math.nan if step.loss is None else step.loss for step in steps])
+    median = np.median(np.abs(recorded[np.isfinite(recorded)]).tolist() or [0])
+    for place in np.flatnonzero(~np.isclose(losses, recorded, tolerance, tolerance * median, equal_nan=True))[
+        :1
+    ]:
+        return f"step {steps[place].number} has a loss of {losses[place]:.4g} and not {recorded[place]:.4g}."
+    return ""
 
 
 def _choose(run: Run, step: int | None, or_earlier: bool) -> tuple[Files, Kind, int, dict[int, str]]:

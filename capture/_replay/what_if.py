@@ -14,7 +14,7 @@ import pandas as pd
 
 from capture._core.errors import ReplayError
 from capture._core.sampling import whole
-from capture._replay.rerun import Replay
+from capture._replay.rerun import UNKNOWN_DRIFT, Replay, other_loss
 from capture._store.replay import Share, StepInputs
 
 if TYPE_CHECKING:
@@ -76,12 +76,21 @@ def what_if(
         )
     steps = [one for one in (*replay.kept.steps, *replay.later()) if step is None or one.number >= step]
     steps = steps[len(replay.kept.steps) - 1 :] if step is None else steps
+    losses = [one.loss for one in steps if one.loss is not None]
+    if len(losses) < len(steps):
+        raise ReplayError(
+            f"The loss of step {steps[0].number} was not recorded, so there is nothing to compare with. That takes a "
+            "step which uses a GradientTape and was traced inside the session."
+        )
     first = _without(replay, steps[0], skip)
     as_found = replay.read()
     with contextlib.ExitStack() as undo:
         undo.callback(replay.write, as_found)
         doubt, start = replay.run_earlier_steps(steps[0]), replay.read()
-        losses = _as_recorded(steps, _losses(replay, steps, steps[0].shares), doubt)
+        if differs := other_loss(steps, _losses(replay, steps, steps[0].shares), _TOLERANCE):
+            raise ReplayError(
+                f"With nothing changed, {differs} So no result can be given: {doubt or UNKNOWN_DRIFT}"
+            )
         replay.write(start)
         with contextlib.ExitStack() as stack:
             fixed = (
@@ -124,22 +133,3 @@ def _losses(
         shares = first if step is steps[0] else step.shares
         losses.append(replay.rerun.measure(shares).loss if shares else math.nan)
     return losses
-
-
-def _as_recorded(steps: Sequence[StepInputs], losses: list[float], doubt: str) -> list[float]:
-    """The job's losses, if they are those of the replay. Runs of format 2 have none."""
-    recorded = [loss if step.loss is None else step.loss for step, loss in zip(steps, losses, strict=True)]
-    median = np.median([abs(loss) for loss in recorded if math.isfinite(loss)] or [0])
-    same = np.isclose(losses, recorded, _TOLERANCE, _TOLERANCE * median, equal_nan=True)
-    if not same.all():
-        place = int(same.argmin())
-        why = doubt or "the code, the device or some state differs."
-        raise ReplayError(
-            f"With nothing changed, step {steps[place].number} has a loss of {losses[place]:.4g}, and in the job it "
-            f"had {recorded[place]:.4g}. So no result can be given: {why}"
-        )
-    if doubt and any(step.loss is None for step in steps):
-        raise ReplayError(
-            f"Step {steps[0].number} may not go as it did in the job, so no result can be given: {doubt}"
-        )
-    return recorded

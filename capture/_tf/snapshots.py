@@ -11,6 +11,7 @@ import functools
 import gc
 import itertools
 import math
+import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -55,9 +56,10 @@ _NO_BATCH = (
     "Steps of {name!r} can't be kept for replay, because {cause}. Pass it the batch as tensors, and let it reach the "
     "model from outside."
 )
+_BACKWARD = re.compile(r"(^|/)(gradient_tape|gradients)/")
 _NO_LOSS = (
-    "replay= keeps a NaN in {name!r}, and can't notice its loss spikes, because it was traced before the session. "
-    "Make the tf.function inside the session."
+    "replay= keeps a NaN in {name!r}, and can't notice its loss spikes, because it was traced before the session or "
+    "uses tf.gradients. Make the tf.function inside the session, with a GradientTape."
 )
 _NO_TAPS = (
     "Steps of Keras can't be kept for replay here. Their function was traced earlier in another state, or a parameter "
@@ -162,9 +164,7 @@ class Snapshots:
             except TypeError as cause:
                 warn(_NO_BATCH.format(name=name, cause=cause))
                 return None
-            if LOSS not in taps and any(
-                "gradient_tape/" in op.name for op in function.graph.get_operations()
-            ):
+            if LOSS not in taps and any(_BACKWARD.search(op.name) for op in function.graph.get_operations()):
                 warn(_NO_LOSS.format(name=name))
         variables, ops = variables_of(function, used), internals.op_types(function)
         traced = TracedStep(

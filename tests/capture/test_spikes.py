@@ -126,7 +126,7 @@ def test_what_if_goes_back_to_the_update_at_fault_with_another_learning_rate(pat
 
 def test_steps_that_do_not_reproduce_give_no_result(path):
     run, other = record(path, spiky.corrupt_image(keras3)[0]), spiky.cnn(keras3)
-    other.get_layer("hidden").activation = keras3.activations.tanh
+    other.optimizer.beta_1 = 0.0
     before = other.get_weights()
     with pytest.raises(capture.ReplayError, match=f"With nothing changed, step {STEP}"):
         capture.what_if(run, other, skip=True)
@@ -215,12 +215,25 @@ def test_only_the_first_three_spikes_are_kept_and_a_lasting_rise_is_one(path):
         w.assign_sub(0 * tape.gradient(loss, w))
 
     losses = np.r_[np.ones(40), np.full(160, 5.0)].astype("float32")
-    losses[[110, 150, 190]] = 50
+    losses[[3, 110, 125, 190]] = 50  # the first is too early to tell, and hides no other
     with capture.session(path, replay=True):
         for loss in losses:
             capture.step()(train)(tf.constant(loss))
-    assert capture.open(path).replayable == [40, 110, 150]
+    assert capture.open(path).replayable == [40, 110, 125]
     assert capture.what_if(path, train, 110)["loss"].tolist() == losses[110:143].tolist()
+    assert [(finding.rule, finding.step) for finding in capture.check(path)] == [("loss-spike", 40)]
+
+
+def test_what_if_needs_the_losses_of_the_job(path):
+    train, batch = hand_written(tf.distribute.get_strategy()), tuple(map(tf.constant, spiky.digits(BATCH)))
+    train(*batch)
+    with (
+        pytest.warns(capture.CaptureWarning, match="can't notice its loss spikes"),
+        capture.session(path, replay=[0]),
+    ):
+        capture.step()(train)(*batch)
+    with pytest.raises(capture.ReplayError, match="was not recorded"):
+        capture.what_if(path, train)
 
 
 def test_capture_run_gives_the_spike_as_its_verdict(tmp_path):

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from capture._analysis.checks import samples
-from capture._analysis.checks.replayed import explained
+from capture._analysis.checks.replayed import kept_spike
 from capture._analysis.checks.rule import (
     Context,
     Finding,
@@ -176,7 +176,7 @@ def no_signal(context: Context) -> Iterator[Suspect]:
     taps=lambda context: [
         *losses(context),
         *context.series(Role.WEIGHT_GRADIENT),
-        *explained(context, spike=True),
+        *context.once(kept_spike),
     ],
     order=48,
     lacking=needs("loss or gradients"),
@@ -185,7 +185,7 @@ def no_signal(context: Context) -> Iterator[Suspect]:
 )
 def loss_spike(context: Context) -> Iterator[Finding | Suspect]:
     """One finding, for the first."""
-    if stored := explained(context, spike=True):
+    if stored := context.once(kept_spike):
         yield from stored
         return
     gradients = [one for one in context.series(Role.WEIGHT_GRADIENT) if not one.tap.is_bias]
