@@ -262,10 +262,8 @@ def test_what_cannot_be_kept_is_said(tmp_path):
         capture.step(),
     ):
         tf.function(lambda batches: w.assign_add(next(batches)))(iter(tf.data.Dataset.from_tensors(1.0)))
-    assert ["iterator" in str(caught[0].message), "no training step" in str(caught[1].message)] == [
-        True,
-        True,
-    ]
+    first, second = (str(one.message) for one in caught if one.category is capture.CaptureWarning)
+    assert ("iterator" in first, "no training step" in second) == (True, True)
 
     first, second = tf.function(lambda: w.assign_add(1.0)), tf.function(lambda: w.read_value())
     with (

@@ -230,7 +230,7 @@ def test_threads_do_not_overwrite_each_other(path, jit):
     found = values(path, "x")
     assert sorted(value[0] for value in found) == list(range(-1, 450))
     assert all((value == value[0]).all() for value in found)
-    assert column(path, "x", "step") == list(range(451))
+    assert sorted(column(path, "x", "step")) == list(range(451))  # a call may end before an earlier one
 
 
 def test_a_tap_in_a_parallel_dataset_records_every_element(path):
