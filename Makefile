@@ -32,9 +32,9 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# accelerator.py needs more than .venv has; docs/reference/cost.md says what.
+# accelerator.py and verdicts.py need more than .venv has. Each says what.
 benchmarks: .venv/installed
-	for benchmark in $(filter-out %/accelerator.py,$(wildcard benchmarks/[a-z]*.py)); do $(BIN)/python $$benchmark || exit 1; done
+	for benchmark in $(filter-out %/accelerator.py %/verdicts.py,$(wildcard benchmarks/[a-z]*.py)); do $(BIN)/python $$benchmark || exit 1; done
 
 .venv/installed: pyproject.toml capture/_core/native.c
 	$(PYTHON) -m venv .venv

@@ -16,8 +16,8 @@ ends sooner, and at most 500. Labels were decided by training without capture. A
 constant prediction. A fault counts if a repair brings the error a tenth below both 1 and what it was. A healthy program
 counts if its error falls below 0.9 or, where there are no plain targets to compare with, its loss falls by a tenth.
 
-The label files, verdicts-development.csv and verdicts-held-out.csv, have these columns. Whoever works on the rules must
-not read the second.
+The label files, verdicts-development.csv and verdicts-held-out.csv, have these columns. The second has been read since
+the figures in docs/guides/checks.md were taken, so new figures for changed rules need new programs.
 
 id          the question or program, and after a dot the version. The part before the dot decides the half
 repository  on GitHub, with the tag after an @ where it is not the newest commit

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from capture._analysis.checks.rule import Context, Finding, Suspect
-from capture._store.replay import Cause, kept_steps, reason_of, step_numbers
+from capture._store.replay import Cause, kept_steps, reason_of, spike_losses, step_numbers
 
 
 def kept_fault(context: Context) -> tuple[Literal["train", "eval"], int] | None:
@@ -23,15 +23,20 @@ def kept_fault(context: Context) -> tuple[Literal["train", "eval"], int] | None:
 
 
 def kept_spike(context: Context) -> list[Suspect]:
-    """The first spike that was kept, with its cause if that was stored."""
+    """The first kept spike that doubled the loss, with its cause if that was stored. Less may be one hard batch."""
     catalog = context.history.run._catalog
+    earlier = False  # the stored cause is that of the first
     for step, keys in kept_steps(catalog.files, catalog.shows).items():
         if reason_of(catalog.files, keys) == "spike" and _owns(context, step):
-            message = "The loss jumps far above its recent course, and the step was kept."
-            advice = (
-                "To find the examples or the update at fault, call capture.explain on the run and the model."
-            )
-            return explained(context, spike=True) or [Suspect(Finding("", "loss", step, message, advice))]
+            before, loss = spike_losses(catalog.files, keys)
+            if loss - before > abs(before):
+                message = f"The loss jumps from about {before:.3g} to {loss:.3g}, and the step was kept."
+                advice = (
+                    f"To find the examples or the update at fault, call capture.explain(run, model, {step})."
+                )
+                stored = [] if earlier else explained(context, spike=True)
+                return stored or [Suspect(Finding("", "loss", step, message, advice))]
+            earlier = True
     return []
 
 

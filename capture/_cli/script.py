@@ -222,7 +222,7 @@ def _explain(session: Session, recorder: StepKeeper | None, settings: dict[str, 
         run = capture.open(str(session.path), storage_options=settings["storage_options"])
         if recorder.context.workers > 1:
             raise ValueError("its job has several workers. Call capture.explain in one process.")
-        print("capture: running the step that went wrong again, to find its cause", file=sys.stderr)
+        print("capture: running the step that was kept again, to explain it", file=sys.stderr)
         cause = capture.explain(run, target)
         if cause is not None:
             write_cause(open_files(run.path, settings["storage_options"]), cause)

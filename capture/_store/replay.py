@@ -268,6 +268,15 @@ def read_batch(files: Files, keys: Mapping[int, str]) -> list[Share]:
         return _steps(files, parts, parts[min(parts)], _common_numbers(parts)[-1:])[0].shares
 
 
+def spike_losses(files: Files, keys: Mapping[int, str]) -> tuple[float, float]:
+    """The loss just before a kept spike, and at it. No array is read."""
+    with _reading(files, keys) as parts:
+        each = [[float(one["loss"] or "nan") for one in part["steps"][-4:]] for part in parts.values()]
+        usual = sum(float(part["usual_loss"]) for part in parts.values())
+        latest = sum(float(np.median(losses[:-1] or [math.inf])) for losses in each)
+        return min(usual, latest), sum(losses[-1] for losses in each)
+
+
 def read_later_steps(files: Files, keys: Mapping[int, str]) -> list[StepInputs]:
     """Those after the spike with these parts, as far as all workers stored them."""
     later = {worker: key.replace(f"-w{worker}.", f"-later-w{worker}.") for worker, key in keys.items()}

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from capture._analysis.checks import samples
-from capture._analysis.checks.replayed import kept_spike
+from capture._analysis.checks.replayed import explained, kept_spike
 from capture._analysis.checks.rule import (
     Context,
     Finding,
@@ -194,7 +194,8 @@ def loss_spike(context: Context) -> Iterator[Finding | Suspect]:
         _require_own_loss(context)
     found = [one for series in losses(context) for one in _spikes(context, series)]
     found = found or [one for series in gradients for one in _gradient_spikes(context, series, gradients)]
-    yield from sorted(found, key=lambda finding: finding.step or 0)[:1]
+    if found:
+        yield from explained(context, spike=True) or [min(found, key=lambda finding: finding.step or 0)]
 
 
 _SPIKE_ADVICE = "Look at that step's batch. If it is sound, lower the learning rate or set global_clipnorm."

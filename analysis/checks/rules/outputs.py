@@ -253,7 +253,8 @@ def _reach(one: Compared, head: list[LayerDescription], learned: bool) -> Iterat
         return  # a loss of the user's may want something else, unless it drives the outputs to their bounds
     what = f"Its {activation}" if activation else "It"
     if np.square(targets - targets.clip(*bounds)).mean() > _OUT_OF_REACH * spread:
-        yield layer, f"{what} gives {_bounds(bounds)}. {_span(one)}", "Remove the activation.", False
+        advice = "Remove the activation" + ", and use mean_squared_error" * (one.name in BINARY) + "."
+        yield layer, f"{what} gives {_bounds(bounds)}. {_span(one)}", advice, False
     elif activation == "softmax" and np.mean(np.abs(targets.sum(axis=1) - 1) > 0.1) > 2 * _SOME and one.name:
         sums = targets.sum(axis=1)
         message = f"Its softmax's outputs sum to 1, and the targets to between {sums.min():.3g} and {sums.max():.3g}."
