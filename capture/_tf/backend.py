@@ -113,7 +113,7 @@ class _Recorder:
         host = HostCallbacks(partial(calls.hand, None, 0), runtime.drain.run, calls.reservations.before_run)
         active.publish(hooks, tapper, ops, host)
 
-        differentiate = partial(gradients.announce_loss, watchers.differentiated)
+        differentiate = partial(losses.announce_loss, watchers.differentiated)
         hooks.on_restore(self._eager_ops.stop)
         table: list[tuple[Feature, Callable[[], None]]] = [
             # These must be in place before a function's first tap is reached.

@@ -94,23 +94,6 @@ def watch_probe(tape: tf.GradientTape) -> None:
         tape.watch(probe)
 
 
-def announce_loss(
-    tell: Callable[[Nest, Nest], None],
-    original: Original,
-    tape: tf.GradientTape,
-    target: Nest,
-    sources: Nest,
-    output_gradients: Nest = None,
-    *args: object,
-    **kwargs: object,
-) -> Nest:
-    """Around `GradientTape.gradient`. A pass that is given gradients to begin with is only a part of another."""
-    if output_gradients is None:
-        with internals.stop_recording():
-            tell(target, sources)
-    return original(tape, target, sources, output_gradients, *args, **kwargs)
-
-
 class _Thread(threading.local):
     in_backward_pass = False
 

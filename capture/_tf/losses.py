@@ -21,6 +21,23 @@ def note_scaled(loss: Tensor, scaled: Tensor) -> Tensor:
     return scaled
 
 
+def announce_loss(
+    tell: Callable[[Nest, Nest], None],
+    original: Original,
+    tape: tf.GradientTape,
+    target: Nest,
+    sources: Nest,
+    output_gradients: Nest = None,
+    *args: object,
+    **kwargs: object,
+) -> Nest:
+    """Around `GradientTape.gradient`. A pass that is given gradients to begin with is only a part of another."""
+    if output_gradients is None:
+        with internals.stop_recording():
+            tell(target, sources)
+    return original(tape, target, sources, output_gradients, *args, **kwargs)
+
+
 def gradient(
     found: Callable[[Tensor, Callable[[], Tensor]], None],
     original: Original,
