@@ -1,6 +1,6 @@
 """What capture costs a training step, beside its peers.
 
-    python benchmarks/training.py                                   # every row, in about ten minutes
+    python benchmarks/training.py                                   # every row, in under 20 minutes
     python benchmarks/training.py transformer --ways xla --only stats replay --rounds 15
 
 Contenders take turns in a shuffled order, because a machine's speed drifts. Each figure is the median of a ratio
