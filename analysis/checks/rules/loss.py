@@ -195,7 +195,8 @@ def loss_spike(context: Context) -> Iterator[Finding | Suspect]:
     found = [one for series in losses(context) for one in _spikes(context, series)]
     found = found or [one for series in gradients for one in _gradient_spikes(context, series, gradients)]
     if found:
-        yield from explained(context, spike=True) or [min(found, key=lambda finding: finding.step or 0)]
+        stored = explained(context, spike=True)
+        yield stored[0] if stored else min(found, key=lambda finding: finding.step or 0)
 
 
 _SPIKE_ADVICE = "Look at that step's batch. If it is sound, lower the learning rate or set global_clipnorm."
