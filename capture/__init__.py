@@ -1,12 +1,13 @@
-"""Record any tensor inside a compiled, distributed TensorFlow step, and read it back.
+"""Record any tensor inside a compiled, distributed TensorFlow or JAX step, and read it back.
 
 Names load on first use, so reading a run never imports TensorFlow and recording never imports the readers.
 """
 
 from __future__ import annotations
 
+import functools
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from capture._core.errors import (
     CaptureError,
@@ -117,9 +118,21 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'capture' has no attribute {name!r}")
+    if _HOMES[name].startswith("capture._tf."):
+        from capture._runtime import backend
+
+        if backend.name() == "jax":
+            return functools.partial(_refuse, name)
     module = importlib.import_module(_HOMES[name])
     globals()[name] = getattr(module, name)
     return globals()[name]
+
+
+def _refuse(name: str, /, *args: object, **kwargs: object) -> NoReturn:
+    raise TypeError(
+        f"capture.{name} needs a TensorFlow graph, and this process is on the 'jax' back end. Use capture.tap or "
+        "capture.watch."
+    )
 
 
 def __dir__() -> list[str]:

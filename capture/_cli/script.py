@@ -1,6 +1,7 @@
 """`capture run`: an unmodified script inside a session.
 
-The script runs in this process, as Python would run it. The session opens once the script has imported TensorFlow.
+The script runs in this process, as Python would run it. The session opens once the script has imported TensorFlow
+or Keras.
 """
 
 from __future__ import annotations
@@ -145,7 +146,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _record(options: argparse.Namespace, argv: list[str], code: types.CodeType) -> int:
-    """Runs the script as `__main__`, and opens the session as soon as the script has imported TensorFlow."""
+    """Runs the script as `__main__`, and opens the session as soon as the script has imported its framework."""
     settings: dict[str, Any] = arguments.given(options, *_SESSION_FLAGS) | {
         "storage_options": arguments.storage_options(options)
     }
@@ -191,10 +192,11 @@ def _record(options: argparse.Namespace, argv: list[str], code: types.CodeType) 
             print(f"capture: recording to {printable(str(session.path))}", file=sys.stderr)
 
     with contextlib.ExitStack() as stack, Hooks() as hooks:
-        _once_tensorflow_is_imported(open_session, hooks)
+        imported = _once_framework_is_imported(open_session, hooks)
         exec(code, vars(_main_module(code.co_filename)))
-    if "tensorflow" not in sys.modules:
-        complain("The script never imported TensorFlow, so nothing was recorded.", "warning")
+    if not imported:
+        hint = " For JAX with no Keras, set KERAS_BACKEND=jax." * ("jax" in sys.modules)
+        complain(f"The script never imported TensorFlow or Keras, so nothing was recorded.{hint}", "warning")
     return OK
 
 
@@ -259,20 +261,30 @@ def _watcher(settings: dict[str, Any]) -> Callable[[], object]:
     return lambda: watch_fitted(**settings)
 
 
-def _once_tensorflow_is_imported(act: Callable[[], None], hooks: Hooks) -> None:
-    """Scripts set TF_USE_LEGACY_KERAS, TF_CONFIG and the like before they import it, so we wait."""
+def _once_framework_is_imported(act: Callable[[], None], hooks: Hooks) -> set[str]:
+    """Scripts set KERAS_BACKEND, TF_CONFIG and the like before they import it, so we wait.
+
+    Returns a set that gets the frameworks' names as they are imported.
+    """
     # These import each other. We act when the outermost is whole.
-    ours = [home for home in capture._HOMES.values() if home.startswith("capture.")]
-    unfinished = {"tensorflow", "keras", "tf_keras", backend.MODULE, *ours}
+    frameworks, imported = ("jax", "keras", "tensorflow"), set[str]()
+    unfinished = {*frameworks, "tf_keras", *backend.MODULES.values(), *capture._HOMES.values()}
 
     def finished(name: str) -> None:
-        unfinished.discard(name)
-        if "tensorflow" not in unfinished and unfinished.isdisjoint(sys.modules):
-            hooks.restore()
-            act()
+        if name in unfinished:
+            unfinished.remove(name)
+            # A script may choose Keras's back end after it has imported JAX.
+            if name in frameworks and (name != "jax" or os.environ.get("KERAS_BACKEND") == "jax"):
+                imported.add(name)
+            if imported and unfinished.isdisjoint(sys.modules):
+                hooks.restore()
+                unfinished.clear()
+                act()
 
-    for name in sorted(unfinished, key=lambda name: name == "tensorflow"):  # it last, should it be loaded
-        when_imported(name, functools.partial(finished, name), hooks)
+    for name in sorted(unfinished):
+        if name in unfinished:  # or the session is open already
+            when_imported(name, functools.partial(finished, name), hooks)
+    return imported
 
 
 @contextlib.contextmanager

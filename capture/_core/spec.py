@@ -16,6 +16,7 @@ from capture._core.sampling import Every, SamplingRule, Schedule, as_every
 
 LONGEST_NAME = 1024
 HIGHEST_RANK = 16
+LARGEST_RECORD = 2 << 30  # bytes
 MOST_TAPS = 65536
 
 #: These have no axis of examples.

@@ -16,3 +16,6 @@ Optimizer: TypeAlias = Any
 Loss: TypeAlias = Any
 #: One of Keras's or of the framework's.
 Variable: TypeAlias = Any
+
+#: By Keras's word for it, each mode.
+PHASES = {"train": "train", "test": "eval", "predict": "predict"}

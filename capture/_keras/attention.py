@@ -42,6 +42,11 @@ def at_softmax(hooks: Hooks, layer: Layer, visit: Callable[[Tensor], Tensor]) ->
         scores = softmax(*args, **kwargs)
         return scores if in_layer else visit(scores)
 
+    def unfused(method: Original, *args: Nest, **kwargs: Nest) -> Nest:
+        return _with_scores(layer, method, inspect.signature(method).bind(*args, **kwargs))
+
+    if backend.current().fuses_softmax and (name := _attention_method(layer)):
+        hooks.wrap(layer, name, unfused, this_thread=True)
     for attribute in backend.current().softmaxes():
         hooks.wrap(*attribute, after_op, this_thread=True)
     for part in structure.sublayers(layer):
@@ -59,8 +64,9 @@ def beside_output(hooks: Hooks, layer: Layer, visit: Callable[[Tensor], object])
         dropped = name == "_apply_scores" and layer.dropout and call.arguments.get("training") is not False
         scores = None if dropped else _scores_in(result)
         if scores is None:
+            call.arguments.update({"training": False} if "training" in call.signature.parameters else {})
             with backend.current().no_gradient():
-                scores = _scores_in(internals.idly(lambda: _unfused(layer, method, call)))
+                scores = _scores_in(internals.idly(lambda: _with_scores(layer, method, call)))
         visit(scores)
         return result
 
@@ -71,11 +77,10 @@ def _scores_in(result: Nest) -> Tensor | None:
     return result[1] if isinstance(result, tuple) and len(result) == 2 else None
 
 
-def _unfused(layer: Layer, method: Original, call: inspect.BoundArguments) -> Nest:
-    """Runs the attention method again, on the path that makes scores."""
-    for name, value in (("training", False), ("return_attention_scores", True)):
-        if name in call.signature.parameters:
-            call.arguments[name] = value
+def _with_scores(layer: Layer, method: Original, call: inspect.BoundArguments) -> Nest:
+    """Runs the attention method on the path that makes scores."""
+    if "return_attention_scores" in call.signature.parameters:
+        call.arguments["return_attention_scores"] = True
     keras = internals.flavor("keras")
     with Hooks() as hooks:
         for stock in (

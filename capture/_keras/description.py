@@ -223,7 +223,7 @@ class Describer:
         weights = tuple(
             WeightDescription(
                 f"{path}/{name}",
-                () if variable.shape.rank is None else tuple(variable.shape),
+                tuple(variable.shape or ()),
                 id(variable) in trainable,
                 self._has_gradient.get(id(variable)),
             )
@@ -249,14 +249,14 @@ class Describer:
         return not self._learned.isdisjoint(inputs)
 
     def _inputs(self, x: Nest) -> tuple[str | None, ...]:
-        tensors = (leaf for leaf in leaves(x) if hasattr(leaf, "shape"))
+        tensors = (backend.current().primal(leaf) for leaf in leaves(x) if hasattr(leaf, "shape"))
         givers = (self._givers.get(id(tensor), (None, None))[1] for tensor in tensors)
         return tuple("" if path == _INPUT else path for path in givers)
 
     def _give(self, value: Nest, path: str) -> None:
         """A layer that passes on a tensor as it is, as a block does that of its last layer, is not its giver."""
         givers = self._givers
-        for leaf in leaves(value):
+        for leaf in map(backend.current().primal, leaves(value)):
             if (key := id(leaf)) not in givers and hasattr(leaf, "shape") and type(leaf).__weakrefoffset__:
                 givers[key] = weakref.ref(leaf, lambda _, key=key: givers.pop(key, None)), path  # type: ignore[misc]
 

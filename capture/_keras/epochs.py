@@ -11,6 +11,8 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from capture._core.nests import Nest, leaves
 from capture._core.record import ABSENT, MODES
 from capture._hooks.attributes import Hooks, Original
@@ -18,6 +20,7 @@ from capture._keras import Model, internals
 from capture._keras.batch import add_ids
 from capture._keras.internals import Attribute, KerasFlavor
 from capture._keras.watch import Watchers
+from capture._runtime import backend
 from capture._runtime.notices import Notices
 from capture._runtime.steps import StepClock
 
@@ -53,7 +56,7 @@ class Epochs:
                 ours.set_params(getattr(given, "params", None))
                 hooks.set(given, "callbacks", [ours, *given.callbacks])
             else:
-                call.arguments["callbacks"] = [ours, given or []]
+                call.arguments["callbacks"] = [ours, *leaves(given or [])]
             return add_ids(self.watchers.wants_ids, fit, *call.args, **call.kwargs)
 
     def _back_up(self, model: Model, save: Original, /, *args: object, **kwargs: object) -> object:
@@ -100,8 +103,14 @@ def _backup_savers(flavor: KerasFlavor, callbacks: Nest) -> list[Attribute]:
 
 def updates_so_far(model: Model) -> int | None:
     """The count of the model's optimizer, if it has one that is up to date. Reading it waits for the device."""
+    if backend.name() == "jax":  # where `fit` holds the state apart from the model
+        model.jax_state_sync()
     count = getattr(getattr(model, "optimizer", None), "iterations", None)
-    return None if count is None or has_coordinator(model) else int(count.numpy())
+    return (
+        None
+        if count is None or has_coordinator(model)
+        else int(np.asarray(backend.current().as_array(count)))
+    )
 
 
 def has_coordinator(model: Model) -> bool:

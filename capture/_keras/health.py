@@ -31,6 +31,7 @@ from capture._keras import (
     internals,
     optimizers,
 )
+from capture._keras.comparisons import comparison_in
 from capture._keras.description import Describer, shape_of
 from capture._keras.plan import Request
 from capture._keras.tap import tap_spec
@@ -206,9 +207,9 @@ class Losses:
             result = run()
         finally:
             here.in_loss = False
-        health.describer.broadcasts(
-            place, self._recorder.comparison_in(result, lambda tensor: tensor is y_pred)
-        )
+        output = framework.primal(y_pred)
+        found = comparison_in(result, lambda tensor: tensor is output, self._recorder.maker_of)
+        health.describer.broadcasts(place, found)
         if not (here.trains or here.in_compute_loss or framework.is_taping()):
             health.loss(result)
         return result
@@ -225,7 +226,9 @@ class Losses:
         for health in (self._of_step() or self.healths) if self._recorder.wants_watches() else ():
             describer = health.describer
             if own := variables & describer.variables():
-                if not here.compared and (found := self._recorder.comparison_in(loss, describer.is_output)):
+                if not here.compared and (
+                    found := comparison_in(loss, describer.is_output, self._recorder.maker_of)
+                ):
                     name = describer.sample_of(describer.loss_of_ops(found))
                     if found.origin is not None:
                         health.compared(name, batch.as_tensors(found.target), found.output)

@@ -103,7 +103,13 @@ def add(hooks: Hooks, interceptor: Interceptor) -> None:
 
 def hook_layers(hooks: Hooks, flavor: KerasFlavor) -> None:
     kind = flavor.api.layers.Layer
-    hooks.share((__name__, kind), lambda shared: shared.wrap(kind, "__call__", _layer_call))
+
+    def install(shared: Hooks) -> None:
+        shared.wrap(kind, "__call__", _layer_call)
+        if not flavor.is_legacy:
+            shared.wrap(kind, "stateless_call", _stateless_call)
+
+    hooks.share((__name__, kind), install)
 
 
 def hook_modules(hooks: Hooks, modules: Iterable[Layer]) -> None:
@@ -146,6 +152,21 @@ def _layer_call(call: Original, layer: Layer, /, *args: Nest, **kwargs: Nest) ->
         spec.name, value, condition, spec.grad, lambda v: session.record(spec, v, condition) if session else v
     )
     return [value, condition] if when == "input" else value
+
+
+def _stateless_call(stateless_call: Original, layer: Layer, /, *args: Nest, **kwargs: Nest) -> Nest:
+    """It goes straight to `call`, once the variables have their values. Every step on JAX calls its model so."""
+
+    def inner_call(call: Original, /, *args: Nest, **kwargs: Nest) -> Nest:
+        hooks.restore()
+        return _intercept(layer, backend.current().as_users(call), *args, **kwargs)
+
+    with Hooks() as hooks:
+        if interceptors:
+            hooks.wrap(
+                layer, "quantized_call" if layer.quantization_mode else "call", inner_call, this_thread=True
+            )
+        return stateless_call(layer, *args, **kwargs)
 
 
 def _module_call(kind: type, call: Original, module: Layer, /, *args: Nest, **kwargs: Nest) -> Nest:

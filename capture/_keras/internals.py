@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import sys
 import traceback
 from collections.abc import Callable
@@ -37,7 +38,6 @@ PRIVATE_NAMES: dict[str, dict[str, dict[str, str]]] = {
             "keras.src.backend": "compute_output_spec rnn",
             "keras.src.backend.common.masking:get_keras_mask": "_keras_mask",
             "keras:activations.softmax": "_keras_logits",
-            "keras.src.backend.tensorflow.rnn:rnn": "input_time_zero output_time_zero",
             "keras.src.export": "",
             "keras.src.saving": "",
         },
@@ -57,11 +57,19 @@ PRIVATE_NAMES: dict[str, dict[str, dict[str, str]]] = {
             "keras:layers.GroupQueryAttention": "_compute_attention _flash_attention",
             "keras:layers.Attention": "_apply_scores",
         },
+        "replay": {"keras:Model": "_assert_compile_called _maybe_symbolic_build"},
+    },
+    "keras on tensorflow": {
+        "layers": {"keras.src.backend.tensorflow.rnn:rnn": "input_time_zero output_time_zero"},
         "state": {
             "keras.src.backend.tensorflow.rnn:rnn": "step_function initial_states go_backwards mask time_major "
             "return_all_outputs"
         },
-        "replay": {"keras:Model": "_assert_compile_called _maybe_symbolic_build"},
+    },
+    "keras on jax": {
+        "layers": {"keras.src.backend.common.stateless_scope": "get_stateless_scope"},
+        "steps": {"keras:Model": "_jax_state_synced jax_state_sync"},
+        "state": {"keras.src.backend.jax.rnn:rnn": "step_function go_backwards mask time_major unroll scan"},
     },
     "tf_keras": {
         "layers": {
@@ -115,8 +123,9 @@ class KerasFlavor:
 
     def require(self, *needs: str) -> None:
         """Checks the private names for these keys of `PRIVATE_NAMES`. A `what` that has none may be among them."""
-        for need in needs:
-            upstream.require(PRIVATE_NAMES[self.api.__name__].get(need, {}))
+        line = self.api.__name__
+        for need, key in itertools.product(needs, (line, f"{line} on {backend.name()}")):
+            upstream.require(PRIVATE_NAMES.get(key, {}).get(need, {}))
 
     def private(self, module: str) -> Any:
         name = f"{self.api.__name__}.src.{module}"
@@ -216,7 +225,7 @@ def flavor(name: str) -> KerasFlavor | None:
     """A Keras that has been imported, unless it is Keras 3 on a back end that we don't have."""
     if name not in _flavors:
         api: Any = sys.modules.get(name)
-        if not hasattr(api, "Model") or api.backend.backend() != backend.NAME:
+        if not hasattr(api, "Model") or api.backend.backend() != backend.name():
             return None
         _flavors[name] = KerasFlavor(api, is_legacy=name == "tf_keras")
     return _flavors[name]
@@ -306,7 +315,7 @@ def _foreign_keras() -> Any | None:
 def _refuse(caller: str) -> NoReturn:
     raise TypeError(
         f"{caller} can't reach the values of Keras on its {sys.modules['keras'].backend.backend()!r} back end. Set "
-        f"KERAS_BACKEND={backend.NAME} before Keras is imported."
+        "KERAS_BACKEND to tensorflow or jax before Keras is imported, and before capture is first used."
     )
 
 

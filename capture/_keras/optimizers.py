@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -69,6 +71,31 @@ class Optimizers:
             # At a scale of 1 or less the scale is not to blame, and the NaN is real.
             self._recorder.skipped((loss_scale(optimizer) < scale) & (scale > 1))
         return result
+
+    def stateless_apply(
+        self,
+        flavor: KerasFlavor,
+        apply: Original,
+        scaler: Optimizer,
+        optimizer_variables: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        trainable_variables: Sequence[Tensor],
+    ) -> Nest:
+        """Around a loss scaler's, which unlike the others' doesn't go through its `apply`."""
+        run = functools.partial(apply, scaler, optimizer_variables, grads, trainable_variables)
+        if not scaler.built:  # which Keras refuses
+            return run()
+        variables = [*inner(scaler)._trainable_variables, *scaler.variables]
+        state = list(zip(variables, [*trainable_variables, *optimizer_variables], strict=False))
+        with flavor.api.StatelessScope(state) as scope:
+
+            def step(*_: object) -> Nest:
+                results = run()
+                for update in zip(variables, itertools.chain(*results), strict=True):
+                    scope.add_update(update)
+                return results
+
+            return self.apply(flavor, step, scaler, grads)
 
 
 def _is_scaler(optimizer: Optimizer) -> bool:

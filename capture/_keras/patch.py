@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
+import inspect
 import itertools
 import sys
 import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
 from typing import Any
 
 from capture._core.errors import CaptureWarning
@@ -168,8 +170,10 @@ class Patch(Interceptor):
         A function's are those that run during its call. A tap in a method of a layer, at any depth, belongs to the
         innermost such layer. One that is in no layer at all, as in a hand-written loss, goes with any model.
         """
-        for owner in _selves():
-            if owner is self.target:
+        code = getattr(inspect.unwrap(self.target), "__code__", None) if self.is_function else None
+        for frame in _frames():
+            owner = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+            if owner is self.target or frame.f_code is code:
                 return True
             if not self.is_function and (structure.is_layer(owner) or structure.is_module(owner)):
                 return any(owner is part for part in structure.nested_layers(self.target))
@@ -242,17 +246,15 @@ class Patch(Interceptor):
         )
 
 
-def _selves() -> Iterator[object]:
-    """The `self` of each method that is running, innermost first. A replica's thread goes on with its caller's."""
+def _frames() -> Iterator[FrameType]:
+    """Those that are running, innermost first. A replica's thread goes on with its caller's."""
     for thread in active.threads():
         top = (
             sys._getframe()
             if thread is threading.current_thread()
             else sys._current_frames()[thread.ident or 0]
         )
-        for frame, _ in traceback.walk_stack(top):
-            if frame.f_code.co_varnames[:1] == ("self",):
-                yield frame.f_locals.get("self")
+        yield from (frame for frame, _ in traceback.walk_stack(top))
 
 
 def _names_of(layers: Mapping[str, tuple[Layer, list[str]]]) -> list[str]:

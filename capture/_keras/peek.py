@@ -139,11 +139,13 @@ class _Taps(Interceptor):
 
     def visit_tap(self, name: str, value: Nest, when: Any = None) -> Nest:
         framework = backend.current()
-        if not framework.is_tracing() and (when is None or when) and not internals.is_idle():
-            for own, leaf in named_leaves(name, value):
-                if framework.is_tensor(leaf):
-                    self.seen[own].append(framework.as_array(leaf))
+        for own, leaf in () if internals.is_idle() else named_leaves(name, value):
+            if framework.is_tensor(leaf):
+                framework.when_computed(leaf, when, functools.partial(self._see, own))
         return value
+
+    def _see(self, name: str, value: Seen) -> None:
+        self.seen[name].append(value)
 
     def follow(self, name: str, value: Nest, *, of_tap: bool, grad: bool) -> Nest:
         def followed(own: str, leaf: Nest) -> Nest:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -255,6 +255,16 @@ def named_variables(layer: Layer) -> Iterator[tuple[str, Variable]]:
     names: Counter[str] = Counter()
     for variable in map(backend.current().variable, structure.own_variables(layer)):
         yield _unique(variable.name.rpartition("/")[2].partition(":")[0], names), variable
+
+
+def path_of(layers: Sequence[Layer], model: Model | None) -> str | None:
+    """That of the last of these nested layers, as a watch has it: below the model, or else below the outermost."""
+    for root in (model, layers[0]) if layers else ():
+        paths = {} if root is None else Plan(root, parse_request("*", "output", "", {})).paths
+        if id(layers[-1]) in paths:
+            return paths[id(layers[-1])][0]
+    inner = layers[1:] if layers and hasattr(layers[0], "train_step") else layers
+    return "/".join(structure.name_of(layer) for layer in inner) or None
 
 
 def _unique(name: str, taken: Counter[str]) -> str:

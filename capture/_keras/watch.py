@@ -192,7 +192,7 @@ class Watcher(Planned):
         **how: Any,
     ) -> Any:
         spec, when = self.request.options.named(name), self.request.when
-        fitting = dims if dims and not spec.transform and len(dims) == value.shape.rank else None
+        fitting = dims if dims and not spec.transform and len(dims) == len(value.shape or ()) else None
         watch = id(self.model), id(when), id(spec.callback), id(spec.transform)
         spec = dataclasses.replace(spec, grad=grad, dims=spec.dims or fitting, role=role, watch=watch)
         return tap_spec(spec, value, when, lenient=True, **how)

@@ -43,7 +43,7 @@ _COSTLY = (
 )
 _NO_STEP = (
     "replay= had no training step to follow. It needs `fit` or `train_on_batch` without run_eagerly, or a tf.function "
-    "that uses variables and is called inside `capture.step()`."
+    "that uses variables and is called inside `capture.step()`. On the 'jax' back end it follows only Keras's steps."
 )
 
 

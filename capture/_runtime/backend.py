@@ -1,4 +1,4 @@
-"""What `capture` needs of the framework that computes. `capture._tf` implements it for TensorFlow.
+"""What `capture` needs of the framework that computes. `capture._tf` and `capture._jax` implement it.
 
 `Backend` works with no session, since `tap`, `peek` and `patch` do. `Recorder` is a back end's part in one session.
 
@@ -12,11 +12,13 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
+import sys
 from collections.abc import Callable, Sequence
 from collections.abc import Set as AbstractSet
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
 if TYPE_CHECKING:
     from capture._core.description import Shape
@@ -40,13 +42,25 @@ Rerun: TypeAlias = Any
 Watchers: TypeAlias = Any
 Patch: TypeAlias = Any
 
-#: The back end, by Keras's name for it, and the module that has its `BACKEND`. Only that imports the framework.
-NAME, MODULE = "tensorflow", "capture._tf.backend"
+#: By Keras's name for each back end, the module that has its `BACKEND`. Only that imports the framework.
+MODULES = {"tensorflow": "capture._tf.backend", "jax": "capture._jax.backend"}
+#: So that every back end takes the same samples and tells examples apart by the same sums. With no offset, each
+#: sampled row could be the first token of a text or the corner of an image.
+SAMPLE_OFFSET, PROJECTION_TURNS = 7919, (1.0, 5**0.5)
+
+
+@functools.cache
+def name() -> str:
+    """This process's back end: that of Keras, or with no Keras, of the framework that the program has imported."""
+    keras = sys.modules.get("keras")
+    chosen = keras.backend.backend() if keras and hasattr(keras, "Model") else os.environ.get("KERAS_BACKEND")
+    only_jax = not chosen and "jax" in sys.modules and "tensorflow" not in sys.modules
+    return "jax" if chosen == "jax" or only_jax else "tensorflow"
 
 
 @functools.cache
 def current() -> Backend:
-    found: Backend = importlib.import_module(MODULE).BACKEND
+    found: Backend = importlib.import_module(MODULES[name()]).BACKEND
     return found
 
 
@@ -70,6 +84,18 @@ class WeightedLoss(NamedTuple):
     loss_weight: float | None = None
 
 
+class Op(NamedTuple):
+    """What made a tensor, as far as that tells how a loss compares outputs with targets."""
+
+    #: One of the kind "same" keeps the values of its first input, and one of "shape" uses none of them.
+    kind: Literal["difference", "product", "crossentropy", "same", "shape", "other"]
+    inputs: Sequence[Tensor]
+    #: The files and lines that led to it, innermost first. They are worked out only for the op that is found.
+    places: Callable[[], Sequence[tuple[str, int]]]
+    #: Keras's name for the crossentropy.
+    loss: str | None = None
+
+
 class Comparison(NamedTuple):
     """The op of a loss at which a model's output meets a tensor that was not computed from it."""
 
@@ -88,6 +114,8 @@ class Comparison(NamedTuple):
 class Backend(Protocol):
     #: What a step raises when it finds no batch left.
     end_of_data: type[Exception]
+    #: Whether Keras's fused attention computes its softmax without any of `softmaxes`.
+    fuses_softmax: bool
 
     # Values
 
@@ -102,10 +130,18 @@ class Backend(Protocol):
     def variable(self, value: Any) -> Any:
         """For any wrapper of a variable, the one object that stands for it in every step. Else `value`."""
 
+    def primal(self, value: Any) -> Any:
+        """For a tensor that is being differentiated, the one object that stands for it afterwards too."""
+
     def as_tensor(self, value: Any) -> Tensor:
         """A variable's value at this point of the step, or a copy of an array or of numbers."""
 
     def as_array(self, value: Tensor) -> Array | Ragged | Sparse: ...
+
+    def when_computed(
+        self, value: Tensor, when: object, receive: Callable[[Array | Ragged | Sparse], object]
+    ) -> None:
+        """Under `run_eagerly`, gives `receive` the value if a tap's `when` holds."""
 
     def tap(
         self, tapped: Sequence[TappedValue], when: bool | Tensor, group: CallbackGroup | None, *, nested: bool
@@ -259,12 +295,12 @@ class Recorder(Protocol):
         """The `id` of the latest model whose output it was computed from, or `None` if that can't be told."""
 
     def follow_ops(self) -> None:
-        """Has this thread's eager ops noted from now on, which `comparison_in` needs."""
+        """Has this thread's eager ops noted from now on, which `maker_of` needs."""
 
     def stop_following_ops(self) -> None: ...
 
-    def comparison_in(self, loss: Tensor, is_output: Callable[[Tensor], bool]) -> Comparison | None:
-        """How a loss was computed from a model's output, or `None` if that can't be told."""
+    def maker_of(self, value: Tensor) -> Op | None:
+        """`None` if it is an input, or that can't be told."""
 
     # For optimizers
 

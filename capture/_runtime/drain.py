@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import itertools
 import threading
 import time
@@ -226,20 +227,34 @@ class Drain:
         nbytes: int,
     ) -> None:
         """Takes a write of `nbytes` that a replica has just made. The drain calls `fetch` for its tensors."""
+        self.add(
+            steps,
+            replica,
+            functools.partial(_HandedWrite, group=group, fetch=fetch),
+            nbytes=nbytes,
+            names=(entry.spec.name for entry in group.entries),
+            has_callbacks=group.callback_group is not None,
+        )
+
+    def add(
+        self,
+        steps: StepSpan | None,
+        replica: int,
+        make_event: Callable[..., Event],
+        *,
+        nbytes: int,
+        names: Iterable[str],
+        has_callbacks: bool,
+    ) -> Event:
+        """Takes all that a replica has just written of these taps, as an event that has ended."""
         stream, offset = self.stream(self._worker, replica), 0
         with self._signals:
             if steps is None:
-                stream.numbering.count_as_read(entry.spec.name for entry in group.entries)
+                stream.numbering.count_as_read(names)
             else:
                 steps.began, offset = True, steps.finished.get(replica, 0)
             moment = WriteTime(steps, offset, self._clock.train_step, time.time())
-            event = _HandedWrite(
-                moment=moment,
-                outcome=Outcome.RETURNED,
-                nbytes=nbytes + _WRITE_BYTES,
-                group=group,
-                fetch=fetch,
-            )
+            event = make_event(moment=moment, outcome=Outcome.RETURNED, nbytes=nbytes + _WRITE_BYTES)
             with self._progress:
                 self._handed_bytes += event.nbytes
                 stream.events.append(event)
@@ -247,8 +262,9 @@ class Drain:
                 self.wake()
             if self._handed_bytes > _MOST_HANDED_BYTES + nbytes:
                 self._wait_until(lambda: self._handed_bytes <= _MOST_HANDED_BYTES)
-            if group.callback_group is not None or (self.prompt and steps is None):
+            if has_callbacks or (self.prompt and steps is None):
                 self.run()
+        return event
 
     def lose(self, counts: Mapping[str, int], cause: str) -> None:
         """Counts records that were lost before they got their numbers."""

@@ -227,7 +227,7 @@ class _Step:
             return
         if backend.current().is_tracing():
             raise RuntimeError(
-                "capture.step is inside a tf.function, where it would run only once, while tracing. "
+                "capture.step is inside a tf.function or jax.jit, where it would run only once, while tracing. "
                 "Put it around the call of that function."
             )
         given, mode = self._number, as_mode("mode", self._mode)

@@ -22,6 +22,7 @@ from typing import Any
 import numpy as np
 
 from capture._core.record import Array, Unstacked
+from capture._core.sampling import SamplingRule, Schedule
 from capture._core.spec import HIGHEST_RANK, CallbackGroup, CaptureMode, TapSpec
 from capture._core.statistics import SIDE, scan
 
@@ -37,6 +38,8 @@ _LARGE = 32 << 10  # bytes, from which a tensor is not copied
 _ARRAY_BYTES = 128  # that Python's object for one takes
 #: Octaves above the stored bins, so that the host can shift a loss scale out of a gradient's histogram.
 WIDE_SIDE = SIDE + 32
+#: The host reduces about this much of one write. The rest is reduced by ops, so that a step's values are not all held.
+MOST_SCANNED_BYTES = 256 << 20
 
 
 class EntryType(enum.Enum):
@@ -47,6 +50,14 @@ class EntryType(enum.Enum):
     LOSS_SCALE = enum.auto()  # the scale in the gradients that follow
     LOSS = enum.auto()  # the loss that a loss scaler was given, before its backward pass
     SKIPPED = enum.auto()  # whether the loss scaler skipped this step
+
+
+def rule_of(spec: TapSpec, form: CaptureMode, role: EntryType) -> SamplingRule:
+    """The steps on which such an entry is written."""
+    if spec.replay is not None:
+        return SamplingRule(Schedule.REPLAY, None)
+    internal = role in (EntryType.LOSS_SCALE, EntryType.LOSS, EntryType.SKIPPED)
+    return SamplingRule(Schedule.ANY, None) if internal else form.rule(spec.every)
 
 
 class ValueKind(enum.Enum):
@@ -85,6 +96,14 @@ class Entry:
     token: int | None = None  # tells which run of the forward graph reached the tap
 
     @property
+    def rule(self) -> SamplingRule:
+        return rule_of(self.spec, self.form, self.role)
+
+    @property
+    def is_record(self) -> bool:
+        return self.role in (EntryType.VALUE, EntryType.GRADIENT)
+
+    @property
     def tensors(self) -> list[int]:
         """All that its record is made from."""
         reduced = self.summary or self.fingerprint
@@ -117,8 +136,7 @@ class WriteGroup:
     @property
     def names(self) -> list[str]:
         """A name for each record that it gives."""
-        recorded = (EntryType.VALUE, EntryType.GRADIENT)
-        return [entry.spec.name for entry in self.entries if entry.role in recorded]
+        return [entry.spec.name for entry in self.entries if entry.is_record]
 
     @functools.cached_property
     def unwanted(self) -> WriteGroup:

@@ -42,15 +42,20 @@ class KerasHooks:
         interception.hook_layers(self.hooks, keras)
         api, trainer, apply = keras.api, keras.trainer, partial(self.optimizers.apply, keras)
         with_ids = partial(batch.add_ids, self.watchers.wants_ids)
-        lines = self.watchers.lines
+        lines, calls = self.watchers.lines, ["__call__", *([] if keras.is_legacy else ["stateless_call"])]
         self.hooks.replace(api.layers.Layer, "__init__", partial(lines.noting, only_direct=False))
         for kind in (api.losses.Loss, *(kind for kind, _ in keras.optimizers)):
             self.hooks.replace(kind, "__init__", partial(lines.noting, only_direct=True))
         table: list[tuple[Feature, list[internals.Attribute], Original]] = [
             (Feature.ALWAYS, [(trainer, "fit")], partial(self.epochs.fit, keras)),
             (Feature.ALWAYS, [(trainer, "compile")], lines.compile),
-            (Feature.ALWAYS, [(api.Model, "__call__")], self.tap_layers.expect),
+            (Feature.ALWAYS, [(api.Model, name) for name in calls], self.tap_layers.expect),
             (Feature.ALWAYS, keras.scaling_optimizers, apply),
+            (
+                Feature.ALWAYS,
+                [] if keras.is_legacy else [(api.optimizers.LossScaleOptimizer, "stateless_apply")],
+                partial(self.optimizers.stateless_apply, keras),
+            ),
             (Feature.ALWAYS, keras.loss_scalers, self.optimizers.scale_loss),
             (Feature.ALWAYS, keras.savers, self.checkpoints.save),
             (Feature.ALWAYS, keras.loaders, self.checkpoints.restore),

@@ -173,7 +173,7 @@ class Session:
         framework = backend.current()
         if framework.is_tracing():
             raise RuntimeError(
-                "capture.session is inside a tf.function. Put it around the call of that function."
+                "capture.session is inside a tf.function or jax.jit. Put it around the call of that function."
             )
         self._entered = True
         if disabled():  # a program that needs these must also run when recording is turned off

@@ -19,17 +19,16 @@ from capture._core.spec import CallbackGroup
 from capture._hooks import features as all_features
 from capture._hooks.attributes import Hooks
 from capture._hooks.features import Feature, Features, when_imported
+from capture._keras import PHASES, structure
 from capture._keras import internals as keras_internals
-from capture._keras import structure
 from capture._keras.watch import Watchers
 from capture._replay.keeper import StepKeeper
 from capture._runtime import Runtime, active
-from capture._runtime.backend import Backend, Comparison, TappedValue
+from capture._runtime.backend import Backend, Op, TappedValue
 from capture._runtime.checkpoints import Checkpoints
 from capture._runtime.steps import Stepper
 from capture._runtime.writes import EntryType
 from capture._tf import (
-    comparisons,
     gradients,
     inlining,
     internals,
@@ -45,7 +44,8 @@ from capture._tf.calls import Calls
 from capture._tf.frames import FrameClassifier, unrecorded
 from capture._tf.internals import Purpose, Tensor
 from capture._tf.keras_retracing import EarlierTraces
-from capture._tf.keras_steps import PHASES, StepFunctions, is_loss_scale
+from capture._tf.keras_steps import StepFunctions, is_loss_scale
+from capture._tf.makers import Makers
 from capture._tf.op_watch import OpWatches
 from capture._tf.queue_ops import HostCallbacks
 from capture._tf.rerun import Rerun
@@ -72,7 +72,7 @@ class _Recorder:
         self._calls = Calls(runtime, frames=frames, retraces=self._retraces)
         self._tapper = Tapper(runtime, placement=placement, frames=frames, calls=self._calls)
         self._weights = keras_watches.OnceAStep(placement=placement, frames=frames, clock=runtime.clock)
-        self._eager_ops = comparisons.EagerOps()
+        self._makers = Makers()
         self._earlier_datasets = taps_in_earlier_datasets()
 
     def start(
@@ -114,7 +114,7 @@ class _Recorder:
         active.publish(hooks, tapper, ops, host)
 
         differentiate = partial(losses.announce_loss, watchers.differentiated)
-        hooks.on_restore(self._eager_ops.stop)
+        hooks.on_restore(self._makers.stop)
         table: list[tuple[Feature, Callable[[], None]]] = [
             # These must be in place before a function's first tap is reached.
             (Feature.ALWAYS, partial(tf_hooks.hook_calls, hooks, calls.function)),
@@ -211,13 +211,13 @@ class _Recorder:
         return keras_watches.origin_of(value)
 
     def follow_ops(self) -> None:
-        self._eager_ops.follow()
+        self._makers.follow()
 
     def stop_following_ops(self) -> None:
-        self._eager_ops.stop()
+        self._makers.stop()
 
-    def comparison_in(self, loss: Tensor, is_output: Callable[[Tensor], bool]) -> Comparison | None:
-        return comparisons.comparison_in(loss, is_output, self._eager_ops)
+    def maker_of(self, value: Tensor) -> Op | None:
+        return self._makers.of(value)
 
     def in_replica(self) -> bool:
         return not tf.distribute.in_cross_replica_context()
@@ -242,6 +242,7 @@ class _Recorder:
 
 class _TensorFlow:
     end_of_data: type[Exception] = tf.errors.OutOfRangeError
+    fuses_softmax = False
 
     is_tensor = staticmethod(values.is_recordable)
     is_variable = staticmethod(values.is_variable)
@@ -252,6 +253,7 @@ class _TensorFlow:
     variable = staticmethod(keras_values.unwrapped)
     as_tensor = staticmethod(keras_values.as_tensor)
     as_array = staticmethod(keras_values.as_array)
+    when_computed = staticmethod(keras_values.when_computed)
     condition = staticmethod(keras_values.condition)
     replace = staticmethod(keras_values.replace)
     on_gradient = staticmethod(keras_values.on_gradient)
@@ -282,6 +284,9 @@ class _TensorFlow:
             return [one.value for one in tapped]
         pairs = zip(tapped, tapper.tap(tapped, when, group), strict=True)
         return [new if new is one.value else keras_values.carry_over(one.value, new) for one, new in pairs]
+
+    def primal(self, value: Any) -> Any:
+        return value
 
     def softmaxes(self) -> list[tuple[object, str]]:
         return [(module, "softmax") for module in {tf.nn, tf.compat.v2.nn}]  # tf-keras uses the second

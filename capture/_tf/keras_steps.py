@@ -21,7 +21,7 @@ from capture._core.nests import Nest
 from capture._hooks import features
 from capture._hooks.attributes import Hooks, Original, unconverted
 from capture._hooks.features import Feature
-from capture._keras import Model
+from capture._keras import PHASES, Model
 from capture._keras import internals as keras_internals
 from capture._keras.epochs import has_coordinator, updates_so_far
 from capture._keras.watch import Watchers
@@ -34,9 +34,6 @@ from capture._tf.retracing import Retraces
 from capture._tf.snapshots import trace_step
 from capture._tf.tapping import Tapper
 from capture._tf.trace import Trace, current_target, note, trace_of
-
-#: Keras's word for each mode.
-PHASES = {"train": "train", "test": "eval", "predict": "predict"}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,7 @@ from capture._core.description import Shape
 from capture._core.nests import Nest
 from capture._core.record import Array, Ragged, Sparse
 from capture._keras import internals as keras_internals
-from capture._runtime.backend import WeightedLoss
+from capture._runtime.backend import PROJECTION_TURNS, SAMPLE_OFFSET, WeightedLoss
 from capture._tf import internals, values
 from capture._tf.internals import Tensor, Value
 
@@ -48,6 +48,11 @@ def as_array(value: Value) -> Array | Ragged | Sparse:
         _, (rows, indices, dense_shape) = values.take_apart(value)
         return Sparse(np.array(indices), np.array(rows), tuple(np.array(dense_shape).tolist()))
     return np.array(tf.convert_to_tensor(unwrapped(value)))
+
+
+def when_computed(value: Value, when: Any, receive: Callable[[Array | Ragged | Sparse], object]) -> None:
+    if not tf.inside_function() and (when is None or when):
+        receive(as_array(value))
 
 
 def condition(name: str, when: object) -> bool | Tensor:
@@ -146,8 +151,7 @@ def sample(value: Tensor, width: int, rows: int, columns: int) -> Tensor:
     matrix = tf.reshape(value, [-1, width])
     count = tf.shape(matrix)[0]
     places, stride = tf.range(tf.minimum(count, rows)), tf.maximum(count // rows, 1)
-    # With a fixed stride, each row could be the first token or the corner of an image.
-    matrix = tf.cast(tf.gather(matrix, places * stride + places * 7919 % stride), tf.float32)
+    matrix = tf.cast(tf.gather(matrix, places * stride + places * SAMPLE_OFFSET % stride), tf.float32)
     return matrix if columns == width else tf.gather(matrix, np.arange(columns) * width // columns, axis=1)
 
 
@@ -159,16 +163,15 @@ def projections(parts: Sequence[Tensor], examples: int) -> Tensor:
         places = tf.range(1.0, tf.cast(tf.shape(rows)[1], tf.float32) + 1)
         # No product of matrices, which a GPU or TPU rounds to fewer bits.
         sums.append(
-            tf.stack([tf.reduce_sum(rows * tf.sin(places * (turn + number)), 1) for turn in _TURNS], 1)
+            tf.stack(
+                [tf.reduce_sum(rows * tf.sin(places * (turn + number)), 1) for turn in PROJECTION_TURNS], 1
+            )
         )
     # An input that has no axis of examples has another length, and adds nothing that tells them apart.
     size = tf.shape(sums[0])[0]
     return functools.reduce(
         tf.add, (tf.pad(one[:size], [[0, tf.maximum(size - tf.shape(one)[0], 0)], [0, 0]]) for one in sums)
     )
-
-
-_TURNS = (1.0, math.sqrt(5))
 
 
 # The loss of each example

@@ -17,16 +17,14 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from capture._core.sampling import SamplingRule, Schedule
+from capture._core.sampling import SamplingRule
 from capture._core.spec import CallbackGroup, CaptureMode, TapSpec
+from capture._runtime import writes
 from capture._runtime.writes import Entry, EntryType, GradientLink, Part, ValueKind, WriteGroup
 from capture._tf import internals, reductions, values
 from capture._tf.internals import Tensor, Value
 from capture._tf.shapes import depends_on_data
 from capture._tf.trace import Target
-
-#: The host reduces about this much of one write. The rest is reduced by ops, so that a step's values are not all held.
-MOST_SCANNED_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -47,10 +45,7 @@ class PendingTap:
 
     @property
     def rule(self) -> SamplingRule:
-        if self.spec.replay is not None:
-            return SamplingRule(Schedule.REPLAY, None)
-        internal = self.role in (EntryType.LOSS_SCALE, EntryType.LOSS, EntryType.SKIPPED)
-        return SamplingRule(Schedule.ANY, None) if internal else self.form.rule(self.spec.every)
+        return writes.rule_of(self.spec, self.form, self.role)
 
     @property
     def is_text(self) -> bool:
@@ -73,7 +68,7 @@ def leave_to_host(target: Target, items: Sequence[PendingTap]) -> list[PendingTa
     """
     if target.dispatched or (target.compiled and not _runs_once(target)):
         return list(items)
-    marked, room, in_memory = [], MOST_SCANNED_BYTES, functools.cache(_is_host)
+    marked, room, in_memory = [], writes.MOST_SCANNED_BYTES, functools.cache(_is_host)
     for item in items:
         if item.value is not None:
             x = values.elements(item.value)

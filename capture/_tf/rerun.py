@@ -21,11 +21,11 @@ from capture._core.errors import ReplayError
 from capture._core.nests import Nest
 from capture._core.record import Array
 from capture._hooks.attributes import Hooks, Original
-from capture._keras import Layer, Model, Optimizer, structure
+from capture._keras import Layer, Model, Optimizer
 from capture._keras import internals as keras_internals
 from capture._keras.internals import KerasFlavor
 from capture._keras.optimizers import split_gradients
-from capture._keras.plan import Plan, parse_request
+from capture._keras.plan import path_of
 from capture._keras.watch import Watchers
 from capture._replay.backend import Location, Measured, Origins
 from capture._runtime import active, backend
@@ -162,16 +162,10 @@ class Rerun:
             yield keys
 
     def layer_of(self, location: Location, variable: int | None) -> str | None:
-        """As `capture.watch` has it: below the model, or else below the outermost layer."""
         layers = location.layers
         if location.phase == "update":
             layers = next((chain for chain in self._layers.values() if owns(chain[-1], variable)), ())
-        for root in (self._model, layers[0]) if layers else ():
-            paths = {} if root is None else Plan(root, parse_request("*", "output", "", {})).paths
-            if id(layers[-1]) in paths:
-                return paths[id(layers[-1])][0]
-        inner = layers[1:] if layers and hasattr(layers[0], "train_step") else layers
-        return "/".join(structure.name_of(layer) for layer in inner) or None
+        return path_of(layers, self._model)
 
     size, select = staticmethod(size), staticmethod(select)
 

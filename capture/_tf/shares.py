@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 from google.protobuf import json_format
 
+from capture._core.errors import ReplayError
 from capture._core.nests import Nest
 from capture._store.replay import Share
 from capture._tf import internals
@@ -31,6 +32,8 @@ def encode(specs: Nest) -> str:
 
 
 def decode(structure: str) -> Nest:
+    if "jax" in json.loads(structure):
+        raise ReplayError("The step was kept on the 'jax' back end. Set KERAS_BACKEND=jax to replay it.")
     empty = internals.structure_coder.encode_structure(None)
     return internals.structure_coder.decode_proto(json_format.Parse(structure, type(empty)()))
 

@@ -13,11 +13,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from capture._core.spec import HIGHEST_RANK, CaptureMode, TapSpec
+from capture._core.spec import HIGHEST_RANK, LARGEST_RECORD, CaptureMode, TapSpec
 from capture._runtime.writes import ValueKind
 from capture._tf.internals import Tensor, Value
 
-LARGEST_RECORD = 2 << 30
 _LIKELY_EXTENT = 32  # of an unknown axis
 COMPOSITES = (tf.RaggedTensor, tf.SparseTensor, tf.IndexedSlices)
 

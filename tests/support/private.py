@@ -38,6 +38,7 @@ _NAMES = {
     "_runtime.notices": "Notices",
     "_runtime.stages": "Stage STAGE_FOLDERS=__path__",
     "_runtime.stages.disk_space": "RATE_BYTES=WINDOW_BYTES RATE_SECONDS=WINDOW_SECONDS",
+    "_runtime.writes": "MOST_SCANNED_BYTES",
     "_store.arrays": "CHUNK_BYTES HELD_BYTES REMOTE_CHUNK_BYTES _WIDEST_ROW "
     "_MOST_CHUNKS _PINNED_BATCHES _SMALLEST_CHUNK _SMALLEST_VIEW",
     "_store.buckets": "_RESEND_PAUSES _RETRIES bucket_clock=time",
@@ -62,7 +63,6 @@ _NAMES = {
     "_tf.gpu_branch": "run_on_gpu_if=run_if",
     "_tf.hooks": "cluster_coordinator hook_calls hook_dispatch hook_tapes hook_trace_ends hook_trace_keys "
     "hook_v1_runs hook_xla_contexts",
-    "_tf.payload": "MOST_SCANNED_BYTES",
     "_tf.internals": "as_array is_gpu",
     "_tf.queue": "QueueReader",
     "_tf.sizing": "RowsNeeded",

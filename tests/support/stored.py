@@ -31,3 +31,9 @@ def assert_same_bits(got, wanted):
     wanted = np.asarray(wanted)
     assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
     assert got.tobytes() == wanted.tobytes()
+
+
+def assert_equal(actual, expected):
+    """Lists of arrays, bit for bit."""
+    for got, wanted in zip(actual, expected, strict=True):
+        assert_same_bits(got, wanted)

@@ -1,0 +1,193 @@
+"""All that this back end takes from JAX's private modules, and the small functions that are made of it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+
+from capture._hooks import upstream
+
+upstream.require(
+    {
+        "jax": "make_user_context",
+        "jax._src.ad_util": "zeros_like_aval",
+        "jax._src.api:value_and_grad": "vjp",
+        "jax._src.core": "trace_ctx eval_trace unsafe_get_trace_stack",
+        "jax._src.distributed:State": "process_id num_processes",
+        "jax._src.effects": "lowerable_effects control_flow_allowed_effects remat_allowed_effects "
+        "custom_derivatives_allowed_effects partial_eval_kept_effects",
+        "jax._src.interpreters.ad": "JVPTrace JVPTracer LinearizeTrace LinearizeTracer",
+        "jax._src.interpreters.partial_eval:DynamicJaxprTracer": "parent",
+        "jax._src.lax.control_flow.loops:_scan_linearize": "_scan_known_hoisting",
+        "jax._src.pjit:_cpp_pjit": "cache_miss",
+        "jax._src.pjit:_pjit_call_impl": "_pjit_call_impl_python",
+        "jax._src.pjit:_run_python_pjit": "_pjit_call_impl_python",
+    }
+)
+
+from jax._src import (  # noqa: E402
+    ad_util,
+    api,
+    core,
+    distributed,
+    effects,
+    linear_util,
+    pjit,
+    sharding_impls,
+    source_info_util,
+)
+from jax._src.interpreters import ad, partial_eval  # noqa: E402
+from jax._src.lax.control_flow import loops  # noqa: E402
+
+#: An array, or a tracer that stands for one.
+Array: TypeAlias = Any
+#: Open or closed, as JAX has it in that place.
+Jaxpr: TypeAlias = Any
+Equation: TypeAlias = Any
+_Value = TypeVar("_Value")
+
+#: Python calls this for each call of a compiled function that has an effect. C++ runs all others by itself.
+COMPILED_CALL = pjit, "_pjit_call_impl_python"
+#: `jax.grad` runs its forward pass through this name, which `jax.vjp` itself doesn't look up.
+FORWARD_PASS = api, "vjp"
+HOISTING = loops, "_scan_known_hoisting"
+#: The modules and functions under which JAX caches a trace that it may use again anywhere.
+CACHING_FRAMES = {("jax._src.pjit", "cache_miss"), ("jax._src.ad_checkpoint", "fun_remat")}
+zeros_like = ad_util.zeros_like_aval
+
+
+def allow_everywhere(effect: type) -> None:
+    """Lets loops, branches, rematerialization and custom gradients hold this effect."""
+    for allowed in (
+        effects.lowerable_effects,
+        effects.control_flow_allowed_effects,
+        effects.remat_allowed_effects,
+        effects.custom_derivatives_allowed_effects,
+        effects.partial_eval_kept_effects,
+    ):
+        allowed.add_type(effect)
+
+
+def processes() -> tuple[int, int]:
+    """This one's number, and their count. `jax.process_index` would start JAX before the script has set it up."""
+    return distributed.global_state.process_id, distributed.global_state.num_processes or 1
+
+
+def traces() -> list[object]:
+    """The transformations that this thread is in, outermost first."""
+    return [
+        one for one in core.unsafe_get_trace_stack(core.trace_ctx.trace) if one not in (None, core.eval_trace)
+    ]
+
+
+def is_tracing() -> bool:
+    """Under `jax.grad` alone, arrays still have their values."""
+    return not all(isinstance(one, ad.JVPTrace | ad.LinearizeTrace) for one in traces())
+
+
+def is_differentiating() -> bool:
+    return any(isinstance(one, ad.JVPTrace | ad.LinearizeTrace) for one in traces())
+
+
+def is_of_ended_trace(value: object) -> bool:
+    return isinstance(value, core.Tracer) and value._trace not in traces()
+
+
+def primal(value: Array) -> Array:
+    """The value with no derivative attached."""
+    while isinstance(value, ad.JVPTracer | ad.LinearizeTracer):
+        value = value.primal
+    return value
+
+
+def equation_of(value: Array) -> Equation | None:
+    """What made a value of a function that is being traced. Its `invars` are tracers."""
+    return value.parent if isinstance(value, partial_eval.DynamicJaxprTracer) else None
+
+
+def frames_of(equation: Equation) -> Sequence[Any]:
+    """Innermost first, each with a `file_name`, a `line_num` and a `function_name`."""
+    traceback = equation.source_info.traceback
+    return traceback.frames if traceback else ()
+
+
+def trace(function: Callable[..., Sequence[Array]], like: Jaxpr) -> Jaxpr:
+    """The closed jaxpr of a function that takes what `like` takes."""
+    like = opened(like)[0]
+    wrapped = linear_util.wrap_init(function, debug_info=like.debug_info.with_unknown_names())
+    jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(wrapped, [one.aval for one in like.invars])
+    return core.ClosedJaxpr(jaxpr, consts)
+
+
+def opened(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[Array]]:
+    """An open jaxpr, and its constants."""
+    return (jaxpr.jaxpr, jaxpr.consts) if isinstance(jaxpr, core.ClosedJaxpr) else (jaxpr, ())
+
+
+def evaluate(
+    jaxpr: Jaxpr,
+    args: Sequence[_Value],
+    apply: Callable[[Equation, list[_Value]], Sequence[_Value]],
+    constant: Callable[[Array], _Value] = lambda value: value,
+) -> list[_Value]:
+    """Its results, with `apply` doing the work of each equation."""
+    jaxpr, consts = opened(jaxpr)
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(constant, consts), *args], strict=True))
+    last_uses = core.last_used(jaxpr)
+
+    def read(atom: Any) -> _Value:
+        return constant(atom.val) if isinstance(atom, core.Literal) else known[atom]
+
+    for equation in jaxpr.eqns:
+        with _context_of(equation):
+            results = apply(equation, list(map(read, equation.invars)))
+        known.update(zip(equation.outvars, results, strict=True))
+        core.clean_up_dead_vars(equation, known, last_uses)
+    return list(map(read, jaxpr.outvars))
+
+
+def bind(equation: Equation, inputs: Sequence[Array], **changed: object) -> list[Array]:
+    primitive = equation.primitive
+    results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params | changed))
+    return list(results) if primitive.multiple_results else [results]
+
+
+@contextlib.contextmanager
+def _context_of(equation: Equation) -> Iterator[None]:
+    names = source_info_util.current_name_stack() + equation.source_info.name_stack
+    with (
+        source_info_util.user_context(equation.source_info.traceback, name_stack=names),
+        equation.ctx.manager,
+    ):
+        yield
+
+
+def scopes() -> list[str]:
+    """The names of the scopes and transformations around the equation that `evaluate` is applying."""
+    return [one.name for one in source_info_util.current_name_stack().stack]
+
+
+def with_jaxpr(params: dict[str, Any], jaxpr: Jaxpr) -> dict[str, Any]:
+    """The parameters of a `jit`, for a jaxpr with more results. The compiler chooses where those live."""
+    more = len(jaxpr.out_avals) - len(params["out_shardings"])
+    return params | {
+        "jaxpr": jaxpr,
+        "out_shardings": params["out_shardings"] + (sharding_impls.UNSPECIFIED,) * more,
+        "out_layouts": params["out_layouts"] + (None,) * more,
+    }
+
+
+def call_compiled(args: Sequence[Array], params: dict[str, Any]) -> list[Array]:
+    return list(pjit._pjit_call_impl(*args, **params))
+
+
+# JAX traces a function again under each new value of these.
+
+#: For all threads, what stands for the open session and its watches so far.
+SESSION: Any = jax.make_user_context(None)
+#: What stands for this thread's patches.
+PATCHES: Any = jax.make_user_context(None)
+UNRECORDED: Any = jax.make_user_context(False)

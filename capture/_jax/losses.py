@@ -1,0 +1,70 @@
+"""Finds a step's loss where JAX is told it: it is what `jax.grad` differentiates by a model's weights.
+
+`jax.grad` sees only arrays. A `StatelessScope` inside it tells which variables those stand for.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import jax
+
+from capture._core.nests import Nest
+from capture._hooks.attributes import Hooks, Original
+from capture._jax import internals
+from capture._jax.internals import Array
+from capture._keras import Variable
+from capture._keras.internals import KerasFlavor
+
+
+@dataclass
+class _Pass:
+    state: list[tuple[Variable, Array]] = field(default_factory=list)
+    #: A loss, and what an optimizer has made of it.
+    scaled: tuple[Array, Array] | None = None
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.passes: list[_Pass] = []
+
+
+class Losses:
+    def __init__(self, found: Callable[[Array, list[Variable]], None]) -> None:
+        """`found` gets each loss with no scale in it, before its backward pass, and the variables that it trains."""
+        self._found, self._here = found, _Thread()
+
+    def hook(self, hooks: Hooks) -> None:
+        hooks.wrap(*internals.FORWARD_PASS, self._forward)
+
+    def hook_keras(self, hooks: Hooks, keras: KerasFlavor) -> None:
+        hooks.wrap(keras.api.StatelessScope, "__init__", self._scope)
+
+    def note_scaled(self, loss: Array, scaled: Array) -> Array:
+        for one in self._here.passes[-1:]:
+            one.scaled = internals.primal(loss), internals.primal(scaled)
+        return scaled
+
+    def _scope(
+        self, initialize: Original, scope: object, state_mapping: Nest = None, *args: object, **kwargs: object
+    ) -> None:
+        if self._here.passes and state_mapping is not None:
+            state_mapping = list(state_mapping)
+            for one in self._here.passes:
+                one.state += state_mapping
+        initialize(scope, state_mapping, *args, **kwargs)
+
+    def _forward(self, vjp: Original, *args: Nest, **kwargs: Nest) -> Nest:
+        self._here.passes.append(own := _Pass())
+        try:
+            results = vjp(*args, **kwargs)
+        finally:
+            self._here.passes.pop()
+        if isinstance(loss := results[0], jax.Array) and not loss.ndim:
+            # The others were constants to this pass, as weights are to the gradient of an input.
+            trained = {id(one): one for one, value in own.state if internals.is_of_ended_trace(value)}
+            is_scaled = own.scaled is not None and internals.primal(loss) is own.scaled[1]
+            self._found(own.scaled[0] if own.scaled and is_scaled else loss, list(trained.values()))
+        return results

@@ -1,0 +1,71 @@
+"""Statistics and histograms on the device, in the form that `_runtime/blocks.py` finishes.
+
+They have no loop and no branch, at which a GPU's host would wait. A sharded value is reduced shard by shard.
+"""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from capture._core.statistics import LOWEST
+from capture._jax.internals import Array
+from capture._runtime.blocks import COUNT_BASE
+from capture._runtime.writes import WIDE_SIDE
+
+#: The counts are of 32 bits, which is all that JAX has by default.
+MOST_ELEMENTS = 2**32 - 1
+
+
+def can_reduce(value: Array) -> bool:
+    """Whether float32, or the value's own float type, holds its elements exactly."""
+    return bool(value.size) and (jnp.issubdtype(value.dtype, jnp.floating) or value.dtype.itemsize < 4)
+
+
+@jax.jit
+def summary(value: Array) -> Array:
+    """In two passes, which stay accurate for huge and tiny numbers, and for a mean that dwarfs their spread."""
+    x = _as_real(value)
+    finite = jnp.isfinite(x)
+    low, high = jnp.min(jnp.where(finite, x, np.inf)), jnp.max(jnp.where(finite, x, -np.inf))
+    share, count = jnp.sum(jnp.where(finite, x * (1 / x.size), 0)), _count(finite)
+    scale = _scale(jnp.maximum(-low, high))
+    # Where rounding spoils the sum, the spread is so small that the extremes are near the mean.
+    guess = jnp.clip(share * (float(x.size) / jnp.maximum(count, 1).astype(x.dtype)), low, high)
+    centre = jnp.where(jnp.isfinite(guess), guess * scale, 0)
+    deviations = jnp.where(finite, x * scale - centre, 0)
+    nans, nonzero = _count(jnp.isnan(x)), _count(x != 0)
+    infs = np.uint32(x.size) - count - nans
+    moments = [low, high, centre, jnp.sum(deviations), jnp.sum(deviations * deviations) / 2]
+    digits = [nonzero // COUNT_BASE, *divmod(nans, COUNT_BASE), *divmod(infs, COUNT_BASE)]
+    half_nonzero = (nonzero % COUNT_BASE).astype(x.dtype) / 2
+    return jnp.stack([*moments, half_nonzero, scale, *(digit.astype(x.dtype) for digit in digits)])
+
+
+@jax.jit
+def histogram(value: Array) -> Array:
+    x = _as_real(value)
+    size = jnp.clip(jnp.abs(x), 2.0**LOWEST, 2.0 ** (LOWEST + WIDE_SIDE - 1))
+    octave = jnp.frexp(size)[1] - LOWEST
+    bins = jnp.where(
+        jnp.isfinite(x), WIDE_SIDE + jnp.sign(x).astype(octave.dtype) * octave, 2 * WIDE_SIDE + 1
+    )
+    return jnp.zeros(2 * WIDE_SIDE + 1, jnp.uint32).at[bins].add(1, mode="drop")
+
+
+def _as_real(value: Array) -> Array:
+    return value if value.dtype == jnp.float64 else value.astype(jnp.float32)
+
+
+def _count(flags: Array) -> Array:
+    return jnp.sum(flags, dtype=jnp.uint32)
+
+
+def _scale(largest: Array) -> Array:
+    """A power of two, so that scaling is exact, which keeps the squares of values up to `largest` in range."""
+    highest, scale = int(jnp.finfo(largest.dtype).maxexp), jnp.ones_like(largest)
+    for step in (2.0 ** (highest // 2), 2.0 ** (highest // 4)):
+        size = largest * scale
+        scale = scale * jnp.where(size >= step, 1 / step, jnp.where(size < 1 / step, step, 1))
+    return scale

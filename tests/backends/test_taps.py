@@ -1,0 +1,210 @@
+"""Taps in hand-written steps, against NumPy. Like all of this folder, it runs on each back end."""
+
+import framework
+import numpy as np
+import pytest
+from framework import grad, jit, only_jax, remat
+from keras import ops
+from stored import assert_close, assert_equal, column, records, values
+
+import capture
+
+X = np.random.default_rng(0).normal(size=(6, 4, 3)).astype("float32")
+
+
+def run_steps(path, step, batches=X, **options):
+    with capture.session(path, on_error="raise", **options):
+        for batch in batches:
+            with capture.step():
+                step(ops.convert_to_tensor(batch))
+    assert capture.open(path).complete
+
+
+@pytest.mark.parametrize("way", [jit, lambda function: function], ids=["compiled", "eager"])
+def test_values_gradients_conditions_and_sampling(path, way):
+    def loss(x):
+        h = capture.tap("h", 2 * x, grad=True, when=x[0, 0] > 0)
+        capture.tap("parts", {"half": ops.cast(x, "bfloat16"), "sign": x > 0}, every=3)
+        capture.tap("first", x, examples=1, transform=lambda x: ops.sum(x, 1))
+        return ops.sum(h * h)
+
+    run_steps(path, way(grad(loss)))
+    picked = np.flatnonzero(X[:, 0, 0] > 0)
+    assert 0 < len(picked) < len(X)
+    assert column(path, "h", "step") == column(path, "h/grad", "step") == picked.tolist()
+    assert_equal(values(path, "h"), list(2 * X[picked]))
+    assert_equal(values(path, "h/grad"), list(4 * X[picked]))
+    assert_equal(values(path, "parts/sign"), list(X[::3] > 0))
+    assert_equal(values(path, "parts/half"), [np.asarray(ops.cast(x, "bfloat16")) for x in X[::3]])
+    assert_close(values(path, "first"), X[:, :1].sum(2))
+
+
+def test_a_function_that_ran_before_records_in_each_session_and_not_between(tmp_path):
+    step = jit(lambda x: capture.tap("x", x) + 1)
+    for name in ("first", "second"):
+        assert_equal([np.asarray(step(ops.convert_to_tensor(X[0])))], [X[0] + 1])
+        run_steps(tmp_path / name, step, every=2)
+        assert_equal(values(tmp_path / name, "x"), list(X[::2]))
+
+
+def test_outside_steps_each_tap_counts_its_own(path):
+    step, seen = jit(lambda x: capture.tap("x", x, every=2, callback=lambda r: seen.append(r.value))), []
+    with capture.session(path):
+        for x in X:
+            step(ops.convert_to_tensor(x))
+    assert [(record.mode, record.step) for record in records(path, "x")] == [("other", n) for n in (0, 2, 4)]
+    assert_equal(seen, list(X[::2]))
+
+
+@pytest.mark.parametrize("form", ["host", "device"])
+def test_statistics_of_awkward_numbers(request, path, form):
+    if form == "device":
+        request.getfixturevalue("as_on_accelerator")
+    normal = np.random.default_rng(1).normal(size=(40, 50))
+    holes = np.where(normal > 1, np.nan, np.where(normal < -1, -np.inf, normal.clip(0)))
+    batches = np.float32(
+        [normal, normal * 1e30, normal * 1e-25, normal + 1e5, holes, normal * np.nan, normal * 0]
+    )
+    step = jit(lambda x: capture.tap("x", x, allow_nonfinite=True))
+    run_steps(path, step, batches, keep="stats", histogram=True, values_every=4)
+    run = capture.open(path)
+    assert [value is not None for value in values(path, "x")] == [step % 4 == 0 for step in range(7)]
+    for batch, found in zip(batches.astype(float), run.stats("x").itertuples(), strict=True):
+        finite = batch[np.isfinite(batch)]
+        assert (found.zeros, found.nans, found.infs) == (
+            (batch == 0).sum(),
+            np.isnan(batch).sum(),
+            np.isinf(batch).sum(),
+        )
+        if finite.size:
+            assert (found.min, found.max) == (finite.min(), finite.max())
+            np.testing.assert_allclose([found.std, found.l2], [finite.std(), np.linalg.norm(finite)], 1e-5)
+            np.testing.assert_allclose(found.mean, finite.mean(), rtol=1e-6, atol=1e-6 * finite.std())
+    whole = path.with_name("whole")
+    run_steps(whole, step, batches)
+    assert run.histogram("x").equals(capture.open(whole).histogram("x"))
+
+
+def test_fingerprints_are_those_of_the_values(tmp_path):
+    step = jit(lambda x: capture.tap("x", x))
+    run_steps(tmp_path / "values", step)
+    run_steps(tmp_path / "digests", step, keep="fingerprint")
+    run_steps(tmp_path / "reversed", step, X[:, ::-1], keep="fingerprint")
+    assert capture.diff(tmp_path / "values", tmp_path / "digests").first is None
+    assert capture.diff(tmp_path / "values", tmp_path / "reversed").first.step == 0
+
+
+def test_each_turn_of_a_scan_has_its_value_and_its_gradient(path):
+    def loss(x):
+        constant = ops.sum(x)
+
+        def turn(carry, row):
+            capture.tap("constant", constant)  # which JAX would move out of the loop
+            carry = capture.tap("carry", 2 * carry + row, grad=True)
+            return carry, carry
+
+        return ops.sum(ops.scan(turn, ops.zeros(3), x)[0])
+
+    run_steps(path, jit(grad(loss)), X[:2])
+    carries = [sum(2 ** (t - s) * x[s] for s in range(t + 1)) for x in X[:2] for t in range(4)]
+    assert_close(values(path, "carry"), carries)
+    assert_close(values(path, "constant"), X[:2].sum((1, 2)).repeat(4))
+    found = {(one.step, one.call): one.value[0] for one in records(path, "carry/grad")}
+    assert found == {(step, t): 2 ** (3 - t) for step in range(2) for t in range(4)}
+
+
+def test_only_the_branch_and_the_iterations_that_ran(path):
+    def step(x):
+        y = ops.cond(x[0, 0] > 0, lambda: capture.tap("yes", x), lambda: capture.tap("no", -x))
+        limit = ops.cast(ops.sum(ops.cast(y > 0, "float32")), "int32")
+        return ops.while_loop(lambda n: n < limit, lambda n: (capture.tap("n", n) + 1,), (ops.array(0),))
+
+    run_steps(path, jit(step))
+    yes = X[:, 0, 0] > 0
+    assert_equal(values(path, "yes"), list(X[yes]))
+    assert_equal(values(path, "no"), list(-X[~yes]))
+    counts = (np.where(yes[:, None, None], X, -X) > 0).sum((1, 2))
+    assert [(r.step, r.call, r.value) for r in records(path, "n")] == [
+        (step, n, n) for step, count in enumerate(counts) for n in range(count)
+    ]
+
+
+def test_once_under_rematerialization(path):
+    block = remat(lambda x: ops.sin(capture.tap("h", 2 * x, grad=True)))
+    run_steps(path, jit(grad(lambda x: ops.sum(block(block(x))))), X[:1])
+    first, second = 2 * X[0], 2 * np.sin(2 * X[0])
+    assert_close(values(path, "h"), [first, second])
+    found = sorted(records(path, "h/grad"), key=lambda record: record.call)
+    assert_close([one.value for one in found], [2 * np.cos(second) * np.cos(first), np.cos(second)])
+
+
+def test_a_nan_stops_the_loop_at_its_step(path):
+    step = jit(lambda x: capture.tap("log", ops.log(x)))
+    with pytest.raises(capture.NonFiniteError, match="'log'"):
+        run_steps(path, step, np.float32([[1], [2], [-1], [3]]), on_nonfinite="raise")
+    assert column(path, "log", "step") == [0, 1, 2]
+
+
+@only_jax
+def test_a_loop_that_outgrows_its_buffer_is_counted_and_then_fits(path):
+    step = jit(lambda end: ops.while_loop(lambda n: n < end, lambda n: (capture.tap("n", n) + 1,), (0,)))
+    with pytest.warns(capture.CaptureWarning, match="buffer was full"), capture.session(path) as session:
+        for _ in range(2):
+            with capture.step():
+                step(1500)
+    assert session.dropped == {"n": 1500 - 1024}
+    assert [int(value) for value in values(path, "n")] == [*range(1024), *range(1500)]
+
+
+@only_jax
+def test_a_mapped_axis_comes_first_and_each_device_is_a_replica(path):
+    jax = framework.jax
+
+    def loss(x):
+        return (capture.tap("row", x, grad=True) ** 2).sum()
+
+    def on_device(x):
+        return jax.grad(lambda x: jax.vmap(loss, 1)(x).sum())(x)
+
+    run_steps(path, jax.pmap(on_device), [X[:4]])
+    for replica in range(4):
+        assert_equal(values(path, "row", replica=replica), [X[replica].T])
+        assert_equal(values(path, "row/grad", replica=replica), [2 * X[replica].T])
+
+
+@only_jax
+def test_donated_arguments_a_reference_as_the_condition_and_a_custom_gradient(path):
+    jax = framework.jax
+    wanted = jax.new_ref(np.True_)
+    double = jax.custom_vjp(lambda x: 2 * x)
+    double.defvjp(lambda x: (2 * x, None), lambda _, gradient: (capture.tap("back", 2 * gradient),))
+
+    def update(w):
+        return w + jax.grad(lambda w: double(capture.tap("w", w, when=wanted)).sum())(w)
+
+    step, w = jax.jit(update, donate_argnums=0), ops.zeros(2)
+    with capture.session(path):
+        for number in range(4):
+            wanted[...] = np.bool_(number != 1)
+            with capture.step():
+                old, w = w, step(capture.tap("before", w))
+            assert old.is_deleted()
+    assert [value[0] for value in values(path, "w")] == [0, 4, 6]
+    assert [value[0] for value in values(path, "before")] == [0, 2, 4, 6]
+    assert [value[0] for value in values(path, "back")] == [2] * 4
+
+
+@only_jax
+def test_what_jax_cannot_do_names_its_cause(path):
+    import tensorflow as tf
+
+    step = jit(lambda x: capture.tap("x", x))
+    with pytest.warns(capture.CaptureWarning, match="ahead of time"), capture.session(path):
+        step(X)
+        jit(lambda x: capture.tap("x", x)).lower(X).compile()(X)
+        with pytest.raises(TypeError, match="'jax' back end"):
+            capture.watch_ops("*")
+        with pytest.raises(TypeError, match="'jax' back end"):
+            capture.tap("plain", tf.ones(2))
+        with pytest.raises(TypeError, match="key_data"):
+            capture.tap("key", framework.jax.random.key(0))
