@@ -52,7 +52,7 @@ listeners: list[Listener] = []
 
 
 @dataclass(frozen=True)
-class TapEffect(core.Effect):
+class TapEffect(core.Effect):  # type: ignore[misc]
     pass
 
 

@@ -105,8 +105,7 @@ class Write(Node):
         if not reader.has_part:
             return
         if self.conditional and not results.pop(0).array:
-            if group.unwanted.entries:
-                reader.deliver(group.unwanted, [], reader.steps)
+            reader.deliver(group.unwanted, [], reader.steps)
             return
         remaining = iter(results)
         tensors = [next(remaining) if one is None else one for one in self._constants]

@@ -23,7 +23,7 @@ def can_reduce(value: Array) -> bool:
     return bool(value.size) and (jnp.issubdtype(value.dtype, jnp.floating) or value.dtype.itemsize < 4)
 
 
-@jax.jit
+@jax.jit  # type: ignore[untyped-decorator]
 def summary(value: Array) -> Array:
     """In two passes, which stay accurate for huge and tiny numbers, and for a mean that dwarfs their spread."""
     x = _as_real(value)
@@ -43,7 +43,7 @@ def summary(value: Array) -> Array:
     return jnp.stack([*moments, half_nonzero, scale, *(digit.astype(x.dtype) for digit in digits)])
 
 
-@jax.jit
+@jax.jit  # type: ignore[untyped-decorator]
 def histogram(value: Array) -> Array:
     x = _as_real(value)
     size = jnp.clip(jnp.abs(x), 2.0**LOWEST, 2.0 ** (LOWEST + WIDE_SIDE - 1))

@@ -133,7 +133,7 @@ class Rerun:
         layers = location.layers
         if location.phase == "update":
             owners = self._layers.values()
-            layers = tuple(one for one in owners if variable in map(id, structure.own_variables(one)))
+            layers = tuple(one for one in owners if variable in set(map(id, structure.own_variables(one))))
         return path_of(layers, self._model)
 
     size, select = staticmethod(shares.size), staticmethod(shares.select)

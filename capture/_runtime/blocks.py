@@ -74,7 +74,7 @@ def _keys(batch: WriteBatch, writes: Array) -> Array:
         keys[name] = writes[name]
     keys["seq"] = writes["seq"] + np.arange(entries)[:, None]
     if batch.irregular:
-        numbers = np.array(batch.numbers, np.int64).reshape(-1, entries, 4).T
+        numbers = np.array(batch.numbers, np.int64).reshape(len(batch.irregular), entries, 4).T
         for name, column in zip(("step", "call", "backward", "seq"), numbers, strict=True):
             keys[name][:, batch.irregular] = column
     return keys

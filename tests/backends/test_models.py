@@ -123,6 +123,7 @@ class Cell(layers.Layer):
         return total, [total]
 
 
+@pytest.mark.filterwarnings("ignore:Layer 'rnn'")
 @pytest.mark.parametrize("unroll", [False, True])
 def test_a_tap_in_a_cell_and_the_states_of_a_masked_backward_sequence(path, unroll):
     sequences = X.reshape(6, 4, 3).copy()
@@ -202,9 +203,10 @@ def test_peek_and_patch_reach_the_taps_of_a_compiled_function():
 def test_an_error_that_stops_fit_leaves_the_model_its_weights(path):
     model, x = network(), X.copy()
     x[9] = np.nan
-    with pytest.raises(capture.NonFiniteError), capture.session(path, on_nonfinite="raise"):
+    with capture.session(path, on_nonfinite="raise"):
         capture.watch(model, "out")
-        model.fit(x, Y, **FIT)
+        with pytest.raises(capture.NonFiniteError):
+            model.fit(x, Y, **FIT)
     assert (int(model.optimizer.iterations), column(path, "out/output", "step")) == (3, [0, 1, 2])
 
 

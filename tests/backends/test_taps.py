@@ -105,7 +105,7 @@ def test_each_turn_of_a_scan_has_its_value_and_its_gradient(path):
 
         return ops.sum(ops.scan(turn, ops.zeros(3), x)[0])
 
-    run_steps(path, jit(grad(loss)), X[:2])
+    run_steps(path, framework.traced(grad(loss)), X[:2])
     carries = [sum(2 ** (t - s) * x[s] for s in range(t + 1)) for x in X[:2] for t in range(4)]
     assert_close(values(path, "carry"), carries)
     assert_close(values(path, "constant"), X[:2].sum((1, 2)).repeat(4))

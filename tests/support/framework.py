@@ -9,11 +9,12 @@ only_jax = pytest.mark.skipif(NAME != "jax", reason="TensorFlow has no such thin
 if NAME == "jax":
     import jax
 
-    jit, grad, remat = jax.jit, jax.grad, jax.checkpoint
+    jit, traced, grad, remat = jax.jit, jax.jit, jax.grad, jax.checkpoint
 else:
     import tensorflow as tf
 
-    remat = tf.recompute_grad
+    # TensorFlow can't compile the gradient of Keras's `scan`, so that is only traced.
+    traced, remat = tf.function, tf.recompute_grad
 
     def jit(function):
         return tf.function(function, jit_compile=True)
