@@ -4,6 +4,8 @@ BIN := .venv/bin
 VERSIONS_PYTHON := 3.11
 CORE_NEEDS := dm-sonnet hypothesis pytest pytest-xdist scikit-learn
 CORE := $(patsubst %,tests/capture/test_%.py,internals tap gradients keras watch patch nonfinite replay explain resuming)
+# These tests run on each back end, and a process has only one. ARGS may pick none of them, which pytest tells by a 5.
+ON_JAX := sh -c 'KERAS_BACKEND=jax "$$@" || [ $$? = 5 ]' - $(BIN)/python -m pytest -n 2 tests/backends
 
 .PHONY: demo test test-all test-versions lint benchmarks
 
@@ -13,9 +15,11 @@ demo: .venv/installed
 
 test: .venv/installed
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow and not cluster" $(ARGS)
+	$(ON_JAX) -m "not slow and not cluster" $(ARGS)
 
 test-all: .venv/installed
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(ON_JAX) $(ARGS)
 
 # The core tests on each set of versions in tests/versions/. `make test-on-colab` runs one set.
 test-versions: test-on-oldest test-on-colab test-on-newest

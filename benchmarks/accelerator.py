@@ -1,6 +1,7 @@
 """What taps add to a compiled step on an H100, according to XLA's compiler. It needs no GPU, and times nothing.
 
-Each step runs once on this machine. The program that TensorFlow gave XLA for it is then compiled for the GPU.
+Each step runs once on this machine. The program that Keras's back end gave XLA for it is then compiled for the GPU.
+With KERAS_BACKEND=jax the steps are JAX's, and only those of `fit`.
 That needs the extra `accelerator`, which is JAX, and the CUDA toolkit's `ptxas`.
 """
 
@@ -23,9 +24,9 @@ import tensorflow as tf  # noqa: E402
 from tensorflow.compiler.xla.service import hlo_pb2  # noqa: E402
 
 import capture  # noqa: E402
-from capture._tf import payload  # noqa: E402
+from capture._runtime import writes  # noqa: E402
 
-payload.MOST_SCANNED_BYTES = 0  # the steps are traced on a CPU, whose host would reduce the values itself
+writes.MOST_SCANNED_BYTES = 0  # the steps are traced on a CPU, whose host would reduce the values itself
 tf.get_logger().setLevel("ERROR")  # it takes each model's step for a retrace of the last
 
 
@@ -120,7 +121,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=models, default=list(models))
     parser.add_argument("--policies", nargs="+", default=["float32", "mixed_bfloat16"])
-    parser.add_argument("--loops", nargs="+", choices=["hand", "fit"], default=["hand", "fit"])
+    loops = ["fit"] if keras.backend.backend() == "jax" else ["hand", "fit"]
+    parser.add_argument("--loops", nargs="+", choices=loops, default=loops)
     parser.add_argument("--python", help="of another environment, if JAX is installed there")
     options = parser.parse_args()
     if options.python is None and importlib.util.find_spec("jax") is None:

@@ -20,7 +20,7 @@ from capture._core.nests import Nest
 from capture._core.spec import CallbackGroup
 from capture._hooks.attributes import Hooks, Original
 from capture._hooks.features import Feature, Features
-from capture._jax import internals, keras_values, primitives, tapping, values
+from capture._jax import internals, keras_values, primitives, retracing, tapping, values
 from capture._jax.calls import Calls
 from capture._jax.internals import Array
 from capture._jax.keras_steps import StepFunctions
@@ -43,8 +43,8 @@ from capture._runtime.writes import EntryType
 
 class _Recorder:
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._tapper, self._calls = runtime, Tapper(runtime), Calls(runtime)
-        self._losses = Losses(self._differentiated)
+        self._runtime, self._calls, self._losses = runtime, Calls(runtime), Losses(self._differentiated)
+        self._tapper = Tapper(runtime, self._losses.differentiated)
         self._snapshots: Snapshots | None = None
         self._finds_loops = False
 
@@ -69,8 +69,7 @@ class _Recorder:
         self._losses.hook(hooks)
         hooks.set(primitives, "listeners", [self._calls])
         active.publish(hooks, self._tapper)
-        hooks.on_restore(partial(internals.SESSION.set_global, None))
-        internals.SESSION.set_global(object())
+        retracing.for_session(hooks)
 
     def hook_keras(self, name: str) -> None:
         keras, hooks = keras_internals.flavor(name), self._hooks
@@ -115,10 +114,10 @@ class _Recorder:
         """No trace from before the session is used in it, so none has missed a tap."""
 
     def add_watch(self, mark: object) -> None:
-        internals.SESSION.set_global(mark)
+        retracing.SESSION.set_global(mark)
 
     def wants_watches(self) -> bool:
-        return not internals.UNRECORDED.value
+        return not retracing.UNRECORDED.value
 
     def begin_model_call(self) -> None:
         if not self._tapper.here.in_keras_step:
@@ -237,18 +236,18 @@ class _Jax:
         return False
 
     def unrecorded(self, function: Callable[[], Nest]) -> Nest:
-        with internals.UNRECORDED(True):
+        with retracing.UNRECORDED(True):
             return function()
 
     def note_rewrite(self, redo: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
         """No trace is compared with another."""
 
     def run_eagerly(self, hooks: Hooks) -> None:
-        _enter(hooks, jax.disable_jit())
+        retracing.enter(hooks, jax.disable_jit())
         hooks.on_restore(jax.effects_barrier)
 
     def apply_patch(self, hooks: Hooks, patch: Patch) -> None:
-        _enter(hooks, internals.PATCHES(object()))
+        retracing.for_patch(hooks, patch.owns_taps)
 
     def is_patched(self, patch: Patch) -> bool:
         return patch.thread is threading.current_thread()
@@ -261,12 +260,6 @@ class _Jax:
 
     def hook_disabled(self, hooks: Hooks) -> None:
         """A program relies on nothing that a session does."""
-
-
-def _enter(hooks: Hooks, context: contextlib.AbstractContextManager[object]) -> None:
-    stack = contextlib.ExitStack()
-    hooks.on_restore(stack.close)
-    stack.enter_context(context)
 
 
 BACKEND: Backend = _Jax()

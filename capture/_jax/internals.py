@@ -6,8 +6,6 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
-import jax
-
 from capture._hooks import upstream
 
 upstream.require(
@@ -16,13 +14,14 @@ upstream.require(
         "jax._src.ad_util": "zeros_like_aval",
         "jax._src.api:value_and_grad": "vjp",
         "jax._src.core": "trace_ctx eval_trace unsafe_get_trace_stack",
+        "jax._src.dispatch:xla_primitive_callable": "_apply_primitive",
         "jax._src.distributed:State": "process_id num_processes",
         "jax._src.effects": "lowerable_effects control_flow_allowed_effects remat_allowed_effects "
         "custom_derivatives_allowed_effects partial_eval_kept_effects",
         "jax._src.interpreters.ad": "JVPTrace JVPTracer LinearizeTrace LinearizeTracer",
         "jax._src.interpreters.partial_eval:DynamicJaxprTracer": "parent",
         "jax._src.lax.control_flow.loops:_scan_linearize": "_scan_known_hoisting",
-        "jax._src.pjit:_cpp_pjit": "cache_miss",
+        "jax._src.pjit:_cpp_pjit": "cache_miss _infer_params _run_python_pjit",
         "jax._src.pjit:_pjit_call_impl": "_pjit_call_impl_python",
         "jax._src.pjit:_run_python_pjit": "_pjit_call_impl_python",
     }
@@ -53,6 +52,10 @@ _Value = TypeVar("_Value")
 COMPILED_CALL = pjit, "_pjit_call_impl_python"
 #: `jax.grad` runs its forward pass through this name, which `jax.vjp` itself doesn't look up.
 FORWARD_PASS = api, "vjp"
+#: It finds or makes the trace for a call of a compiled function.
+TRACING = pjit, "_infer_params"
+#: It makes that call, or adds it to the trace around it.
+CALL = pjit, "_run_python_pjit"
 HOISTING = loops, "_scan_known_hoisting"
 #: The modules and functions under which JAX caches a trace that it may use again anywhere.
 CACHING_FRAMES = {("jax._src.pjit", "cache_miss"), ("jax._src.ad_checkpoint", "fun_remat")}
@@ -90,6 +93,10 @@ def is_tracing() -> bool:
 
 def is_differentiating() -> bool:
     return any(isinstance(one, ad.JVPTrace | ad.LinearizeTrace) for one in traces())
+
+
+def is_of_current_trace(value: object) -> bool:
+    return isinstance(value, core.Tracer) and value._trace is core.trace_ctx.trace
 
 
 def is_of_ended_trace(value: object) -> bool:
@@ -182,12 +189,3 @@ def with_jaxpr(params: dict[str, Any], jaxpr: Jaxpr) -> dict[str, Any]:
 
 def call_compiled(args: Sequence[Array], params: dict[str, Any]) -> list[Array]:
     return list(pjit._pjit_call_impl(*args, **params))
-
-
-# JAX traces a function again under each new value of these.
-
-#: For all threads, what stands for the open session and its watches so far.
-SESSION: Any = jax.make_user_context(None)
-#: What stands for this thread's patches.
-PATCHES: Any = jax.make_user_context(None)
-UNRECORDED: Any = jax.make_user_context(False)

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from capture._core.nests import Nest
 from capture._hooks.attributes import Hooks, Original
@@ -24,6 +26,8 @@ class _Pass:
     state: list[tuple[Variable, Array]] = field(default_factory=list)
     #: A loss, and what an optimizer has made of it.
     scaled: tuple[Array, Array] | None = None
+    #: One more argument that it differentiates by, which has no part in the loss.
+    probe: Array | None = None
 
 
 class _Thread(threading.local):
@@ -47,6 +51,15 @@ class Losses:
             one.scaled = internals.primal(loss), internals.primal(scaled)
         return scaled
 
+    def differentiated(self, value: Array) -> Array:
+        """`value`, such that a gradient flows into it even if it depends on no weight, as an input doesn't.
+
+        Inside a `jit` or a `scan` the probe is out of reach, since JAX may use that trace again in another pass.
+        """
+        probe = self._here.passes[-1].probe if self._here.passes else None
+        is_constant = internals.is_of_current_trace(probe) and not internals.is_of_current_trace(value)
+        return _tied(value, probe) if is_constant else value
+
     def _scope(
         self, initialize: Original, scope: object, state_mapping: Nest = None, *args: object, **kwargs: object
     ) -> None:
@@ -56,15 +69,27 @@ class Losses:
                 one.state += state_mapping
         initialize(scope, state_mapping, *args, **kwargs)
 
-    def _forward(self, vjp: Original, *args: Nest, **kwargs: Nest) -> Nest:
+    def _forward(self, vjp: Original, function: Original, *primals: Nest, **options: Nest) -> Nest:
+        def with_probe(probe: Array, *args: Nest) -> Nest:
+            own.probe = probe
+            return function(*args)
+
         self._here.passes.append(own := _Pass())
         try:
-            results = vjp(*args, **kwargs)
+            loss, backward, *more = vjp(with_probe, np.float32(0), *primals, **options)
         finally:
             self._here.passes.pop()
-        if isinstance(loss := results[0], jax.Array) and not loss.ndim:
+        if isinstance(loss, jax.Array) and not loss.ndim:
             # The others were constants to this pass, as weights are to the gradient of an input.
             trained = {id(one): one for one, value in own.state if internals.is_of_ended_trace(value)}
             is_scaled = own.scaled is not None and internals.primal(loss) is own.scaled[1]
             self._found(own.scaled[0] if own.scaled and is_scaled else loss, list(trained.values()))
-        return results
+        return loss, lambda gradient: backward(gradient)[1:], *more
+
+
+def _tie(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return primals[0], jnp.full_like(primals[0], tangents[1])
+
+
+_tied = jax.custom_jvp(lambda value, probe: value)
+_tied.defjvp(_tie)

@@ -5,6 +5,9 @@ They have no loop and no branch, at which a GPU's host would wait. A sharded val
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +19,7 @@ from capture._runtime.writes import WIDE_SIDE
 
 #: The counts are of 32 bits, which is all that JAX has by default.
 MOST_ELEMENTS = 2**32 - 1
+_LONGEST = 4096  # elements in one sum
 
 
 def can_reduce(value: Array) -> bool:
@@ -28,16 +32,20 @@ def summary(value: Array) -> Array:
     """In two passes, which stay accurate for huge and tiny numbers, and for a mean that dwarfs their spread."""
     x = _as_real(value)
     finite = jnp.isfinite(x)
-    low, high = jnp.min(jnp.where(finite, x, np.inf)), jnp.max(jnp.where(finite, x, -np.inf))
-    share, count = jnp.sum(jnp.where(finite, x * (1 / x.size), 0)), _count(finite)
+    low, high, share, count, nans, nonzero = _reduce(
+        (jnp.minimum, np.inf, jnp.where(finite, x, np.inf)),
+        (jnp.maximum, -np.inf, jnp.where(finite, x, -np.inf)),
+        (jnp.add, 0, jnp.where(finite, x * (1 / x.size), 0)),  # so that it can't overflow
+        *((jnp.add, 0, flags.astype(jnp.uint32)) for flags in (finite, jnp.isnan(x), x != 0)),
+    )
     scale = _scale(jnp.maximum(-low, high))
     # Where rounding spoils the sum, the spread is so small that the extremes are near the mean.
     guess = jnp.clip(share * (float(x.size) / jnp.maximum(count, 1).astype(x.dtype)), low, high)
     centre = jnp.where(jnp.isfinite(guess), guess * scale, 0)
     deviations = jnp.where(finite, x * scale - centre, 0)
-    nans, nonzero = _count(jnp.isnan(x)), _count(x != 0)
+    offset, squares = _reduce((jnp.add, 0, deviations), (jnp.add, 0, deviations * deviations))
     infs = np.uint32(x.size) - count - nans
-    moments = [low, high, centre, jnp.sum(deviations), jnp.sum(deviations * deviations) / 2]
+    moments = [low, high, centre, offset, squares / 2]
     digits = [nonzero // COUNT_BASE, *divmod(nans, COUNT_BASE), *divmod(infs, COUNT_BASE)]
     half_nonzero = (nonzero % COUNT_BASE).astype(x.dtype) / 2
     return jnp.stack([*moments, half_nonzero, scale, *(digit.astype(x.dtype) for digit in digits)])
@@ -58,8 +66,29 @@ def _as_real(value: Array) -> Array:
     return value if value.dtype == jnp.float64 else value.astype(jnp.float32)
 
 
-def _count(flags: Array) -> Array:
-    return jnp.sum(flags, dtype=jnp.uint32)
+def _reduce(*each: tuple[Callable[[Array, Array], Array], float, Array]) -> Sequence[Array]:
+    """Reduces each array by its function and from its start.
+
+    They share their ops, since a GPU starts kernels for each. That takes stages, because XLA may add the elements of
+    such an op one after another, and rounding errors grow with the length of a sum.
+    """
+    functions, starts, arrays = zip(*each, strict=True)
+
+    def combine(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+        return [function(a, b) for function, a, b in zip(functions, left, right, strict=True)]
+
+    initial = [np.array(start, array.dtype) for start, array in zip(starts, arrays, strict=True)]
+    while shape := arrays[0].shape:
+        if shape[-1] > _LONGEST:
+            padding = [(0, 0)] * (len(shape) - 1) + [(0, -shape[-1] % _LONGEST)]
+            padded = (
+                jnp.pad(one, padding, constant_values=n) for one, n in zip(arrays, initial, strict=True)
+            )
+            arrays = tuple(one.reshape(*shape[:-1], -1, _LONGEST) for one in padded)
+            continue
+        axes = tuple(axis for axis in range(len(shape)) if math.prod(shape[axis:]) <= _LONGEST)
+        arrays = tuple(jax.lax.reduce(list(arrays), initial, combine, axes))
+    return arrays
 
 
 def _scale(largest: Array) -> Array:

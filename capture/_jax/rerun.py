@@ -21,7 +21,7 @@ from capture._core.nests import Nest
 from capture._core.record import HIDDEN
 from capture._core.spec import TapSpec
 from capture._hooks.attributes import Hooks, Original
-from capture._jax import internals, shares, values
+from capture._jax import retracing, shares, values
 from capture._jax.internals import Array, Jaxpr
 from capture._jax.keras_steps import watched_step
 from capture._jax.losses import Losses
@@ -70,7 +70,7 @@ class Rerun:
         self._keras, self._model, self._mode = keras, target, "train" if trains else "eval"
         self._step, self._example = target.train_step if trains else target.test_step, example
         target._assert_compile_called("replay")
-        with internals.UNRECORDED(True):
+        with retracing.UNRECORDED(True):
             target._maybe_symbolic_build(data_batch=shares.batch_of([example]))
         self.variables = variables_of(target, self._mode, values.as_tensor)
         self._traces: dict[object, _Traced] = {}
@@ -86,7 +86,7 @@ class Rerun:
         def step(state: Nest, data: Nest) -> Nest:
             return watched_step(self._model, self._mode, self._step, state, data, watchers)
 
-        with internals.UNRECORDED(not recorded), jax.disable_jit(eager):
+        with retracing.UNRECORDED(not recorded), jax.disable_jit(eager):
             logs, state = jax.jit(step)(self._state(), data)
         self._assign(flat(state))
         return logs
@@ -95,8 +95,7 @@ class Rerun:
         data = shares.batch_of(batch)
         traced, follower = self._trace(data), Follower(self._layers)
         state = [follower.constant(values.as_tensor(one.variable), one.keys[0]) for one in self.variables]
-        with internals.UNRECORDED(True):
-            results = follower.run(traced.jaxpr, [*state, *(follower.batch(*pair) for pair in keyed(data))])
+        results = follower.run(traced.jaxpr, [*state, *(follower.batch(*pair) for pair in keyed(data))])
         logs, new_state = results[: -len(state)], results[-len(state) :]
         found, keys = follower.found, (key for key, _ in keyed(traced.outline[0]))
         found.in_results = [(key, one.origin) for key, one in zip(keys, logs, strict=True) if one.origin]
@@ -153,7 +152,7 @@ class Rerun:
             for entry in group.entries:
                 totals[entry.spec] += float(arrays[entry.values[0]])
 
-        with internals.UNRECORDED(True):
+        with retracing.UNRECORDED(True):
             function, nodes = traced.compiled
             results, count = function(*jax.tree.leaves((self._state(), data))), len(traced.jaxpr.out_avals)
         Reader(deliver=add_up, lose=lambda *_: None, tokens=Tokens()).read(nodes, map(fetch, results[count:]))
@@ -164,7 +163,7 @@ class Rerun:
     def _trace(self, data: Nest) -> _Traced:
         key = jax.tree.structure(data), *map(jax.typeof, jax.tree.leaves(data))
         if key not in self._traces:
-            with Hooks() as hooks, internals.UNRECORDED(True):
+            with Hooks() as hooks, retracing.UNRECORDED(True):
                 self._hook(hooks)
                 trace = jax.make_jaxpr(functools.partial(self._traced_step), return_shape=True)
                 self._traces[key] = _Traced(*trace(self._state(), data))

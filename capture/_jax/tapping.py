@@ -10,7 +10,7 @@ from collections.abc import Set as AbstractSet
 import jax.numpy as jnp
 
 from capture._core.spec import CallbackGroup, CaptureMode, TapSpec
-from capture._jax import internals, primitives, values
+from capture._jax import internals, primitives, retracing, values
 from capture._jax.internals import Array
 from capture._jax.primitives import Site
 from capture._keras import internals as keras_internals
@@ -28,7 +28,8 @@ class _Thread(threading.local):
 
 
 class Tapper:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, differentiated: Callable[[Array], Array]) -> None:
+        self._differentiated = differentiated
         self._options, self._sampler, self._expected = runtime.options, runtime.sampler, runtime.expected
         #: Another process may be the one that writes a tap's records.
         self._expects = runtime.worker == 0 or internals.processes()[1] == 1
@@ -84,7 +85,7 @@ class Tapper:
             primitives.tap(Site((entry,), 0 if condition else None), *operands)
             return gradient
 
-        return primitives.on_gradient(value, record, *([] if when is True else [when]))
+        return primitives.on_gradient(self._differentiated(value), record, *([] if when is True else [when]))
 
     def _wanted(self, spec: TapSpec, optional: bool, *, gradient: bool = False) -> bool:
         self._expected.offer(spec.name)
@@ -122,7 +123,7 @@ def is_idle() -> bool:
 
     A function whose trace JAX caches gets its taps all the same, since a real step may use that trace later.
     """
-    if internals.UNRECORDED.value:
+    if retracing.UNRECORDED.value:
         return True
     for frame, _ in traceback.walk_stack(None):
         module = str(frame.f_globals.get("__name__"))

@@ -26,7 +26,8 @@ from capture._runtime.backend import Recorder, Tensor, WeightedLoss
 
 _UNKNOWN_MODEL = (
     'A loss was left out of what="batch", because several models are watched and it can\'t be traced back to the '
-    "output of one. Compute it from that output with TensorFlow ops, in the function that calls the model."
+    "output of one. Compute it from that output with TensorFlow ops, in the function that calls the model. On the "
+    "'jax' back end, watch the batch of only one model."
 )
 
 _OWN_CALL = (

@@ -49,9 +49,12 @@ def require_model(model: object, caller: str) -> None:
     internals.refuse_foreign(model, caller)
     internals.require("layers")
     if not (is_layer(model) or is_module(model)):
+        kinds, others = "or a tf.Module", "capture.tap or capture.watch_ops"
+        if backend.name() == "jax":
+            kinds, others = "on the 'jax' back end", "capture.tap"
         raise TypeError(
-            f"{caller} needs a Keras model or layer, or a tf.Module, not a "
-            f"{type(model).__name__}. For anything else use capture.tap or capture.watch_ops."
+            f"{caller} needs a Keras model or layer, {kinds}, not a {type(model).__name__}. For anything else use "
+            f"{others}."
         )
 
 

@@ -115,6 +115,19 @@ def test_gradients_have_no_loss_scale_in_them_and_an_overflow_is_no_fault(path):
     assert not values(path, "out/kernel/update")[0].any()
 
 
+def test_a_gradient_reaches_an_input_and_a_frozen_layer(path):
+    model = network()
+    expected, kernel = by_hand(model.get_weights(), [range(4)]), model.get_weights()[0]
+    model.layers[0].trainable = False
+    model.compile("sgd", "mse")
+    with capture.session(path):
+        capture.watch(model, "hidden", what=("input", "output"), grad=True)
+        model.fit(X[:4], Y[:4], **FIT)
+    (of_output,), (output,) = expected["hidden/output/grad"], expected["hidden/output"]
+    assert_close(values(path, "hidden/output/grad"), [of_output])
+    assert_close(values(path, "hidden/input/grad"), [(of_output * (1 - output**2)) @ kernel.T])
+
+
 class Cell(layers.Layer):
     state_size = 3
 
@@ -198,6 +211,24 @@ def test_peek_and_patch_reach_the_taps_of_a_compiled_function():
     with capture.patch(step, {"h": lambda h: 3 * h}):
         assert_close([step(x)], [72 * X])
     assert_close([step(x)], [8 * X])
+
+
+def test_a_patch_leaves_alone_a_teacher_that_shares_a_compiled_function():
+    shared = framework.jit(lambda x: capture.tap("h", x))
+
+    class Net(keras.Model):
+        def call(self, x):
+            return shared(x)
+
+    student, teacher, x = Net(), Net(), ops.ones(1)
+
+    def both(x):
+        return [teacher(x), student(x), teacher(x)]
+
+    for step in (both, framework.jit(both)):
+        step(x)
+        with capture.patch(student, {"h": ops.zeros_like}):
+            assert np.ravel(step(x)).tolist() == [1, 0, 1]
 
 
 def test_an_error_that_stops_fit_leaves_the_model_its_weights(path):

@@ -60,7 +60,7 @@ def test_outside_steps_each_tap_counts_its_own(path):
 def test_statistics_of_awkward_numbers(request, path, form):
     if form == "device":
         request.getfixturevalue("as_on_accelerator")
-    normal = np.random.default_rng(1).normal(size=(40, 50))
+    normal = np.random.default_rng(1).normal(size=(3, 5000))
     holes = np.where(normal > 1, np.nan, np.where(normal < -1, -np.inf, normal.clip(0)))
     batches = np.float32(
         [normal, normal * 1e30, normal * 1e-25, normal + 1e5, holes, normal * np.nan, normal * 0]

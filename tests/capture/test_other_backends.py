@@ -4,8 +4,6 @@ import os
 import subprocess
 import sys
 
-import pytest
-
 PROGRAM = """
 import keras, numpy as np, pytest, tensorflow as tf
 import capture
@@ -51,9 +49,8 @@ assert model.predict(x, verbose=0).tolist() == [[2], [4]]
 """
 
 
-@pytest.mark.parametrize("backend", ["jax", pytest.param("numpy", marks=pytest.mark.slow)])
-def test_taps_do_nothing_and_all_that_would_record_is_refused_by_name(tmp_path, backend):
-    environment = os.environ | {"KERAS_BACKEND": backend, "JAX_PLATFORMS": "cpu"}
+def test_taps_do_nothing_and_all_that_would_record_is_refused_by_name(tmp_path):
+    environment = os.environ | {"KERAS_BACKEND": "numpy"}
     done = subprocess.run(
         [sys.executable, "-c", PROGRAM], cwd=tmp_path, env=environment, text=True, capture_output=True
     )
