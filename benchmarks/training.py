@@ -3,9 +3,9 @@
     python benchmarks/training.py                                   # every row, in under 20 minutes
     python benchmarks/training.py transformer --ways xla --only stats replay --rounds 15
 
-Contenders take turns in a shuffled order, because a machine's speed drifts. Each figure is the median of a ratio
-within one round, with its quartiles. A round ends once all that it recorded is on the disk, and leaves out tracing,
-which is timed once as the first step. `noise` is no capture, against itself.
+A shared machine's speed drifts within a second. So each contender has a process of its own, and these take turns of a
+tenth of a second, while the others are stopped with all their threads. Each figure is the median of a ratio within one
+round, with its range. A round ends once all that it recorded is on the disk. `noise` is no capture, against itself.
 """
 
 import argparse
@@ -13,11 +13,14 @@ import contextlib
 import functools
 import gc
 import itertools
+import multiprocessing
 import os
 import queue
+import random
+import signal
 import tempfile
-import threading
 import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -32,6 +35,8 @@ import capture
 tf.get_logger().setLevel("ERROR")  # it takes each model's step for a retrace of the last
 
 WATCHED = ("output", "weight", "weight_grad", "update")
+TURN_SECONDS = 0.1
+FORK = multiprocessing.get_context("fork")  # this process never runs an op, so that is safe
 
 
 def nothing(name, value):
@@ -46,8 +51,8 @@ class Contender:
     slow = False
     marks_steps = False
 
-    def __init__(self, name, loop, way):
-        self.name, self.loop, self.way, self.times, self.first = name, loop, way, [], None
+    def __init__(self, name, loop, way, *, folder, contenders):
+        self.name, self.loop, self.way, self.folder, self.contenders = name, loop, way, folder, contenders
         self.make()
 
     def make(self):
@@ -78,70 +83,65 @@ class Contender:
             with mark():
                 self.step()
 
-    def around(self, steps):
+    def around(self):
         return contextlib.nullcontext()
 
     def settle(self):
-        """Just before the clock starts."""
+        """Between the first steps and the rounds."""
 
     def finish(self):
-        """Just before it stops."""
+        """At the end of each round."""
 
     def check(self, steps):
         pass
 
-    def round(self, steps, clock):
-        with tempfile.TemporaryDirectory() as folder:
-            self.folder = Path(folder)
-            with self.around(steps):
-                start = clock()
-                self.train(2)
-                self.first = self.first or clock() - start
-                self.settle()
-                gc.collect()  # or what was just traced is swept in somebody's round
-                gc.freeze()
-                start = clock()
+    def run(self, steps, rounds):
+        """Yields after each part: the set-up, the first two steps, settling, each round, and the check."""
+        with self.around():
+            yield
+            self.train(2)
+            yield
+            self.settle()
+            gc.collect()  # or what was just traced is swept in some round
+            gc.freeze()
+            yield
+            for _ in range(rounds):
                 self.train(steps)
                 self.finish()
-                self.times.append((clock() - start) / steps)
-            self.check(steps + 2)
+                yield
+        self.check(2 + rounds * steps)
+        yield
 
 
 class Floor(Contender):
-    """No capture, with a thread that writes as many bytes in files of 4 MiB, as the steps would give them."""
+    """No capture, with a thread that writes as many bytes in files of 4 MiB, as the steps give them."""
 
     chunk = np.random.default_rng(0).bytes(4 << 20)
-    pace = 0.0  # seconds for a step with no capture
 
     @contextlib.contextmanager
-    def around(self, steps):
+    def around(self):
         width, batch = SIZES[self.name]
-        files = round(steps * LAYERS * batch * width * 4 / len(self.chunk))
-        self.started, self.finished = threading.Event(), threading.Event()
+        self.writes, files = [], itertools.count()
+        every, steps = len(self.chunk) // (LAYERS * batch * width * 4), itertools.count(1)
 
-        def write():
-            self.started.wait()
-            start = time.perf_counter()
-            for number in range(files):
-                self.finished.wait(
-                    start + (number + 1) * self.pace * steps / (files + 1) - time.perf_counter()
-                )
-                (self.folder / str(number)).write_bytes(self.chunk)
+        def paced(step, *args):
+            if next(steps) % every == 0:
+                self.writes.append(thread.submit((self.folder / str(next(files))).write_bytes, self.chunk))
+            return step(*args)
 
-        self.thread = threading.Thread(target=write, daemon=True)
-        self.thread.start()
-        yield
-
-    def settle(self):
-        self.started.set()
+        self.model.make_train_function()
+        self.model.train_function = functools.partial(paced, self.model.train_function)
+        self.step = functools.partial(paced, self.step)
+        with ThreadPoolExecutor(1) as thread:
+            yield
 
     def finish(self):
-        self.finished.set()
-        self.thread.join()
+        while self.writes:
+            self.writes.pop().result()
 
 
 class Replay(Contender):
-    """A session with no tap. Its copy of the state, which comes every 64 steps, is made before the clock starts."""
+    """A session with no tap."""
 
     marks_steps = True
 
@@ -152,8 +152,9 @@ class Replay(Contender):
         pass
 
     @contextlib.contextmanager
-    def around(self, steps):
-        with capture.session(self.folder / "run", **self.options()) as self.session:
+    def around(self):
+        seconds = 5 * self.contenders  # the default, in the time for which this process runs
+        with capture.session(self.folder / "run", flush_every=seconds, **self.options()) as self.session:
             self.watch()
             yield
 
@@ -168,7 +169,7 @@ class Replay(Contender):
 
 
 class Health(Replay):
-    """From step 200 on, where the next of its ever rarer records is 25 steps away."""
+    """From step 200 on, where about one step in 30 has statistics."""
 
     def watch(self):
         capture.watch(self.model, what="health")
@@ -216,8 +217,8 @@ class PyFunction(Contender):
 class Eager(Contender):
     slow = True
 
-    def __init__(self, name, loop, way):
-        super().__init__(name, loop, "eager")
+    def __init__(self, name, loop, way, **rest):
+        super().__init__(name, loop, "eager", **rest)
         self.numbers = itertools.count()
 
     def look(self, name, value):
@@ -265,7 +266,7 @@ class Debugger(Contender):
     slow = True
 
     @contextlib.contextmanager
-    def around(self, steps):
+    def around(self):
         self.writer = tf.debugging.experimental.enable_dump_debug_info(str(self.folder), "FULL_HEALTH")
         yield
         tf.debugging.experimental.disable_dump_debug_info()
@@ -285,16 +286,16 @@ OURS = {
 #: None of them compiles under XLA.
 PEERS = {"py_function": PyFunction, "eager": Eager, "tf.summary": Histogram, "debugger": Debugger}
 REAL = ("stats", "replay", "health", "tf.summary", "debugger")
-#: For each model: its loops, its ways, the steps in a round, and its contenders.
+#: For each model: its loops, its ways, the steps in a round, and its contenders. Replay copies the state every 64 steps.
 ROWS = {
-    "cnn": (["fit"], ["graph", "xla"], 30, REAL),
-    "transformer": (["fit"], ["graph", "xla"], 30, REAL),
-    "resnet50": (["fit"], ["graph"], 6, ("replay",)),
-    "small": (["hand", "fit"], ["graph", "xla"], 500, ("floor", "values", "py_function", "eager")),
+    "cnn": (["fit"], ["graph", "xla"], 64, REAL),
+    "transformer": (["fit"], ["graph", "xla"], 64, REAL),
+    "resnet50": (["fit"], ["graph"], 16, ("replay",)),
+    "small": (["hand", "fit"], ["graph", "xla"], 1000, ("floor", "values", "py_function", "eager")),
     "medium": (
         ["hand", "fit"],
         ["graph", "xla"],
-        100,
+        200,
         ("floor", "values", "stats", "every=100", "py_function"),
     ),
 }
@@ -322,40 +323,75 @@ def verify(size, way):
         assert expected.empty()
 
 
-def compare(row, kinds, steps, rounds, clock):
-    warm = Contender(*row)  # so that no contender pays for what a process does once
-    warm.round(max(steps // 10, 1), time.perf_counter)
-    Floor.pace = warm.times[0]
-    field = {name: kind(*row) for name, kind in ({"none": Contender, "noise": Contender} | kinds).items()}
-    order = np.random.default_rng(0)
-    for number in range(rounds):
-        for name in order.permutation(list(field)):
-            if not field[name].slow:
-                field[name].round(steps, clock)
-            elif number == rounds - 1:
-                field[name].round(max(steps // 10, 1), clock)
+class Runner:
+    """A contender's process, which is stopped except in its turns."""
+
+    def __init__(self, kind, row, steps, rounds, contenders):
+        self.steps, self.rounds = (max(steps // 30, 1), 1) if kind.slow else (steps, rounds)
+        self.folder = tempfile.TemporaryDirectory()
+        #: For each part of `Contender.run`, its wall time and its CPU time.
+        self.times = []
+        self.pipe, theirs = FORK.Pipe()
+
+        def work():
+            contender = kind(*row, folder=Path(self.folder.name), contenders=contenders)
+            start = theirs.recv() and time.process_time()
+            for _ in contender.run(self.steps, self.rounds):
+                theirs.send(time.process_time() - start)
+                start = theirs.recv() and time.process_time()
+
+        self.process = FORK.Process(target=work)
+        self.process.start()
+        theirs.close()
+
+    def begin(self):
+        self.pipe.send(True)
+        self.times.append([0.0, 0.0])
+
+    def turn(self):
+        """Returns whether its part has ended."""
+        start = time.perf_counter()
+        os.kill(self.process.pid, signal.SIGCONT)
+        ended = self.pipe.poll(TURN_SECONDS)
+        os.kill(self.process.pid, signal.SIGSTOP)
+        self.times[-1][0] += time.perf_counter() - start
+        if ended:
+            self.times[-1][1] = self.pipe.recv()
+        return ended
+
+    def close(self):
+        self.process.kill()
+        self.process.join()
+        self.folder.cleanup()
+
+
+def compare(row, kinds, steps, rounds, cpu_time):
+    kinds, field = {"none": Contender, "noise": Contender} | kinds, {}
+    with contextlib.ExitStack() as stack:
+        for name, kind in kinds.items():
+            field[name] = stack.enter_context(
+                contextlib.closing(Runner(kind, row, steps, rounds, len(kinds)))
+            )
+        for part in range(rounds + 4):
+            running = [one for one in field.values() if part < one.rounds + 4]
+            for one in running:
+                one.begin()
+            while running:
+                running = [one for one in random.sample(running, len(running)) if not one.turn()]
+    times = {name: np.array(one.times)[:, int(cpu_time)] for name, one in field.items()}
+    each = {name: times[name][3:-1] / one.steps for name, one in field.items()}
+    plain, first = (each["none"] + each["noise"]) / 2, (times["none"][1] + times["noise"][1]) / 2
 
     def ratio(name, base):
-        if field[name].slow:
-            return f"{field[name].times[0] / np.median(field[base].times):.1f}"
-        low, middle, high = np.percentile(np.divide(field[name].times, field[base].times), [25, 50, 75])
-        return f"{middle:.2f} ({low:.2f}-{high:.2f})"
+        low, middle, high = np.percentile(each[name] / base[: len(each[name])], [0, 50, 100])
+        return f"{middle:.1f}" if kinds[name].slow else f"{middle:.2f} ({low:.2f}-{high:.2f})"
 
-    first = (field["none"].first + field["noise"].first) / 2
-    print(
-        f"{' '.join(row)}: {np.median(field['none'].times) * 1e3:.2f} ms a step, and {first:.1f} s for the first"
-    )
+    print(f"{' '.join(row)}: {np.median(plain) * 1e3:.2f} ms a step, and {first:.1f} s for the first")
     for name in list(field)[1:]:
         others = [base for base in ("floor", "py_function") if name == "values" and base in field]
-        over = "".join(f"  over {base} {ratio(name, base)}" for base in others)
-        print(
-            f"  {name:12}{ratio(name, 'none'):18}first step {field[name].first / first:.2f}{over}", flush=True
-        )
-    if "replay" in field:
-        start = clock()
-        for variable in (*warm.model.variables, *warm.model.optimizer.variables):
-            variable.numpy()
-        print(f"  one copy of the state {(clock() - start) * 1e3:.0f} ms")
+        over = "".join(f"  over {base} {ratio(name, each[base])}" for base in others)
+        figure = ratio(name, each["none"] if name == "noise" else plain)
+        print(f"  {name:12}{figure:18}first step {times[name][1] / first:.2f}{over}", flush=True)
 
 
 def main():
@@ -378,7 +414,6 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.models) - set(ROWS):
         parser.error(f"there is no model {min(unknown)!r}")
-    clock = time.process_time if options.cpu_time else time.perf_counter
     for name in options.models or ROWS:
         loops, ways, steps, usual = ROWS[name]
         for way in options.ways or ways:
@@ -387,9 +422,10 @@ def main():
             if name in MODELS:  # these write out the outputs of dense layers
                 kinds = {one: kind for one, kind in kinds.items() if kind not in (Floor, PyFunction, Eager)}
             elif "values" in kinds:
-                verify(name, way)
+                with ProcessPoolExecutor(1, FORK) as process:
+                    process.submit(verify, name, way).result()
             for loop in (loop for loop in loops if loop in (options.loops or loops)):
-                compare((name, loop, way), kinds, options.steps or steps, options.rounds, clock)
+                compare((name, loop, way), kinds, options.steps or steps, options.rounds, options.cpu_time)
 
 
 if __name__ == "__main__":
