@@ -14,6 +14,7 @@ import contextlib
 import enum
 import functools
 import itertools
+import math
 import threading
 import time
 from collections import Counter, defaultdict, deque
@@ -36,6 +37,8 @@ from capture._transport.protocol import Transport
 
 #: How often the thread looks at the queues, which can't tell it that they are filling.
 _POLL_SECONDS = 0.025
+#: While they fill slowly it looks less often, since each look takes an op and the GIL from the step.
+_LONGEST_POLL_SECONDS = 0.2
 #: This much is worth draining: of bytes, and as a share of a queue.
 DRAIN_BYTES, _DRAIN_SHARE = 8 << 20, 1 / 32
 #: `write` waits while the drain is this far behind. Each write also counts for what Python's objects take.
@@ -341,9 +344,10 @@ class Drain:
 
     def _serve(self) -> None:
         interval = self._interval
-        deadline, behind = time.monotonic() + interval, False
+        emptied = time.monotonic()
+        deadline, behind, pause = emptied + interval, False, _POLL_SECONDS
         while not self._stopping:
-            woken = behind or self._woken.wait(min(_POLL_SECONDS, interval))
+            woken = behind or self._woken.wait(min(pause, deadline - time.monotonic()))
             self._woken.clear()
             urged, self._urged = self._urged, False
             if late := time.monotonic() >= deadline:
@@ -357,9 +361,15 @@ class Drain:
                     (queue.fullness() for queue in {q for e in fresh for q in e.queues}), default=0
                 )
                 behind = fullness >= 0.5
-                due = late or self.each_step or any(stage.holding for stage in self._stages)
+                prompt = self.each_step or any(stage.holding for stage in self._stages)
+                now, due = time.monotonic(), late or prompt
+                # How long a share takes to fill, at the rate since the last drain.
+                filling = (now - emptied) * _DRAIN_SHARE / fullness if fullness else math.inf
                 if due or woken or fullness >= _DRAIN_SHARE:
+                    emptied = now
                     self._drain(force=late or urged or behind, for_room=not due)
+                left = emptied + filling - time.monotonic() if fresh and not (prompt or woken) else 0
+                pause = min(max(left, _POLL_SECONDS), 2 * pause, _LONGEST_POLL_SECONDS)
             except Exception as error:
                 behind = False
                 self._diagnostics.report(("drain", type(error).__name__), error, self._diagnostics.on_error)

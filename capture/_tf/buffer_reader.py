@@ -47,7 +47,7 @@ _SMALLEST_VIEW = 1 << 20  # bytes; less is copied, so that it doesn't keep a who
 #: Fills that may be waiting to leave the device. With two, one can be copied while the next step runs.
 _MOST_WAITING = 2
 #: A fill this old is handed over however little it holds, since reading one in place makes XLA copy it.
-_OLDEST_SECONDS = 0.25
+_OLDEST_SECONDS = 1.0
 #: Buffers begin with stamps that are far apart, so that their tokens differ.
 _first_stamps = itertools.cycle(range(0, 1 << 31, 1 << 21))
 
@@ -352,7 +352,7 @@ class BufferReader:
 
     @property
     def has_arrays(self) -> bool:
-        return any(size.capacity for size in self._sizes.values())
+        return StorageType.LOG in self._sizes and self._sizes[StorageType.LOG].capacity > 0
 
     @property
     def size(self) -> BufferSize:

@@ -197,7 +197,10 @@ def _after_each_trace(hooks: Hooks, added: Callable[[Any, Any, Any], None]) -> N
 
 def _add_to_trace_keys(hooks: Hooks, part: Callable[[], Hashable]) -> None:
     def make(original: Original, scope_type: object = None) -> Any:
-        key, parts = original(scope_type), [own for own in (part() for part in _key_parts) if own is not None]
+        key, parts = original(scope_type), []
+        for each in _key_parts:
+            if (own := each()) is not None:
+                parts.append(own)
         return key._replace(scope_type=(scope_type, *parts)) if parts else key
 
     _key_parts.append(part)

@@ -101,6 +101,7 @@ _NAMES = {
         f"{_FUNCTIONS}.concrete_function:_DelayedRewriteGradientFunctions": "_backprop_function _func_graph",
         f"{_FUNCTIONS}.concrete_function:_TapeGradientFunctions": "_build_functions_for_outputs _func_graph",
         f"{_FUNCTIONS}.polymorphic_function:Function.__call__": "self OptionalXlaContext",
+        f"{_FUNCTIONS}.polymorphic_function:Function._initialize": "created_variables add_initializers_to",
         f"{_FUNCTIONS}.tracing_compilation:_create_concrete_function": "func_graph",
     },
     "coordinators": {"distribute.coordinator.cluster_coordinator:Closure": "_concrete_function"},
@@ -694,6 +695,29 @@ def keep_functions() -> None:
             graph = frame.f_locals["func_graph"]
         elif frame.f_code is polymorphic_function.Function._get_concrete_function_garbage_collected.__code__:
             notes(graph)["function"] = frame.f_locals["self"]
+
+
+def will_be_discarded(graph: Graph) -> bool:
+    """Whether this is a `tf.function`'s first trace and has made variables, as an optimizer's first step does.
+
+    TensorFlow then traces the function again. It runs the first trace only if an initial value needs its arguments.
+    """
+    first = polymorphic_function.Function._initialize.__code__
+    frames = (one for one in _frames() if one.f_code is _CREATES_TRACE or one.f_code is first)
+    tracing, caller = next(frames, None), next(frames, None)
+    if tracing is None or caller is None or caller.f_code is not first:
+        return False
+    if tracing.f_locals.get("func_graph") is not graph or not caller.f_locals["created_variables"]:
+        return False
+    initial = [value for _, value in caller.f_locals["add_initializers_to"] or ()]
+    waiting, seen = [value.op for value in initial if tf.is_symbolic_tensor(value)], set()
+    while waiting:
+        if (op := waiting.pop()) not in seen:
+            if op.type == "Placeholder" or op._is_stateful:  # which may be ordered after any other
+                return False
+            seen.add(op)
+            waiting += [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+    return True
 
 
 def function_behind(concrete: ConcreteFunction) -> Function | None:

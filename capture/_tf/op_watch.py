@@ -255,7 +255,7 @@ class OpWatches:
             for watch in opened.owner if opened.root and graph is internals.outermost(graph) else ():
                 note(Trace(marks={watch.opened}))
                 watch.check()
-        pending.flush(graph)
+        pending.finish(graph)
         queue_ops.keep_order_of_sums(graph)
         note_seen(graph, self._retraces.marks)
         if trace_of(graph) is not None:

@@ -65,6 +65,13 @@ def flush(graph: Graph) -> list[Tensor]:
     return done
 
 
+def finish(graph: Graph) -> None:
+    """As `flush`, at the end of the trace."""
+    if _waiting(graph) and internals.will_be_discarded(graph):
+        _waiting(graph).clear()
+    flush(graph)
+
+
 def flush_all() -> None:
     _flush_outer()
     flush(internals.default_graph())

@@ -105,7 +105,8 @@ class Retraces:
         """What to run for a call of the concrete function `own`."""
         eager = tf.executing_eagerly()
         place = None if eager else (self._frames.current(), internals.in_xla(), internals.purposes())
-        choices = self._choices.get(place) or self._choices.setdefault(place, weakref.WeakKeyDictionary())
+        if (choices := self._choices.get(place)) is None:
+            choices = self._choices.setdefault(place, weakref.WeakKeyDictionary())
         choice = choices.get(own)
         if choice is not None and (choice.version == self._version or not may_trace):
             return choice

@@ -48,6 +48,8 @@ _UNREPRODUCIBLE = (
     "PyFunc",
     "EagerPyFunc",
 )
+#: Variables of one shape with up to this many elements are summed by one op, which costs more than copying them.
+_STACKED = 4096
 _AGGREGATIONS: dict[tf.VariableAggregation, Literal["sum", "mean", "first"]] = {
     tf.VariableAggregation.SUM: "sum",
     tf.VariableAggregation.MEAN: "mean",
@@ -194,6 +196,8 @@ def trace_step(tapper: Tapper, step: Callable[[Nest], Nest], data: Nest) -> Nest
     data = tapper.written_before(data)
     start = len(graph.get_operations())
     result = step(data)
+    if internals.will_be_discarded(graph):
+        return result
 
     usage = usage_of(graph.get_operations()[start:])
     written = _numbers(usage)
@@ -356,8 +360,24 @@ def _sums(tensors: Sequence[Tensor], results: Sequence[Tensor]) -> Tensor:
     A finite result may add up to more than its type holds, as masked logits do.
     """
     tensors = [*tensors, *(tf.where(_is_finite(result), 0.0, math.nan) for result in results)]
-    totals = [tf.reduce_sum(tf.cast(t, tf.float32) if t.dtype.size < 4 else t) for t in tensors]
-    return tf.stack([tf.cast(tf.abs(t) if t.dtype.is_complex else t, tf.float32) for t in totals] or [0.0])
+    alike: dict[object, list[int]] = {}
+    for place, tensor in enumerate(tensors):
+        small = tensor.shape.is_fully_defined() and tensor.shape.num_elements() <= _STACKED
+        alike.setdefault((tensor.dtype, *tensor.shape) if small else place, []).append(place)
+    groups = sorted(alike.values(), key=len)
+    single = [_total(tensors[group[0]], None) for group in groups if len(group) == 1]
+    totals = [tf.stack(single)] if single else []
+    for group in groups[len(single) :]:
+        stacked = tf.stack([tensors[place] for place in group])
+        totals.append(_total(stacked, list(range(1, stacked.shape.rank))))
+    order = np.argsort([place for group in groups for place in group])
+    return tf.gather(tf.concat(totals, 0), order) if totals else tf.zeros(1)
+
+
+def _total(tensor: Tensor, axes: list[int] | None) -> Tensor:
+    total = tf.cast(tensor, tf.float32) if tensor.dtype.size < 4 else tensor
+    total = total if axes == [] else tf.reduce_sum(total, axes)
+    return tf.cast(tf.abs(total) if total.dtype.is_complex else total, tf.float32)
 
 
 def _is_finite(tensor: Tensor) -> Tensor:

@@ -244,6 +244,28 @@ def test_steps_are_counted_in_a_trace_that_has_no_taps(path, keras):
     assert column(path, "d/output", "step") == [3, 4, 5]
 
 
+@pytest.mark.parametrize("from_argument", [False, True])
+def test_the_trace_that_makes_a_variable_gets_writes_only_if_it_runs(path, from_argument):
+    made, transformed = [], []
+
+    def negated(x):
+        transformed.append(x)
+        return -x
+
+    @tf.function
+    def step(x):
+        if not made:
+            made.append(tf.Variable(x if from_argument else tf.fill([], 2.0)))
+        capture.tap("sum", made[0].assign_add(x), transform=negated)
+
+    with capture.session(path):
+        for _ in range(3):
+            with capture.step():
+                step(tf.constant(2.0))
+    assert values(path, "sum") == [-4, -6, -8]
+    assert len(transformed) == 1 + from_argument
+
+
 def test_a_closed_session_holds_no_model(path, keras):
     model = scale(keras)
     model.compile("sgd", "mse")
