@@ -20,6 +20,7 @@ import random
 import signal
 import tempfile
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
@@ -33,6 +34,7 @@ from _models import LAYERS, MODELS, SIZES, Net, build, endless
 import capture
 
 tf.get_logger().setLevel("ERROR")  # it takes each model's step for a retrace of the last
+warnings.filterwarnings("ignore", "The run at .* grows by")
 
 WATCHED = ("output", "weight", "weight_grad", "update")
 TURN_SECONDS = 0.1
@@ -406,7 +408,7 @@ def main():
     parser.add_argument(
         "--only", nargs="+", choices=OURS | PEERS, help="in place of each model's usual contenders"
     )
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, help="in a round")
     parser.add_argument(
         "--cpu-time", action="store_true", help="which is steadier on a machine that others use"

@@ -368,7 +368,7 @@ class Drain:
                 if due or woken or fullness >= _DRAIN_SHARE:
                     emptied = now
                     self._drain(force=late or urged or behind, for_room=not due)
-                left = emptied + filling - time.monotonic() if fresh and not (prompt or woken) else 0
+                left = 0 if prompt or woken else emptied + filling - time.monotonic()
                 pause = min(max(left, _POLL_SECONDS), 2 * pause, _LONGEST_POLL_SECONDS)
             except Exception as error:
                 behind = False
