@@ -288,7 +288,8 @@ OURS = {
 #: None of them compiles under XLA.
 PEERS = {"py_function": PyFunction, "eager": Eager, "tf.summary": Histogram, "debugger": Debugger}
 REAL = ("stats", "replay", "health", "tf.summary", "debugger")
-#: For each model: its loops, its ways, the steps in a round, and its contenders. Replay copies the state every 64 steps.
+#: For each model: its loops, its ways, the steps in a round, and its contenders.
+#: Replay copies the state once in 64 steps.
 ROWS = {
     "cnn": (["fit"], ["graph", "xla"], 64, REAL),
     "transformer": (["fit"], ["graph", "xla"], 64, REAL),

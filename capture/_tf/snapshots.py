@@ -363,7 +363,8 @@ def _sums(tensors: Sequence[Tensor], results: Sequence[Tensor]) -> Tensor:
     alike: dict[object, list[int]] = {}
     for place, tensor in enumerate(tensors):
         small = tensor.shape.is_fully_defined() and tensor.shape.num_elements() <= _STACKED
-        alike.setdefault((tensor.dtype, *tensor.shape) if small else place, []).append(place)
+        stacks = small and tensor.dtype.size > 1  # few ops have kernels for float8
+        alike.setdefault((tensor.dtype, *tensor.shape) if stacks else place, []).append(place)
     groups = sorted(alike.values(), key=len)
     single = [_total(tensors[group[0]], None) for group in groups if len(group) == 1]
     totals = [tf.stack(single)] if single else []
