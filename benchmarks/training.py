@@ -1,6 +1,6 @@
 """What capture costs a training step, beside its peers.
 
-    python benchmarks/training.py                                   # every row, in under 20 minutes
+    python benchmarks/training.py                                   # every row
     python benchmarks/training.py transformer --ways xla --only stats replay --rounds 15
 
 A shared machine's speed drifts within a second. So each contender has a process of its own, and these take turns of a
