@@ -22,6 +22,7 @@ from capture._hooks.attributes import Hooks, Original
 from capture._hooks.features import Feature, Features
 from capture._jax import internals, keras_values, primitives, retracing, tapping, values
 from capture._jax.calls import Calls
+from capture._jax.dispatch import Dispatch
 from capture._jax.internals import Array
 from capture._jax.keras_steps import StepFunctions
 from capture._jax.losses import Losses
@@ -70,6 +71,7 @@ class _Recorder:
         hooks.set(primitives, "listeners", [self._calls])
         active.publish(hooks, self._tapper)
         retracing.for_session(hooks)
+        Dispatch().hook(hooks)
 
     def hook_keras(self, name: str) -> None:
         keras, hooks = keras_internals.flavor(name), self._hooks

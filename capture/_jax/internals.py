@@ -13,6 +13,7 @@ upstream.require(
         "jax": "make_user_context",
         "jax._src.ad_util": "zeros_like_aval",
         "jax._src.api:value_and_grad": "vjp",
+        "jax._src.config": "trace_context",
         "jax._src.core": "trace_ctx eval_trace unsafe_get_trace_stack",
         "jax._src.dispatch:xla_primitive_callable": "_apply_primitive",
         "jax._src.distributed:State": "process_id num_processes",
@@ -22,6 +23,7 @@ upstream.require(
         "jax._src.interpreters.partial_eval:DynamicJaxprTracer": "parent",
         "jax._src.lax.control_flow.loops:_scan_linearize": "_scan_known_hoisting",
         "jax._src.pjit:_cpp_pjit": "cache_miss _infer_params _run_python_pjit",
+        "jax._src.pjit:_infer_params": "parse_arguments tracing_registry",
         "jax._src.pjit:_pjit_call_impl": "_pjit_call_impl_python",
         "jax._src.pjit:_run_python_pjit": "_pjit_call_impl_python",
     }
@@ -30,6 +32,8 @@ upstream.require(
 from jax._src import (  # noqa: E402
     ad_util,
     api,
+    array,
+    config,
     core,
     distributed,
     effects,
@@ -37,9 +41,11 @@ from jax._src import (  # noqa: E402
     pjit,
     sharding_impls,
     source_info_util,
+    tree_util,
 )
 from jax._src.interpreters import ad, partial_eval  # noqa: E402
 from jax._src.lax.control_flow import loops  # noqa: E402
+from jax._src.lib import jax_jit  # noqa: E402
 
 #: An array, or a tracer that stands for one.
 Array: TypeAlias = Any
@@ -72,6 +78,16 @@ def allow_everywhere(effect: type) -> None:
         effects.partial_eval_kept_effects,
     ):
         allowed.add_type(effect)
+
+
+def signature_of(settings: Any, args: Any, kwargs: dict[str, Any]) -> tuple[list[object], list[Array]]:
+    """All that `TRACING` chooses a trace by, in objects that mostly stay the very same, and the traced arguments."""
+    static = settings.static_argnums, settings.static_argnames
+    structure, arrays = jax_jit.parse_arguments(
+        args, tuple(kwargs.values()), tuple(kwargs), *static, tree_util.tracing_registry
+    )
+    types = [(one.aval, one.sharding) if type(one) is array.ArrayImpl else core.typeof(one) for one in arrays]
+    return [settings, structure, config.trace_context(), types], arrays
 
 
 def processes() -> tuple[int, int]:

@@ -47,6 +47,15 @@ def test_a_function_that_ran_before_records_in_each_session_and_not_between(tmp_
         assert_equal(values(tmp_path / name, "x"), list(X[::2]))
 
 
+def test_a_function_whose_arguments_change_shape_dtype_and_structure(path):
+    step, batches = jit(lambda x: capture.tap("x", x)), [X, X, X, X[:2], X[:2], X.astype("int32"), X]
+    with capture.session(path):
+        for batch in batches:
+            assert_equal([np.asarray(step(ops.convert_to_tensor(batch)))], [batch])
+        assert list(step({"key": ops.convert_to_tensor(X)})) == ["key"]
+    assert_equal(values(path, "x"), batches)
+
+
 def test_outside_steps_each_tap_counts_its_own(path):
     step, seen = jit(lambda x: capture.tap("x", x, every=2, callback=lambda r: seen.append(r.value))), []
     with capture.session(path):
