@@ -1,8 +1,12 @@
 """The models that `training.py` trains, each on one batch that repeats."""
 
+import itertools
+
 import keras
 import tensorflow as tf
 from keras import layers
+
+ON_JAX = keras.backend.backend() == "jax"
 
 
 def cnn():
@@ -51,6 +55,9 @@ def build(name, *, jit_compile, kind=keras.Model):
 
 def endless(data):
     """With autotuning, the end of `fit` waits for a thread that sleeps ever longer, which rounds its time up."""
+    if ON_JAX:  # which would copy each batch from TensorFlow
+        batch = [keras.ops.convert_to_tensor(part.numpy()) for part in next(iter(data))]
+        return (tuple(batch) for _ in itertools.count())
     options = tf.data.Options()
     options.autotune.enabled = False
     return data.repeat().with_options(options)

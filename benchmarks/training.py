@@ -2,6 +2,7 @@
 
     python benchmarks/training.py                                   # every row
     python benchmarks/training.py transformer --ways xla --only stats replay --rounds 15
+    KERAS_BACKEND=jax python benchmarks/training.py                 # the rows of `fit`, on JAX
 
 A shared machine's speed drifts within a second. So each contender has a process of its own, and these take turns of a
 tenth of a second, while the others are stopped with all their threads. Each figure is the median of a ratio within one
@@ -26,10 +27,11 @@ from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
+import jax
 import keras
 import numpy as np
 import tensorflow as tf
-from _models import LAYERS, MODELS, SIZES, Net, build, endless
+from _models import LAYERS, MODELS, ON_JAX, SIZES, Net, build, endless
 
 import capture
 
@@ -58,7 +60,7 @@ class Contender:
         self.make()
 
     def make(self):
-        jit, eager = self.way == "xla", self.way == "eager"
+        jit, eager = self.way in ("xla", "jax"), self.way == "eager"
         if self.name in MODELS:
             self.model, self.data = build(self.name, jit_compile=jit, kind=self.kind)
             return
@@ -264,6 +266,51 @@ class Histogram(Contender):
         self.writer.flush()
 
 
+class CalledBack(keras.Model):
+    """On JAX, gives `look` each tensor that `Stats` watches."""
+
+    def train_step(self, state, data):
+        weights, others, slots, totals = state
+        inner = [layer for layer in self.layers if not isinstance(layer, keras.layers.InputLayer)]
+        exposed = keras.Model(self.input, [layer.output for layer in inner])
+
+        def forward(weights):
+            outputs, new_others = exposed.stateless_call(weights, others, data[0], training=True)
+            return self.loss(data[1], outputs[-1]), (outputs, new_others)
+
+        (loss, (outputs, new_others)), gradients = jax.value_and_grad(forward, has_aux=True)(weights)
+        new, slots = self.optimizer.stateless_apply(slots, gradients, weights)
+        updates = [one - old for one, old in zip(new, weights, strict=True)]
+        for number, value in enumerate([*outputs, *weights, *others, *gradients, *updates]):
+            self.look(str(number), value)
+        return {"loss": loss}, (new, new_others, slots, totals)
+
+
+class DebugCallback(Contender):
+    """For a real model NumPy takes four statistics of each value. For the dense layers it saves each."""
+
+    kind = CalledBack
+
+    def make(self):
+        super().make()
+        self.model.look = self.look
+
+    def look(self, name, value):
+        numbers = itertools.count()
+
+        def receive(x):
+            x = np.asarray(x)
+            if self.name in MODELS:
+                self.latest = x.min(), x.max(), x.mean(), x.std()
+            else:
+                np.save(self.folder / f"{name}-{next(numbers)}.npy", x)
+
+        jax.debug.callback(receive, value)
+
+    def finish(self):
+        jax.effects_barrier()
+
+
 class Debugger(Contender):
     slow = True
 
@@ -302,6 +349,12 @@ ROWS = {
         ("floor", "values", "stats", "every=100", "py_function"),
     ),
 }
+if ON_JAX:
+    PEERS = {"callback": DebugCallback}
+    ROWS = {
+        name: (["fit"], ["jax"], steps, (*usual, *(["callback"] if name != "resnet50" else [])))
+        for name, (_, _, steps, usual) in ROWS.items()
+    }
 
 
 def verify(size, way):
@@ -391,7 +444,7 @@ def compare(row, kinds, steps, rounds, cpu_time):
 
     print(f"{' '.join(row)}: {np.median(plain) * 1e3:.2f} ms a step, and {first:.1f} s for the first")
     for name in list(field)[1:]:
-        others = [base for base in ("floor", "py_function") if name == "values" and base in field]
+        others = [base for base in ("floor", "py_function", "callback") if name == "values" and base in field]
         over = "".join(f"  over {base} {ratio(name, each[base])}" for base in others)
         figure = ratio(name, each["none"] if name == "noise" else plain)
         print(f"  {name:12}{figure:18}first step {times[name][1] / first:.2f}{over}", flush=True)
@@ -424,7 +477,7 @@ def main():
             kinds = {kind: known[kind] for kind in options.only or usual if kind in known}
             if name in MODELS:  # these write out the outputs of dense layers
                 kinds = {one: kind for one, kind in kinds.items() if kind not in (Floor, PyFunction, Eager)}
-            elif "values" in kinds:
+            elif "values" in kinds and not ON_JAX:
                 with ProcessPoolExecutor(1, FORK) as process:
                     process.submit(verify, name, way).result()
             for loop in (loop for loop in loops if loop in (options.loops or loops)):
