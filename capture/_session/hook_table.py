@@ -46,9 +46,11 @@ class KerasHooks:
         self.hooks.replace(api.layers.Layer, "__init__", partial(lines.noting, only_direct=False))
         for kind in (api.losses.Loss, *(kind for kind, _ in keras.optimizers)):
             self.hooks.replace(kind, "__init__", partial(lines.noting, only_direct=True))
+        # Keras loads a model with no optimizer if its `compile` is not that of the class that defines it.
+        compiler = next(kind for kind in trainer.__mro__ if "compile" in vars(kind))
         table: list[tuple[Feature, list[internals.Attribute], Original]] = [
             (Feature.ALWAYS, [(trainer, "fit")], partial(self.epochs.fit, keras)),
-            (Feature.ALWAYS, [(trainer, "compile")], lines.compile),
+            (Feature.ALWAYS, [(compiler, "compile")], lines.compile),
             (Feature.ALWAYS, [(api.Model, name) for name in calls], self.tap_layers.expect),
             (Feature.ALWAYS, keras.scaling_optimizers, apply),
             (
