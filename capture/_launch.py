@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 from capture._core import options as _options
 from capture._core.errors import CaptureWarning
 from capture._core.sampling import whole
+from capture._runtime import backend
 from capture._store.layout import read_root
 from capture._store.location import in_memory, open_files
 from capture._store.rendezvous import already_exists
@@ -67,6 +68,11 @@ def launch(
         >>> capture.launch(train, "runs/launch")
         [1]
     """
+    if backend.name() == "jax":
+        raise TypeError(
+            "capture.launch runs a tf.distribute strategy, and this process is on the 'jax' back end. Start the "
+            "processes yourself, and in each call jax.distributed.initialize and then capture.session."
+        )
     if not callable(fn):
         raise TypeError(
             f"launch takes the function first and then the path, but got a {type(fn).__name__} as the function."

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from collections.abc import Set as AbstractSet
@@ -119,7 +120,7 @@ class _Recorder:
         retracing.SESSION.set_global(mark)
 
     def wants_watches(self) -> bool:
-        return not retracing.UNRECORDED.value
+        return not retracing.UNRECORDED.value and not _in_dataset()
 
     def begin_model_call(self) -> None:
         if not self._tapper.here.in_keras_step:
@@ -173,6 +174,12 @@ class _Recorder:
 
     def skipped(self, overflowed: Array) -> None:
         tapping.signal(EntryType.SKIPPED, overflowed)
+
+
+def _in_dataset() -> bool:
+    """Whether TensorFlow is tracing. Keras's preprocessing layers run in `tf.data` on every back end."""
+    is_eager = getattr(sys.modules.get("tensorflow"), "executing_eagerly", None)
+    return is_eager is not None and not is_eager() and not internals.is_tracing()
 
 
 class _Jax:

@@ -24,6 +24,7 @@ from capture._jax.payload import Keeping
 from capture._jax.primitives import EFFECT, Mark, Site, sites_in, tap_p
 from capture._jax.readback import CallResults, Node, Tokens, names_in
 from capture._jax.rewriting import Body, Rewriting
+from capture._keras import internals as keras_internals
 from capture._runtime import Runtime
 from capture._runtime.diagnostics import listing
 from capture._runtime.drain import Event
@@ -116,7 +117,7 @@ class Calls:
 
     def lowered(self, site: Site) -> None:
         names = [entry.spec.name for entry in site.entries if entry.is_record]
-        if names and site not in self._known:
+        if names and site not in self._known and not keras_internals.is_idle():  # as `model.export` is
             self._runtime.diagnostics.warn(_AHEAD_OF_TIME.format(listing(names)))
 
     def close(self) -> None:
@@ -138,6 +139,8 @@ class Calls:
 
     def _choose(self, function: _Function, span: StepSpan | None) -> _Choice:
         sampler = self._sampler
+        if (span is None or span.marked) and keras_internals.is_idle():  # as when a layer's `build` calls it
+            return frozenset(), False
         if span is None:  # each tap counts its own steps, so the drain chooses
             due = function.rules if "other" in sampler.sampling.modes else ()
             return frozenset(rule for rule in due if rule.schedule is not Schedule.REPLAY), True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -26,6 +27,7 @@ upstream.require(
         "jax._src.pjit:_infer_params": "parse_arguments tracing_registry",
         "jax._src.pjit:_pjit_call_impl": "_pjit_call_impl_python",
         "jax._src.pjit:_run_python_pjit": "_pjit_call_impl_python",
+        "jax._src.source_info_util": "register_exclusion",
     }
 )
 
@@ -66,6 +68,9 @@ HOISTING = loops, "_scan_known_hoisting"
 #: The modules and functions under which JAX caches a trace that it may use again anywhere.
 CACHING_FRAMES = {("jax._src.pjit", "cache_miss"), ("jax._src.ad_checkpoint", "fun_remat")}
 zeros_like = ad_util.zeros_like_aval
+
+# Or JAX's errors and profiles would give the line of a hook of ours as the one that made an op.
+source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
 def allow_everywhere(effect: type) -> None:

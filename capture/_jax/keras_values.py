@@ -15,6 +15,7 @@ from capture._core.nests import Nest
 from capture._hooks.attributes import Hooks, Original
 from capture._jax import internals
 from capture._jax.internals import Array
+from capture._jax.sharding import any_sharding
 from capture._runtime.backend import PROJECTION_TURNS, SAMPLE_OFFSET, Op, WeightedLoss
 
 _KINDS: dict[str, Any] = {"sub": "difference", "mul": "product"} | dict.fromkeys(
@@ -28,6 +29,7 @@ def unscaled(gradient: Array, loss_scale: Array | None) -> Array:
     return gradient.astype(jnp.promote_types(gradient.dtype, jnp.float32)) / loss_scale
 
 
+@any_sharding
 def sample(value: Array, width: int, rows: int, columns: int) -> Array:
     matrix = value.reshape(-1, width)
     places, stride = jnp.arange(min(len(matrix), rows)), max(len(matrix) // rows, 1)
@@ -35,6 +37,7 @@ def sample(value: Array, width: int, rows: int, columns: int) -> Array:
     return matrix if columns == width else matrix[:, jnp.arange(columns) * width // columns]
 
 
+@any_sharding
 def projections(parts: Sequence[Array], examples: int) -> Array:
     size = min(len(parts[0]), examples)
     total = jnp.zeros((size, len(PROJECTION_TURNS)), jnp.float32)
@@ -48,6 +51,7 @@ def projections(parts: Sequence[Array], examples: int) -> Array:
     return total
 
 
+@any_sharding
 def example_losses(losses: Sequence[WeightedLoss]) -> Array:
     each = [_each_example(loss) * (1 if loss.loss_weight is None else loss.loss_weight) for loss in losses]
     sizes = [own.size for own in each if own.ndim]

@@ -84,7 +84,12 @@ class Losses:
             trained = {id(one): one for one, value in own.state if internals.is_of_ended_trace(value)}
             is_scaled = own.scaled is not None and internals.primal(loss) is own.scaled[1]
             self._found(own.scaled[0] if own.scaled and is_scaled else loss, list(trained.values()))
-        return loss, lambda gradient: backward(gradient)[1:], *more
+        # JAX's own is a tree of its residuals, and some callers return it from a compiled function.
+        return loss, jax.tree_util.Partial(_without_probe, backward), *more
+
+
+def _without_probe(backward: Original, gradient: Nest) -> Nest:
+    return backward(gradient)[1:]
 
 
 def _tie(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:

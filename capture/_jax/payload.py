@@ -16,6 +16,7 @@ import numpy as np
 from capture._core.spec import CallbackGroup
 from capture._jax import reductions
 from capture._jax.internals import Array
+from capture._jax.sharding import first_rows
 from capture._runtime import writes
 from capture._runtime.writes import Entry, Part, WriteGroup, WriteLayout
 
@@ -58,7 +59,7 @@ def lay_out(
         if value is not None:
             form = entry.form
             if form.examples and value.ndim and entry.spec.transform is None:
-                value = value[: form.examples]
+                value = first_rows(value, form.examples)
             whole = form.keep != "stats" or callback_group is not None or (form.sampled and keeping.sampled)
             size = _nbytes(value) * repeats
             on_device = not whole and reductions.can_reduce(value) and not size <= keeping.room

@@ -14,6 +14,7 @@ import numpy as np
 
 from capture._core.statistics import LOWEST
 from capture._jax.internals import Array
+from capture._jax.sharding import any_sharding
 from capture._runtime.blocks import COUNT_BASE
 from capture._runtime.writes import WIDE_SIDE
 
@@ -28,6 +29,7 @@ def can_reduce(value: Array) -> bool:
 
 
 @jax.jit  # type: ignore[untyped-decorator]
+@any_sharding
 def summary(value: Array) -> Array:
     """In two passes, which stay accurate for huge and tiny numbers, and for a mean that dwarfs their spread."""
     x = _as_real(value)
@@ -52,6 +54,7 @@ def summary(value: Array) -> Array:
 
 
 @jax.jit  # type: ignore[untyped-decorator]
+@any_sharding
 def histogram(value: Array) -> Array:
     x = _as_real(value)
     size = jnp.clip(jnp.abs(x), 2.0**LOWEST, 2.0 ** (LOWEST + WIDE_SIDE - 1))

@@ -21,9 +21,14 @@ SESSION: Any = jax.make_user_context(None)
 #: What stands for this thread's patches.
 _PATCHES: Any = jax.make_user_context(None)
 UNRECORDED: Any = jax.make_user_context(False)
-#: None of their compiled functions calls one of the user's.
+#: None of their compiled functions calls one of the user's, but for those of `_HIGHER_ORDER`.
 _LIBRARY = tuple(
     f"jax{private}.{name}" for private in ("", "._src") for name in ("numpy", "lax", "nn", "random")
+)
+_HIGHER_ORDER = (
+    "jax._src.lax.control_flow",
+    "jax._src.numpy.ufunc_api",
+    "jax._src.numpy.lax_numpy._piecewise",
 )
 
 
@@ -71,6 +76,9 @@ def _spare_library(hooks: Hooks) -> None:
 
 def _is_librarys(function: Original) -> bool:
     """JAX also compiles a function of its own for each eager op."""
-    return inspect.isfunction(function) and (
-        "_apply_primitive" in vars(function) or str(function.__module__).startswith(_LIBRARY)
+    if not inspect.isfunction(function):
+        return False
+    name = f"{function.__module__}.{function.__name__}"
+    return "_apply_primitive" in vars(function) or (
+        name.startswith(_LIBRARY) and not name.startswith(_HIGHER_ORDER)
     )

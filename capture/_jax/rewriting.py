@@ -71,6 +71,8 @@ class Body:
         if site.mark is Mark.STEP_END:
             self._add([readback.StepEnd()], [])
         chosen = list(filter(self._rewriting.is_chosen, site.entries))
+        # A jaxpr has a constant scalar as a plain number.
+        operands = [one if isinstance(one, jax.Array) else jnp.asarray(one) for one in operands]
         apart = chosen and (site.when is not None or site.callback_group is not None)
         if apart:
             self._write()

@@ -22,6 +22,7 @@ from capture._core.nests import Nest
 from capture._core.spec import HIGHEST_RANK, LARGEST_RECORD, CaptureMode, TapSpec
 from capture._jax import internals, primitives, reductions
 from capture._jax.internals import Array
+from capture._jax.sharding import first_rows
 from capture._keras import Variable
 from capture._keras import internals as keras_internals
 
@@ -100,29 +101,41 @@ def _keras(module: str) -> Any:
 
 def check(spec: TapSpec, value: Any, *, alone: bool) -> None:
     """Refuses a value that the user can't have meant. `alone` is false for one of several in a structure."""
-    if not is_tensor(value):
-        fix = "Tap an array or a variable, or a dict, list or tuple of them; jnp.asarray makes one."
+    if not (is_tensor(value) or _is_argument(value)):
+        fix = "Tap a JAX array or a variable, or a dict, list or tuple of them; jnp.asarray makes one."
         if isinstance(value, jax.Array):
             fix = "For a random key, tap jax.random.key_data(key)."
         elif type(value).__module__.startswith("tensorflow"):
-            fix = (
-                "This process records its 'jax' back end. To record TensorFlow, set KERAS_BACKEND=tensorflow."
-            )
-        raise TypeError(f"The tap {spec.name!r} can't record a {type(value).__name__}. {fix}")
+            fix = "To record TensorFlow, set KERAS_BACKEND=tensorflow."
+        raise TypeError(
+            f"The tap {spec.name!r} can't record a {type(value).__name__} on the 'jax' back end. {fix}"
+        )
     if alone and spec.grad and not has_gradient(value):
         raise TypeError(
-            f"The tap {spec.name!r} has grad=True, but {value.dtype} has no gradient. Leave grad out."
+            f"The tap {spec.name!r} has grad=True, but {as_tensor(value).dtype} has no gradient. Leave grad out."
         )
 
 
+def _is_argument(value: object) -> bool:
+    """With `jit` turned off, as by `jax_debug_nans`, a function gets NumPy's arrays and plain numbers.
+
+    In a trace they would be constants, which is a mistake.
+    """
+    if isinstance(value, np.ndarray | np.generic):
+        is_numeric = value.dtype == bool or jnp.issubdtype(value.dtype, jnp.number)
+    else:
+        is_numeric = isinstance(value, int | float | complex)
+    return bool(is_numeric) and not internals.is_tracing()
+
+
 def has_gradient(value: Array) -> bool:
-    return bool(jnp.issubdtype(value.dtype, jnp.inexact))
+    return bool(jnp.issubdtype(jnp.result_type(value.dtype if is_variable(value) else value), jnp.inexact))
 
 
 def recorded(spec: TapSpec, form: CaptureMode, value: Array) -> Array:
     """What a tap's record is made from. With no `transform`, its examples are cut out later, after any `vmap`."""
     if spec.transform is not None:
-        first = value[: form.examples] if form.examples and value.ndim else value
+        first = first_rows(value, form.examples) if form.examples and value.ndim else value
         try:
             value = spec.transform(jax.lax.stop_gradient(first))
         except Exception as error:

@@ -231,6 +231,17 @@ def test_a_patch_leaves_alone_a_teacher_that_shares_a_compiled_function():
             assert np.ravel(step(x)).tolist() == [1, 0, 1]
 
 
+def test_a_model_that_is_loaded_in_a_session_has_its_optimizer(path, tmp_path):
+    model = network()
+    model.optimizer.build(model.trainable_variables)
+    model.optimizer.iterations.assign(7)
+    with capture.session(path):
+        capture.tap("x", ops.ones(1))
+        model.save(tmp_path / "model.keras")
+        loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert int(loaded.optimizer.iterations) == 7
+
+
 def test_an_error_that_stops_fit_leaves_the_model_its_weights(path):
     model, x = network(), X.copy()
     x[9] = np.nan
@@ -314,3 +325,53 @@ def test_a_sharded_value_is_read_whole(path, as_on_accelerator, kind, keep):
         assert_close(
             [values(path, "wide/output")[0], values(path, "wide/kernel")[0]], [X[:4] @ kernel, kernel]
         )
+
+
+@only_jax
+def test_health_and_batch_with_explicit_sharding(path):
+    jax, model = framework.jax, network()
+    expected, others = (
+        by_hand(model.get_weights(), [range(4)]),
+        [one.value for one in model.non_trainable_variables],
+    )
+
+    @jax.jit
+    @jax.grad
+    def gradient(weights, x, y):
+        return keras.losses.MeanSquaredError()(y, model.stateless_call(weights, others, x)[0])
+
+    weights = model.get_weights()
+    with (
+        jax.set_mesh(jax.make_mesh((4,), ("batch",), (jax.sharding.AxisType.Explicit,))),
+        capture.session(path),
+    ):
+        capture.watch(model, what=("health", "batch"))
+        with capture.step():
+            gradient(weights, *jax.device_put((X[:4], Y[:4]), jax.P("batch")))
+    assert_close(values(path, "batch/loss"), expected["batch/loss"])
+    assert_close(values(path, "hidden/input/sample"), [X[:4]])
+
+
+@only_jax
+@pytest.mark.filterwarnings("ignore:The `native_serialization`")
+def test_what_keras_runs_to_build_or_export_or_in_a_dataset_is_not_recorded(path, tmp_path):
+    import tensorflow as tf
+
+    double = framework.jit(lambda x: capture.tap("doubled", 2 * x))
+
+    class Double(layers.Layer):
+        def build(self, shape):
+            double(ops.zeros((1, 3)))
+
+        def call(self, x):
+            return double(x)
+
+    with capture.session(path):
+        model = keras.Sequential([keras.Input((3,)), scale := layers.Rescaling(3, name="scale"), Double()])
+        capture.watch(model, "scale", what="input")
+        assert_close(list(tf.data.Dataset.from_tensors(X).map(scale)), [3 * X])
+        model(X)
+        model.export(tmp_path / "exported", verbose=False)
+    assert_equal([*values(path, "scale/input"), *values(path, "doubled")], [X, 6 * X])
+    exported = tf.saved_model.load(tmp_path / "exported")
+    assert_close([exported.serve(X)], [6 * X])

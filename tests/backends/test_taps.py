@@ -147,6 +147,11 @@ def test_once_under_rematerialization(path):
     assert_close([one.value for one in found], [2 * np.cos(second) * np.cos(first), np.cos(second)])
 
 
+def test_a_constant_of_a_compiled_function(path):
+    run_steps(path, jit(lambda x: x * capture.tap("rate", ops.convert_to_tensor(0.5))), X[:1])
+    assert_equal(values(path, "rate"), [np.float32(0.5)])
+
+
 def test_a_nan_stops_the_loop_at_its_step(path):
     step = jit(lambda x: capture.tap("log", ops.log(x)))
     with pytest.raises(capture.NonFiniteError, match="'log'"):
@@ -204,8 +209,60 @@ def test_donated_arguments_a_reference_as_the_condition_and_a_custom_gradient(pa
 
 
 @only_jax
+def test_explicit_sharding_of_the_axes_that_are_cut_and_reduced(path, as_on_accelerator):
+    jax, x = framework.jax, np.tile(X[0], 2732)
+    mesh = jax.make_mesh((2, 2), ("rows", "columns"), (jax.sharding.AxisType.Explicit,) * 2)
+
+    def step(x):
+        capture.tap("first", x, examples=1)
+        capture.tap("all", x, keep="stats", histogram=True)
+
+    sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.P("rows", "columns")))
+    with capture.session(path, on_error="raise"):
+        jit(step)(sharded)
+        capture.tap("first", sharded, examples=1)
+        with jax.set_mesh(mesh):
+            jit(step)(sharded)
+    assert_equal(values(path, "first"), [x[:1]] * 3)
+    assert_close(capture.open(path).stats("all")["std"], [x.std()] * 2)
+
+
+@only_jax
+def test_with_jit_turned_off_arguments_are_not_jaxs_arrays(path):
+    step = jit(lambda x, rate: capture.tap("x", x) * capture.tap("rate", rate))
+    with capture.session(path), framework.jax.disable_jit():
+        step(X, 0.5)
+    assert_equal([*values(path, "x"), *values(path, "rate")], [X, np.float32(0.5)])
+
+
+@only_jax
+def test_a_function_that_one_of_jaxs_has_compiled_is_traced_again(path):
+    def positive(x):
+        return capture.tap("x", x)
+
+    def step(x):
+        return framework.jax.numpy.piecewise(x, [x > 0], [positive, 0])
+
+    step(X[0])
+    run_steps(path, step, X[:1])
+    assert_equal(values(path, "x"), [X[0]])
+
+
+@only_jax
+def test_jax_lists_the_same_residuals_and_lines_in_a_session(path, capsys):
+    from jax.ad_checkpoint import print_saved_residuals
+
+    print_saved_residuals(ops.sin, X[0])
+    bare = capsys.readouterr().out
+    with capture.session(path):
+        print_saved_residuals(ops.sin, capture.tap("x", X[0]))
+    assert capsys.readouterr().out == bare
+
+
+@only_jax
 def test_what_jax_cannot_do_names_its_cause(path):
     import tensorflow as tf
+    from jax.experimental import sparse
 
     step = jit(lambda x: capture.tap("x", x))
     with pytest.warns(capture.CaptureWarning, match="ahead of time"), capture.session(path):
@@ -214,6 +271,15 @@ def test_what_jax_cannot_do_names_its_cause(path):
         with pytest.raises(TypeError, match="'jax' back end"):
             capture.watch_ops("*")
         with pytest.raises(TypeError, match="'jax' back end"):
-            capture.tap("plain", tf.ones(2))
+            capture.launch(print, path)
+        with pytest.raises(TypeError, match="'jax' back end"):
+            capture.watch(tf.Module())
+        for value in (
+            tf.ones(2),
+            np.array(["text"]),
+            sparse.BCOO((X[0, 0], np.eye(3, 1, dtype=int)), shape=(3,)),
+        ):
+            with pytest.raises(TypeError, match="'jax' back end"):
+                capture.tap("plain", value)
         with pytest.raises(TypeError, match="key_data"):
             capture.tap("key", framework.jax.random.key(0))
