@@ -196,6 +196,7 @@ class _Jax:
     condition = staticmethod(values.condition)
     replace = staticmethod(values.replace)
     on_gradient = staticmethod(values.on_gradient)
+    is_unconnected = staticmethod(internals.is_constant_zero)
     unscaled = staticmethod(keras_values.unscaled)
     sample = staticmethod(keras_values.sample)
     projections = staticmethod(keras_values.projections)

@@ -50,8 +50,13 @@ class Dispatch(threading.local):
 
     def _call(self, run: Original, traced: Any, arrays: list[Any], *more: object) -> Any:
         is_known, self._known = traced is self._known, None
-        if not is_known or EFFECT not in traced.params["jaxpr"].effects:
+        if not is_known or EFFECT not in traced.params["jaxpr"].effects or _is_debugging():
             return run(traced, arrays, *more)
         results, *how = getattr(*internals.COMPILED_CALL)(*arrays, **traced.params)
         nest = jax.tree.unflatten(traced.out_tree, results)
         return nest, results, traced.out_tree, arrays, traced.params["jaxpr"], *how
+
+
+def _is_debugging() -> bool:
+    """These checks of JAX's are finished in the code that `_call` skips."""
+    return any(getattr(jax.config, f"jax_debug_{what}") for what in ("nans", "infs", "key_reuse"))

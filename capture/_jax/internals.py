@@ -7,6 +7,8 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
+
 from capture._hooks import upstream
 
 upstream.require(
@@ -21,7 +23,7 @@ upstream.require(
         "jax._src.effects": "lowerable_effects control_flow_allowed_effects remat_allowed_effects "
         "custom_derivatives_allowed_effects partial_eval_kept_effects",
         "jax._src.interpreters.ad": "JVPTrace JVPTracer LinearizeTrace LinearizeTracer",
-        "jax._src.interpreters.partial_eval:DynamicJaxprTracer": "parent",
+        "jax._src.interpreters.partial_eval:DynamicJaxprTracer": "parent val",
         "jax._src.lax.control_flow.loops:_scan_linearize": "_scan_known_hoisting",
         "jax._src.pjit:_cpp_pjit": "cache_miss _infer_params _run_python_pjit",
         "jax._src.pjit:_infer_params": "parse_arguments tracing_registry",
@@ -134,6 +136,14 @@ def primal(value: Array) -> Array:
 def equation_of(value: Array) -> Equation | None:
     """What made a value of a function that is being traced. Its `invars` are tracers."""
     return value.parent if isinstance(value, partial_eval.DynamicJaxprTracer) else None
+
+
+def is_constant_zero(value: Array | None) -> bool:
+    """Whether it is zero whatever the traced function is given. An array that has its value can't tell."""
+    if (equation := equation_of(value)) is not None and equation.primitive.name == "broadcast_in_dim":
+        value = equation.invars[0]
+    atom = value.val if isinstance(value, partial_eval.DynamicJaxprTracer) else None
+    return value is None or (isinstance(atom, core.Literal) and not np.any(atom.val))
 
 
 def frames_of(equation: Equation) -> Sequence[Any]:

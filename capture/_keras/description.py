@@ -190,7 +190,9 @@ class Describer:
         self.training(optimizer)
         for gradient, variable in pairs:
             had = self._has_gradient.get(id(variable))
-            self._set(self._has_gradient, id(variable), bool(had) or gradient is not None)
+            self._set(
+                self._has_gradient, id(variable), bool(had) or not backend.current().is_unconnected(gradient)
+            )
 
     def fitting(self, step: int) -> None:
         """As `fit` begins, at this step."""

@@ -162,6 +162,9 @@ class Backend(Protocol):
 
     # What Keras computes in another way on each back end
 
+    def is_unconnected(self, gradient: Tensor | None) -> bool:
+        """Whether this is what the framework gives as the gradient of a weight that no path leads back to."""
+
     def unscaled(self, gradient: Tensor, loss_scale: Tensor | None) -> Tensor: ...
 
     def sample(self, value: Tensor, width: int, rows: int, columns: int) -> Tensor:

@@ -288,6 +288,9 @@ class _TensorFlow:
     def primal(self, value: Any) -> Any:
         return value
 
+    def is_unconnected(self, gradient: object) -> bool:
+        return gradient is None
+
     def softmaxes(self) -> list[tuple[object, str]]:
         return [(module, "softmax") for module in {tf.nn, tf.compat.v2.nn}]  # tf-keras uses the second
 

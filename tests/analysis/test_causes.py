@@ -44,12 +44,12 @@ def out(units=1, activation=None):
 
 class Squash(layers.Layer):
     def call(self, x):
-        return x / tf.sqrt(1 + x * x)
+        return x / keras.ops.sqrt(1 + x * x)
 
 
 class Softmaxes(layers.Layer):
     def call(self, x):
-        return tf.nn.softmax(tf.nn.softmax(10 * x))
+        return keras.ops.softmax(keras.ops.softmax(10 * x))
 
 
 class AlwaysDrops(layers.Layer):
@@ -93,14 +93,14 @@ def forgotten_layer():
 
 def cut_gradient():
     stack = [Dense(8, kernel_initializer="orthogonal", name=f"d{number}") for number in range(12)]
-    stack.insert(7, layers.Lambda(tf.stop_gradient, output_shape=(8,), name="cut"))
+    stack.insert(7, layers.Lambda(keras.ops.stop_gradient, output_shape=(8,), name="cut"))
     fit(net(out(), first=stack))
 
 
 def rounded_gradient():
     class Rounded(Dense):
         def call(self, x):
-            return tf.sign(super().call(x))
+            return keras.ops.sign(super().call(x))
 
     fit(net(out(), first=[Dense(8, name="before"), Rounded(8, name="rounded")]))
 
@@ -164,9 +164,7 @@ FAULTS = [
         "needs targets from 0 to 1",
         lambda: fit(net(out(1, "sigmoid")), "binary_crossentropy", y=2 * SIGNS - 1),
     ),
-    mismatch(
-        "same for any output", lambda: fit(net(out(1, "sigmoid")), "categorical_crossentropy", y=SIGNS), slow
-    ),
+    mismatch("same for any output", lambda: fit(net(out(1, "sigmoid")), "categorical_crossentropy", y=SIGNS)),
     mismatch("gives 3 numbers where the targets have 1", lambda: fit(net(out(3)))),
     mismatch("comes last", lambda: fit(net(out(), layers.Dropout(0.5, name="drop"))), layer="drop"),
     fault(

@@ -275,6 +275,16 @@ def test_the_verdict_names_the_layer_and_the_line(path, activation, loss, rule):
     assert found.verdict == ("faulty" if rule else "healthy")
 
 
+def test_a_layer_behind_stop_gradient_is_named_though_the_rest_learns(path):
+    cut = layers.Lambda(ops.stop_gradient, output_shape=(5,), name="cut")
+    model = keras.Sequential([keras.Input((3,)), layers.Dense(5), cut, layers.Dense(1)])
+    model.compile("sgd", "mse")
+    with capture.session(path):
+        capture.watch(model, what="health")
+        model.fit(X, X[:, :1], **FIT)
+    assert [(one.rule, one.layer) for one in capture.check(path)] == [("no-gradient", "cut")]
+
+
 @only_jax
 def test_a_hand_written_loop_of_stateless_calls(path):
     jax, model = framework.jax, network()

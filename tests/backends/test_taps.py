@@ -236,6 +236,13 @@ def test_with_jit_turned_off_arguments_are_not_jaxs_arrays(path):
 
 
 @only_jax
+def test_jaxs_own_check_names_the_op_at_a_later_step(path):
+    step = jit(lambda x: ops.log(capture.tap("x", x)))
+    with framework.jax.debug_nans(True), pytest.raises(FloatingPointError, match="encountered in log"):
+        run_steps(path, step, np.float32([[1], [2], [3], [-1]]))
+
+
+@only_jax
 def test_a_function_that_one_of_jaxs_has_compiled_is_traced_again(path):
     def positive(x):
         return capture.tap("x", x)
