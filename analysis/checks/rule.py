@@ -129,6 +129,8 @@ class Suspect:
     follows: Collection[str] | None = None
     #: The rule has chosen its layer and line. Otherwise they are those of its tap.
     is_located: bool = False
+    #: Why it may be harmless. It is then a finding only together with a cause or a symptom that is not in doubt.
+    doubt: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -359,6 +361,7 @@ class Rule:
     follows: Collection[str] = ()
     whole_run: bool = False
     urgent: bool = False
+    doubt: Callable[[Context], str | None] = lambda _: None
 
     def apply(self, context: Context) -> list[Suspect]:
         """Its findings in one model, each with its step, layer and line. Raises `UnjudgedError` if it can't tell."""
@@ -377,7 +380,7 @@ class Rule:
                 step=next(steps) if one.onset else finding.step,
                 model=context.label,
             )
-            suspects.append(Suspect(finding, follows=follows))
+            suspects.append(Suspect(finding, follows=follows, doubt=one.doubt or context.once(self.doubt)))
         return suspects
 
 
@@ -396,6 +399,7 @@ def rule(
     follows: Collection[str] = (),
     whole_run: bool = False,
     urgent: bool = False,
+    doubt: Callable[[Context], str | None] = lambda _: None,
 ) -> Callable[[Apply], Rule]:
     """Makes a rule of a function that yields findings. `dead_units` becomes the rule `dead-units`.
 
@@ -408,6 +412,7 @@ def rule(
         follows: the rules whose findings explain its own, if they began no later. All have a lower `order`.
         whole_run: its findings are of the run as a whole, so a cause that began later explains them too.
         urgent: it is cheap and reports once, so during training it runs at every flush until it fires.
+        doubt: tells why its findings in this model may be harmless, if they may. See `Suspect.doubt`.
     """
 
     def decorate(function: Apply) -> Rule:
@@ -422,6 +427,7 @@ def rule(
             follows=follows,
             whole_run=whole_run,
             urgent=urgent,
+            doubt=doubt,
         )
 
     return decorate

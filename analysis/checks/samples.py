@@ -190,7 +190,23 @@ def final_error(context: Context) -> float | None:
 
 def _final_error(context: Context) -> float | None:
     errors = [error.relative for one in compared(context) if (error := one.error(one.late))]
+    if len(errors) == len(compared(context)) == 1:
+        return errors[0] * _later_fall(context, compared(context)[0])
     return max(errors, default=None)
+
+
+def _later_fall(context: Context, one: Compared) -> float:
+    """What is left, in the last tenth of training, of the loss at the late samples. Those lag, since they are few."""
+    if (series := context.find(f"{context.prefix}health/loss")) is None or not series.trend.clean.all():
+        return 1.0
+    trend, steps = series.trend, one.steps[one.late]
+    sampled = trend.part((trend["last_step"] >= steps[0]) & (trend["first_step"] <= steps[-1]))
+    if not len(sampled):
+        return 1.0
+    then, now = (
+        part.total()["mean"][0] for part in (sampled, trend.part(slice(-max(len(trend) // 10, 5), None)))
+    )
+    return float(now / then) if 0 < now < then else 1.0
 
 
 def has_learned(context: Context) -> bool:

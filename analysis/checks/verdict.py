@@ -22,9 +22,10 @@ _TONES: dict[Verdict, display.Tone] = {"faulty": "bad", "healthy": "good", "unkn
 class Findings(list[Finding]):
     """What `capture.check` returns: a list of findings, causes first. `print` gives the verdict in words.
 
-    `verdict` is `"faulty"` if there is a finding, `"healthy"` if there is none and the loss and the gradients were
-    judged, and else `"unknown"`. `judged` names the rules that judged something. `unjudged` has, for each rule that
-    could not, why and what to record. `models` has a `Findings` for each watched model, by its label.
+    `verdict` is `"faulty"` if there is a finding, `"healthy"` if there is none, nothing is in doubt, and the loss and
+    the gradients were judged, and else `"unknown"`. `judged` names the rules that judged something. `unjudged` has, for
+    each rule that could not, why and what to record, or the sign that it saw and why that is in doubt. `models` has a
+    `Findings` for each watched model, by its label.
 
     Example:
         >>> findings = capture.check("runs/a")
@@ -43,11 +44,13 @@ class Findings(list[Finding]):
         unjudged: Mapping[str, str] | None = None,
         models: Mapping[str, Findings] | None = None,
         causes: Iterable[str] = (),
+        doubted: Iterable[str] = (),
     ) -> None:
         super().__init__(findings)
         self.verdict, self.judged = verdict, list(judged)
         self.unjudged, self.models = dict(unjudged or {}), dict(models or {})
         self._causes = frozenset(causes)  # the rules that name causes
+        self._doubted = frozenset(doubted)  # those of `unjudged` that saw a sign of a fault
 
     def __str__(self) -> str:
         return "\n".join(lines(self))
@@ -56,7 +59,7 @@ class Findings(list[Finding]):
         return display.panel(_TONES[self.verdict], *_parts(self))
 
 
-def linked(found: Sequence[tuple[Rule, Suspect]]) -> list[Finding]:
+def linked(found: Sequence[tuple[Rule, Suspect]]) -> list[Suspect]:
     """One model's findings, each with its `cause`. Those with none come first, and of them those that name one."""
 
     def time(finding: Finding) -> tuple[bool, bool, int]:
@@ -64,7 +67,7 @@ def linked(found: Sequence[tuple[Rule, Suspect]]) -> list[Finding]:
 
     # A rule's earliest finding explains whatever its later ones would.
     earliest: dict[str, Finding] = {}
-    done: list[tuple[Rule, Finding]] = []
+    done: list[tuple[Rule, Suspect]] = []
     for rule, suspect in sorted(found, key=lambda pair: (pair[0].order, time(pair[1].finding))):
         finding = suspect.finding
         for other in earliest.values():
@@ -75,27 +78,44 @@ def linked(found: Sequence[tuple[Rule, Suspect]]) -> list[Finding]:
                 finding = replace(finding, cause=other.cause or other)
                 break
         earliest.setdefault(finding.rule, finding)
-        done.append((rule, finding))
+        done.append((rule, replace(suspect, finding=finding)))
 
-    def place(pair: tuple[Rule, Finding]) -> tuple[object, ...]:
-        rule, finding = pair
+    def place(pair: tuple[Rule, Suspect]) -> tuple[object, ...]:
+        rule, finding = pair[0], pair[1].finding
         return finding.cause is not None, finding.cause is not None or not rule.names_cause, time(finding)
 
-    return [finding for _, finding in sorted(done, key=place)]
+    return [suspect for _, suspect in sorted(done, key=place)]
 
 
 def of_model(
     found: Sequence[tuple[Rule, Suspect]], judged: Sequence[str], unjudged: Mapping[str, str], *, whole: bool
 ) -> Findings:
     """A run is not `whole` if some of its files are missing."""
-    healthy = whole and set(ESSENTIAL) <= set(judged)
+    suspects = linked(found)
+    # A cause and its symptoms bear each other out, so one of them that is sure is enough.
+    sure = {id(one.finding.cause or one.finding) for one in suspects if one.doubt is None}
+    findings = [one.finding for one in suspects if id(one.finding.cause or one.finding) in sure]
+    reported = {finding.rule for finding in findings}
+    doubts: dict[str, str] = {}
+    for one in suspects:
+        if (finding := one.finding).rule not in reported:
+            root = next(other for other in suspects if other.finding is (finding.cause or finding))
+            doubts.setdefault(finding.rule, _doubt(root))
+    healthy = whole and not doubts and set(ESSENTIAL) <= set(judged)
     return Findings(
-        linked(found),
-        verdict="faulty" if found else "healthy" if healthy else "unknown",
-        judged=judged,
-        unjudged=unjudged,
+        findings,
+        verdict="faulty" if findings else "healthy" if healthy else "unknown",
+        judged=(name for name in judged if name not in doubts),
+        unjudged={**doubts, **unjudged},
+        doubted=doubts,
         causes=(rule.name for rule, _ in found if rule.names_cause),
     )
+
+
+def _doubt(suspect: Suspect) -> str:
+    finding = suspect.finding
+    line = f" ({quoted_line(finding)})" if finding.source else ""
+    return f"{_first_line(finding)} {suspect.doubt} {finding.advice}".rstrip() + line
 
 
 def of_run(parts: Sequence[tuple[str | None, Findings]]) -> Findings:
@@ -115,6 +135,7 @@ def of_run(parts: Sequence[tuple[str | None, Findings]]) -> Findings:
         },
         models={name: one for name, one in parts if name is not None},
         causes=(name for _, one in parts for name in one._causes),
+        doubted=(name for _, one in parts for name in one._doubted),
     )
 
 
@@ -169,8 +190,10 @@ def _lines_of_model(findings: Findings, start: str, everything: bool) -> Iterato
     for rule, why in findings.unjudged.items():
         by_reason[why].append(rule)
     if everything or findings.verdict == "unknown":
+        yield from (f"In doubt: {why}" for why, rules in by_reason.items() if rules[0] in findings._doubted)
         for why, rules in sorted(by_reason.items(), key=lambda item: set(item[1]).isdisjoint(ESSENTIAL)):
-            yield f"Not judged: {', '.join(rules)}. {why}"
+            if rules[0] not in findings._doubted:
+                yield f"Not judged: {', '.join(rules)}. {why}"
     elif findings.verdict == "healthy" and findings.unjudged:
         yield f"Not judged: {', '.join(findings.unjudged)}."
 
@@ -197,9 +220,8 @@ def _parts(findings: Findings) -> Iterator[display.Html]:
     if findings.unjudged:
         reasons = [display.line(display.bold(rule), f": {why}") for rule, why in findings.unjudged.items()]
         if findings.verdict == "unknown":
-            yield from (
-                one for rule, one in zip(findings.unjudged, reasons, strict=True) if rule in ESSENTIAL
-            )
+            named = zip(findings.unjudged, reasons, strict=True)
+            yield from (one for rule, one in named if rule in ESSENTIAL or rule in findings._doubted)
         yield display.fold(f"{_counted(len(reasons), 'rule')} could not judge", *reasons)
 
 
@@ -207,6 +229,8 @@ def _headline(findings: Findings, roots: Sequence[Finding]) -> str:
     if findings.verdict == "healthy":
         return f"Healthy: {len(findings.judged)} rules found no fault."
     if findings.verdict == "unknown":
+        if findings._doubted:
+            return "Unknown: there is a sign of a fault, but it may be harmless."
         if not findings.judged:
             return "Unknown: no rule could judge anything."
         if set(ESSENTIAL) <= set(findings.judged):

@@ -130,6 +130,12 @@ def shuffled_after_training():
     fit(net(out()), x=data.skip(256).batch(32), y=None, validation_data=data.take(256).batch(32))
 
 
+def half_dead():
+    """One ReLU can't give both sides of the absolute value."""
+    narrow = Dense(2, "relu", bias_initializer=keras.initializers.Constant([0, -9]), name="narrow")
+    fit(keras.Sequential([keras.Input((8,)), narrow, out()]), y=np.abs(X[:, :1]))
+
+
 TRIED = set()
 
 
@@ -167,6 +173,19 @@ FAULTS = [
     mismatch("same for any output", lambda: fit(net(out(1, "sigmoid")), "categorical_crossentropy", y=SIGNS)),
     mismatch("gives 3 numbers where the targets have 1", lambda: fit(net(out(3)))),
     mismatch("comes last", lambda: fit(net(out(), layers.Dropout(0.5, name="drop"))), layer="drop"),
+    mismatch(
+        "of the logits",
+        lambda: fit(net(out(3), layers.Dropout(0.5, name="drop"), layers.Softmax()), SPARSE, y=CLASSES),
+        layer="drop",
+    ),
+    mismatch("outputs sum to between", lambda: fit(net(out(3, "sigmoid")), SPARSE, y=CLASSES, epochs=1)),
+    fault(
+        "poor-initialization",
+        "zeros",
+        "starts at 0 and stays there",
+        lambda: fit(net(Dense(8, "relu", kernel_initializer="zeros", name="zeros"), out()), epochs=1),
+    ),
+    fault("dead-units", "narrow", "1 of 2 units", half_dead),
     fault(
         "broadcast-loss", "out", "to (32, 32)", lambda: by_hand(net(out()), lambda y, p: squared(y[:, 0], p))
     ),
@@ -179,7 +198,7 @@ FAULTS = [
         "out",
         "a constant prediction gets 0.69",
         lambda: fit(
-            net(out(1, "sigmoid")), "binary_crossentropy", X, RANDOM.permutation(SIGNS), SGD(0.05), epochs=6
+            net(out(1, "sigmoid")), "binary_crossentropy", X, RANDOM.permutation(SIGNS), SGD(0.05), epochs=7
         ),
     ),
     fault("no-gradient", "cut", "'d6' gets none, nor do 6 before it", cut_gradient),
@@ -242,6 +261,66 @@ def test_the_first_finding_names_the_cause(path, rule, layer, words, train):
         assert linecache.getline(file, int(line)).strip().startswith(first.code.partition('"')[0])
     if rule == "loss-spike":
         assert first.step == 25
+
+
+def one_hard_example():
+    y = Y.copy()
+    y[200] += 8
+    fit(net(out()), x=X[:400], y=y[:400], optimizer=SGD(0.02), batch_size=1, epochs=1)
+
+
+def duplicates():
+    x = X.copy()
+    x[768:820] = x[:52]
+    fit(net(out()), x=x, y=x[:, :1], validation_split=0.25, epochs=3)
+
+
+#: The rule that sees a sign of a fault, its reason for doubt, and the training.
+DOUBTS = [
+    ("no-signal", "a slow start", lambda: fit(net(out()), y=RANDOM.permutation(Y))),
+    (
+        "update-ratio",
+        "the steps have shrunk",
+        lambda: fit(net(out()), y=3 * Y + 20 + 3 * X[::-1, :1], optimizer=SGD(0.02)),
+    ),
+    (
+        "poor-initialization",
+        "the model learns",
+        lambda: fit(
+            net(Dense(4, "relu", kernel_initializer=keras.initializers.Constant(0.1)), out()),
+            y=Y + X[::-1, :1] / 2,
+            epochs=3,
+        ),
+    ),
+    ("loss-spike", "made up for it", one_hard_example),
+    ("data-leak", "may be duplicates", duplicates),
+]
+
+
+@pytest.mark.parametrize(
+    ("rule", "reason", "train"),
+    [pytest.param(*one, id=one[0], marks=[slow] * (place > 1)) for place, one in enumerate(DOUBTS)],
+)
+def test_a_sign_that_may_be_harmless_accuses_nobody(path, rule, reason, train):
+    findings = verdict(path, train)
+    assert (findings.verdict, findings) == ("unknown", []), str(findings)
+    assert reason in findings.unjudged[rule]
+    assert f"In doubt: {rule}" in str(findings)
+
+
+@slow
+def test_a_model_that_hardly_beats_a_constant_is_not_called_healthy(path):
+    y = Y / 3 + np.random.default_rng(1).normal(size=Y.shape).astype("f4") * 1.3 + 2
+    findings = verdict(path, lambda: fit(net(out()), y=y, optimizer=SGD(0.01)))
+    assert findings.verdict == "unknown", str(findings)
+    assert "% of that of a constant prediction" in findings.unjudged["stalled-loss"]
+
+
+@slow
+def test_a_model_that_learns_after_its_last_sample_is_judged_by_its_end(path):
+    rate = keras.optimizers.schedules.PiecewiseConstantDecay([49], [1e-3, 0.1])
+    findings = verdict(path, lambda: fit(net(out()), optimizer=SGD(rate)))
+    assert findings.verdict == "healthy", str(findings)
 
 
 def frozen_layer():

@@ -114,7 +114,7 @@ def poor_initialization_constant(path):
 def stalled_loss(path):
     model = keras.Sequential([keras.Input((64,)), layers.Dense(8, "tanh"), layers.Dense(10, "softmax")])
     shuffled = np.random.default_rng(0).permutation(LABELS)
-    train(path, model, SGD(1e-4), PIXELS, shuffled, loss=CROSS_ENTROPY, what="batch")
+    train(path, model, SGD(1e-4), PIXELS, shuffled, loss=CROSS_ENTROPY, what="batch", batch_size=8)
     return "batch/loss", 0
 
 

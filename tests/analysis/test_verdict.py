@@ -95,6 +95,26 @@ def test_symptoms_stand_alone_once_their_cause_is_ignored(erased):
     )
 
 
+@pytest.mark.parametrize(
+    ("steps", "dead", "rules"),
+    [(100, False, []), (200, False, ["stalled-loss"]), (100, True, ["dead-units", "stalled-loss"])],
+)
+def test_a_flat_loss_is_a_fault_once_it_has_lasted_or_has_a_cause(path, steps, dead, rules):
+    with writing(path) as run:
+        run.taps("batch/loss", 2 + 0.01 * noise(steps, 8), role="loss", stats=True)
+        run.taps("a/kernel/grad", noise(steps, 4, 4), role="weight_grad", stats=True)
+        run.taps("a/output", np.abs(noise(steps, 8, 4)) * (not dead), role="output", stats=True)
+    findings = capture.check(path)
+    assert [one.rule for one in findings if one.rule != "all-zero"] == rules
+    if not rules:
+        assert findings.verdict == "unknown"
+        assert "stalled-loss" not in findings.judged
+        headline, doubt, *_ = str(findings).splitlines()
+        assert headline == "Unknown: there is a sign of a fault, but it may be harmless."
+        assert doubt.startswith("In doubt: stalled-loss in 'batch/loss': it has not fallen")
+        assert "after 100 steps that may be a slow start" in findings._repr_html_()
+
+
 def test_what_began_later_is_no_cause(path):
     gradients = noise(STEPS, 4)
     gradients[50] = 1e5

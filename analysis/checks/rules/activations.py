@@ -10,6 +10,7 @@ import numpy as np
 from capture._analysis.checks import samples
 from capture._analysis.checks.rule import (
     ANY_MODE,
+    Condition,
     Context,
     Series,
     Suspect,
@@ -20,6 +21,7 @@ from capture._analysis.checks.rule import (
     rule,
 )
 from capture._analysis.checks.rules import UNSTABLE
+from capture._analysis.checks.rules.loss import learns_anyway
 from capture._analysis.read.roles import Role
 from capture._analysis.read.trend import Trend
 from capture._core.description import LayerDescription
@@ -45,11 +47,11 @@ def activations(context: Context) -> list[Series]:
 _LACKING = needs("outputs of layers")
 
 
-@rule(taps=activations, order=70, lacking=_LACKING, follows=(*UNSTABLE, "dead-units"))
+@rule(taps=activations, order=70, lacking=_LACKING, follows=(*UNSTABLE, "dead-units"), doubt=learns_anyway)
 def dead_units(context: Context) -> Iterator[Suspect]:
     sparse = []
     for series in _hidden(context):
-        stretch = final_stretch(series.trend, _is_mostly_zero)
+        stretch = final_stretch(series.trend, _mostly_zero(_dead_share(context, series)))
         if stretch["records"].sum() < _FEWEST_RECORDS or is_normalised(stretch):
             continue
         if series.role is not Role.UNKNOWN or not is_indicator(series.trend):
@@ -62,9 +64,9 @@ def dead_units(context: Context) -> Iterator[Suspect]:
             else seen
         )
         if alive is not None:
-            if np.mean(~alive) < _DEAD_UNITS:
+            if np.mean(~alive) < (share := _dead_share(context, series)):
                 continue
-            holds = _is_mostly_zero
+            holds = _mostly_zero(share)
             message = (
                 f"{np.sum(~alive)} of {len(alive)} units are zero for every example of the latest steps."
             )
@@ -81,7 +83,9 @@ def dead_units(context: Context) -> Iterator[Suspect]:
         yield series.since(holds, message, advice)
 
 
-@rule(taps=activations, order=80, lacking=_LACKING, follows=(*UNSTABLE, "saturated-units"))
+@rule(
+    taps=activations, order=80, lacking=_LACKING, follows=(*UNSTABLE, "saturated-units"), doubt=learns_anyway
+)
 def saturated_units(context: Context) -> Iterator[Suspect]:
     for one in samples.compared(context):
         if (short := samples.shortfall(context, one)) and (strained := is_strained(context, one)):
@@ -172,9 +176,19 @@ def _may_squash(layer: LayerDescription) -> bool:
     return layer.activation in _SQUASHING if layer.activation else layer.base in ("Layer", "Lambda", "object")
 
 
-def _is_mostly_zero(trend: Trend) -> Array:
-    mostly: Array = (trend["zeros_min"] >= _DEAD_UNITS) & (trend["min"] == 0)
-    return mostly
+def _dead_share(context: Context, series: Series) -> float:
+    """That of the units which is too many. In a narrow layer of a model that fails, it is all but one."""
+    layer = context.layer_of(series.name)
+    units = (layer.shape or (None,))[-1] if layer and layer.activation == "relu" else None
+    return (
+        min(_DEAD_UNITS, (units - 1) / units)
+        if units and units > 1 and samples.has_failed(context)
+        else _DEAD_UNITS
+    )
+
+
+def _mostly_zero(share: float) -> Condition:
+    return lambda trend: (trend["zeros_min"] >= share) & (trend["min"] == 0)
 
 
 def _is_nearly_all_zero(trend: Trend) -> Array:

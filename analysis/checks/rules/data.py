@@ -9,7 +9,7 @@ import numpy as np
 from capture._analysis.checks import samples
 from capture._analysis.checks.rule import Context, Finding, Suspect, UnjudgedError, located, needs, rule
 from capture._analysis.checks.rules import NO_VALIDATION
-from capture._analysis.checks.rules.loss import has_diverged, validation_gap
+from capture._analysis.checks.rules.loss import has_diverged, learns_anyway, validation_gap
 from capture._core.description import LayerDescription
 from capture._core.record import Array, Record
 
@@ -22,7 +22,10 @@ _OFF_CENTRE = 10.0  # standard deviations
 _GROSS_RATIO, _SKEW_RATIO, _SKEW_SHIFT = 10.0, 1.8, 0.75
 _FEWEST_ROWS = 32
 
-_LEAKED = 0.1  # of the validation examples
+_LEAKED, _DUPLICATED = (
+    0.1,
+    0.5,
+)  # of the validation examples: the least that counts, and the most that duplicates explain
 _FEWEST_LEAKS = 5
 
 
@@ -49,6 +52,7 @@ def _takes_numbers(layer: LayerDescription) -> bool:
     lacking=needs("sample of the inputs"),
     names_cause=True,
     whole_run=True,
+    doubt=learns_anyway,
 )
 def input_scale(context: Context) -> Iterator[Suspect]:
     """Only if the model has not learned well: Adam often gets over such a start."""
@@ -165,7 +169,11 @@ def data_leak(context: Context) -> Iterator[Suspect]:
             "sampled, so validation tells too little about new data."
         )
         advice = "Split the data before you shuffle, repeat or oversample it, and validate on the other part."
-        yield Suspect(Finding("", validation[0].name, None, message, advice, "eval"), is_located=True)
+        few = leaks < _DUPLICATED * known * len(other)
+        doubt = "But so few may be duplicates in the data set." if few else None
+        yield Suspect(
+            Finding("", validation[0].name, None, message, advice, "eval"), is_located=True, doubt=doubt
+        )
 
 
 _SAME = 1e-6  # of the typical sum. The order of a float32 sum may depend on the size of its batch

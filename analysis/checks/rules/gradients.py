@@ -12,7 +12,7 @@ import numpy as np
 from capture._analysis.checks import samples
 from capture._analysis.checks.rule import Context, Finding, Series, Suspect, located, needs, rule
 from capture._analysis.checks.rules import BLOCKED, SETUP, UNSTABLE
-from capture._analysis.checks.rules.loss import has_diverged, has_settled
+from capture._analysis.checks.rules.loss import has_diverged, has_improved, has_settled, learns_anyway
 from capture._analysis.read.roles import Role
 from capture._analysis.read.trend import Trend
 from capture._core.record import Array
@@ -50,7 +50,13 @@ def updated_kernels(context: Context) -> Iterator[tuple[Series, Series]]:
             yield weight, update
 
 
-@rule(taps=peer_groups, order=90, lacking=needs("gradients"), follows=(*BLOCKED, "vanishing-gradient"))
+@rule(
+    taps=peer_groups,
+    order=90,
+    lacking=needs("gradients"),
+    follows=(*BLOCKED, "vanishing-gradient"),
+    doubt=learns_anyway,
+)
 def vanishing_gradient(context: Context) -> Iterator[Suspect]:
     """Judged against the other gradients, since all of them are small once a model has converged."""
     context.require_long(context.series(*_KINDS))
@@ -109,7 +115,9 @@ def _through_sigmoids(context: Context) -> Suspect | None:
     return Suspect(located(finding, hidden[0]), is_located=True)
 
 
-@rule(taps=peer_groups, order=50, lacking=needs("gradients"), follows=UNSTABLE, urgent=True)
+@rule(
+    taps=peer_groups, order=50, lacking=needs("gradients"), follows=UNSTABLE, urgent=True, doubt=learns_anyway
+)
 def exploding_gradient(context: Context) -> Iterator[Finding]:
     """One finding, for the earliest: an explosion reaches every layer within a few steps."""
     exploded: list[tuple[Series, int, float, float]] = []
@@ -153,6 +161,7 @@ def exploding_gradient(context: Context) -> Iterator[Finding]:
     lacking=needs("weights with their updates"),
     names_cause=True,
     follows=(*SETUP, "update-ratio"),
+    doubt=learns_anyway,
 )
 def update_ratio(context: Context) -> Iterator[Finding | Suspect]:
     diverged, unlearned = has_diverged(context), samples.has_failed(context)
@@ -184,7 +193,10 @@ def update_ratio(context: Context) -> Iterator[Finding | Suspect]:
             advice = (
                 f"Steps this large erase what was learned. Lower the learning rate{_rate(context, 0.01)}."
             )
-            yield _of_optimizer(context, update.finding(trend["first_step"][first], message, advice))
+            # Weights that must grow, as for large targets, take such steps at first.
+            passed = means[-1] <= _RATIO_HIGH and not diverged and has_improved(context)
+            doubt = "But the steps have shrunk since, and the model learns." if passed else None
+            yield _of_optimizer(context, update.finding(trend["first_step"][first], message, advice), doubt)
     if ratios and not diverged:
         most, _, update = max(ratios, key=lambda entry: entry[0])
         usual = max(median for _, median, _ in ratios)
@@ -209,11 +221,11 @@ def _rate(context: Context, factor: float) -> str:
     return f" from {highest:.3g} to {highest * factor:.3g}" if highest else ""
 
 
-def _of_optimizer(context: Context, finding: Finding) -> Suspect:
+def _of_optimizer(context: Context, finding: Finding, doubt: str | None = None) -> Suspect:
     """With the line that chose the optimizer, if there is only one."""
     optimizers = context.model.optimizers if context.model else ()
     line = optimizers[0].line if len(optimizers) == 1 else None
-    return Suspect(located(finding, context.layer_of(finding.name), line), is_located=True)
+    return Suspect(located(finding, context.layer_of(finding.name), line), is_located=True, doubt=doubt)
 
 
 def _latest_norm(series: Series) -> float:
@@ -257,12 +269,26 @@ def at_start(context: Context) -> Iterator[Series]:
             yield series
 
 
+def _is_held_at_zero(context: Context, kernel: Series) -> bool:
+    layer = context.layer_of(kernel.name)
+    if (
+        layer is None
+        or context.model is None
+        or kernel.trend["l2_max"].any()
+        or not context.is_long(kernel.trend)
+    ):
+        return False
+    after = [one for one in context.model.layers if layer.path in one.inputs and not one.weights]
+    return any(one.activation == "relu" for one in (layer, *after))
+
+
 @rule(
     taps=at_start,
     order=10,
     lacking=needs("weights or outputs from the start of training"),
     names_cause=True,
     follows=("input-scale", "poor-initialization"),
+    doubt=learns_anyway,
 )
 def poor_initialization(context: Context) -> Iterator[Finding]:
     """Looks only at step 0: a run that starts later was restored, not initialised."""
@@ -273,12 +299,15 @@ def poor_initialization(context: Context) -> Iterator[Finding]:
     # Some layers start at nearly zero on purpose, as the last of each residual block may.
     tiny = {series.name for series in kernels if series.trend.rms[0] < _KERNEL_RMS[0]}
     meant = tiny if len(tiny) < len(kernels) / 2 else set()
-    for series in (one for one in kernels if one.name not in meant):
+    for series in (one for one in kernels if one.name not in meant or _is_held_at_zero(context, one)):
         trend, rms = series.trend, series.trend.rms[0]
         # Zeros in some layers are common practice, and the last layer has no symmetry to break.
         if trend["min"][0] == trend["max"][0] and trend["count"][0] > trend["records"][0]:
             if (rms or all_zero) and series is not kernels[-1]:
                 message = f"Every element starts at {trend['min'][0]:.3g}, so all its units learn the same."
+                yield series.finding(series.trend["first_step"][0], message, "Use a random initializer.")
+            elif _is_held_at_zero(context, series):
+                message = "Every element starts at 0 and stays there, since its ReLU passes no gradient at 0."
                 yield series.finding(series.trend["first_step"][0], message, "Use a random initializer.")
         elif rms and not _KERNEL_RMS[0] <= rms <= _KERNEL_RMS[1]:
             message = f"Its elements start at a size of {rms:.2g}; 0.01 to 1 is usual."

@@ -35,6 +35,8 @@ _DIVERGED = 10.0  # times the first loss
 _GAP = 2.0  # validation loss over training loss
 
 _NO_GAIN, _MOST_GAIN = 0.03, 0.15  # over a constant prediction: as estimated, and at most
+_GAIN = 0.1  # the least over a constant prediction that shows a model to be learning
+_SLOW_START = 200  # steps. Adam's usual rate takes 100 to move a weight by its first size
 _STILL = 0.01  # the spread of outputs that are constant, over that of the targets
 
 _COURSE = 32  # points, from which the recent course is told
@@ -42,6 +44,7 @@ _SPIKE = 5.0  # times the highest that the course has been above its median
 _SPIKE_SHARE = 0.25  # of the first loss
 _EXPLOSION = 100.0  # a growth that is left to `exploding-gradient`
 _SPIKE_GROWTH = 10.0  # over all that came before
+_SMALL_BATCH = 8  # examples. Of fewer, one hard example can raise the loss that far
 
 
 def losses(context: Context) -> Iterator[Series]:
@@ -55,9 +58,13 @@ def has_converged(context: Context) -> bool:
     """Whether so little of the loss is left that gradients and updates may well have died away."""
     if (error := samples.final_error(context)) is not None:
         return error < _CONVERGED
+    return _has_fallen_to(context, _CONVERGED)
+
+
+def _has_fallen_to(context: Context, share: float) -> bool:
     trends = [series.trend for series in losses(context) if series.trend.clean.all()]
     ends = [(_level(trend.part(slice(0, 3))), _level(trend.part(slice(-5, None)))) for trend in trends]
-    return bool(ends) and all(0 <= last < _CONVERGED * first for first, last in ends)
+    return bool(ends) and all(0 <= last < share * first for first, last in ends)
 
 
 def has_settled(context: Context) -> bool:
@@ -78,6 +85,28 @@ def has_diverged(context: Context) -> bool:
             if min(np.nanmax(np.where(trend["infs"] > 0, np.inf, trend["max"])), end) > _DIVERGED * first:
                 return True
     return False
+
+
+def has_improved(context: Context) -> bool:
+    """Whether the model clearly beats a constant prediction or, where that is not known, has halved its loss."""
+    if (error := samples.final_error(context)) is not None:
+        return error < 1 - _GAIN
+    return _has_fallen_to(context, 0.5)
+
+
+def learns_anyway(context: Context) -> str | None:
+    """The doubt of a rule of thumb, in a model that shows no harm."""
+    error = samples.final_error(context)
+    if error is None or samples.has_failed(context) or has_diverged(context):
+        return None
+    return f"But the model learns: its loss ends at {error:.2g} times that of a constant prediction."
+
+
+def _may_start_slowly(series: Series) -> str | None:
+    steps = int(series.trend["last_step"][-1] - series.trend["first_step"][0]) + 1
+    if steps >= _SLOW_START:
+        return None
+    return f"But after {steps} steps that may be a slow start. Train for {_SLOW_START} or more."
 
 
 def validation_gap(context: Context) -> str | None:
@@ -114,7 +143,7 @@ def validated_losses(context: Context) -> Iterator[tuple[Series, Series]]:
     follows=(*BLOCKED, "vanishing-gradient", "all-zero", "unchanging", "no-signal"),
     whole_run=True,
 )
-def stalled_loss(context: Context) -> Iterator[Finding]:
+def stalled_loss(context: Context) -> Iterator[Suspect]:
     """A loss that fell and then went flat is left alone: it can't be told from one that converged."""
     context.require_long(losses(context), times=2.5)
     _require_own_loss(context)
@@ -126,11 +155,13 @@ def stalled_loss(context: Context) -> Iterator[Finding]:
         trend = series.trend
         if trend.clean.all() and len(trend) >= 12 and context.is_long(trend, times=2.5):
             late = trend.part(slice(-(len(trend) // 4), None))
-            if finding := _relapsed(series, late) or _never_fell(series, late):
-                found.append(finding)
-    if not found and error is not None and error > 1 - _NO_GAIN:
+            if finding := _relapsed(series, late):
+                found.append(Suspect(finding))
+            elif finding := _never_fell(series, late):
+                found.append(Suspect(finding, doubt=_may_start_slowly(series)))
+    if not found and error is not None and error > 1 - _GAIN:
         raise UnjudgedError(
-            "The loss has fallen, but not yet below that of a constant prediction. Train for longer."
+            f"The loss has fallen, but is still {error:.0%} of that of a constant prediction. Train for longer."
         )
     yield from found
 
@@ -169,7 +200,8 @@ def no_signal(context: Context) -> Iterator[Suspect]:
             "Check that each target belongs to its input, as after a shuffle. If so, try to overfit one batch: a "
             "model that can't needs more layers, an activation between them, or another learning rate."
         )
-        yield Suspect(located(one.finding(message, advice), one.layer, one.loss.line), is_located=True)
+        finding = located(one.finding(message, advice), one.layer, one.loss.line)
+        yield Suspect(finding, is_located=True, doubt=_may_start_slowly(series))
 
 
 @rule(
@@ -183,10 +215,10 @@ def no_signal(context: Context) -> Iterator[Suspect]:
     names_cause=True,
     follows=(*SETUP, "update-ratio"),
 )
-def loss_spike(context: Context) -> Iterator[Finding | Suspect]:
+def loss_spike(context: Context) -> Iterator[Suspect]:
     """One finding, for the first."""
     if stored := context.once(kept_spike):
-        yield from stored
+        yield replace(stored[0], doubt=_passed_off(context, stored[0].finding.step))
         return
     gradients = [one for one in context.series(Role.WEIGHT_GRADIENT) if not one.tap.is_bias]
     context.require_long([*losses(context), *context.series(Role.WEIGHT_GRADIENT)], times=1.5)
@@ -196,7 +228,26 @@ def loss_spike(context: Context) -> Iterator[Finding | Suspect]:
     found = found or [one for series in gradients for one in _gradient_spikes(context, series, gradients)]
     if found:
         stored = explained(context, spike=True)
-        yield stored[0] if stored else min(found, key=lambda finding: finding.step or 0)
+        first = min(found, key=lambda finding: finding.step or 0)
+        yield replace(stored[0] if stored else Suspect(first), doubt=_passed_off(context, first.step))
+
+
+def _passed_off(context: Context, step: int | None) -> str | None:
+    """The doubt of a spike that was within reach of the batches before it, and that training has made up for."""
+    series = next(losses(context), None)
+    if series is None or step is None or not series.trend.clean.all() or not has_improved(context):
+        return None
+    trend = series.trend
+    before, after = trend.part(trend["last_step"] < step), trend.part(trend["last_step"] >= step)
+    course = before.part(slice(-_COURSE, None))
+    if not len(course) or not len(after):
+        return None
+    small = any(np.sum(one.steps == one.steps[0]) < _SMALL_BATCH for one in samples.compared(context))
+    if not small and after["mean_max"].max() > _SPIKE_GROWTH * course["mean_max"].max():
+        return None
+    if (end := _level(after.part(slice(-_COURSE, None)))) > _level(course):
+        return None
+    return f"But training has made up for it: the loss ends at {end:.3g}."
 
 
 _SPIKE_ADVICE = "Look at that step's batch. If it is sound, lower the learning rate or set global_clipnorm."

@@ -66,6 +66,7 @@ def output_mismatch(context: Context) -> Iterator[Suspect]:
             _widths(one),
             _labels(one),
             _probabilities(one, head, learned),
+            _dropped_logits(context, head, learned),
             _reach(one, head, learned),
             _scale(context, one),
         )
@@ -235,6 +236,26 @@ def _probabilities(one: Compared, head: list[LayerDescription], learned: bool) -
         gives = f"Its {activation} gives" if activation not in (None, "linear") else "It gives"
         message = f"{gives} values from {low:.3g} to {high:.3g}, and {one.name} takes them for probabilities."
         yield layer, message, _fitting(one), False
+    elif activation == "sigmoid" and kind == "softmax":
+        # Keras trains these as if they summed to 1, so nothing draws them to the probabilities.
+        sums = outputs[one.late].sum(axis=1)
+        if np.mean(np.abs(sums - 1) > 0.1) > 2 * _SOME:
+            message = (
+                f"Its sigmoid's outputs sum to between {sums.min():.2g} and {sums.max():.2g}, and {one.name} takes "
+                "them for probabilities that sum to 1."
+            )
+            yield layer, message, _fitting(one), False
+
+
+def _dropped_logits(context: Context, head: list[LayerDescription], learned: bool) -> Iterator[Mismatch]:
+    """The layer after a dropout may name the dropout's input as its own, so this goes by the order of the layers."""
+    if learned or context.model is None or len(head) < 2 or _activation(head) not in ("sigmoid", "softmax"):
+        return
+    layers = context.model.layers
+    for layer in layers[layers.index(head[-1]) : layers.index(head[0])]:
+        if layer.base == "Dropout" and layer.settings.get("rate") and head[-1].path in layer.inputs:
+            message = f"It sets {layer.settings['rate']:.0%} of the logits to 0, whatever the input."
+            yield layer, message, "Move it before the last layer with weights, or remove it.", False
 
 
 def _reach(one: Compared, head: list[LayerDescription], learned: bool) -> Iterator[Mismatch]:
