@@ -57,8 +57,10 @@ def _old_imports(folder: Path) -> None:
     def load(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
         if level or not str((globals or {}).get("__file__")).startswith(str(folder)):
             return real(name, globals, locals, fromlist, level)
-        if name.partition(".")[0] in ("seaborn", "IPython", "pydot"):
+        if name.partition(".")[0] in ("seaborn", "IPython", "pydot", "mlflow"):
             return mock.MagicMock()
+        if name == "umlaut":  # its programs call their authors' tool
+            return mock.Mock(UmlautCallback=lambda *_, **__: keras.callbacks.Callback())
         found = re.fullmatch(r"(tensorflow\.(?:python\.)?)?keras((?:\.\w+)*)", name)
         if not found:
             return real(name, globals, locals, fromlist, level)
@@ -205,8 +207,20 @@ class Progress:
         return slow or stage.steps >= MOST or (stage.steps >= FEWEST and seconds > SECONDS)
 
 
+def method(name: str) -> Callable[..., Any]:
+    """That of `keras.Model`, for a wrapper to call. An inherited one is looked up late, for capture's hooks."""
+    if name in vars(keras.Model):
+        return getattr(keras.Model, name)
+
+    @functools.wraps(getattr(keras.Model, name))
+    def inherited(self: Any, *args: Any, **given: Any) -> Any:
+        return getattr(super(keras.Model, self), name)(*args, **given)
+
+    return inherited
+
+
 def _count_fits(progress: Progress) -> None:
-    real = keras.Model.fit
+    real = method("fit")
 
     class Count(keras.callbacks.Callback):
         def __init__(self, stage: Stage) -> None:
@@ -335,6 +349,6 @@ def _count_loops(folder: Path, progress: Progress) -> None:
     real_function, real_gradient = tf.function, tf.GradientTape.gradient
     tf.function = function
     tf.GradientTape.__enter__ = counted(tf.GradientTape.__enter__)
-    keras.Model.train_on_batch = counted(keras.Model.train_on_batch)
+    keras.Model.train_on_batch = counted(method("train_on_batch"))
     if progress.judge:
         tf.GradientTape.gradient = gradient

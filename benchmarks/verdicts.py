@@ -1,14 +1,24 @@
 """How often the verdict names the fault of a public program, and how often it accuses a healthy one.
 
-python benchmarks/verdicts.py FOLDER --half development|held-out [--step record|score|train] [--only ID ...]
+python benchmarks/verdicts.py FOLDER --set development|held-out [--step record|score|train] [--only ID ...]
 
-FOLDER holds a checkout of each repository in the label files, under the repository's name. Without --step, the programs
-that have no run yet are recorded, and then all are scored. `--step train` trains without capture and prints how well
-each program learned; with --edited, that shows whether a finding's advice helps. These are other people's programs:
-run them with no network.
+FOLDER holds a checkout of each repository in the label files, under the repository's name, and one of
+dennybritz/cnn-text-classification-tf. Without --step, the programs that have no run yet are recorded, and then all are
+scored. `--step train` trains without capture and prints how well each program learned; with --edited, that shows
+whether a finding's advice helps. These are other people's programs: run them with no network.
 
-The faulty programs, their fixes and most of the faulty layers come from two collections: GUIDER (dataset-code/GUIDER)
-and DeepLocalize (Wardat-ISU/DeepLocalize). The other healthy programs are Keras's examples, and tutorials.
+The rules were developed on the programs in verdicts-development.csv. Its faults and their fixes come from GUIDER and
+DeepLocalize, and its other healthy programs are Keras's examples, and tutorials.
+
+Those in verdicts-held-out.csv were not run with capture until the rules were fixed. Once a rule is changed with their
+results in mind, move them to the development set and find new ones. They are of three sorts:
+
+- Public faults: the scripts of deepmufl, DeepFD, defect4ML, Theia's questions, UMLAUT and AutoTrainer that train a
+  Keras model by themselves, don't crash by design, and are not in the development set.
+- Healthy programs: of each repository, the first six scripts by the SHA-256 of their paths that train a Keras model,
+  have at most three 2D convolutions, and name no download, game or further library.
+- Planted faults: the healthy programs that count, and that `fit` a model of Keras's layers on one array, get
+  the faults of PLANTED in turn, in the order of the label file.
 
 Each program runs unedited on one thread, with seed 0 and stand-ins for `keras.datasets` (Debian's dataset-fashion-mnist
 must be installed). It is stopped after the steps that took about 2 seconds when it was labelled: at least 60, unless it
@@ -16,10 +26,9 @@ ends sooner, and at most 500. Labels were decided by training without capture. A
 constant prediction. A fault counts if a repair brings the error a tenth below both 1 and what it was. A healthy program
 counts if its error falls below 0.9 or, where there are no plain targets to compare with, its loss falls by a tenth.
 
-The label files, verdicts-development.csv and verdicts-held-out.csv, have these columns. The second has been read since
-the figures in docs/guides/checks.md were taken, so new figures for changed rules need new programs.
+The label files have these columns.
 
-id          the question or program, and after a dot the version. The part before the dot decides the half
+id          the question or program, and after a dot the version. The part before the dot is in only one set
 repository  on GitHub, with the tag after an @ where it is not the newest commit
 path        the script. It runs in its own folder
 keras       3, or 2 for tf-keras
@@ -27,6 +36,7 @@ steps       the training steps that it gets; several numbers if it trains severa
 kind        `healthy`, or a key of KINDS; several keys if repairing either helps. Model-labelled
 layers      those at fault, as places in `model.layers`; none for a fault of the optimizer
 layers_by   who chose them: `GUIDER`, or `model` for model-labelled
+planted     the fault that `_planted_faults` plants in it, if any
 left_out    why the program doesn't count
 note        the fault, and the errors without and with a repair
 """
@@ -37,7 +47,6 @@ import argparse
 import collections
 import csv
 import dataclasses
-import hashlib
 import json
 import multiprocessing
 import os
@@ -55,6 +64,8 @@ import numpy as np
 
 import capture
 
+SETS = ("development", "held-out")
+
 #: The rules that name each kind of fault. A rule that only says that training goes badly names none.
 KINDS: dict[str, set[str]] = {
     "output": {"output-mismatch"},  # the last activation or width, the loss and the targets disagree
@@ -62,7 +73,20 @@ KINDS: dict[str, set[str]] = {
     "learning-rate": {"update-ratio"},
     "squashing": {"saturated-units", "vanishing-gradient"},  # a hidden sigmoid or tanh that should be neither
     "dead-relu": {"dead-units", "no-gradient"},  # a hidden ReLU that lets nothing through
+    "initialization": {"poor-initialization"},
     "architecture": set(),  # a layer is missing, needless, too narrow or linear. No rule names that
+}
+
+#: The kind of each fault that is planted.
+PLANTED = {
+    "rate*1000": "learning-rate",
+    "last=linear": "output",
+    "inputs*255": "input-scale",
+    "hidden=sigmoid": "squashing",
+    "kernel=1": "initialization",
+    "rate*0.001": "learning-rate",
+    "last=relu": "output",
+    "kernel=0": "initialization",
 }
 
 CPU_LIMIT = 180  # seconds, for a program that the adapter fails to stop
@@ -78,13 +102,9 @@ class Program:
     kind: str = ""
     layers: str = ""
     layers_by: str = ""
+    planted: str = ""
     left_out: str = ""
     note: str = ""
-
-    @property
-    def half(self) -> str:
-        digest = hashlib.sha256(self.id.partition(".")[0].encode()).digest()
-        return ("development", "held-out")[digest[0] % 2]
 
 
 @dataclass(frozen=True)
@@ -96,12 +116,15 @@ class Job:
     edited: Path | None = None
 
 
-def programs(half: str) -> list[Program]:
-    with Path(__file__).with_name(f"verdicts-{half}.csv").open(newline="") as file:
-        found = [Program(**row) for row in csv.DictReader(file)]
-    if strays := [program.id for program in found if program.half != half]:
-        raise SystemExit(f"Move these to the other half's label file: {', '.join(strays)}")
-    return found
+def programs(name: str) -> list[Program]:
+    found = {}
+    for one in SETS:
+        with Path(__file__).with_name(f"verdicts-{one}.csv").open(newline="") as file:
+            found[one] = [Program(**row) for row in csv.DictReader(file)]
+    first, second = ({program.id.partition(".")[0] for program in own} for own in found.values())
+    if both := first & second:
+        raise SystemExit(f"These are in both label files: {', '.join(sorted(both))}")
+    return found[name]
 
 
 def run_all(jobs: list[Job]) -> None:
@@ -137,6 +160,7 @@ def _fork_each(jobs: list[Job]) -> None:
 
 def _run(job: Job) -> None:
     from _old_programs import Progress, adapt
+    from _planted_faults import plant
 
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_LIMIT, CPU_LIMIT))
     with (job.output / "log.txt").open("w") as log:
@@ -147,6 +171,8 @@ def _run(job: Job) -> None:
     script = Path(shutil.copy(job.edited, original.with_suffix(".edited.py"))) if job.edited else original
     progress = Progress([int(steps) for steps in job.program.steps.split()], judge=not job.record)
     adapt(job.folder, script, progress)
+    if job.program.planted:
+        plant(job.program.planted)
     error = None
     try:
         if not job.record:
@@ -229,7 +255,9 @@ def judge(program: Program, output: Path) -> Outcome:
     return Outcome(program, layers, "faulty", f"{first.rule} in {first.layer}", first.rule, first.layer)
 
 
-def print_scores(outcomes: list[Outcome]) -> None:
+def print_scores(title: str, outcomes: list[Outcome]) -> None:
+    if not outcomes:
+        return
     healthy = [one for one in outcomes if one.program.kind == "healthy"]
     faulty = [one for one in outcomes if one.program.kind != "healthy"]
     placed = [one for one in faulty if one.program.layers]
@@ -251,7 +279,7 @@ def print_scores(outcomes: list[Outcome]) -> None:
         'Healthy programs called "unknown"': [one.verdict == "unknown" for one in healthy],
         "Recordings that broke, counted as wrong above": [one.verdict == "broke" for one in outcomes],
     }
-    print("\n| Measure | Programs | Share |\n|---|---|---|")
+    print(f"\n| {title} | Programs | Share |\n|---|---|---|")
     for measure, results in rows.items():
         if results:
             print(f"| {measure} | {sum(results)} of {len(results)} | {np.mean(results):.0%} |")
@@ -271,7 +299,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--half", required=True, choices=["development", "held-out"])
+    parser.add_argument("--set", required=True, choices=SETS)
     parser.add_argument("--step", choices=["record", "score", "train"])
     parser.add_argument("--only", nargs="+", metavar="ID", help="these, even if left out; recorded anew")
     parser.add_argument("--again", action="store_true", help="record even the programs that have a run")
@@ -282,15 +310,15 @@ def main() -> None:
     options = parser.parse_args()
 
     folder = options.folder.resolve()
-    output = (options.output or folder / "runs").resolve() / options.half
-    labelled = programs(options.half)
+    output = (options.output or folder / "runs").resolve() / options.set
+    labelled = programs(options.set)
     counted = [program for program in labelled if not program.left_out]
     if options.only:
         counted = [
             program for program in labelled if program.id in options.only and program.steps and program.kind
         ]
         if unknown := set(options.only) - {program.id for program in counted}:
-            parser.error(f"this half has no steps and kind for: {', '.join(sorted(unknown))}")
+            parser.error(f"this set has no steps and kind for: {', '.join(sorted(unknown))}")
     if options.edited and (options.step != "train" or len(counted) != 1):
         parser.error("--edited needs --step train, and --only with one id")
     if missing := {p.repository for p in counted if not (folder / p.repository.partition("/")[2]).is_dir()}:
@@ -306,10 +334,11 @@ def main() -> None:
         run_all([job for job in jobs if anew or _training(job.output)["error"]])
     if options.step != "record":
         outcomes = [judge(program, output / program.id) for program in counted]
-        for one in outcomes if options.half == "development" else []:
+        for one in outcomes:
             label = " in ".join(filter(None, [one.program.kind, ", ".join(one.guilty)]))
             print(f"{'ok   ' if one.right else 'WRONG'} {one.program.id}: {label}; got {one.said}")
-        print_scores(outcomes)
+        print_scores("Public programs", [one for one in outcomes if not one.program.planted])
+        print_scores("Planted faults", [one for one in outcomes if one.program.planted])
         print_left_out(labelled)
 
 
