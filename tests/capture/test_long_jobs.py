@@ -68,7 +68,8 @@ def test_a_run_stops_at_its_room_even_for_statistics(path, monkeypatch):
 
 @pytest.mark.parametrize(("taps", "size"), [(100, 512), (10, 8192)])
 def test_records_that_come_in_a_burst_keep_their_statistics(path, monkeypatch, taps, size):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=30 * 10**6))
+    """The room that values leave must hold the rows of any one batch before they are compressed: up to 3 MB here."""
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=48 * 10**6))
     step = tf.function(lambda x: [capture.tap(f"x{tap}", x + tap) for tap in range(taps)])
     with pytest.warns(capture.CaptureWarning, match="only their statistics"), capture.session(path):
         for _ in range(150):
@@ -76,7 +77,7 @@ def test_records_that_come_in_a_burst_keep_their_statistics(path, monkeypatch, t
     run = capture.open(path)
     assert (len(run.index()), run.dropped) == (150 * taps, {})
     assert 0 < sum(run.dropped_values.values()) < 150 * taps
-    assert sum(512 * file.stat().st_blocks for file in path.rglob("*")) < 15 * 10**6
+    assert sum(512 * file.stat().st_blocks for file in path.rglob("*")) < 24 * 10**6
 
 
 def test_a_kept_step_that_has_no_room_is_counted(path, monkeypatch):
