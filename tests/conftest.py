@@ -13,6 +13,9 @@ import tensorflow as tf
 from private import replace
 
 pytest_plugins = ["ray_fixtures", "s3_fixtures"]
+ON_TF_KERAS = {
+    f"test_{name}" for name in ("keras", "watch", "health", "patch", "replay", "resuming", "internals")
+}
 
 # Replicas need devices, which must be made before TensorFlow runs anything.
 tf.config.set_logical_device_configuration(
@@ -22,13 +25,13 @@ tf.config.set_logical_device_configuration(
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`make test` runs every case of a test on Keras 3, and its first on tf-keras. `make test-all` runs them all."""
+    """`make test` runs every case of a test on Keras 3, and in the files of `ON_TF_KERAS` its first on tf-keras too."""
     seen = set()
     for item in items:
         if "ray_cluster" in item.fixturenames:
             item.add_marker(pytest.mark.cluster)
         if getattr(item, "callspec", None) and item.callspec.params.get("keras") == "tf_keras":
-            if (item.path, item.originalname) in seen:
+            if (item.path, item.originalname) in seen or item.path.stem not in ON_TF_KERAS:
                 item.add_marker(pytest.mark.slow)
             seen.add((item.path, item.originalname))
 

@@ -210,6 +210,7 @@ with capture.session(sys.argv[1]):
 """
 
 
+@pytest.mark.slow
 def test_sizing_needs_no_second_thread_of_tensorflows(path):
     environment = os.environ | {"TF_NUM_INTEROP_THREADS": "1", "TF_NUM_INTRAOP_THREADS": "1"}
     subprocess.run([sys.executable, "-c", ONE_THREAD, path], env=environment, check=True, timeout=300)

@@ -106,6 +106,7 @@ def test_a_custom_train_step_with_dropout_several_steps_a_call_and_a_shuffled_ge
 
 
 @pytest.mark.parametrize("loop", ["fit", pytest.param("hand", marks=SLOW)])
+@pytest.mark.slow
 def test_a_mirrored_step_is_explained_on_one_replica(path, keras, loop, mirrored):
     strategy = mirrored
     dataset = tf.data.Dataset.from_tensor_slices(data("sqrt")).batch(BATCH)
@@ -470,6 +471,7 @@ def test_a_step_with_state_that_is_no_variable_is_refused(path, state):
     assert next(numbers) == (state == "an iterator")
 
 
+@pytest.mark.slow
 def test_capture_run_explains_the_trial_of_a_search_that_went_wrong(tmp_path):
     (tmp_path / "search.py").write_text(
         "import keras, numpy as np\n"

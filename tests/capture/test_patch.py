@@ -206,6 +206,7 @@ class Stack(tf.Module):
         return self.parts[1](self.parts[0](x))
 
 
+@pytest.mark.slow
 def test_a_module_whose_call_was_traced_before(path):
     module, x = Stack(), tf.constant([1.0])
     assert module(x) == 6

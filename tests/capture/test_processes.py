@@ -67,6 +67,7 @@ def interrupted_at(count, act):
     return False
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_any_moment_of_opening_leaves_nothing_running_or_patched(tmp_path):
     with capture.session(tmp_path / "imports"):
         pass

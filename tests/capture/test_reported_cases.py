@@ -81,6 +81,7 @@ def test_the_loss_of_each_example_from_a_generator(path, keras):
     assert run.rows("batch/loss").values.mean() == history.history["loss"][0] == 12
 
 
+@pytest.mark.slow
 def test_the_cell_state_at_each_time_step_of_a_padded_sequence(tmp_path, keras):
     class Cell(keras.layers.LSTMCell):
         def call(self, inputs, states, training=False):

@@ -202,6 +202,7 @@ def test_seeded_random_ops_go_on_in_an_empty_session_and_a_retrace_says_that_the
 @pytest.mark.parametrize(
     "way", ["graph", "mixed", *(pytest.param(way, marks=pytest.mark.slow) for way in ("several", "mirrored"))]
 )
+@pytest.mark.slow
 def test_watching_everything_in_a_traced_model_finds_no_change(path, keras, way, mirrored):
     keras.mixed_precision.set_global_policy("mixed_float16" if way == "mixed" else "float32")
     strategy = mirrored if way == "mirrored" else tf.distribute.get_strategy()

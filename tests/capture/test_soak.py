@@ -141,6 +141,7 @@ def test_a_million_steps(path, rate):
     soak(path, 3, attempts=10, steps=50_000, rate=rate)
 
 
+@pytest.mark.slow
 def test_a_graph_that_calls_compiled_code_while_the_drain_looks_at_its_buffer(path):
     inner = tf.function(lambda x: capture.tap("inner", x + 1), jit_compile=True)
     step = tf.function(lambda x: inner(capture.tap("outer", x)))

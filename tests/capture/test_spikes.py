@@ -236,6 +236,7 @@ def test_what_if_needs_the_losses_of_the_job(path):
         capture.what_if(path, train)
 
 
+@pytest.mark.slow
 def test_capture_run_gives_the_spike_as_its_verdict(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(

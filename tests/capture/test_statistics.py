@@ -66,6 +66,7 @@ def test_statistics_match_numpy_in_float64(path, compiled, keep, reduced_on):
 
 
 @pytest.mark.usefixtures("as_on_accelerator")
+@pytest.mark.slow
 def test_many_taps_that_seem_small_are_as_exact_whatever_their_size(path):
     """XLA reduces those of each dtype as one matrix, except the float16 ones, which turn out too long."""
     arrays = {name: np.ravel(a)[:1001] for name, a in CASES.items() if a.dtype in ("float32", "complex64")}
@@ -85,6 +86,7 @@ def test_many_taps_that_seem_small_are_as_exact_whatever_their_size(path):
 
 
 @pytest.mark.usefixtures("as_on_accelerator")
+@pytest.mark.slow
 def test_xla_is_given_a_few_reductions_for_many_taps_only_if_they_are_small(path):
     """Joining large ones would make the step several times slower."""
 

@@ -98,6 +98,7 @@ def test_one_loop(tmp_path, path, example, way):
     assert (first.name, first.step) == ("state", 2)
 
 
+@pytest.mark.slow
 def test_what_is_add_0(tmp_path):
     printed = run_script("what_is_add_0.py", tmp_path)
     assert 'Tensor("Add:0"' in printed
@@ -152,6 +153,7 @@ def test_a_planted_nan_is_traced_to_its_layer_and_example(path, example):
     ]  # with no tap
 
 
+@pytest.mark.slow
 def test_wrong_labels_are_found(example):
     assert example("wrong_labels").main() > 0.8
 

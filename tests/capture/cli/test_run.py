@@ -101,6 +101,7 @@ def test_the_script_chooses_its_keras_and_its_failure_keeps_the_records(tmp_path
     assert list(capture.open(path).stats("d/output")["max"]) == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_script_with_taps_of_its_own(tmp_path):
     (tmp_path / "analysis.py").write_text("owner = 'the user'")
     (tmp_path / "train.py").write_text(
