@@ -5,7 +5,8 @@ VERSIONS_PYTHON := 3.11
 CORE_NEEDS := dm-sonnet hypothesis pytest pytest-xdist scikit-learn
 CORE := $(patsubst %,tests/capture/test_%.py,internals tap gradients keras watch patch nonfinite replay explain resuming)
 # These tests run on each back end, and a process has only one. ARGS may pick none of them, which pytest tells by a 5.
-ON_JAX := sh -c 'KERAS_BACKEND=jax "$$@" || [ $$? = 5 ]' - $(BIN)/python -m pytest -n 2 tests/backends
+ON_JAX := sh -c 'KERAS_BACKEND=jax "$$@" || [ $$? = 5 ]' - $(BIN)/python -m pytest -n 2 -o testpaths=tests/backends \
+	$(patsubst %,--deselect %,$(filter-out tests/backends,$(wildcard tests/*)))
 
 .PHONY: demo test test-all test-versions lint benchmarks
 
