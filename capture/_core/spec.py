@@ -6,7 +6,7 @@ Every way of recording (`tap`, `watch`, `watch_ops`) ends in a `TapSpec`, which 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Annotated, Any, TypedDict, get_args
 
@@ -65,6 +65,27 @@ class TapSpec:
         """The tap that `grad=True` adds."""
         role = _GRADIENT_ROLES.get(self.role, "tap_grad")
         return dataclasses.replace(self.named(f"{self.name}/grad"), grad=False, callback=None, role=role)
+
+    def check_rank(self, rank: int) -> None:
+        if rank > HIGHEST_RANK:
+            raise ValueError(
+                f"The tap {self.name!r} has {rank} axes, and the limit is {HIGHEST_RANK}. Reshape it."
+            )
+
+    def check_dims(self, shape: Sized) -> None:
+        """Of the value that is recorded, in a back end's own form."""
+        if self.dims is not None and len(self.dims) != len(shape):
+            raise ValueError(
+                f"The tap {self.name!r} has shape {shape}, but dims={self.dims} names {len(self.dims)} axes. "
+                "Name each axis, the batch axis too."
+            )
+
+    def check_size(self, nbytes: int) -> None:
+        if nbytes > LARGEST_RECORD:
+            raise ValueError(
+                f"The tap {self.name!r} has {nbytes / 2**30:.1f} GiB in one record, and the limit is 2 GiB. "
+                'Tap a slice of it, or pass examples= or keep="stats".'
+            )
 
     def form(self, options: Options) -> CaptureMode:
         """What is kept of this tap in a session. Its own options win over the session's."""

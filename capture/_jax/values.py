@@ -19,7 +19,7 @@ import numpy as np
 from capture._core import record
 from capture._core.description import Shape
 from capture._core.nests import Nest
-from capture._core.spec import HIGHEST_RANK, LARGEST_RECORD, CaptureMode, TapSpec
+from capture._core.spec import CaptureMode, TapSpec
 from capture._jax import internals, primitives, reductions
 from capture._jax.internals import Array
 from capture._jax.sharding import first_rows
@@ -146,15 +146,8 @@ def recorded(spec: TapSpec, form: CaptureMode, value: Array) -> Array:
                 f"The `transform` of the tap {spec.name!r} returned a {type(value).__name__}. "
                 "Return one array, made with JAX's or Keras's ops."
             )
-    if value.ndim > HIGHEST_RANK:
-        raise ValueError(
-            f"The tap {spec.name!r} has {value.ndim} axes, and the limit is {HIGHEST_RANK}. Reshape it."
-        )
-    if spec.dims is not None and len(spec.dims) != value.ndim:
-        raise ValueError(
-            f"The tap {spec.name!r} has shape {value.shape}, but dims={spec.dims} names {len(spec.dims)} axes. "
-            "Name each axis, the batch axis too."
-        )
+    spec.check_rank(value.ndim)
+    spec.check_dims(value.shape)
     _check_size(spec, form, value)
     return value
 
@@ -167,11 +160,8 @@ def _check_size(spec: TapSpec, form: CaptureMode, value: Array) -> None:
         raise ValueError(
             f"The tap {spec.name!r} has {size:,} elements, and statistics are of fewer than 2**32. Tap a slice of it."
         )
-    if form.keep != "stats" and size * value.dtype.itemsize > LARGEST_RECORD:
-        raise ValueError(
-            f"The tap {spec.name!r} has {size * value.dtype.itemsize / 2**30:.1f} GiB in one record, and the limit is "
-            '2 GiB. Tap a slice of it, or pass examples= or keep="stats".'
-        )
+    if form.keep != "stats":
+        spec.check_size(size * value.dtype.itemsize)
 
 
 def condition(name: str, when: Any) -> bool | Array:

@@ -13,7 +13,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from capture._core.spec import HIGHEST_RANK, LARGEST_RECORD, CaptureMode, TapSpec
+from capture._core.spec import LARGEST_RECORD, CaptureMode, TapSpec
 from capture._runtime.writes import ValueKind
 from capture._tf.internals import Tensor, Value
 
@@ -49,15 +49,9 @@ def snapshot(spec: TapSpec, value: Value) -> Any:
     if not isinstance(value, (tf.Tensor, *COMPOSITES)):
         value = tf.convert_to_tensor(value)
     shape = value.values.shape if isinstance(value, tf.IndexedSlices) else value.shape
-    if (shape.rank or 0) > HIGHEST_RANK:
-        raise ValueError(
-            f"The tap {spec.name!r} has {shape.rank} axes, and the limit is {HIGHEST_RANK}. Reshape it."
-        )
-    if spec.dims is not None and spec.transform is None and shape.rank not in (None, len(spec.dims)):
-        raise ValueError(
-            f"The tap {spec.name!r} has shape {shape}, but dims={spec.dims} names {len(spec.dims)} axes. "
-            "Name each axis, the batch axis too."
-        )
+    spec.check_rank(shape.rank or 0)
+    if spec.transform is None and shape.rank is not None:
+        spec.check_dims(shape)
     return value
 
 
@@ -162,11 +156,7 @@ def check_size(spec: TapSpec, value: Value, examples: int | None) -> None:
     size = _known_bytes(value)
     if size > LARGEST_RECORD and examples and value.shape[0]:
         size = size // value.shape[0] * examples
-    if size > LARGEST_RECORD:
-        raise ValueError(
-            f"The tap {spec.name!r} has {size / 2**30:.1f} GiB in one record, and the limit is 2 GiB. "
-            'Tap a slice of it, or pass examples= or keep="stats".'
-        )
+    spec.check_size(size)
 
 
 def transformed(spec: TapSpec, form: CaptureMode, value: Value) -> Value:
