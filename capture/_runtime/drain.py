@@ -353,13 +353,7 @@ class Drain:
             if late := time.monotonic() >= deadline:
                 deadline = time.monotonic() + interval
             try:
-                # Asking a queue takes an op. It has gained nothing if its calls had all ended by the last time.
-                fresh = [event for event in self._waiting() if not event.polled]
-                for event in fresh:
-                    event.polled = event.outcome is not Outcome.RUNNING
-                fullness = max(
-                    (queue.fullness() for queue in {q for e in fresh for q in e.queues}), default=0
-                )
+                fullness = self._poll_queues()
                 behind = fullness >= 0.5
                 prompt = self.each_step or any(stage.holding for stage in self._stages)
                 now, due = time.monotonic(), late or prompt
@@ -373,6 +367,13 @@ class Drain:
             except Exception as error:
                 behind = False
                 self._diagnostics.report(("drain", type(error).__name__), error, self._diagnostics.on_error)
+
+    def _poll_queues(self) -> float:
+        """How full the fullest is. Asking one takes an op, and it has gained nothing if its calls had all ended."""
+        fresh = [event for event in self._waiting() if not event.polled]
+        for event in fresh:
+            event.polled = event.outcome is not Outcome.RUNNING
+        return max((queue.fullness() for queue in {q for event in fresh for q in event.queues}), default=0)
 
     def _waiting(self) -> list[Event]:
         return [event for stream in list(self._streams.values()) for event in stream.events.copy()]
