@@ -53,7 +53,9 @@ def as_statistics(request: Request) -> Request:
     options = dataclasses.replace(
         options, keep=options.keep or "stats", every=options.every or Thinning(request.prefix)
     )
-    return dataclasses.replace(request, what=_STATISTICS - request.what, options=options, ids=None)
+    return dataclasses.replace(
+        request, what=_STATISTICS - request.what, options=options, ids=None, implied=True
+    )
 
 
 class Health:

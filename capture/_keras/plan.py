@@ -58,6 +58,8 @@ class Request:
     ids: Callable[[Nest, Nest], Nest] | None = None
     #: It is for whatever models a script fits, so one that lacks a part of it is no error.
     lenient: bool = False
+    #: Its `what` is that which "health" stands for, so the layers need not have all of it.
+    implied: bool = False
     #: `layers` as the user gave it, since selectors can't be compared.
     given: object = None
 
@@ -187,7 +189,7 @@ class Plan:
         for text in self._unmatched:
             paths = [path for path, _ in self.paths.values()]
             yield f"layers={text!r} matches no layer. The nearest paths are {nearest(text, paths)}."
-        for what in sorted(self._request.what - {kind for _, kind in self.stems}):
+        for what in () if self._request.implied else sorted(self._request.what - {k for _, k in self.stems}):
             if len(self._unmatched) < len(self._request.layers) and (
                 what not in OF_WEIGHTS or final or self._has_all_weights
             ):

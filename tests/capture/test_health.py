@@ -218,3 +218,15 @@ def test_an_option_that_it_has_no_use_for_is_refused(path):
 
     with capture.session(path), pytest.raises(ValueError, match="takes no `grad`"):
         capture.watch(build(keras), what="health", grad=True)
+
+
+def test_layers_that_have_no_weights_can_be_picked(path):
+    import keras
+
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1), keras.layers.ReLU(name="relu")])
+    model.compile("sgd", "mse")
+    expected = model(X[:32]).numpy().mean()
+    with capture.session(path):
+        capture.watch(model, "relu", what="health")
+        model.train_on_batch(X[:32], Y[:32])
+    assert capture.open(path).stats("relu/output")["mean"].tolist() == pytest.approx([expected])
