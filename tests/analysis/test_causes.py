@@ -118,6 +118,10 @@ def padded(*tail):
     fit(model, x=tokens, y=tokens.mean(axis=1) - 3, epochs=4)
 
 
+def large_targets(rate):
+    fit(net(out()), y=500 + 100 * Y, optimizer=Adam(rate), epochs=5)
+
+
 def bad_batch():
     y = Y.copy()
     y[25 * 32 : 26 * 32] = 100
@@ -243,6 +247,8 @@ FAULTS = [
         lambda: padded(layers.Conv1D(4, 3, name="conv"), layers.GlobalAveragePooling1D()),
     ),
     fault("loss-spike", None, "The loss jumps", bad_batch),
+    mismatch("The targets have a size", lambda: large_targets(1e-3)),
+    fault("update-ratio", "out", "No step changes any weight", lambda: large_targets(1e-7)),
 ]
 
 

@@ -171,17 +171,9 @@ def update_ratio(context: Context) -> Iterator[Finding | Suspect]:
         return
     # Where the harm is plain, the first few steps have often done it, and then the weights are too large to show it.
     window = 1 if diverged else 3 if unlearned and has_settled(context) else _RATIO_WINDOW
-    ratios = []
-    for weight, update in updated_kernels(context):
-        trend = update.trend.part(update.trend.clean)
-        if not weight.trend["l2_max"][0]:
-            trend = trend.part(slice(_RATIO_WINDOW, None))  # any update is large beside a weight of zeros
-        size = np.interp(trend["at"], weight.trend["at"], weight.trend.l2)
-        trend, size = trend.part(size > 0), size[size > 0]
+    for weight, update, trend, size in _updates(context):
         if len(trend) < window:
             continue
-        ratio = trend.l2 / size
-        ratios.append((float(ratio.max()), float(np.median(ratio)), update))
         ratio = trend.l2 / np.maximum(size, _usual_norm(weight.tap.shape))  # a weight may be small by chance
         means = np.convolve(ratio, np.ones(window) / window, "valid")
         # An embedding starts so small that a usual rate of Adam's changes it by this much.
@@ -197,16 +189,34 @@ def update_ratio(context: Context) -> Iterator[Finding | Suspect]:
             passed = means[-1] <= _RATIO_HIGH and not diverged and has_improved(context)
             doubt = "But the steps have shrunk since, and the model learns." if passed else None
             yield _of_optimizer(context, update.finding(trend["first_step"][first], message, advice), doubt)
-    if ratios and not diverged:
-        most, _, update = max(ratios, key=lambda entry: entry[0])
-        usual = max(median for _, median, _ in ratios)
-        if context.is_long(update.trend) and (
-            0 < most < _RATIO_LOW
-            or (unlearned and 0 < usual <= most < 3 * _RATIO_SLOW and usual < _RATIO_SLOW)
-        ):
-            message = f"No step changes any weight by more than {most:.2g} of its norm; about 0.001 is usual."
-            advice = f"The model hardly moves. Raise the learning rate{_rate(context, 100)}, or clip less."
-            yield _of_optimizer(context, update.finding(update.trend["first_step"][0], message, advice))
+    if not diverged and (finding := hardly_moves(context)):
+        yield _of_optimizer(context, finding)
+
+
+def _updates(context: Context) -> Iterator[tuple[Series, Series, Trend, Array]]:
+    """Each kernel and its update, the points at which the two can be compared, and the kernel's norm at those."""
+    for weight, update in updated_kernels(context):
+        trend = update.trend.part(update.trend.clean)
+        if not weight.trend["l2_max"][0]:
+            trend = trend.part(slice(_RATIO_WINDOW, None))  # any update is large beside a weight of zeros
+        size = np.interp(trend["at"], weight.trend["at"], weight.trend.l2)
+        yield weight, update, trend.part(size > 0), size[size > 0]
+
+
+def hardly_moves(context: Context) -> Finding | None:
+    """A finding, if even the kernel that changes most takes far too small steps."""
+    ratios = [(trend.l2 / size, update) for _, update, trend, size in _updates(context) if len(trend)]
+    if not ratios:
+        return None
+    most, update = max(((float(ratio.max()), update) for ratio, update in ratios), key=lambda pair: pair[0])
+    usual = max(float(np.median(ratio)) for ratio, _ in ratios)
+    slow = samples.has_failed(context) and 0 < usual < _RATIO_SLOW and most < 3 * _RATIO_SLOW
+    if not context.is_long(update.trend) or not (0 < most < _RATIO_LOW or slow):
+        return None
+    message = f"No step changes any weight by more than {most:.2g} of its norm; about 0.001 is usual."
+    factor = 10 ** np.clip(round(math.log10(1e-3 / most)), 2, 4)  # which brings the steps near the usual
+    advice = f"The model hardly moves. Raise the learning rate{_rate(context, factor)}, or clip less."
+    return update.finding(update.trend["first_step"][0], message, advice)
 
 
 def _usual_norm(shape: tuple[int, ...]) -> float:

@@ -10,6 +10,7 @@ import numpy as np
 from capture._analysis.checks import samples
 from capture._analysis.checks.rule import Context, Finding, Suspect, located, needs, rule
 from capture._analysis.checks.rules.activations import is_strained
+from capture._analysis.checks.rules.gradients import hardly_moves
 from capture._analysis.checks.samples import BINARY, CATEGORICAL, CROSSENTROPIES, DISTANCES, SPARSE, Compared
 from capture._core.description import LayerDescription, LossDescription, Shape
 
@@ -291,8 +292,10 @@ def _reach(one: Compared, head: list[LayerDescription], learned: bool) -> Iterat
 
 
 def _scale(context: Context, one: Compared) -> Iterator[Mismatch]:
-    """Behind a tanh or sigmoid, this is the matter of `saturated-units`."""
-    if (short := samples.shortfall(context, one)) and not is_strained(context, one):
+    """Behind a tanh or sigmoid, this is the matter of `saturated-units`, and with tiny steps that of `update-ratio`."""
+    if (short := samples.shortfall(context, one)) and not (
+        is_strained(context, one) or hardly_moves(context)
+    ):
         yield one.layer, short, "Scale the targets to a mean of 0 and a variance of 1.", True
 
 
