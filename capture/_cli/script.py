@@ -225,7 +225,8 @@ def _explain(session: Session, recorder: StepKeeper | None, settings: dict[str, 
         if recorder.context.workers > 1:
             raise ValueError("its job has several workers. Call capture.explain in one process.")
         print("capture: running the step that was kept again, to explain it", file=sys.stderr)
-        cause = capture.explain(run, target)
+        with recorder.compiles.as_it_ran(target) as ready:
+            cause = capture.explain(run, ready)
         if cause is not None:
             write_cause(open_files(run.path, settings["storage_options"]), cause)
     except Exception as error:

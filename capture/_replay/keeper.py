@@ -20,6 +20,7 @@ import numpy as np
 from capture._core.errors import NonFiniteError
 from capture._core.record import ABSENT, MODES
 from capture._replay.backend import LOSS, Sums, TracedStep
+from capture._replay.compiles import Compiles
 from capture._replay.spikes import STEPS_BEFORE, Spikes
 from capture._replay.window import Window
 from capture._replay.writer import StepWriter
@@ -60,7 +61,8 @@ class StepKeeper(Stage):
         self.fault: int | None = None
         #: The model or function of that step, and of the first step of validation at fault.
         self._at_fault: dict[str, object] = {}
-        self._target: object = None  # the latest Keras model
+        self._target: object = None  # the latest Keras model, as it was compiled
+        self.compiles = Compiles()
         #: The keys of the results, and the names of the variables, that it has checked.
         self.checked: set[str] = set()
         self._spikes = Spikes()
@@ -170,13 +172,13 @@ class StepKeeper(Stage):
             self._changed.update(indexes[key] for key in keys if key in indexes)
 
     def follow(self, model: object) -> None:
-        self._target = model
+        self._target = self.compiles.of(model)
 
     def begin_fit(self) -> None:
         self._new_fit = True
 
     def to_explain(self) -> object:
-        """The model or function of the step that `explain` takes by default, or `None` if nothing went wrong."""
+        """For `compiles.as_it_ran`, what ran the step that `explain` takes by default. `None` if nothing went wrong."""
         candidates = [self._at_fault.get("train"), self._at_fault.get("eval"), *self._spikes.kept.values()]
         return next((target for target in candidates if target is not None), None)
 

@@ -16,6 +16,7 @@ from capture._keras.epochs import Epochs
 from capture._keras.optimizers import Optimizers
 from capture._keras.tap_layers import TapLayers
 from capture._keras.watch import Watchers
+from capture._replay.keeper import StepKeeper
 from capture._runtime.backend import Recorder
 from capture._runtime.checkpoints import Checkpoints
 
@@ -31,6 +32,7 @@ class KerasHooks:
     watchers: Watchers
     batches: Batches
     checkpoints: Checkpoints
+    keeper: StepKeeper | None
 
     def install(self, name: str) -> None:
         """Once the Keras of this name has been imported."""
@@ -74,6 +76,8 @@ class KerasHooks:
                 batch.build_without_ids,
             ),
         ]
+        if self.keeper is not None:
+            table.append((Feature.ALWAYS, [(compiler, "compile")], self.keeper.compiles.compile))
         for feature, attributes, around in table:
             for attribute in attributes:
                 self.features.when(feature, partial(self.hooks.wrap, *attribute, around))

@@ -210,6 +210,7 @@ class Recording:
             watchers=watchers,
             batches=batches,
             checkpoints=checkpoints,
+            keeper=self.replay,
         )
         for name in internals.FLAVORS:
             when_imported(name, partial(keras_hooks.install, name), hooks)

@@ -165,3 +165,28 @@ def test_each_model_of_an_eager_search_gets_a_verdict(tmp_path):
     assert "Warning" not in done.stderr
     assert "2 models: 1 faulty, 1 healthy.\nModel 'sequential'. Faulty" in done.stderr
     assert "output-mismatch in 'dense'" in done.stderr
+
+
+FINE_TUNING = """
+import keras, numpy as np
+x = np.ones((16, 2), "f4")
+x[9, 1] = np.nan
+model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3), keras.layers.Dense(1)])
+for trainable, optimizer in [(False, keras.optimizers.Adam()), (True, "sgd")]:
+    model.layers[0].trainable = trainable
+    model.compile(optimizer, "mse")
+    model.fit(x, np.ones(16), batch_size=4, shuffle=False, verbose=0)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "line"), [("tensorflow", "keras"), ("tensorflow", "tf_keras"), ("jax", "keras")]
+)
+def test_a_step_is_explained_though_the_model_has_been_compiled_again(tmp_path, monkeypatch, backend, line):
+    monkeypatch.setenv("KERAS_BACKEND", backend)
+    (tmp_path / "train.py").write_text(FINE_TUNING.replace("import keras,", f"import {line} as keras,"))
+    done = capture_run(tmp_path, "-o run", "train.py")
+    cause = capture.open(tmp_path / "run").cause
+    assert cause is not None, done.stderr
+    assert (cause.step, cause.phase, cause.examples) == (2, "input", [1])
