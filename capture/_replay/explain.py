@@ -154,7 +154,7 @@ def _cause(
         text += f", for the variable {variable!r}" if variable and location.phase == "update" else ""
     step, ids = replay.step.number, replay.ids(examples)
     mode: Literal["train", "eval"] = "eval" if replay.kept.kind == "eval" else "train"
-    text += f", for {in_words(examples, ids)}" if examples else ""
+    text += f", on {in_words(examples, ids)}" if examples else ""
     lines = [f"{'Eval step' if mode == 'eval' else 'Step'} {step}: {text}."]
     place = location.source or (origin.leak.source if origin.leak else None)
     lines += [_line(place)] if place else []

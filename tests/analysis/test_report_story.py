@@ -110,7 +110,7 @@ def test_a_cause_has_its_line_and_its_example_under_both_numbers_and_in_colour(c
             )
     files, shares = open_files(tmp_path / "run"), [Share("{}", [one, np.arange(64)]) for one in PHOTOS]
     write_step(files, KeptStep(4, "train", [], [StepInputs(4, shares)], "nonfinite"), 0, 0, 1, lambda: None)
-    message = "Step 4: Sqrt made the first NaN, for example 109.\n  train.py:7  y = tf.sqrt(x) <b>"
+    message = "Step 4: Sqrt made the first NaN, on example 109.\n  train.py:7  y = tf.sqrt(x) <b>"
     write_cause(
         files, capture.Cause(4, "Sqrt", "forward", "norm", "/job/train.py:7", [109], message, ["cat"])
     )

@@ -72,7 +72,7 @@ def test_a_hand_written_loop(path, keras, jit):
     cause = capture.explain(capture.open(path), hand_written(build(keras, "sqrt"), jit_compile=jit))
     assert_cause(cause, "sqrt")
     assert str(cause).startswith(
-        "Step 3: SqrtGrad made the first Inf, in the backward pass of the layer 'odd', for example 5.\n  planted.py:"
+        "Step 3: SqrtGrad made the first Inf, in the backward pass of the layer 'odd', on example 5.\n  planted.py:"
     )
 
 
