@@ -31,9 +31,8 @@ def kept_spike(context: Context) -> list[Suspect]:
             before, loss = spike_losses(catalog.files, keys)
             if loss - before > abs(before):
                 message = f"The loss jumps from about {before:.3g} to {loss:.3g}, and the step was kept."
-                advice = (
-                    f"To find the examples or the update at fault, call capture.explain(run, model, {step})."
-                )
+                call = f"capture.explain(run, {_target(context)}, {step})"
+                advice = f"To find the examples or the update at fault, call {call}."
                 stored = [] if earlier else explained(context, spike=True)
                 return stored or [Suspect(Finding("", "loss", step, message, advice))]
             earlier = True
@@ -54,7 +53,7 @@ def explained(context: Context, *, spike: bool) -> list[Suspect]:
         found.layer or found.op or "loss",
         found.step,
         " ".join([first, *(f"{one.rstrip('.')}." for one in details)]),
-        _advice(found),
+        _advice(found, _target(context)),
         mode=found.mode,
         layer=found.layer,
         source=found.source,
@@ -63,12 +62,18 @@ def explained(context: Context, *, spike: bool) -> list[Suspect]:
     return [Suspect(finding, is_located=True)]
 
 
-def _advice(found: Cause) -> str:
+def _target(context: Context) -> str:
+    """Replay takes the model of a `fit`, and the function of a hand-written loop."""
+    return "train_step" if context.model and not context.model.fits else "model"
+
+
+def _advice(found: Cause, target: str) -> str:
     if found.op is not None:
         return "Call capture.replay to run the step eagerly, with a breakpoint there."
     if found.phase == "update":
-        return f"Lower the learning rate there. capture.what_if(run, model, {found.step}, learning_rate=...) tries one."
-    return "Repair that data, or leave it out. capture.what_if(run, model, skip=True) tries it without that batch."
+        call = f"capture.what_if(run, {target}, {found.step}, learning_rate=...)"
+        return f"Lower the learning rate there. {call} tries one."
+    return f"Repair that data, or leave it out. capture.what_if(run, {target}, skip=True) tries it without that batch."
 
 
 def _owns(context: Context, step: int) -> bool:

@@ -7,7 +7,7 @@ the model has learned, as its loss over the loss of the best constant prediction
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,9 +66,11 @@ class Compared:
     layer: LayerDescription | None  # that gave the outputs
     tap: str
     mode: str
-    #: A row of each for each example, or for each of its tokens or pixels. A row with a NaN or Inf is left out.
+    #: A row of each for each example, or for each of its tokens or pixels. One with a NaN, an Inf or no weight
+    #: is left out.
     targets: Array
     outputs: Array
+    weights: Array  # with which the loss counts each row
     steps: Array
 
     @property
@@ -96,7 +98,8 @@ class Compared:
         if (measure := self._measure()) is None:
             return None
         of_rows, outputs, constant = measure
-        own, baseline = of_rows(outputs)[chosen], of_rows(constant)[chosen]
+        weights = self.weights[chosen] / self.weights.mean()
+        own, baseline = (of_rows(one)[chosen] * weights for one in (outputs, constant))
         if not len(own) or not np.isfinite(own.sum() + baseline.sum()) or baseline.mean() < _TINY * 10:
             return None
         doubt = np.std(own - baseline) / np.sqrt(len(own)) / baseline.mean()
@@ -109,7 +112,8 @@ class Compared:
             targets = (targets == np.arange(outputs.shape[1])).astype(float)
         if targets.shape != outputs.shape or not np.ptp(targets, axis=0).any():
             return None
-        mean = targets.mean(axis=0, keepdims=True)
+        weighted = targets * self.weights[:, None] / self.weights.mean()
+        mean = weighted.mean(axis=0, keepdims=True)
         if name in CROSSENTROPIES:
             logits = self.loss.from_logits and (outputs.min() < 0 or outputs.max() > 1)
             if name in BINARY:
@@ -122,15 +126,11 @@ class Compared:
             if outputs.shape[1] != (self.loss.output_shape or (0,))[-1]:
                 return None  # the sample has only some of the classes
             # From the other rows alone, or with many classes the constant would know each row's own.
-            mean = targets.sum(axis=0) - targets + 0.5
+            mean = weighted.sum(axis=0) - weighted + 0.5
             outputs = np.exp(outputs - outputs.max(axis=1, keepdims=True)) if logits else outputs
             return lambda p: -(targets * _log(p / p.sum(axis=1, keepdims=True))).sum(axis=1), outputs, mean
         if name in ("mean_absolute_error", "mean_absolute_percentage_error"):
-            return (
-                lambda p: np.abs(targets - p).mean(axis=1),
-                outputs,
-                np.median(targets, axis=0, keepdims=True),
-            )
+            return lambda p: np.abs(targets - p).mean(axis=1), outputs, _median(targets, self.weights)
         return (lambda p: np.square(targets - p).mean(axis=1), outputs, mean) if name in DISTANCES else None
 
 
@@ -143,6 +143,13 @@ class Error:
     @property
     def relative(self) -> float:
         return self.own / self.constant
+
+
+def _median(targets: Array, weights: Array) -> Array:
+    """Of each column, as one row."""
+    order = np.argsort(targets, axis=0)
+    middle = np.argmax(np.cumsum(weights[order], axis=0) >= weights.sum() / 2, axis=0)
+    return np.take_along_axis(targets, np.take_along_axis(order, middle[None], 0), 0)
 
 
 def _log(p: Array) -> Array:
@@ -158,9 +165,9 @@ def compared(context: Context) -> list[Compared]:
 def _compared(context: Context) -> list[Compared]:
     found, model = [], context.model
     for loss in model.losses if model else ():
-        targets, outputs = (
-            {(one.step, one.replica, one.call): one for one in records(context, f"{loss.sample}/{part}")}
-            for part in ("targets", "outputs")
+        targets, outputs, *factors = (
+            {_key(one): one for one in records(context, f"{loss.sample}/{part}")}
+            for part in ("targets", "outputs", "weights", "mask")
         )
         pairs = [(targets[key], output) for key, output in outputs.items() if key in targets]
         pairs = [(a, b) for a, b in pairs if len(a.value) == len(b.value)]
@@ -169,13 +176,25 @@ def _compared(context: Context) -> list[Compared]:
             continue
         y, predicted = rows([a for a, _ in pairs]), rows([b for _, b in pairs])
         steps = np.concatenate([np.full(len(a.value), a.step) for a, _ in pairs])
-        if (finite := np.isfinite(y).all(axis=1) & np.isfinite(predicted).all(axis=1)).any():
-            first = pairs[0][1]
-            layer = last_layer(context, loss)
-            found.append(
-                Compared(loss, layer, first.name, first.mode, y[finite], predicted[finite], steps[finite])
-            )
+        weights = np.concatenate([_weights(b, factors) for _, b in pairs])
+        if (kept := np.isfinite(np.column_stack([y, predicted, weights])).all(axis=1) & (weights > 0)).any():
+            first, layer = pairs[0][1], last_layer(context, loss)
+            sampled = (one[kept] for one in (y, predicted, weights, steps))
+            found.append(Compared(loss, layer, first.name, first.mode, *sampled))
     return found
+
+
+def _key(record: Record) -> tuple[int, int, int]:
+    return record.step, record.replica, record.call
+
+
+def _weights(outputs: Record, factors: Sequence[Mapping[tuple[int, int, int], Record]]) -> Array:
+    """For each of its rows, the product of the sample weight and the mask, where it has those."""
+    weights = np.ones(len(outputs.value))
+    for factor in filter(None, (one.get(_key(outputs)) for one in factors)):
+        if len(factor.value) == len(weights):
+            weights *= factor.value[:, 0]
+    return weights
 
 
 def last_layer(context: Context, loss: LossDescription) -> LayerDescription | None:

@@ -33,6 +33,9 @@ class WeightDescription:
     trainable: bool  # an optimizer may train it, and it is not frozen
     #: Whether an optimizer got a gradient for it, or `None` in place of one. `None` if no optimizer was given it.
     has_gradient: bool | None = None
+    rate: str | None = None  # the tap of the learning rate that it is trained at, less the model's prefix
+    #: It was thawed between two calls of `fit`, and the training step has not been traced since.
+    is_stale: bool = False
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,8 @@ class ModelDescription:
     optimizers: tuple[OptimizerDescription, ...] = ()
     #: The training steps at which its latest calls of `fit` began.
     fits: tuple[int, ...] = ()
+    #: The latest of them has a callback that restores or saves the best weights.
+    keeps_best: bool = False
 
     @property
     def label(self) -> str:

@@ -199,6 +199,7 @@ class _Jax:
     is_unconnected = staticmethod(internals.is_constant_zero)
     unscaled = staticmethod(keras_values.unscaled)
     sample = staticmethod(keras_values.sample)
+    sample_weights = staticmethod(keras_values.sample_weights)
     projections = staticmethod(keras_values.projections)
     example_losses = staticmethod(keras_values.example_losses)
     rnn_with_states = staticmethod(keras_values.rnn_with_states)

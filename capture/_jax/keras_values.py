@@ -32,9 +32,20 @@ def unscaled(gradient: Array, loss_scale: Array | None) -> Array:
 @any_sharding
 def sample(value: Array, width: int, rows: int, columns: int) -> Array:
     matrix = value.reshape(-1, width)
-    places, stride = jnp.arange(min(len(matrix), rows)), max(len(matrix) // rows, 1)
-    matrix = matrix[places * stride + places * SAMPLE_OFFSET % stride].astype(jnp.float32)
+    matrix = matrix[_sampled_rows(len(matrix), rows)].astype(jnp.float32)
     return matrix if columns == width else matrix[:, jnp.arange(columns) * width // columns]
+
+
+@any_sharding
+def sample_weights(weights: Array, value: Array, width: int, rows: int) -> Array:
+    count = value.size // width
+    places = _sampled_rows(count, rows) // max(count // weights.size, 1) * max(weights.size // count, 1)
+    return weights.reshape(-1, 1)[jnp.minimum(places, weights.size - 1)].astype(jnp.float32)
+
+
+def _sampled_rows(count: int, rows: int) -> Array:
+    places, stride = jnp.arange(min(count, rows)), max(count // rows, 1)
+    return places * stride + places * SAMPLE_OFFSET % stride
 
 
 @any_sharding

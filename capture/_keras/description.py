@@ -68,7 +68,12 @@ class Describer:
         self._has_gradient: dict[int, bool] = {}
         #: The `id`s of the variables that were trainable in the latest training step.
         self._trainable: set[int] | None = None
+        #: Those that were as the latest `fit` began, and those thawed since one before it that no step has seen.
+        self._trainable_at_fit: set[int] | None = None
+        self._stale: set[int] = set()
+        self._rates: dict[int, str] = {}
         self._fits: tuple[int, ...] = ()
+        self._keeps_best = False
         self._changed, self._stored = True, ModelDescription("")
 
     def model_called(self, x: Nest) -> None:
@@ -176,8 +181,8 @@ class Describer:
     def training(self, optimizer: Optimizer | None) -> None:
         """As a training step runs. Scripts freeze and thaw layers between the steps of different models."""
         trainable = self.variables()
-        self._changed |= trainable != self._trainable
-        self._trainable = trainable
+        self._changed |= trainable != self._trainable or bool(self._stale)
+        self._trainable, self._stale = trainable, set()
         if optimizer is not None:
             inner = optimizers.inner(optimizer)
             described = OptimizerDescription(
@@ -194,9 +199,18 @@ class Describer:
                 self._has_gradient, id(variable), bool(had) or not backend.current().is_unconnected(gradient)
             )
 
-    def fitting(self, step: int) -> None:
+    def trained_at(self, rate: str, variables: Iterable[int]) -> None:
+        """`rate` names the tap of the learning rate for the variables with these `id`s."""
+        for variable in variables:
+            self._set(self._rates, variable, rate)
+
+    def fitting(self, step: int, *, keeps_best: bool) -> None:
         """As `fit` begins, at this step."""
-        self._fits, self._changed = (*self._fits[1 - _FITS :], step), True
+        self._fits, self._keeps_best, self._changed = (*self._fits[1 - _FITS :], step), keeps_best, True
+        trainable, before = self.variables(), self._trainable_at_fit
+        if before is not None and self._trainable is not None:
+            self._stale = (self._stale | (trainable - before - self._trainable)) & trainable
+        self._trainable_at_fit = trainable
 
     def store(self, plan: Plan) -> None:
         if not self._changed:
@@ -212,6 +226,7 @@ class Describer:
             tuple(loss for _, loss in sorted(self._losses.items())),
             tuple(self._optimizers.values()),
             self._fits,
+            self._keeps_best,
         )
         if described != self._stored:
             self._stored = described
@@ -228,6 +243,8 @@ class Describer:
                 tuple(variable.shape or ()),
                 id(variable) in trainable,
                 self._has_gradient.get(id(variable)),
+                self._rates.get(id(variable)),
+                id(variable) in self._stale,
             )
             for name, variable in named_variables(layer)
         )

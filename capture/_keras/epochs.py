@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from capture._core.nests import Nest, leaves
+from capture._core.nests import leaves
 from capture._core.record import ABSENT, MODES
 from capture._hooks.attributes import Hooks, Original
 from capture._keras import Model, internals
@@ -37,10 +37,14 @@ class Epochs:
     def fit(
         self, flavor: KerasFlavor, fit: Original, model: Model, *args: object, **kwargs: object
     ) -> object:
-        self.watchers.fit_begins(model, self.clock.next["train"])
         call = inspect.signature(fit).bind(model, *args, **kwargs)
         given, here, outer = call.arguments.get("callbacks"), self.clock.here, self.clock.here.epoch
-        backups = _backup_savers(flavor, given)
+        callbacks = list(
+            given.callbacks if isinstance(given, flavor.api.callbacks.CallbackList) else leaves(given)
+        )
+        keeps_best = any(_keeps_best(flavor, one) for one in callbacks)
+        self.watchers.fit_begins(model, self.clock.next["train"], keeps_best=keeps_best)
+        backups = _backup_savers(flavor, callbacks)
         ours: Any = flavor.api.callbacks.LambdaCallback(
             on_epoch_begin=lambda epoch, _: self._begin(model if backups else None, int(epoch), ours.params),
             on_epoch_end=lambda epoch, _: self._mark(str(epoch + 1)),
@@ -93,12 +97,19 @@ def _backup_name(updates: int) -> str:
     return f"update {updates}"
 
 
-def _backup_savers(flavor: KerasFlavor, callbacks: Nest) -> list[Attribute]:
+def _backup_savers(flavor: KerasFlavor, callbacks: list[Any]) -> list[Attribute]:
     """The method with which each `BackupAndRestore` among these callbacks saves."""
-    kinds = flavor.api.callbacks
-    given = callbacks.callbacks if isinstance(callbacks, kinds.CallbackList) else leaves(callbacks)
     name = "_backup" if flavor.is_legacy else "_save_model"
-    return [(one, name) for one in given if isinstance(one, kinds.BackupAndRestore)]
+    return [(one, name) for one in callbacks if isinstance(one, flavor.api.callbacks.BackupAndRestore)]
+
+
+def _keeps_best(flavor: KerasFlavor, callback: Any) -> bool:
+    """Whether it restores or saves the weights that do best in validation."""
+    kinds = flavor.api.callbacks
+    keeps = (isinstance(callback, kinds.EarlyStopping) and callback.restore_best_weights) or (
+        isinstance(callback, kinds.ModelCheckpoint) and callback.save_best_only
+    )
+    return bool(keeps and callback.monitor.startswith("val_"))
 
 
 def updates_so_far(model: Model) -> int | None:

@@ -92,8 +92,8 @@ class Health:
         if (mask := internals.mask_of(output)) is not None and internals.mask_of(args) is None:
             self._tap(f"{path}/mask", mask, "mask", keep="stats", every=self._request.options.every)
 
-    def compared(self, name: str | None, targets: Nest, outputs: Nest) -> None:
-        """Samples the same rows of what a loss compares."""
+    def compared(self, name: str | None, targets: Nest, outputs: Nest, weights: Nest = None) -> None:
+        """Samples the same rows of what a loss compares, and of the weights and the mask with which it counts them."""
         target, output = shape_of(targets), shape_of(outputs)
         if name is None or not target or not output:
             return
@@ -109,6 +109,12 @@ class Health:
             widest = min(max(width, own), _ELEMENTS)
             self._rows(f"{name}/targets", targets, own, min(own, _ELEMENTS), widest)
             self._rows(f"{name}/outputs", outputs, width, min(width, _ELEMENTS), widest)
+            for part, given in (("weights", weights), ("mask", internals.mask_of(outputs))):
+                if (shape := shape_of(given)) and 0 not in (*shape, *output):
+                    take = functools.partial(
+                        backend.current().sample_weights, given, width=width, rows=_row_count(widest)
+                    )
+                    self._sample(f"{name}/{part}", outputs, take)
 
     def loss(self, value: Nest, variables: AbstractSet[int] | None = None) -> None:
         """`variables` are those that it trains, if it is differentiated."""
@@ -119,6 +125,7 @@ class Health:
     @contextlib.contextmanager
     def applying(self, optimizer: Optimizer, variables: AbstractSet[int]) -> Iterator[None]:
         name = "health/learning_rate" + _suffix(self._optimizers, variables)
+        self.describer.trained_at(name, variables)
         with backend.current().no_gradient():
             self._tap(
                 name, optimizers.learning_rate(optimizer, applied=False), "learning_rate", keep="values"
@@ -128,7 +135,7 @@ class Health:
             self._tap(name, optimizers.learning_rate(optimizer, applied=True), "learning_rate", keep="values")
 
     def _rows(self, name: str, value: Tensor, width: int, columns: int, widest: int = 0) -> None:
-        rows = min(_ELEMENTS // (widest or columns), _ROWS)
+        rows = _row_count(widest or columns)
         self._sample(name, value, lambda x: backend.current().sample(x, width, rows, columns))
 
     def _sample(self, name: str, value: Tensor, transform: Callable[[Tensor], Tensor]) -> None:
@@ -143,6 +150,10 @@ class Health:
         spec = TapSpec(request.prefix + name, role=role, watch=(id(self.describer.model),), **options)  # type: ignore[arg-type]
         if value is not None:
             tap_spec(spec, value, request.when, lenient=True)
+
+
+def _row_count(columns: int) -> int:
+    return min(_ELEMENTS // columns, _ROWS)
 
 
 def _rows_of_example(shape: Shape, width: int) -> int | None:
@@ -203,7 +214,7 @@ class Losses:
             return run()
         health, targets = owners[0], batch.as_tensors(y_true)
         place = health.describer.loss(loss, targets, y_pred)
-        health.compared(health.describer.sample_of(place), targets, y_pred)
+        health.compared(health.describer.sample_of(place), targets, y_pred, batch.as_tensors(sample_weight))
         here.in_loss = here.compared = True
         try:
             result = run()

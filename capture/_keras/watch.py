@@ -352,11 +352,11 @@ class Watchers(Interceptor):
             for request in self._for_fitted:
                 self.add(model, dataclasses.replace(request, prefix=prefix, lenient=True))
 
-    def fit_begins(self, model: Model, step: int) -> None:
+    def fit_begins(self, model: Model, step: int, *, keeps_best: bool) -> None:
         self.fitting(model)
         for watcher in self.all:
             if watcher.model is model and watcher.describer:
-                watcher.describer.fitting(step)
+                watcher.describer.fitting(step, keeps_best=keeps_best)
                 watcher.describe()
 
     def differentiated(self, loss: Nest, sources: Nest) -> None:

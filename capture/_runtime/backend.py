@@ -170,6 +170,9 @@ class Backend(Protocol):
     def sample(self, value: Tensor, width: int, rows: int, columns: int) -> Tensor:
         """In float32, some rows and columns from all over the value, taken as rows of this width."""
 
+    def sample_weights(self, weights: Tensor, value: Tensor, width: int, rows: int) -> Tensor:
+        """A column with the weight of each row that `sample` takes of the value. `weights` has its first axes."""
+
     def projections(self, values: Sequence[Tensor], examples: int) -> Tensor:
         """For each of the first examples, two fixed weighted sums of all its elements, which tell it from others."""
 

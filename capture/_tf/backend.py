@@ -248,6 +248,7 @@ class _TensorFlow:
     is_variable = staticmethod(values.is_variable)
     dense_shape = staticmethod(keras_values.dense_shape)
     sample = staticmethod(keras_values.sample)
+    sample_weights = staticmethod(keras_values.sample_weights)
     projections = staticmethod(keras_values.projections)
     is_taping = staticmethod(internals.is_taping)
     variable = staticmethod(keras_values.unwrapped)

@@ -149,10 +149,24 @@ def dense_shape(value: object) -> Shape | None:
 
 def sample(value: Tensor, width: int, rows: int, columns: int) -> Tensor:
     matrix = tf.reshape(value, [-1, width])
-    count = tf.shape(matrix)[0]
-    places, stride = tf.range(tf.minimum(count, rows)), tf.maximum(count // rows, 1)
-    matrix = tf.cast(tf.gather(matrix, places * stride + places * SAMPLE_OFFSET % stride), tf.float32)
+    matrix = tf.cast(tf.gather(matrix, _sampled_rows(tf.shape(matrix)[0], rows)), tf.float32)
     return matrix if columns == width else tf.gather(matrix, np.arange(columns) * width // columns, axis=1)
+
+
+def sample_weights(weights: Tensor, value: Tensor, width: int, rows: int) -> Tensor:
+    flat, count = tf.reshape(weights, [-1, 1]), tf.size(value) // width
+    given = tf.maximum(tf.size(flat), 1)
+    places = (
+        _sampled_rows(count, rows)
+        // tf.maximum(count // given, 1)
+        * tf.maximum(given // tf.maximum(count, 1), 1)
+    )
+    return tf.cast(tf.gather(flat, tf.minimum(places, given - 1)), tf.float32)
+
+
+def _sampled_rows(count: Tensor, rows: int) -> Tensor:
+    places, stride = tf.range(tf.minimum(count, rows)), tf.maximum(count // rows, 1)
+    return places * stride + places * SAMPLE_OFFSET % stride
 
 
 def projections(parts: Sequence[Tensor], examples: int) -> Tensor:

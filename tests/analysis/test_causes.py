@@ -122,6 +122,14 @@ def large_targets(rate):
     fit(net(out()), y=500 + 100 * Y, optimizer=Adam(rate), epochs=5)
 
 
+def thawed_with_no_compile():
+    model = net(out())
+    model.layers[0].trainable = False
+    fit(model, epochs=1)
+    model.layers[0].trainable = True
+    model.fit(X, Y, verbose=0)
+
+
 def bad_batch():
     y = Y.copy()
     y[25 * 32 : 26 * 32] = 100
@@ -208,6 +216,7 @@ FAULTS = [
     fault("no-gradient", "cut", "'d6' gets none, nor do 6 before it", cut_gradient),
     fault("no-gradient", "rounded", "gets no gradient, nor does the one", rounded_gradient),
     fault("no-gradient", "hidden", "no optimizer is given", forgotten_layer),
+    fault("no-gradient", "hidden", "between two calls of fit", thawed_with_no_compile),
     fault("wrong-mode", "norm", "moving statistics lag", lagging_statistics),
     fault(
         "wrong-mode",
@@ -341,6 +350,38 @@ def lora():
     fit(model)
 
 
+def missing_targets():
+    known = np.arange(len(Y)) % 5 > 0
+    fit(net(out()), y=np.where(known[:, None], Y, -999), sample_weight=known.astype("f4"), epochs=4)
+
+
+def rare_class():
+    y = (X[:, 0] + X[::-1, 1] / 2 > 1.4).astype("f4")
+    weights = {0: 1, 1: 1 / y.mean()}
+    fit(net(out(1, "sigmoid")), "binary_crossentropy", y=y, class_weight=weights, batch_size=128, epochs=30)
+
+
+def padded_targets():
+    tokens = np.random.default_rng(1).integers(1, 9, (512, 6)) * (np.arange(6) < 3)
+    model = keras.Sequential(
+        [keras.Input((6,), dtype="int32"), layers.Embedding(9, 8, mask_zero=True), out()]
+    )
+    fit(model, x=tokens, y=np.where(tokens, tokens / 4 - 1, -999)[..., None], epochs=5)
+
+
+def fine_tuning():
+    model = net(out())
+    for trainable in (False, True):
+        model.layers[0].trainable = trainable
+        fit(model)
+
+
+def refit_on_all_data():
+    model = net(out())
+    fit(model, validation_split=0.25)
+    model.fit(X, Y, epochs=8, verbose=0)
+
+
 HEALTHY = {
     "a frozen layer": frozen_layer,
     "LoRA": lora,
@@ -351,6 +392,11 @@ HEALTHY = {
     "sequences of one step": lambda: fit(
         net(layers.Reshape((1, 16)), layers.SimpleRNN(4), out()), y=Y + X[::-1, :1]
     ),
+    "targets that have no weight": missing_targets,
+    "class weights": rare_class,
+    "targets that are masked": padded_targets,
+    "fine-tuning": fine_tuning,
+    "a refit on all the data": refit_on_all_data,
     "a mask that is kept": lambda: padded(layers.GlobalAveragePooling1D()),
     "validation": lambda: fit(
         net(layers.BatchNormalization(), layers.Dropout(0.1), out(3)),
@@ -380,3 +426,35 @@ def test_they_have_no_finding_with_every_value_either(path, name, monkeypatch):
     what = ("input", "output", "weight", "weight_grad", "update", "batch")
     monkeypatch.setattr(capture, "watch", lambda model, **_: watch(model, what=what))
     assert verdict(path, HEALTHY[name]) == []
+
+
+@slow
+@pytest.mark.parametrize("restore", [False, True])
+def test_overfitting_is_no_fault_if_the_best_weights_are_restored(path, restore):
+    stop = keras.callbacks.EarlyStopping(patience=15, restore_best_weights=restore)
+    data = {"x": X[:96], "y": (Y + X[::-1, :1])[:96], "validation_split": 0.5}
+    findings = verdict(path, lambda: fit(net(Dense(64, "relu"), out()), callbacks=[stop], epochs=60, **data))
+    assert [one.rule for one in findings] == ["overfitting"] * (not restore)
+
+
+def test_the_advice_has_the_rate_of_the_optimizer_at_fault(path):
+    def train():
+        model, optimizers = net(out()), [Adam(3e-4), Adam(5.0)]
+
+        @tf.function
+        def step(x, y):
+            with tf.GradientTape() as tape:
+                loss = squared(y, model(x))
+            parts = [layer.trainable_weights for layer in model.layers]
+            for optimizer, gradients, weights in zip(
+                optimizers, tape.gradient(loss, parts), parts, strict=True
+            ):
+                optimizer.apply(gradients, weights)
+
+        capture.watch(model, what="health")
+        for number in range(30):
+            capture.step()(step)(X[number::32], Y[number::32])
+
+    first = verdict(path, train)[0]
+    assert (first.rule, first.layer) == ("update-ratio", "out")
+    assert "from 5 to 0.05" in first.advice

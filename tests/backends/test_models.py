@@ -385,3 +385,18 @@ def test_what_keras_runs_to_build_or_export_or_in_a_dataset_is_not_recorded(path
     assert_equal([*values(path, "scale/input"), *values(path, "doubled")], [X, 6 * X])
     exported = tf.saved_model.load(tmp_path / "exported")
     assert_close([exported.serve(X)], [6 * X])
+
+
+@pytest.mark.parametrize("weighted", [(40,), (40, 9)], ids=["examples", "positions"])
+def test_health_samples_the_weight_of_each_row_that_it_samples(path, weighted):
+    """Each target is its own weight."""
+    weights = np.arange(np.prod(weighted), dtype="float32").reshape(40, -1)
+    targets = np.broadcast_to(weights, (40, 9))[..., None]
+    model = keras.Sequential([keras.Input((9, 1)), layers.Dense(1)])
+    model.compile("sgd", "mse", jit_compile=True)
+    with capture.session(path):
+        capture.watch(model, what="health")
+        model.train_on_batch(np.ones((40, 9, 1)), targets, sample_weight=weights)
+    sampled, of_rows = (values(path, f"health/compared/0/{part}") for part in ("targets", "weights"))
+    assert len(np.unique(sampled)) > 25
+    assert_equal(of_rows, sampled)

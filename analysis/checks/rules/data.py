@@ -146,7 +146,9 @@ def _validation(context: Context) -> list[Record]:
 def data_leak(context: Context) -> Iterator[Suspect]:
     if not (validation := context.once(_validation)):
         raise UnjudgedError(NO_VALIDATION)
-    seen = samples.records(context, "health/examples", ("train",))
+    # A script may well go on to train on all its data.
+    until = max(one.train_step or 0 for one in validation)
+    seen = [one for one in samples.records(context, "health/examples", ("train",)) if one.step <= until]
     if not seen:
         raise UnjudgedError(needs("sample of the training examples"))
     train, other = _distinct(samples.rows(seen)), _distinct(samples.rows(validation))
@@ -157,11 +159,7 @@ def data_leak(context: Context) -> Iterator[Suspect]:
     leaks = int(_among(other, train).sum())
     # Of training only a sample is known. Each epoch has at most this many examples.
     epochs = {one.epoch for one in seen}
-    steps = (
-        (context.steps[1] - context.steps[0] + 1) / (max(filter(None, epochs), default=0) + 1)
-        if context.steps
-        else 1
-    )
+    steps = (until - seen[0].step + 1) / (max(filter(None, epochs), default=0) + 1)
     known = min(len(train) / (steps * len(seen[0].value) * context.history.replicas), 1)
     if leaks >= _FEWEST_LEAKS and leaks >= _LEAKED * known * len(other):
         message = (

@@ -182,9 +182,7 @@ def update_ratio(context: Context) -> Iterator[Finding | Suspect]:
             message = (
                 f"Each step changes the weight by {means[over[0]]:.2g} of its norm; about 0.001 is usual."
             )
-            advice = (
-                f"Steps this large erase what was learned. Lower the learning rate{_rate(context, 0.01)}."
-            )
+            advice = f"Steps this large erase what was learned. Lower the learning rate{_rate(context, update, 0.01)}."
             # Weights that must grow, as for large targets, take such steps at first.
             passed = means[-1] <= _RATIO_HIGH and not diverged and has_improved(context)
             doubt = "But the steps have shrunk since, and the model learns." if passed else None
@@ -215,7 +213,7 @@ def hardly_moves(context: Context) -> Finding | None:
         return None
     message = f"No step changes any weight by more than {most:.2g} of its norm; about 0.001 is usual."
     factor = 10 ** np.clip(round(math.log10(1e-3 / most)), 2, 4)  # which brings the steps near the usual
-    advice = f"The model hardly moves. Raise the learning rate{_rate(context, factor)}, or clip less."
+    advice = f"The model hardly moves. Raise the learning rate{_rate(context, update, factor)}, or clip less."
     return update.finding(update.trend["first_step"][0], message, advice)
 
 
@@ -225,8 +223,14 @@ def _usual_norm(shape: tuple[int, ...]) -> float:
     return math.sqrt(2 * inputs * outputs / max(inputs + outputs, 1))
 
 
-def _rate(context: Context, factor: float) -> str:
-    series = next(context.series(Role.LEARNING_RATE), None)
+def _rate(context: Context, update: Series, factor: float) -> str:
+    """That of this update's optimizer, if it is known, and what it is to be."""
+    layer, name = context.layer_of(update.name), update.name.removeprefix(context.prefix)
+    own = [one.rate for one in (layer.weights if layer else ()) if one.rate and name == f"{one.name}/update"]
+    rates = [
+        one for one in context.series(Role.LEARNING_RATE) if not own or one.name == context.prefix + own[0]
+    ]
+    series = rates[0] if len(rates) == 1 else None
     highest = float(series.trend["max"].max()) if series else 0
     return f" from {highest:.3g} to {highest * factor:.3g}" if highest else ""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -79,6 +80,19 @@ def no_gradient(context: Context) -> Iterator[Suspect]:
             advice = "Give the optimizer model.trainable_weights, or set trainable=False if it is not meant to train."
             yield _at(context, layer, layer.weights[0].name, message, advice)
             break
+    yield from _stale(context)
+
+
+def _stale(context: Context) -> Iterator[Suspect]:
+    """A step that is traced again says so before it runs, so a few more steps show that it was not."""
+    model, steps = context.model, context.steps
+    stale = [layer for layer in called(context) if any(weight.is_stale for weight in layer.weights)]
+    if model and steps and stale and steps[1] >= model.fits[-1] + context.patience:
+        others = f", as were {len(stale) - 1} before it" * (len(stale) > 1)
+        message = f"It was made trainable between two calls of fit{others}, but the step still leaves it out."
+        advice = "Call compile again after you change `trainable`."
+        suspect = _at(context, stale[-1], stale[-1].weights[0].name, message, advice)
+        yield replace(suspect, finding=replace(suspect.finding, step=model.fits[-1]))
 
 
 def _gets_none(context: Context, layer: LayerDescription) -> bool:
@@ -133,9 +147,18 @@ def wrong_mode(context: Context) -> Iterator[Suspect]:
 
 
 _TRAINING = "Call the model with training=True in the training step, and pass that on to its layers."
+#: Keras 3 keeps one layer's `training=False` for the later layers of a functional model.
+_TRAINING_IN_FIT = (
+    "Remove training=False from the call of this layer, and from those before it, since Keras may carry it on. "
+    "A train_step of your own must pass training=True."
+)
 _INFERENCE = (
     "Don't fix training=True in the layer's call. Pass on the `training` that the model is called with."
 )
+
+
+def _to_train(context: Context) -> str:
+    return _TRAINING_IN_FIT if context.model and context.model.fits else _TRAINING
 
 
 def _of_dropout(context: Context, layer: LayerDescription) -> tuple[str, str] | None:
@@ -166,7 +189,9 @@ def _of_dropout(context: Context, layer: LayerDescription) -> tuple[str, str] | 
     if not layer.trainable or not layer.settings.get("rate") or _is_for_inference(context, layer):
         return None
     if drops("train") is False:
-        return f"It drops nothing in training, though its rate is {layer.settings['rate']:.2g}.", _TRAINING
+        return f"It drops nothing in training, though its rate is {layer.settings['rate']:.2g}.", _to_train(
+            context
+        )
     if drops("eval"):
         return f"It drops {layer.settings['rate']:.0%} of its inputs in validation too.", _INFERENCE
     return None
@@ -191,7 +216,9 @@ def _of_normalization(context: Context, layer: LayerDescription) -> tuple[str, s
     # One that no optimizer trains, as in a target network, is rightly run for inference.
     trains = not any(weight.trainable and weight.has_gradient is None for weight in layer.weights)
     if unmoved and trains and is_zero(train.trend).all():
-        return "Its moving statistics never leave their first values, so it does not normalize.", _TRAINING
+        return "Its moving statistics never leave their first values, so it does not normalize.", _to_train(
+            context
+        )
     # A point of validation is one pass. Restored weights may change them once within it, but not at every step.
     passes = np.flatnonzero(other.trend["l2_max"] > other.trend["l2_min"]) if other else np.empty(0, int)
     if other and len(passes):

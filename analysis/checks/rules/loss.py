@@ -344,6 +344,8 @@ def _relapsed(series: Series, late: Trend) -> Finding | None:
     whole_run=True,
 )
 def overfitting(context: Context) -> Iterator[Finding]:
+    if context.model and context.model.keeps_best:  # so the epochs after the best one do no harm
+        return
     if (most := max(np.sum(one.trend["placed"] > 0) for _, one in validated_losses(context))) <= _PASSES:
         raise UnjudgedError(
             f"It needs {_PASSES + 1} validation passes, and has {most}. Train for more epochs."
