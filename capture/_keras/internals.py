@@ -196,7 +196,10 @@ class KerasFlavor:
     @property
     def loaders(self) -> list[Attribute]:
         files, h5 = self._formats()
-        return [(files, "load_model"), (files, "load_weights_only"), (h5, "load_weights_from_hdf5_group")]
+        # tf-keras opens a whole model's HDF5 file through a GFile, so its group doesn't know the path.
+        by_path = [(self.private("saving.legacy.save"), "load_model")] if self.is_legacy else []
+        own = [(files, "load_model"), (files, "load_weights_only"), (h5, "load_weights_from_hdf5_group")]
+        return [*own, *by_path]
 
     def _formats(self) -> tuple[Any, Any]:
         h5 = "saving.legacy.hdf5_format" if self.is_legacy else "legacy.saving.legacy_h5_format"
