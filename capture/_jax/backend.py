@@ -21,7 +21,7 @@ from capture._core.nests import Nest
 from capture._core.spec import CallbackGroup
 from capture._hooks.attributes import Hooks, Original
 from capture._hooks.features import Feature, Features
-from capture._jax import internals, keras_values, primitives, retracing, tapping, values
+from capture._jax import internals, keras_values, loops, primitives, retracing, tapping, values
 from capture._jax.calls import Calls
 from capture._jax.dispatch import Dispatch
 from capture._jax.internals import Array
@@ -67,7 +67,7 @@ class _Recorder:
         )
         hooks.on_restore(self._functions.restore)
         hooks.wrap(*internals.COMPILED_CALL, self._calls.call)
-        hooks.wrap(*internals.HOISTING, primitives.keep_in_loop)
+        loops.hook(hooks)
         self._losses.hook(hooks)
         hooks.set(primitives, "listeners", [self._calls])
         active.publish(hooks, self._tapper)

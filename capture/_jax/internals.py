@@ -23,8 +23,12 @@ upstream.require(
         "jax._src.effects": "lowerable_effects control_flow_allowed_effects remat_allowed_effects "
         "custom_derivatives_allowed_effects partial_eval_kept_effects",
         "jax._src.interpreters.ad": "JVPTrace JVPTracer LinearizeTrace LinearizeTracer",
+        "jax._src.interpreters.partial_eval": "custom_partial_eval_rules partial_eval_jaxpr_custom_rules "
+        "move_binders_to_front",
         "jax._src.interpreters.partial_eval:DynamicJaxprTracer": "parent val",
         "jax._src.lax.control_flow.loops:_scan_linearize": "_scan_known_hoisting",
+        "jax._src.lax.control_flow.loops:_scan_partial_eval_custom": "partial_eval_jaxpr_nounits",
+        "jax._src.lax.control_flow.loops:_while_partial_eval": "default_process_primitive",
         "jax._src.pjit:_cpp_pjit": "cache_miss _infer_params _run_python_pjit",
         "jax._src.pjit:_infer_params": "parse_arguments tracing_registry",
         "jax._src.pjit:_pjit_call_impl": "_pjit_call_impl_python",
@@ -66,7 +70,10 @@ FORWARD_PASS = api, "vjp"
 TRACING = pjit, "_infer_params"
 #: It makes that call, or adds it to the trace around it.
 CALL = pjit, "_run_python_pjit"
-HOISTING = loops, "_scan_known_hoisting"
+#: They move what is the same in each iteration out of a `scan`, under `jax.grad` and under `jax.checkpoint`.
+HOISTING, REMAT_HOISTING = (loops, "_scan_known_hoisting"), (partial_eval, "partial_eval_jaxpr_nounits")
+#: For those two, each primitive's rule that splits it into its forward part and the rest.
+SPLITS, REMAT_SPLITS = partial_eval.custom_partial_eval_rules, partial_eval.partial_eval_jaxpr_custom_rules
 #: The modules and functions under which JAX caches a trace that it may use again anywhere.
 CACHING_FRAMES = {("jax._src.pjit", "cache_miss"), ("jax._src.ad_checkpoint", "fun_remat")}
 zeros_like = ad_util.zeros_like_aval
@@ -158,6 +165,15 @@ def trace(function: Callable[..., Sequence[Array]], like: Jaxpr) -> Jaxpr:
     wrapped = linear_util.wrap_init(function, debug_info=like.debug_info.with_unknown_names())
     jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(wrapped, [one.aval for one in like.invars])
     return core.ClosedJaxpr(jaxpr, consts)
+
+
+def with_nothing_hoisted(body: Jaxpr, changes: Sequence[bool]) -> tuple[Jaxpr, Jaxpr, list[bool], list[Any]]:
+    """As a result of `REMAT_HOISTING`: the part before the loop only hands on the constants."""
+    stays = [not one for one in changes]
+    constants = [one for one, flag in zip(body.jaxpr.invars, stays, strict=True) if flag]
+    before = core.Jaxpr((), constants, constants, (), debug_info=body.jaxpr.debug_info.with_unknown_names())
+    loop = partial_eval.move_binders_to_front(body, stays)
+    return core.ClosedJaxpr(before, ()), loop, [True] * len(body.out_avals), [one.aval for one in constants]
 
 
 def opened(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[Array]]:

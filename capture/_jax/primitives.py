@@ -19,7 +19,7 @@ from jax.interpreters import ad, batching, mlir
 from capture._core.spec import CallbackGroup
 from capture._hooks.attributes import Original
 from capture._jax import internals
-from capture._jax.internals import Array, Equation, Jaxpr
+from capture._jax.internals import Array, Equation
 from capture._runtime.writes import Entry
 
 
@@ -79,21 +79,6 @@ def sites_in(equation: Equation) -> Iterator[Site]:
         for jaxpr in core.jaxprs_in_params(equation.params):
             for inner in jaxpr.eqns:
                 yield from sites_in(inner)
-
-
-def keep_in_loop(hoist: Original, body: Jaxpr, constants: Sequence[Array], residuals: int) -> Any:
-    """As JAX differentiates a `scan`, it moves what is the same in each iteration out of the loop, even a tap.
-
-    So each tap gets one more operand, which does change. A tap that lies deeper keeps the whole body in the loop.
-    """
-    changing, equations = body.jaxpr.invars[len(constants) :][:1], body.jaxpr.eqns
-    tapping = [one for one in equations if EFFECT in one.effects]
-    if tapping and not (changing and all(one.primitive is tap_p for one in tapping)):
-        return body, constants, [False] * residuals, []
-    if tapping:
-        tied = [one.replace(invars=[*one.invars, *changing]) if one in tapping else one for one in equations]
-        body = body.replace(jaxpr=body.jaxpr.replace(eqns=tied))
-    return hoist(body, constants, residuals)
 
 
 def _run(*operands: Array, site: Site) -> list[Array]:

@@ -171,6 +171,30 @@ def test_a_loop_that_outgrows_its_buffer_is_counted_and_then_fits(path):
 
 
 @only_jax
+@pytest.mark.parametrize("way", [lambda function: function, remat], ids=["plain", "rematerialized"])
+def test_a_while_loop_that_no_gradient_flows_through(path, way):
+    def loss(x):
+        turn = jit(lambda n, y: (n + 1, capture.tap("y", 2 * y)))
+        return ops.sum(x * ops.stop_gradient(ops.while_loop(lambda n, _: n < 2, turn, (0, x))[1]))
+
+    run_steps(path, jit(lambda x: capture.tap("gradient", grad(way(loss))(x))), X[:1])
+    assert_equal(values(path, "y"), [2 * X[0], 4 * X[0]])
+    assert_equal(values(path, "gradient"), [4 * X[0]])
+
+
+@only_jax
+@pytest.mark.parametrize("way", [lambda function: function, jit], ids=["in the body", "deeper"])
+def test_a_rematerialized_scan_keeps_a_tap_of_what_does_not_change(path, way):
+    def loss(x):
+        twice = way(lambda x: capture.tap("twice", 2 * x))
+        return ops.sum(framework.jax.lax.scan(lambda y, _: (y * twice(x), None), x, length=3)[0])
+
+    run_steps(path, jit(lambda x: capture.tap("gradient", grad(remat(loss))(x))), X[:1])
+    assert_equal(values(path, "twice"), [2 * X[0]] * 3)
+    assert_close(values(path, "gradient"), [32 * X[0] ** 3])
+
+
+@only_jax
 def test_a_mapped_axis_comes_first_and_each_device_is_a_replica(path):
     jax = framework.jax
 
