@@ -10,7 +10,6 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +27,8 @@ _FIRST_ROWS, _FIRST_BYTES, _MOST_BYTES = 1024, 16 << 20, 1 << 30
 #: Once a program is whole, these only call their `call_jaxpr`.
 CALLS = ("closed_call", "call", "custom_jvp_call", "custom_vjp_call")
 _UNKNOWN = "they are inside JAX's {}, which can't return more than its own results. Tap what that returns."
+#: A `while` loop's condition, its number of iterations, its own carry, and the buffers.
+_LoopState = tuple[Array, Array, list[Array], list[Array]]
 
 
 @dataclass(kw_only=True)
@@ -156,38 +157,37 @@ class Body:
         return results[:count]
 
     def _while(self, equation: Equation, inputs: list[Array]) -> list[Array]:
-        """The condition's taps are taken from a second evaluation of it, as each iteration begins and at the end."""
+        """A condition can return nothing more, so it is computed before the loop and as each iteration ends."""
         params, rewriting = equation.params, self._rewriting
         ends = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         of_condition, of_body, start = inputs[: ends[0]], inputs[ends[0] : ends[1]], inputs[ends[1] :]
-        condition, first_nodes = rewriting.of(params["cond_jaxpr"], math.inf)
-        step, later_nodes = rewriting.of(params["body_jaxpr"], math.inf)
-        if not (body := [*first_nodes, *later_nodes]):
+        condition, condition_nodes = rewriting.of(params["cond_jaxpr"], math.inf)
+        step, step_nodes = rewriting.of(params["body_jaxpr"], math.inf)
+        if not (body := [*step_nodes, *condition_nodes]):
             return internals.bind(equation, inputs, cond_jaxpr=condition, body_jaxpr=step)
-        avals = [*condition.out_avals[1:], *step.out_avals[len(start) :]]
+        avals = [*step.out_avals[len(start) :], *condition.out_avals[1:]]
         rows = self._rows(params["body_jaxpr"], sum(one.size * one.dtype.itemsize for one in avals))
 
-        def iterate(state: tuple[Array, list[Array], list[Array]]) -> tuple[Array, list[Array], list[Array]]:
-            count, carry, buffers = state
-            results = jaxpr_as_fun(step)(*of_body, *carry)
-            extra = [*jaxpr_as_fun(condition)(*of_condition, *carry)[1:], *results[len(carry) :]]
+        def iterate(state: _LoopState) -> _LoopState:
+            going, count, old, buffers = state
+            results = jaxpr_as_fun(step)(*of_body, *old)
+            carry = [_if_going(going, *pair) for pair in zip(results, old, strict=False)]
+            going, *of_test = jaxpr_as_fun(condition)(*of_condition, *carry)
+            extra = [*results[len(carry) :], *of_test]
             filled = [one.at[count].set(row, mode="drop") for one, row in zip(buffers, extra, strict=True)]
-            return count + 1, results[: len(carry)], filled
+            return going, count + 1, carry, filled
 
+        going, *first = jaxpr_as_fun(condition)(*of_condition, *start)
+        self._add(condition_nodes, first)
         empty = [jnp.broadcast_to(internals.zeros_like(one), (rows, *one.shape)) for one in avals]
-        count, end, buffers = jax.lax.while_loop(
-            lambda state: jnp.any(jaxpr_as_fun(condition)(*of_condition, *state[1])[0]),
-            iterate
-            if not condition.out_avals[0].shape
-            else _each_until_done(iterate, condition, of_condition),
-            (jnp.int32(0), start, empty),
+        _, count, end, buffers = jax.lax.while_loop(
+            lambda state: jnp.any(state[0]), iterate, (going, jnp.int32(0), start, empty)
         )
         outgrown = functools.partial(rewriting.iterations.__setitem__, params["body_jaxpr"])
         self._add(
             [readback.While(size=1 + len(buffers), body=body, rows=rows, outgrown=outgrown)],
             [count, *buffers],
         )
-        self._add(first_nodes, jaxpr_as_fun(condition)(*of_condition, *end)[1:])
         return list(end)
 
     def _rows(self, loop: Jaxpr, row_bytes: int) -> int:
@@ -231,15 +231,8 @@ class Body:
         return internals.bind(equation, inputs)
 
 
-def _each_until_done(iterate: Callable[[Any], Any], condition: Jaxpr, constants: list[Array]) -> Any:
+def _if_going(going: Array, new: Array, old: Array) -> Array:
     """Under `vmap` the condition is one for each element, and an element that is done keeps its carry."""
-
-    def masked(state: Any) -> Any:
-        going, (count, new, buffers) = jaxpr_as_fun(condition)(*constants, *state[1])[0], iterate(state)
-        carry = [
-            jnp.where(going.reshape(going.shape + (1,) * (one.ndim - going.ndim)), one, old)
-            for one, old in zip(new, state[1], strict=True)
-        ]
-        return count, carry, buffers
-
-    return masked
+    if not going.ndim:
+        return new
+    return jnp.where(going.reshape(going.shape + (1,) * (new.ndim - going.ndim)), new, old)

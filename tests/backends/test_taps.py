@@ -195,6 +195,30 @@ def test_a_rematerialized_scan_keeps_a_tap_of_what_does_not_change(path, way):
 
 
 @only_jax
+def test_a_while_loop_tests_its_condition_no_more_often(path):
+    jax, tested = framework.jax, []
+
+    def going(n):
+        jax.debug.callback(lambda n: tested.append(int(n)), n)
+        return capture.tap("n", n) < 2
+
+    run_steps(path, jit(lambda n: jax.lax.while_loop(going, lambda n: capture.tap("n", n) + 1, n)), [0])
+    jax.effects_barrier()
+    assert sorted(tested) == [0, 1, 2]
+    assert values(path, "n") == [0, 0, 1, 1, 2]
+
+
+@only_jax
+def test_a_mapped_while_loop_stops_each_element_at_its_own_end(path):
+    def count(end):
+        return framework.jax.lax.while_loop(lambda n: n < end, lambda n: capture.tap("n", n) + 1, 0 * end)
+
+    run_steps(path, jit(lambda ends: capture.tap("ends", framework.jax.vmap(count)(ends))), [[1, 3]])
+    assert np.array_equal(values(path, "n"), [[0, 0], [1, 1], [1, 2]])
+    assert np.array_equal(values(path, "ends"), [[1, 3]])
+
+
+@only_jax
 def test_a_mapped_axis_comes_first_and_each_device_is_a_replica(path):
     jax = framework.jax
 
