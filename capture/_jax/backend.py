@@ -67,6 +67,7 @@ class _Recorder:
         )
         hooks.on_restore(self._functions.restore)
         hooks.wrap(*internals.COMPILED_CALL, self._calls.call)
+        hooks.replace(*internals.BODY_TRACING, tapping.apart_when_idle)
         loops.hook(hooks)
         self._losses.hook(hooks)
         hooks.set(primitives, "listeners", [self._calls])

@@ -26,6 +26,7 @@ upstream.require(
         "jax._src.interpreters.partial_eval": "custom_partial_eval_rules partial_eval_jaxpr_custom_rules "
         "move_binders_to_front",
         "jax._src.interpreters.partial_eval:DynamicJaxprTracer": "parent val",
+        "jax._src.lax.control_flow.loops:scan": "trace_to_jaxpr",
         "jax._src.lax.control_flow.loops:_scan_linearize": "_scan_known_hoisting",
         "jax._src.lax.control_flow.loops:_scan_partial_eval_custom": "partial_eval_jaxpr_nounits",
         "jax._src.lax.control_flow.loops:_while_partial_eval": "default_process_primitive",
@@ -74,6 +75,8 @@ CALL = pjit, "_run_python_pjit"
 HOISTING, REMAT_HOISTING = (loops, "_scan_known_hoisting"), (partial_eval, "partial_eval_jaxpr_nounits")
 #: For those two, each primitive's rule that splits it into its forward part and the rest.
 SPLITS, REMAT_SPLITS = partial_eval.custom_partial_eval_rules, partial_eval.partial_eval_jaxpr_custom_rules
+#: It traces the body of a loop or a branch, and caches that by the function.
+BODY_TRACING = partial_eval, "trace_to_jaxpr"
 #: The modules and functions under which JAX caches a trace that it may use again anywhere.
 CACHING_FRAMES = {("jax._src.pjit", "cache_miss"), ("jax._src.ad_checkpoint", "fun_remat")}
 zeros_like = ad_util.zeros_like_aval

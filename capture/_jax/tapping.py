@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import traceback
 from collections.abc import Callable, Sequence
 from collections.abc import Set as AbstractSet
+from typing import Any
 
 import jax.numpy as jnp
 
 from capture._core.spec import CallbackGroup, CaptureMode, TapSpec
+from capture._hooks.attributes import Original
 from capture._jax import internals, primitives, retracing, values
 from capture._jax.internals import Array
 from capture._jax.primitives import Site
@@ -116,6 +119,18 @@ def _entry(
 ) -> Entry:
     """For the last of the operands."""
     return Entry(spec, form, role, link, ValueKind.DENSE, operands[-1].dtype.name, (len(operands) - 1,))
+
+
+def apart_when_idle(trace: Any) -> Original:
+    """In place of `internals.BODY_TRACING`. A trace that idle code leaves without its taps is cached apart."""
+
+    @functools.wraps(trace)
+    def apart(*args: object, **kwargs: object) -> Any:
+        with retracing.UNRECORDED(is_idle()):
+            return trace(*args, **kwargs)
+
+    vars(apart)["evict_weakref"] = trace.evict_weakref  # for a compiled function's `clear_cache`
+    return apart
 
 
 def is_idle() -> bool:

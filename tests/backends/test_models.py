@@ -151,6 +151,24 @@ def test_a_tap_in_a_cell_and_the_states_of_a_masked_backward_sequence(path, unro
     assert_close(values(path, "rnn/state/h"), [totals[:, ::-1]])
 
 
+@only_jax
+def test_a_loop_and_a_branch_that_keras_has_first_traced_for_a_shape(path):
+    def turn(carry, _):
+        return capture.tap("turn", carry) * 2, None
+
+    def branch(x):
+        return capture.tap("branch", x)
+
+    def call(x):
+        return framework.jax.lax.cond(True, branch, ops.negative, ops.scan(turn, x, None, length=2)[0])
+
+    with capture.session(path):
+        model = keras.Sequential([keras.Input((3,), batch_size=4), layers.Lambda(call)])
+        model.predict(X[:4], batch_size=4, verbose=0)
+    assert_equal(values(path, "turn"), [X[:4], 2 * X[:4]])
+    assert_equal(values(path, "branch"), [4 * X[:4]])
+
+
 def test_attention_scores_with_their_gradient_and_a_patch_of_them(path):
     keras.utils.set_random_seed(0)
     inputs, attention = keras.Input((4, 3)), layers.MultiHeadAttention(2, 2, name="attention")

@@ -304,6 +304,14 @@ def test_a_function_that_one_of_jaxs_has_compiled_is_traced_again(path):
 
 
 @only_jax
+def test_a_function_whose_cache_is_cleared_is_traced_again(path):
+    factors = iter([2, 3])
+    step = jit(lambda x: capture.tap("x", x * next(factors)))
+    run_steps(path, lambda x: (step(x), step.clear_cache()), X[:2])
+    assert_equal(values(path, "x"), [2 * X[0], 3 * X[1]])
+
+
+@only_jax
 def test_jax_lists_the_same_residuals_and_lines_in_a_session(path, capsys):
     from jax.ad_checkpoint import print_saved_residuals
 
