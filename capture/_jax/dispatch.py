@@ -40,7 +40,7 @@ class Dispatch(threading.local):
             if EFFECT in jaxpr.effects and not jaxpr.jaxpr.is_high and not internals.traces():
                 self._latest[function] = _Call([], traced)
             return traced, arrays
-        signature, arrays = internals.signature_of(settings, args, kwargs)
+        signature, arrays = internals.signature_of(function, settings, args, kwargs)
         if signature == latest.signature:
             traced = self._known = latest.traced
         else:

@@ -31,7 +31,7 @@ upstream.require(
         "jax._src.lax.control_flow.loops:_scan_partial_eval_custom": "partial_eval_jaxpr_nounits",
         "jax._src.lax.control_flow.loops:_while_partial_eval": "default_process_primitive",
         "jax._src.pjit:_cpp_pjit": "cache_miss _infer_params _run_python_pjit",
-        "jax._src.pjit:_infer_params": "parse_arguments tracing_registry",
+        "jax._src.pjit:_infer_params": "parse_arguments tracing_registry get_ctx_mesh _infer_params_cached pjit_params",
         "jax._src.pjit:_pjit_call_impl": "_pjit_call_impl_python",
         "jax._src.pjit:_run_python_pjit": "_pjit_call_impl_python",
         "jax._src.source_info_util": "register_exclusion",
@@ -97,14 +97,24 @@ def allow_everywhere(effect: type) -> None:
         allowed.add_type(effect)
 
 
-def signature_of(settings: Any, args: Any, kwargs: dict[str, Any]) -> tuple[list[object], list[Array]]:
+def signature_of(
+    function: object, settings: Any, args: Any, kwargs: dict[str, Any]
+) -> tuple[list[object], list[Array]]:
     """All that `TRACING` chooses a trace by, in objects that mostly stay the very same, and the traced arguments."""
     static = settings.static_argnums, settings.static_argnames
     structure, arrays = jax_jit.parse_arguments(
         args, tuple(kwargs.values()), tuple(kwargs), *static, tree_util.tracing_registry
     )
     types = [(one.aval, one.sharding) if type(one) is array.ArrayImpl else core.typeof(one) for one in arrays]
-    return [settings, structure, config.trace_context(), types], arrays
+    mesh = pjit.get_ctx_mesh(settings.use_resource_env)
+    return [settings, structure, config.trace_context(), mesh, _cache_mark(function), types], arrays
+
+
+def _cache_mark(function: object) -> object:
+    """It lies among JAX's traces, so it is another once the user has cleared those."""
+    entry = pjit._infer_params_cached(function, None, None, (), None)
+    entry.pjit_params = entry.pjit_params or object()
+    return entry.pjit_params
 
 
 def processes() -> tuple[int, int]:

@@ -305,10 +305,19 @@ def test_a_function_that_one_of_jaxs_has_compiled_is_traced_again(path):
 
 @only_jax
 def test_a_function_whose_cache_is_cleared_is_traced_again(path):
-    factors = iter([2, 3])
+    factors = iter([2, 3, 4])
     step = jit(lambda x: capture.tap("x", x * next(factors)))
-    run_steps(path, lambda x: (step(x), step.clear_cache()), X[:2])
-    assert_equal(values(path, "x"), [2 * X[0], 3 * X[1]])
+    run_steps(path, lambda x: (step(x), step.clear_cache()), X[:3])
+    assert_equal(values(path, "x"), [2 * X[0], 3 * X[1], 4 * X[2]])
+
+
+@only_jax
+def test_a_function_runs_on_the_mesh_that_is_set_for_each_call(path):
+    jax, step = framework.jax, jit(lambda x: capture.tap("x", x) + 1)
+    with capture.session(path):
+        for devices in [jax.devices()[:2]] * 3 + [jax.devices()[2:]]:
+            with jax.set_mesh(jax.make_mesh((2,), ("rows",), devices=devices)):
+                assert step(X).devices() == set(devices)
 
 
 @only_jax
