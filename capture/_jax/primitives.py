@@ -37,6 +37,8 @@ class Site:
     when: int | None = None
     callback_group: CallbackGroup | None = None
     mark: Mark | None = None
+    #: The host reads its values as single numbers, such as a loss, so under `vmap` it gets their means.
+    averaged: bool = False
 
 
 class Listener(Protocol):
@@ -100,8 +102,9 @@ def _batch_tap(operands: Sequence[Array], axes: Sequence[int | None], *, site: S
             f"`when` of the tap {site.entries[0].spec.name!r} differs along the axis of a jax.vmap, and one record "
             "holds all of that axis. Tap the condition as a value of its own."
         )
+    join = jnp.mean if site.averaged else lambda x, axis: jnp.moveaxis(x, axis, 0)
     pairs = zip(operands, axes, strict=True)
-    return tap_p.bind(*(x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs), site=site), []
+    return tap_p.bind(*(x if axis is None else join(x, axis) for x, axis in pairs), site=site), []
 
 
 def _differentiate(primals: Sequence[Array], tangents: Sequence[Any], *, visit: Original) -> tuple[Any, Any]:

@@ -101,7 +101,7 @@ class Tapper:
 def tap_hidden(specs: Sequence[TapSpec], arrays: Sequence[Array], role: EntryType = EntryType.VALUE) -> None:
     """Writes what is no record of the user's."""
     entries = (_entry(spec, CaptureMode(), role, arrays[: place + 1]) for place, spec in enumerate(specs))
-    primitives.tap(Site(tuple(entries)), *arrays)
+    primitives.tap(Site(tuple(entries), averaged=True), *arrays)
 
 
 def signal(role: EntryType, value: Array) -> None:

@@ -2,9 +2,11 @@
 
 import inspect
 
+import framework
 import keras
 import numpy as np
 import pytest
+from framework import only_jax
 from keras import layers, ops
 from stored import assert_close, values
 
@@ -93,3 +95,28 @@ def test_a_spike_is_kept_and_what_if_trains_as_a_job_without_it_does(path):
     before.fit(X[:240], Y[:240], **FIT)
     capture.what_if(path, model, learning_rate=0.0)
     assert_close(model.get_weights(), before.get_weights())
+
+
+@only_jax
+def test_a_step_that_takes_a_gradient_for_each_example(path):
+    jax = framework.jax
+
+    class PerExample(keras.Sequential):
+        def train_step(self, state, data):
+            def loss(weights, x, y):
+                return ops.sum((self.stateless_call(weights, [], x[None])[0] - y) ** 2)
+
+            losses, gradients = jax.vmap(jax.value_and_grad(loss), (None, 0, 0))(state[0], *data)
+            weights, slots = self.optimizer.stateless_apply(
+                state[2], [g.mean(0) for g in gradients], state[0]
+            )
+            return {"loss": losses.mean()}, (weights, [], slots, state[3])
+
+    model = PerExample([keras.Input((3,)), Root(name="root")])
+    model.compile("sgd", "mse")
+    with capture.session(path, replay=[0], on_error="raise"):
+        capture.watch(model, what="output")
+        model.fit(X[:4], Y[:4], **FIT)
+    assert_close(values(path, "root/output"), [np.sqrt(X[:4, None])])
+    table = capture.what_if(path, model, learning_rate=0.0)
+    assert_close([table["loss"][0], table["what_if"][0]], [((X[:4] ** 0.5 - Y[:4]) ** 2).sum(1).mean()] * 2)
