@@ -18,6 +18,7 @@ upstream.require(
         "jax._src.api:value_and_grad": "vjp",
         "jax._src.config": "trace_context",
         "jax._src.core": "trace_ctx eval_trace unsafe_get_trace_stack",
+        "jax._src.dispatch:apply_primitive": "xla_primitive_callable",
         "jax._src.dispatch:xla_primitive_callable": "_apply_primitive",
         "jax._src.distributed:State": "process_id num_processes",
         "jax._src.effects": "lowerable_effects control_flow_allowed_effects remat_allowed_effects "
@@ -44,6 +45,7 @@ from jax._src import (  # noqa: E402
     array,
     config,
     core,
+    dispatch,
     distributed,
     effects,
     linear_util,
@@ -71,6 +73,8 @@ FORWARD_PASS = api, "vjp"
 TRACING = pjit, "_infer_params"
 #: It makes that call, or adds it to the trace around it.
 CALL = pjit, "_run_python_pjit"
+#: It makes the compiled function by which an op runs eagerly, and caches that by the contexts too.
+EAGER_OP = dispatch, "xla_primitive_callable"
 #: They move what is the same in each iteration out of a `scan`, under `jax.grad` and under `jax.checkpoint`.
 HOISTING, REMAT_HOISTING = (loops, "_scan_known_hoisting"), (partial_eval, "partial_eval_jaxpr_nounits")
 #: For those two, each primitive's rule that splits it into its forward part and the rest.

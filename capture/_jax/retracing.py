@@ -64,12 +64,14 @@ def enter(hooks: Hooks, context: contextlib.AbstractContextManager[object]) -> N
 
 
 def _spare_library(hooks: Hooks) -> None:
-    def around(function: Original, original: Original, *args: object) -> Any:
-        if not _is_librarys(function):
-            return original(*args)
+    def spared(original: Original, /, *args: object, **kwargs: object) -> Any:
         with SESSION(None), _PATCHES(None), UNRECORDED(False):
-            return original(*args)
+            return original(*args, **kwargs)
 
+    def around(function: Original, original: Original, *args: object) -> Any:
+        return spared(original, *args) if _is_librarys(function) else original(*args)
+
+    hooks.wrap(*internals.EAGER_OP, spared)
     hooks.wrap(*internals.TRACING, lambda original, *args: around(args[0], original, *args))
     hooks.wrap(*internals.CALL, lambda original, *args: around(args[2], original, *args))
 

@@ -321,6 +321,17 @@ def test_a_function_runs_on_the_mesh_that_is_set_for_each_call(path):
 
 
 @only_jax
+def test_an_eager_op_is_not_compiled_again_for_each_session(tmp_path):
+    jax, counts = framework.jax, []
+    for name in ("first", "second"):
+        with capture.session(tmp_path / name):
+            jax.lax.cbrt(capture.tap("x", jax.device_put(X)))
+        programs = jax.devices()[0].client.live_executables()
+        counts.append(sum(one.hlo_modules()[0].name == "jit_cbrt" for one in programs))
+    assert counts == [1, 1]
+
+
+@only_jax
 def test_jax_lists_the_same_residuals_and_lines_in_a_session(path, capsys):
     from jax.ad_checkpoint import print_saved_residuals
 
