@@ -7,6 +7,7 @@ spared, or each session would compile every eager op again and keep the result.
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -40,10 +41,15 @@ def for_session(hooks: Hooks) -> None:
 
 def for_patch(hooks: Hooks, owns_taps: Callable[[], bool]) -> None:
     """A function may be called both by the patch's target and by others, so it gets a trace for each."""
+    # JAX keeps a trace and its program as long as the function lives, so it gets one that ends with the patch.
+    stand_ins: dict[Original, Original] = {}
+    hooks.on_restore(stand_ins.clear)
 
     def trace(infer: Original, function: Original, *args: object) -> Any:
-        with _PATCHES(None if _is_librarys(function) else (_PATCHES.value, owns_taps())):
+        if _is_librarys(function):
             return infer(function, *args)
+        with _PATCHES((_PATCHES.value, owns_taps())):
+            return infer(stand_ins.setdefault(function, functools.partial(function)), *args)
 
     def call(run: Original, params: object, flat: object, function: Original, *args: object) -> Any:
         """With no executable among its results, C++ leaves the next call to Python too."""

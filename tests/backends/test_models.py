@@ -1,6 +1,7 @@
 """Watching, peeking at and patching Keras models, against NumPy and against the bare run."""
 
 import contextlib
+import gc
 
 import framework
 import keras
@@ -229,6 +230,20 @@ def test_peek_and_patch_reach_the_taps_of_a_compiled_function():
     with capture.patch(step, {"h": lambda h: 3 * h}):
         assert_close([step(x)], [72 * X])
     assert_close([step(x)], [8 * X])
+
+
+@only_jax
+def test_a_patch_leaves_no_program_behind():
+    @framework.jit
+    def patched_often(x):
+        return capture.tap("x", x)
+
+    for factor in range(3):
+        with capture.patch(patched_often, {"x": lambda x, factor=factor: x * factor}):
+            assert_close([patched_often(X)], [X * factor])
+    gc.collect()
+    programs = framework.jax.devices()[0].client.live_executables()
+    assert "jit_patched_often" not in [one.hlo_modules()[0].name for one in programs]
 
 
 def test_a_patch_leaves_alone_a_teacher_that_shares_a_compiled_function():
