@@ -64,8 +64,10 @@ class Body:
         return internals.evaluate(jaxpr, args, self._apply)
 
     def close(self) -> list[Array]:
+        """Gives up the results, since a tracer that outlives its trace fails `jax_check_tracer_leaks`."""
         self._write()
-        return self._results
+        results, self._results = self._results, []
+        return results
 
     def tap(self, site: Site, operands: Sequence[Array]) -> None:
         """Taps share a write, unless they have a condition or a callback."""

@@ -291,6 +291,13 @@ def test_jaxs_own_check_names_the_op_at_a_later_step(path):
 
 
 @only_jax
+def test_jax_finds_no_leaked_tracer(path):
+    with framework.jax.checking_leaks():
+        run_steps(path, jit(grad(lambda x: ops.sum(3 * capture.tap("x", x, grad=True)))), X[:1])
+    assert_equal(values(path, "x/grad"), [np.full_like(X[0], 3)])
+
+
+@only_jax
 def test_a_function_that_one_of_jaxs_has_compiled_is_traced_again(path):
     def positive(x):
         return capture.tap("x", x)
