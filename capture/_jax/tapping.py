@@ -7,6 +7,7 @@ import threading
 import traceback
 from collections.abc import Callable, Sequence
 from collections.abc import Set as AbstractSet
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -117,8 +118,14 @@ def _entry(
     operands: Sequence[Array],
     link: GradientLink | None = None,
 ) -> Entry:
-    """For the last of the operands."""
+    """For the last of the operands. It outlives the trace, so it drops a `transform`, which may hold tracers."""
+    spec = replace(spec, transform=_applied) if spec.transform else spec
     return Entry(spec, form, role, link, ValueKind.DENSE, operands[-1].dtype.name, (len(operands) - 1,))
+
+
+def _applied(value: Array) -> Array:
+    """Stands for a `transform` that has been applied."""
+    return value
 
 
 def apart_when_idle(trace: Any) -> Original:

@@ -433,3 +433,13 @@ def test_health_samples_the_weight_of_each_row_that_it_samples(path, weighted):
     sampled, of_rows = (values(path, f"health/compared/0/{part}") for part in ("targets", "weights"))
     assert len(np.unique(sampled)) > 25
     assert_equal(of_rows, sampled)
+
+
+@only_jax
+def test_jax_finds_no_leaked_tracer_in_a_watched_model(path):
+    model = network()
+    expected = np.mean((model(X[:4]) - Y[:4]) ** 2)
+    with framework.jax.checking_leaks(), capture.session(path, replay=True):
+        capture.watch(model, what="health")
+        model.fit(X[:4], Y[:4], sample_weight=np.ones(4), **FIT)
+    assert_close(values(path, "health/loss"), [expected])
