@@ -179,7 +179,7 @@ def _lines_of_model(findings: Findings, start: str, everything: bool) -> Iterato
             yield _first_line(root)
             yield from (f"  {text}" for text in (quoted_line(root), root.advice) if text)
             if everything:
-                yield from (f"  {_first_line(symptom)}" for symptom in symptoms[id(root)])
+                yield from (f"  {_first_line(symptom, by_tap=True)}" for symptom in symptoms[id(root)])
             elif counts := Counter(symptom.rule for symptom in symptoms[id(root)]):
                 named = (rule + f" ({n})" * (n > 1) for rule, n in counts.items())
                 yield f"  It leads to: {', '.join(named)}."
@@ -208,7 +208,7 @@ def _parts(findings: Findings) -> Iterator[display.Html]:
         model = [display.line("Model ", display.code(root.model))] * bool(
             len(findings.models) > 1 and root.model
         )
-        symptoms = [display.line(_first_line(one)) for one in findings if one.cause is root]
+        symptoms = [display.line(_first_line(one, by_tap=True)) for one in findings if one.cause is root]
         folded = [display.fold(f"It leads to {_counted(len(symptoms), 'finding')}", *symptoms)] * bool(
             symptoms
         )
@@ -248,9 +248,11 @@ def _headline(findings: Findings, roots: Sequence[Finding]) -> str:
     return f"Faulty: {', '.join(parts[:-1])}{', and ' * (len(parts) > 1)}{parts[-1]}."
 
 
-def _first_line(finding: Finding) -> str:
+def _first_line(finding: Finding, *, by_tap: bool = False) -> str:
+    """A list of symptoms goes `by_tap`, since a layer may have one in each of its weights."""
     message = re.sub(r"^[A-Z](?=[a-z]* )", lambda first: first[0].lower(), finding.message)
-    place = f" in {finding.layer or finding.name!r}" if finding.layer or finding.name else ""
+    name = (by_tap and finding.name) or finding.layer or finding.name
+    place = f" in {name!r}" if name else ""
     return f"{finding.rule}{place}{when(finding) if finding.step or finding.backward else ''}: {message}"
 
 
