@@ -10,8 +10,8 @@ whether a finding's advice helps. These are other people's programs: run them wi
 The rules were developed on the programs in verdicts-development.csv. Its faults and their fixes come from GUIDER and
 DeepLocalize, and its other healthy programs are Keras's examples, and tutorials.
 
-Those in verdicts-held-out.csv were not run with capture until the rules were fixed. Once a rule is changed with their
-results in mind, move them to the development set and find new ones. They are of three sorts:
+Those in verdicts-held-out.csv gave the figures in the docs, when the rules first saw them. One rule has since been
+changed with their results in mind, so new figures need new programs. They are of three sorts:
 
 - Public faults: the scripts of deepmufl, DeepFD, defect4ML, Theia's questions, UMLAUT and AutoTrainer that train a
   Keras model by themselves, don't crash by design, and are not in the development set.
