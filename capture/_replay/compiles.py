@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from capture._hooks.attributes import Original
-from capture._keras import Layer, Model, structure
+
+Layer: TypeAlias = Any
+Model: TypeAlias = Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,9 +43,17 @@ class Compiles:
         #: By the `id` of each model that is alive.
         self._latest: dict[int, tuple[weakref.ref[Model], _Call]] = {}
 
-    def compile(self, compile: Original, model: Model, /, *args: Any, **kwargs: Any) -> Any:
+    def compile(
+        self,
+        layers_of: Callable[[Model], Iterable[Layer]],
+        compile: Original,
+        model: Model,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         result, key, latest = compile(model, *args, **kwargs), id(model), self._latest
-        trainable = [(weakref.ref(layer), layer.trainable) for layer in structure.nested_layers(model)]
+        trainable = [(weakref.ref(layer), layer.trainable) for layer in layers_of(model)]
         latest[key] = (
             weakref.ref(model, lambda _: latest.pop(key, None)),
             _Call(compile, args, kwargs, trainable),

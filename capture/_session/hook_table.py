@@ -10,7 +10,7 @@ from functools import partial
 
 from capture._hooks.attributes import Hooks, Original
 from capture._hooks.features import Feature, Features
-from capture._keras import batch, interception, internals
+from capture._keras import batch, interception, internals, structure
 from capture._keras.batch import Batches
 from capture._keras.epochs import Epochs
 from capture._keras.optimizers import Optimizers
@@ -77,7 +77,8 @@ class KerasHooks:
             ),
         ]
         if self.keeper is not None:
-            table.append((Feature.ALWAYS, [(compiler, "compile")], self.keeper.compiles.compile))
+            noting = partial(self.keeper.compiles.compile, structure.nested_layers)
+            table.append((Feature.ALWAYS, [(compiler, "compile")], noting))
         for feature, attributes, around in table:
             for attribute in attributes:
                 self.features.when(feature, partial(self.hooks.wrap, *attribute, around))
