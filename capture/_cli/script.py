@@ -215,7 +215,7 @@ def _explain(session: Session, recorder: StepKeeper | None, settings: dict[str, 
 
     It is `quiet` if a verdict follows, which has the cause.
     """
-    if recorder is None or (target := recorder.to_explain()) is None:
+    if recorder is None or (compiled := recorder.to_explain()) is None:
         return
     from capture._store.location import open_files
     from capture._store.replay import write_cause
@@ -225,8 +225,8 @@ def _explain(session: Session, recorder: StepKeeper | None, settings: dict[str, 
         if recorder.context.workers > 1:
             raise ValueError("its job has several workers. Call capture.explain in one process.")
         print("capture: running the step that was kept again, to explain it", file=sys.stderr)
-        with recorder.compiles.as_it_ran(target) as ready:
-            cause = capture.explain(run, ready)
+        with recorder.compiles.as_it_ran(compiled) as target:
+            cause = capture.explain(run, target)
         if cause is not None:
             write_cause(open_files(run.path, settings["storage_options"]), cause)
     except Exception as error:

@@ -34,8 +34,8 @@ class _Call:
 
 @dataclass(frozen=True, eq=False)
 class Compiled:
-    model: Model
-    call: _Call | None  # `None` if it was compiled before the session opened
+    target: Any  # a model or a function
+    call: _Call | None  # `None` unless it is a model that was compiled in the session
 
 
 class Compiles:
@@ -60,21 +60,18 @@ class Compiles:
         )
         return result
 
-    def of(self, model: Model) -> Compiled:
-        return Compiled(model, self._latest.get(id(model), (None, None))[1])
+    def of(self, target: object) -> Compiled:
+        return Compiled(target, self._latest.get(id(target), (None, None))[1])
 
     @contextlib.contextmanager
-    def as_it_ran(self, target: object) -> Iterator[object]:
-        """Gives the model of a `Compiled`, which in the block is compiled in that way, or else the target itself."""
-        if not isinstance(target, Compiled):
+    def as_it_ran(self, compiled: Compiled) -> Iterator[object]:
+        """Gives its target, which in the block is compiled in that way."""
+        target, then, now = compiled.target, compiled.call, self.of(compiled.target).call
+        if then is None or now is None or then is now:
             yield target
             return
-        model, then, now = target.model, target.call, self.of(target.model).call
-        if then is None or now is None or then is now:
-            yield model
-            return
         try:
-            then.repeat(model)
-            yield model
+            then.repeat(target)
+            yield target
         finally:
-            now.repeat(model)
+            now.repeat(target)

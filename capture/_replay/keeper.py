@@ -20,7 +20,7 @@ import numpy as np
 from capture._core.errors import NonFiniteError
 from capture._core.record import ABSENT, MODES
 from capture._replay.backend import LOSS, Sums, TracedStep
-from capture._replay.compiles import Compiles
+from capture._replay.compiles import Compiled, Compiles
 from capture._replay.spikes import STEPS_BEFORE, Spikes
 from capture._replay.window import Window
 from capture._replay.writer import StepWriter
@@ -60,8 +60,8 @@ class StepKeeper(Stage):
         #: The first training step at fault, once there is one.
         self.fault: int | None = None
         #: The model or function of that step, and of the first step of validation at fault.
-        self._at_fault: dict[str, object] = {}
-        self._target: object = None  # the latest Keras model, as it was compiled
+        self._at_fault: dict[str, Compiled] = {}
+        self._target: object = None  # the latest Keras model
         self.compiles = Compiles()
         #: The keys of the results, and the names of the variables, that it has checked.
         self.checked: set[str] = set()
@@ -135,7 +135,7 @@ class StepKeeper(Stage):
                 VariableState(one.name, one.aggregation, one.read() if index in function.written else [])
                 for index, one in enumerate(function.variables)
             ]
-            window = Window(state, function, target() if target else self._target)
+            window = Window(state, function, self.compiles.of(target() if target else self._target))
             self._validation = window, max(span.train_step, 0)
 
     def _end_validation(self) -> None:
@@ -172,15 +172,15 @@ class StepKeeper(Stage):
             self._changed.update(indexes[key] for key in keys if key in indexes)
 
     def follow(self, model: object) -> None:
-        self._target = self.compiles.of(model)
+        self._target = model
 
     def begin_fit(self) -> None:
         self._new_fit = True
 
-    def to_explain(self) -> object:
+    def to_explain(self) -> Compiled | None:
         """For `compiles.as_it_ran`, what ran the step that `explain` takes by default. `None` if nothing went wrong."""
         candidates = [self._at_fault.get("train"), self._at_fault.get("eval"), *self._spikes.kept.values()]
-        return next((target for target in candidates if target is not None), None)
+        return next((one for one in candidates if one and one.target is not None), None)
 
     def keep_latest(self) -> int | None:
         """Keeps the last step that has finished. Returns its number, if it could be stored."""
@@ -205,7 +205,7 @@ class StepKeeper(Stage):
             self._make_room()  # first, so that there are never three large copies
             state = [VariableState(one.name, one.aggregation, one.read()) for one in function.variables]
             self.checked.update(one.name for one in state)
-            self.windows.append(Window(state, function, target, irregular, continues))
+            self.windows.append(Window(state, function, self.compiles.of(target), irregular, continues))
 
     # As a stage
 
@@ -273,7 +273,7 @@ class StepKeeper(Stage):
             what = None if step.judged else self._nonfinite(window, number, ())
             step.judged = True
             if what is not None or number == tapped:
-                self._at_fault["eval"] = window.target
+                self._at_fault["eval"] = window.compiled
                 for held, variable in zip(window.state, window.function.variables, strict=True):
                     held.values[:] = held.values or variable.read()
                 with self._losing(number):
@@ -416,7 +416,8 @@ class StepKeeper(Stage):
     def _keep_fault(self, number: int, reason: Reason, what: str | None = None) -> None:
         self.fault = number
         self._at_fault["train"] = next(
-            (one.target for one in self.windows[::-1] if number in one.steps), self._target
+            (one.compiled for one in self.windows[::-1] if number in one.steps),
+            self.compiles.of(self._target),
         )
         self._keep(number, reason)
         self._report(f"Train step {number}", what)

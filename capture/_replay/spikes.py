@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from capture._core.spikes import SETTLING_STEPS, SpikeDetector
+from capture._replay.compiles import Compiled
 from capture._replay.window import Window
 from capture._store.replay import KeptStep, StepInputs
 
@@ -46,26 +47,27 @@ class _Aftermath:
 class Spikes:
     def __init__(self) -> None:
         #: For each that has been kept, its model or function.
-        self.kept: dict[int, object] = {}
+        self.kept: dict[int, Compiled] = {}
         self._detectors: weakref.WeakKeyDictionary[object, SpikeDetector] = weakref.WeakKeyDictionary()
         self._open: list[_Aftermath] = []
 
     def begins(self, window: Window, number: int) -> bool:
         """Whether a spike that is to be kept begins at this step. It must be given each finished step in turn."""
-        loss = window.steps[number].loss
-        if loss is None or window.target is None or len(self.kept) >= MOST_SPIKES:
+        loss, target = window.steps[number].loss, window.compiled.target
+        if loss is None or target is None or len(self.kept) >= MOST_SPIKES:
             return False
-        if (detector := self._detectors.get(window.target)) is None:
-            detector = self._detectors[window.target] = SpikeDetector()
+        if (detector := self._detectors.get(target)) is None:
+            detector = self._detectors[target] = SpikeDetector()
         return detector.add(loss, may_jump=number in window.first_of_fit)
 
     def usual_loss(self, window: Window) -> float:
-        detector = None if window.target is None else self._detectors.get(window.target)
+        target = window.compiled.target
+        detector = None if target is None else self._detectors.get(target)
         return math.nan if detector is None else detector.usual
 
     def follow(self, window: Window, number: int) -> None:
         if number not in self.kept:
-            self.kept[number] = window.target
+            self.kept[number] = window.compiled
             self._open.append(_Aftermath(number, window))
 
     def finished(self, windows: Sequence[Window], *, last: bool) -> Iterator[KeptStep]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from capture._core.record import Array
 from capture._replay.backend import BatchTensor, Sums, TracedStep
+from capture._replay.compiles import Compiled
 from capture._store.replay import Share, StepInputs, VariableState
 
 
@@ -31,8 +32,7 @@ class Window:
 
     state: list[VariableState]
     function: TracedStep
-    #: The model or function.
-    target: object
+    compiled: Compiled
     #: Other workers have no state from the same step, so this one must store its own.
     irregular: bool = False
     #: Its steps go on from those of the window before, with no other step between.

@@ -131,7 +131,7 @@ def test_the_command_folds_symptoms_unless_all_are_wanted(erased, capsys):
         return capsys.readouterr().out
 
     assert check().startswith(f"{capture.check(erased)}\n")
-    assert "dead-units in 'c' at step 5" in check("--all")
+    assert "dead-units in 'c/output' at step 5" in check("--all")
     result = json.loads(check("--json"))
     assert (result["verdict"], [one["cause"] for one in result["findings"]]) == ("faulty", [None, 0, 0, 0, 0])
 
