@@ -154,7 +154,7 @@ def sample(value: Tensor, width: int, rows: int, columns: int) -> Tensor:
 
 
 def sample_weights(weights: Tensor, value: Tensor, width: int, rows: int) -> Tensor:
-    flat, count = tf.reshape(weights, [-1, 1]), tf.size(value) // width
+    flat, count = tf.reshape(weights, [-1, 1]), tf.shape(tf.reshape(value, [-1, width]))[0]
     given = tf.maximum(tf.size(flat), 1)
     places = (
         _sampled_rows(count, rows)
